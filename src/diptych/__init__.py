@@ -1,0 +1,30 @@
+"""An inference engine for image models that write first and paint second."""
+
+from typing import TYPE_CHECKING, Any
+
+from diptych.errors import CheckpointError, DiptychError, InputError, OutOfMemoryError
+from diptych.request import Request
+from diptych.result import Progress, Result, TextDelta
+
+if TYPE_CHECKING:
+    from diptych.engine import Engine
+
+__all__ = [
+    "CheckpointError",
+    "DiptychError",
+    "Engine",
+    "InputError",
+    "OutOfMemoryError",
+    "Progress",
+    "Request",
+    "Result",
+    "TextDelta",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Engine":  # on demand, because it brings in torch
+        from diptych.engine import Engine
+
+        return Engine
+    raise AttributeError(f"module 'diptych' has no attribute {name!r}")

@@ -1,0 +1,137 @@
+"""`Engine`: what callers see."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import weakref
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any, Self, overload
+
+import torch
+
+from diptych.engine.loop import Submission
+from diptych.engine.startup import Loaded, start
+from diptych.engine.stream import Stream
+from diptych.engine.worker import Worker
+from diptych.errors import DiptychError, InputError, explained
+from diptych.options import Options
+from diptych.request import Request
+from diptych.result import Event, Result
+from diptych.runtime.job import Job
+from diptych.runtime.model import Program
+from diptych.runtime.work import Steps
+
+
+class Engine:
+    """One model on one device. Any number of threads and tasks may send it requests at once.
+
+    `model` is a folder or a hub id; `options` are the fields of `diptych.options.Options`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        given = {name: value for name, value in options.items() if value is not None or name not in Options.model_fields}
+        with explained("loading the model"):
+            loaded = start(model, Options(**given))
+        self._loaded: Loaded | None = loaded
+        self._worker = Worker(loaded.loop)
+        weakref.finalize(self, self._worker.stop)
+
+    @overload
+    def generate(self, requests: Request) -> Result: ...
+    @overload
+    def generate(self, requests: Iterable[Request]) -> list[Result]: ...
+    def generate(self, requests: Request | Iterable[Request]) -> Result | list[Result]:
+        """Run one request, or several concurrently, with results in order.
+
+        All are checked before any starts. If one then fails, the others are cancelled.
+        """
+        programs = [self._prepare(request) for request in _as_list(requests)]
+        with contextlib.ExitStack() as stack:
+            streams = [stack.enter_context(Stream(program, self._worker, self)) for program in programs]
+            results = [event for stream in streams for event in stream if isinstance(event, Result)]
+        return results[0] if isinstance(requests, Request) else results
+
+    def stream(self, request: Request) -> Stream:
+        """Start a request. Iterate for `TextDelta`, `Progress` and, last, `Result`; close to cancel."""
+        return Stream(self._prepare(request), self._worker, self)
+
+    @overload
+    async def agenerate(self, requests: Request) -> Result: ...
+    @overload
+    async def agenerate(self, requests: Iterable[Request]) -> list[Result]: ...
+    async def agenerate(self, requests: Request | Iterable[Request]) -> Result | list[Result]:
+        """`generate` for asyncio. Cancelling the task cancels the requests."""
+        programs = [await asyncio.to_thread(self._prepare, request) for request in _as_list(requests)]
+
+        async def finish(program: Program) -> list[Result]:
+            async with contextlib.aclosing(self._events(program)) as events:
+                return [event async for event in events if isinstance(event, Result)]
+
+        tasks = [asyncio.create_task(finish(program)) for program in programs]
+        try:
+            results = [result for (result,) in await asyncio.gather(*tasks)]
+        finally:
+            for task in tasks:
+                task.cancel()
+        return results[0] if isinstance(requests, Request) else results
+
+    async def astream(self, request: Request) -> AsyncGenerator[Event, None]:
+        """`stream` for asyncio. The request starts at the first iteration; `aclose` cancels it."""
+        async with contextlib.aclosing(self._events(await asyncio.to_thread(self._prepare, request))) as events:
+            async for event in events:
+                yield event
+
+    def close(self) -> None:
+        """Fail any unfinished requests and free the device's memory. Closing twice is harmless."""
+        self._worker.close()
+        on_gpu = self._loaded is not None and self._loaded.loop.pool.storage.is_cuda
+        self._loaded = None
+        if on_gpu:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self, request: Request) -> Program:
+        if not isinstance(request, Request):
+            raise InputError(f"Expected a Request, such as Request(prompt='a red fox'), not {type(request).__name__}.")
+        if self._loaded is None:
+            raise DiptychError("The engine is closed; create a new one.")
+        with explained("preparing the request"):
+            program, settings = self._loaded.model.program(request), self._loaded.settings
+
+        def with_engine_settings(job: Job) -> Steps[Result]:
+            result = yield from program(job)
+            result.settings.update(settings)
+            return result
+
+        return with_engine_settings
+
+    async def _events(self, program: Program) -> AsyncGenerator[Event, None]:
+        events: asyncio.Queue[Event | DiptychError] = asyncio.Queue()
+        event_loop = asyncio.get_running_loop()
+
+        def send(event: Event | DiptychError) -> None:
+            with contextlib.suppress(RuntimeError):  # the caller's event loop has been closed
+                event_loop.call_soon_threadsafe(events.put_nowait, event)
+
+        submission = Submission(program, send)
+        self._worker.submit(submission)
+        try:
+            event = None
+            while not isinstance(event, Result):
+                if isinstance(event := await events.get(), DiptychError):
+                    raise event
+                yield event
+        finally:
+            self._worker.cancel(submission)
+
+
+def _as_list(requests: Request | Iterable[Request]) -> list[Any]:
+    several = isinstance(requests, Iterable) and not isinstance(requests, Request | str | dict)
+    return list(requests) if several else [requests]

@@ -1,0 +1,132 @@
+"""The step loop: each tick chooses one batch of work, runs it, and moves its programs on."""
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from diptych.engine.scheduler import DECODE_COST, Scheduler, cost_of
+from diptych.errors import DiptychError, OutOfMemoryError, explain
+from diptych.kv.pool import PagePool
+from diptych.kv.prefix import PrefixCache
+from diptych.options import Options
+from diptych.result import Event, Result
+from diptych.runtime.decoding import Decoder
+from diptych.runtime.job import Job
+from diptych.runtime.model import Model, Program
+from diptych.runtime.prefill import prefill
+from diptych.runtime.work import Compute, Decode, Prefill, Reserve, Steps, Work
+
+_CACHED_PREFIXES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Submission:
+    """`send` gets the events in order and, last, the result or an error. It must not block or raise."""
+
+    program: Program
+    send: Callable[[Event | DiptychError], None]
+    arrived: float = field(default_factory=time.perf_counter)
+
+
+@dataclass
+class _Running:
+    job: Job
+    steps: Steps[Result]
+    work: Work | None = None
+
+
+class StepLoop:
+    """Not thread-safe: one thread submits, ends and ticks."""
+
+    def __init__(self, model: Model, pool: PagePool, options: Options, graphs: bool) -> None:
+        self.pool = pool
+        self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
+        self._transformer, self._kv_reuse = model.transformer, options.kv_reuse
+        self._decoder = Decoder(model.transformer, pool, self.cache, options.max_num_seqs, model.max_length, graphs)
+        self._scheduler = Scheduler[Submission](pool.capacity, options.max_num_seqs)
+        self._running: dict[Submission, _Running] = {}
+
+    @property
+    def submissions(self) -> list[Submission]:
+        return list(self._running)
+
+    def submit(self, submission: Submission) -> None:
+        job = Job(self.pool, submission.send, self._kv_reuse)
+        self._running[submission] = _Running(job, submission.program(job))
+        self._resume(submission, None)
+
+    def end(self, submission: Submission, outcome: Result | DiptychError | None = None) -> None:
+        """The one way out, for finishing, failing and (without an outcome) cancelling."""
+        if (running := self._running.pop(submission, None)) is None:
+            return
+        if isinstance(running.work, Decode):
+            self._decoder.leave(running.work)
+        running.steps.close()
+        running.job.release()
+        self._scheduler.remove(submission)
+        if isinstance(outcome, DiptychError):
+            for error in filter(None, (outcome, outcome.__cause__)):
+                traceback.clear_frames(error.__traceback__)  # or the caller would keep their tensors alive
+        if outcome is not None:
+            submission.send(outcome)
+
+    def tick(self) -> None:
+        while (admitted := self._scheduler.admit()) is not None:
+            self._resume(admitted, None)
+        if not (batch := self._scheduler.choose()):
+            return
+        work = self._running[batch[0]].work
+        assert isinstance(work, Prefill | Decode | Compute)
+        began = time.perf_counter()
+        try:
+            outcomes, cost = self._decode(batch) if isinstance(work, Decode) else self._compute(batch[0], work)
+        except Exception as error:
+            # A failed decode step takes the step in flight with it, so its whole batch fails.
+            outcomes, cost = {submission: explain(error, work.doing) for submission in batch}, 0.0
+        self._scheduler.charge(batch, cost)
+        for submission in batch:
+            self._running[submission].job.timings[f"{work.name}_seconds"] += time.perf_counter() - began
+        for submission, outcome in outcomes.items():
+            if isinstance(outcome, DiptychError):
+                self.end(submission, outcome)
+            else:
+                self._resume(submission, outcome)
+
+    def _decode(self, batch: list[Submission]) -> tuple[dict[Submission, Any], float]:
+        owners = {work: owner for owner in batch if isinstance(work := self._running[owner].work, Decode)}
+        return {owners[work]: outcome for work, outcome in self._decoder.step(list(owners)).items()}, DECODE_COST
+
+    def _compute(self, submission: Submission, work: Prefill | Compute) -> tuple[dict[Submission, Any], float]:
+        if isinstance(work, Prefill):
+            outcome, tokens = None, prefill(work, self._running[submission].job, self._transformer, self.cache)
+        else:
+            outcome, tokens = work.run(), work.tokens
+        if self.pool.storage.is_cuda:  # so that this work answers for its own time and its own errors
+            torch.cuda.current_stream().synchronize()
+        return {submission: outcome}, cost_of(tokens)
+
+    def _resume(self, submission: Submission, outcome: Any) -> None:
+        """Run the program up to its next piece of work."""
+        running = self._running[submission]
+        try:
+            running.work = work = running.steps.send(outcome)
+        except StopIteration as done:
+            running.job.timings["total_seconds"] = time.perf_counter() - submission.arrived
+            self.end(submission, done.value)
+        except Exception as error:
+            self.end(submission, explain(error, "running the request"))
+        else:
+            if not isinstance(work, Reserve):
+                self._scheduler.set_decoding(submission, isinstance(work, Decode))
+            elif work.pages <= self.pool.capacity:
+                self._scheduler.request(submission, work.pages)
+            else:
+                message = (
+                    f"This request may need keys and values for {work.pages} tokens, and the pool holds "
+                    f"{self.pool.capacity}. Lower max_new_tokens, shorten the input, or raise kv_cache_memory_bytes."
+                )
+                self.end(submission, OutOfMemoryError(message))

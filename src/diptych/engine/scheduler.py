@@ -1,0 +1,61 @@
+"""Who is admitted, and whose work runs next. Plain numbers only: the same calls give the same plan."""
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+
+DECODE_COST = 1.0
+
+
+def cost_of(tokens: int) -> float:
+    """A pass over `tokens`, in decode steps. A guided step at 1024x1024 (8,194 tokens) is about fifty."""
+    return DECODE_COST + tokens / 170
+
+
+class Scheduler(Generic[Key]):
+    """Admits in order of arrival, by pages and seats. Then shares time evenly.
+
+    Each admitted job has a clock that advances by the cost of its work, and the job whose clock is
+    earliest goes next. If that job is decoding, all that are decoding go with it.
+    """
+
+    def __init__(self, pages: int, seats: int) -> None:
+        self._pages, self._seats = pages, seats
+        self._waiting: dict[Key, int] = {}
+        self._reserved: dict[Key, int] = {}
+        self._clocks: dict[Key, float] = {}
+        self._decoding: set[Key] = set()
+
+    def request(self, job: Key, pages: int) -> None:
+        """Queue `job` for `pages`, in place of any that it was promised before."""
+        self.remove(job)
+        self._waiting[job] = pages
+
+    def admit(self) -> Key | None:
+        """The job that has waited longest, if it fits now."""
+        job, pages = next(iter(self._waiting.items()), (None, 0))
+        if job is None or len(self._reserved) == self._seats or sum(self._reserved.values()) + pages > self._pages:
+            return None
+        self._reserved[job] = self._waiting.pop(job)
+        self._clocks[job] = min(self._clocks.values(), default=0.0)
+        return job
+
+    def set_decoding(self, job: Key, decoding: bool) -> None:
+        (self._decoding.add if decoding else self._decoding.discard)(job)
+
+    def choose(self) -> list[Key]:
+        if not self._clocks:
+            return []
+        first = min(self._clocks, key=self._clocks.__getitem__)
+        return [job for job in self._clocks if job in self._decoding] if first in self._decoding else [first]
+
+    def charge(self, batch: list[Key], cost: float) -> None:
+        """A batch's members leave it with one clock, so riding along costs none of them extra."""
+        start = min(self._clocks[job] for job in batch)
+        self._clocks |= dict.fromkeys(batch, start + cost)
+
+    def remove(self, job: Key) -> None:
+        for table in (self._waiting, self._reserved, self._clocks):
+            table.pop(job, None)
+        self._decoding.discard(job)

@@ -1,0 +1,58 @@
+"""From a model's name and the options to a step loop with the weights in place."""
+
+import contextlib
+import logging
+import os
+import time
+from typing import Any, NamedTuple
+
+import torch
+
+from diptych.engine.hardware import choose_backend, choose_device
+from diptych.engine.loop import StepLoop
+from diptych.engine.memory import plan_memory
+from diptych.kv.pool import PagePool
+from diptych.layers.loading import check_tensors, load, randomise
+from diptych.models import open_family
+from diptych.options import Options
+from diptych.runtime.model import Model
+
+log = logging.getLogger("diptych")
+
+
+class Loaded(NamedTuple):
+    model: Model
+    loop: StepLoop
+    settings: dict[str, Any]  # the options that shape a result, as really used
+    load_seconds: float
+
+
+def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
+    """Whatever can be refused is refused before any weight is downloaded or read."""
+    device = choose_device(options)
+    checkpoint, build = open_family(name, options)
+    model, backend, pages = plan_memory(build, choose_backend(options, device), options, device)
+    stored = None if options.load_format == "dummy" else checkpoint.tensors()
+    if stored is not None:
+        check_tensors(model.destinations(), {tensor.name: tensor.shape for tensor in stored})
+
+    with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        began = time.perf_counter()
+        model.networks.requires_grad_(False).to_empty(device=device)
+        if stored is None:
+            randomise(model.destinations(), model.random_weight, device)
+        else:
+            load(model.destinations(), stored, device)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - began
+        pool = PagePool(model.transformer.page_shape, pages, device)
+        loop = StepLoop(model, pool, options, graphs=backend.kernels.tuned and not options.enforce_eager)
+
+    dtype = str(backend.dtype).removeprefix("torch.")
+    precision = f"{dtype} with FP8 weights" if backend.fp8 else dtype
+    log.info("Loaded %s in %.1f s: %s, %s, %s.", checkpoint.name, seconds, device, precision, backend.kernels)
+    settings = {"model": checkpoint.name, "device": str(device), "dtype": dtype}
+    settings |= {"quantization": "fp8" if backend.fp8 else "none"}
+    settings |= options.model_dump(include={"load_format", "revision", "hf_overrides"}, exclude_defaults=True)
+    return Loaded(model, loop, settings, seconds)

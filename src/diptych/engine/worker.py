@@ -1,0 +1,75 @@
+"""The thread that runs the step loop, fed by one ordered stream of submissions and cancellations."""
+
+import atexit
+import queue
+import threading
+from contextlib import ExitStack
+from typing import Literal
+
+import torch
+
+from diptych.engine.loop import StepLoop, Submission
+from diptych.errors import DiptychError, explain
+
+_CLOSED = "The engine was closed. Create a new one, or keep this one open until its requests are done."
+
+
+class Worker:
+    def __init__(self, loop: StepLoop) -> None:
+        # A SimpleQueue, because streams cancel from their finalisers, which may run at any point.
+        self._inbox: queue.SimpleQueue[tuple[Literal["submit", "cancel"], Submission] | None] = queue.SimpleQueue()
+        self._gate = threading.Lock()
+        self._refusal: DiptychError | None = None
+        self._thread = threading.Thread(target=self._run, args=(loop,), name="diptych-loop", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # torch aborts the process if it exits under a thread at work
+
+    def submit(self, submission: Submission) -> None:
+        with self._gate:
+            if self._refusal is not None:
+                raise DiptychError(str(self._refusal))
+            self._inbox.put(("submit", submission))
+
+    def cancel(self, submission: Submission) -> None:
+        self._inbox.put(("cancel", submission))
+
+    def stop(self) -> None:
+        """Have the loop fail what is unfinished and end, after the tick that it is in."""
+        self._inbox.put(None)
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join()
+
+    def _run(self, loop: StepLoop) -> None:
+        refusal = DiptychError(_CLOSED)
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(torch.no_grad())
+                if loop.pool.storage.is_cuda:
+                    stack.enter_context(torch.cuda.device(loop.pool.storage.device))
+                while self._read_inbox(loop):
+                    loop.tick()
+        except Exception as error:  # a fault of the loop itself; no caller may be left waiting
+            refusal = explain(error, "running the step loop, which has stopped")
+        finally:
+            with self._gate:
+                self._refusal = refusal
+            while not self._inbox.empty():
+                if (message := self._inbox.get()) is not None and message[0] == "submit":
+                    message[1].send(refusal)
+            for submission in loop.submissions:
+                loop.end(submission, refusal)
+            atexit.unregister(self.close)
+
+    def _read_inbox(self, loop: StepLoop) -> bool:
+        """Take all that has come, and wait for more while there is nothing to do. False means stop."""
+        while not (loop.submissions and self._inbox.empty()):
+            match self._inbox.get():
+                case None:
+                    return False
+                case "submit", submission:
+                    loop.submit(submission)
+                case "cancel", submission:
+                    loop.end(submission)
+        return True

@@ -1,0 +1,23 @@
+"""The operations on the hot path.
+
+Each is defined by a plain, differentiable PyTorch function in `NAME.py`, and made fast by the
+function of the same name in `NAME_triton.py`. Layers call them through a `Kernels` value.
+"""
+
+from diptych.kernels import attention, experts, linear, norm
+
+
+class Kernels:
+    """The plain path: any device, any dtype. `diptych.kernels.tuned` overrides every member."""
+
+    tuned = False
+
+    group_norm_silu = staticmethod(norm.group_norm_silu)
+    linear = staticmethod(linear.linear)
+    mixture = staticmethod(experts.mixture)
+    rotate = staticmethod(attention.rotate)
+    attend = staticmethod(attention.attend)
+    attend_paged = staticmethod(attention.attend_paged)
+
+    def __str__(self) -> str:
+        return "plain PyTorch"

@@ -1,0 +1,113 @@
+"""`attention.rotate` and `attention.attend_paged` in Triton."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diptych.kernels.attention import PageTables, Rotation
+from diptych.kernels.norm import Norm
+
+_SPLITS = 32  # programs that share one row's keys; fixed, so that a batch cannot change a row's sum
+
+
+@triton.jit
+def _rotate(
+    qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, q: tl.tensor,
+    kv: tl.tensor, places: tl.tensor, q_eps: float, k_eps: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * BH + tl.arange(0, BH))[:, None]
+    group, slot = heads // (GROUP + 2), heads % (GROUP + 2)
+    is_query, is_value = slot < GROUP, slot > GROUP
+    channels = tl.arange(0, BD)[None, :]
+    paired = channels < HALF
+    inside = (group < KV_HEADS) & paired
+
+    source = qkv + (token * KV_HEADS * (GROUP + 2) + heads) * 2 * HALF + channels
+    a, b = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    c, s = tl.load(cos + token * HALF + channels, paired, 0.0), tl.load(sin + token * HALF + channels, paired, 0.0)
+    given, turned = (a, b), (a * c - b * s, b * c + a * s)
+    square = tl.sum(turned[0] * turned[0] + turned[1] * turned[1], 1)[:, None] / (2 * HALF)
+    inverse = tl.rsqrt(square + tl.where(is_query, q_eps, k_eps))
+
+    to_q = q + ((token * KV_HEADS + group) * GROUP + slot) * 2 * HALF
+    to_kv = kv + ((tl.load(places + token).to(tl.int64) * 2 + slot - GROUP) * KV_HEADS + group) * 2 * HALF
+    for half in tl.static_range(2):
+        at = half * HALF + channels
+        gain = tl.where(is_query, tl.load(q_weight + at, paired), tl.load(k_weight + at, paired)).to(tl.float32)
+        value = tl.where(is_value, given[half], turned[half] * inverse * gain)
+        tl.store(to_q + at, value, inside & is_query)
+        tl.store(to_kv + at, value, inside & ~is_query)
+
+
+def rotate(qkv: Tensor, rotation: Rotation, q_norm: Norm, k_norm: Norm, kv: Tensor, places: Tensor) -> Tensor:
+    kv_heads, head_dim = kv.shape[2:]
+    heads = qkv.shape[1] // head_dim
+    q = qkv.new_empty(len(qkv), heads - 2 * kv_heads, head_dim)
+    _rotate[(len(qkv), triton.cdiv(heads, 16))](
+        qkv, *rotation, q_norm.weight, k_norm.weight, q, kv, places, q_norm.eps, k_norm.eps,
+        kv_heads, heads // kv_heads - 2, head_dim // 2, 16, triton.next_power_of_2(head_dim // 2),
+    )  # fmt: skip
+    return q
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _attend_split(
+    q: tl.tensor, kv: tl.tensor, pages: tl.tensor, rows: tl.tensor, lengths: tl.tensor, sums: tl.tensor,
+    weights: tl.tensor, table_width: int, scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    D: tl.constexpr, SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    length = tl.load(lengths + row).to(tl.int32)
+    table = pages + tl.load(rows + row) * table_width
+    share = tl.cdiv(length, SPLITS * BN) * BN
+    members, channels = tl.arange(0, BG), tl.arange(0, BD)[None, :]
+    heads = (row * KV_HEADS + kv_head) * GROUP + members
+    inside = (members < GROUP)[:, None] & (channels < D)
+    query = tl.load(q + heads[:, None] * D + channels, inside, 0.0)
+
+    peak = tl.full((BG,), -float("inf"), tl.float32)
+    mass, total = tl.zeros((BG,), tl.float32), tl.zeros((BG, BD), tl.float32)
+    for start in range(split * share, tl.minimum((split + 1) * share, length), BN):
+        live = start + tl.arange(0, BN) < length
+        page = tl.load(table + start + tl.arange(0, BN), live, 0).to(tl.int64)
+        at = kv + (page[:, None] * 2 * KV_HEADS + kv_head) * D + channels
+        keys = tl.load(at, live[:, None] & (channels < D), 0.0)
+        values = tl.load(at + KV_HEADS * D, live[:, None] & (channels < D), 0.0)
+        scores = tl.where(live[None, :], tl.dot(query, keys.T) * scale, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        decay, odds = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
+        total = tl.dot(odds.to(values.dtype), values, total * decay[:, None])
+        mass, peak = mass * decay + tl.sum(odds, 1), higher
+
+    mass = tl.maximum(mass, 1.0)  # a split without keys: its peak already gives it no weight
+    tl.store(sums + (heads[:, None] * SPLITS + split) * D + channels, total / mass[:, None], inside)
+    tl.store(weights + heads * SPLITS + split, peak + tl.log(mass), members < GROUP)
+
+
+@triton.jit
+def _merge_splits(
+    sums: tl.tensor, weights: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr, BD: tl.constexpr
+) -> None:
+    splits, channels = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BD)
+    weight = tl.load(weights + splits)
+    parts = tl.load(sums + splits[:, None] * D + channels[None, :], (channels < D)[None, :], 0.0)
+    weight = tl.exp(weight - tl.max(weight))
+    tl.store(out + tl.program_id(0) * D + channels, tl.sum(parts * weight[:, None], 0) / tl.sum(weight), channels < D)
+
+
+def attend_paged(q: Tensor, kv: Tensor, tables: PageTables) -> Tensor:
+    count, heads, head_dim = q.shape
+    kv_heads = kv.shape[2]
+    group, block_dim = heads // kv_heads, max(triton.next_power_of_2(head_dim), 16)
+    sums = q.new_empty(count, heads, _SPLITS, head_dim, dtype=torch.float32)
+    weights = q.new_empty(count, heads, _SPLITS, dtype=torch.float32)
+    _attend_split[(_SPLITS, kv_heads, count)](
+        q, kv, *tables, sums, weights, tables.pages.shape[1], head_dim**-0.5, kv_heads, group, head_dim,
+        _SPLITS, max(triton.next_power_of_2(group), 16), block_dim, 64, num_stages=2,
+    )  # fmt: skip
+    out = torch.empty_like(q)
+    _merge_splits[(count * heads,)](sums, weights, out, head_dim, _SPLITS, block_dim)
+    return out

@@ -1,0 +1,48 @@
+"""A mixture of SwiGLU experts, as plain PyTorch."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diptych.kernels.fp8 import Matrix
+from diptych.kernels.linear import product
+from diptych.kernels.norm import Norm, rms_norm
+
+
+class ExpertWeights(NamedTuple):
+    """Routed experts, then shared ones, which every token visits with weight one."""
+
+    router: Tensor  # [routed, width], float32
+    up: Matrix  # [routed + shared, 2 * inner, width]; rows alternate linear branch, SiLU branch
+    down: Matrix  # [routed + shared, width, inner]
+    top_k: int
+
+    @property
+    def shared(self) -> int:
+        return self.up.values.shape[0] - self.router.shape[0]
+
+
+def route(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their float32 shares, both `[tokens, top_k + shared]`."""
+    logits, choices = F.linear(x.float(), weights.router).topk(weights.top_k)
+    shared = torch.arange(weights.shared, device=x.device).expand(len(x), -1) + len(weights.router)
+    return torch.cat([choices, shared], 1), F.pad(logits.softmax(-1), (0, weights.shared), value=1.0)
+
+
+def swiglu(paired: Tensor) -> Tensor:
+    return paired[..., 0::2] * F.silu(paired[..., 1::2])
+
+
+def mixture(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    """`residual` plus the weighted sum of each token's experts on `norm(x)`. No token is dropped."""
+    normed = rms_norm(x, norm)
+    choices, shares = route(normed, weights)
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in choices.unique().tolist():
+        tokens, places = torch.where(choices == expert)
+        inner = swiglu(product(normed[tokens], weights.up.select(expert)))
+        update = product(inner, weights.down.select(expert)).to(x.dtype)
+        total.index_add_(0, tokens, update * shares[tokens, places, None])
+    return (total if residual is None else residual + total).to(x.dtype)

@@ -1,0 +1,56 @@
+"""`attention.attend` on fused library kernels: native grouped queries, and no dense mask."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+
+from diptych.kernels.attention import Segment, sdpa
+
+_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+@functools.cache
+def why_no_fa3() -> str | None:
+    """None if FlashAttention 3 can run here, else the reason."""
+    if torch.cuda.get_device_capability()[0] > 9:
+        return "FlashAttention 3 has no kernels for this GPU"
+    try:
+        importlib.import_module("fa3_fwd_interface")  # registers torch.ops.fa3_fwd
+    except ModuleNotFoundError:
+        return "the `fa3` extra, FlashAttention 3, is faster but not installed"
+    except (ImportError, OSError) as error:  # its wheel needs the libstdc++ of GCC 13
+        return f"FlashAttention 3 is installed but does not import: {error}"
+    return None
+
+
+def describe() -> str:
+    reason = why_no_fa3()
+    return "FlashAttention 3" if reason is None else f"cuDNN attention ({reason})"
+
+
+def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment]) -> Tensor:
+    head_dim = q.shape[-1]
+    use_fa3 = why_no_fa3() is None and head_dim % 8 == 0 and head_dim <= 256
+    out = torch.empty_like(q)
+    for segment in segments:
+        run = _with_fa3 if use_fa3 else _with_sdpa
+        run(q[segment.queries], kv[segment.keys], segment.causal, out[segment.queries])
+    return out
+
+
+def _with_fa3(q: Tensor, kv: Tensor, causal: bool, out: Tensor) -> None:
+    # The operator itself, since the package's Python functions cannot write into a slice.
+    torch.ops.fa3_fwd.fwd(q[None], kv[None, :, 0], kv[None, :, 1], out=out[None], is_causal=causal)
+
+
+def _with_sdpa(q: Tensor, kv: Tensor, causal: bool, out: Tensor) -> None:
+    if causal:  # cuDNN aligns causal runs at their start; this bias selects PyTorch's flash kernel
+        out.copy_(sdpa(q, kv, causal_lower_right(len(q), len(kv))))
+    else:
+        with sdpa_kernel(_BACKENDS, set_priority=True):
+            out.copy_(sdpa(q, kv))

@@ -1,0 +1,37 @@
+"""FP8 (e4m3) with a scale per row: per output channel for weights, per token for activations."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+SMALLEST_PEAK = 1e-20  # keeps the scale of an all-zero row above zero
+
+
+class Matrix(NamedTuple):
+    """Rows of numbers, `[..., rows, columns]`. In FP8 each row has a float32 scale."""
+
+    values: Tensor
+    scale: Tensor | None = None
+
+    def to_float(self) -> Tensor:
+        values = self.values.float()
+        return values if self.scale is None else values * self.scale[..., None]
+
+    def select(self, number: int) -> "Matrix":
+        """One matrix of a stack."""
+        return Matrix(self.values[number], None if self.scale is None else self.scale[number])
+
+
+def quantize(x: Tensor) -> Matrix:
+    """Round each row to FP8, under the smallest power of two that brings it into range.
+
+    A floating-point format loses no precision to a power-of-two scale, and such a scale can be
+    changed afterwards without rounding again. The expert kernels rely on that.
+    """
+    peak = x.abs().amax(-1).float().clamp_min(SMALLEST_PEAK)
+    bits = (peak * (1 / FP8_MAX)).view(torch.int32)
+    scale = ((bits + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+    return Matrix((x / scale[..., None]).to(FP8), scale)

@@ -1,0 +1,82 @@
+"""The bandwidth-bound matmul, for decoding: each weight that some token needs is read once.
+
+The weights are the left operand of the tensor cores and the tokens, padded to `MOST_TOKENS`, the
+right one. So a token's result is the same, bit for bit, whatever shares its batch.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diptych.kernels.fp8 import Matrix
+
+MOST_TOKENS = 16
+TUNE = {}
+
+
+@triton.jit(do_not_specialize=["count"])
+def _matvec(
+    x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, out: tl.tensor, residual: tl.tensor,
+    choices: tl.tensor, count: int, N: tl.constexpr, K: tl.constexpr, CHOICES: tl.constexpr,
+    BC: tl.constexpr, BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UP: tl.constexpr,
+) -> None:  # fmt: skip
+    tokens = tl.arange(0, BT)
+    rows, live, expert = tokens, tokens < count, 0
+    if choices is not None:
+        # A program for each (token, choice) pair. The first pair to name an expert serves them all.
+        expert = tl.load(choices + tl.program_id(0)).to(tl.int64)
+        pairs = tokens[:, None] * CHOICES + tl.arange(0, BC)[None, :]
+        chosen = tl.load(choices + pairs, live[:, None] & (tl.arange(0, BC) < CHOICES)[None, :], -1)
+        rows = tl.min(tl.where(chosen == expert, pairs, BT * CHOICES), 1)
+        live = rows < BT * CHOICES
+        if tl.min(rows) != tl.program_id(0):
+            return
+    inputs = tokens if UP else rows
+    outputs = tl.program_id(1) * BN + tl.arange(0, BN)
+    weights = expert * N + outputs
+
+    total = tl.zeros((BN, BT), tl.float32)
+    for k in range(0, K, BK):
+        columns = k + tl.arange(0, BK)[None, :]
+        left = tl.load(w + weights[:, None] * K + columns, (outputs < N)[:, None] & (columns < K), 0.0)
+        right = tl.load(x + inputs[:, None] * K + columns, live[:, None] & (columns < K), 0.0)
+        total = tl.dot(left, right.T, total)
+
+    value = total.T
+    if x_scale is not None:
+        value *= tl.load(x_scale + inputs, live, 0.0)[:, None]
+        value *= tl.load(w_scale + weights, outputs < N, 0.0)[None, :]
+    WIDTH: tl.constexpr = N // 2 if UP else N
+    if UP:
+        linear, gate = value.reshape(BT, BN // 2, 2).split()
+        value = linear * gate * tl.sigmoid(gate)
+        outputs = tl.program_id(1) * (BN // 2) + tl.arange(0, BN // 2)
+    at, inside = rows[:, None] * WIDTH + outputs[None, :], live[:, None] & (outputs < WIDTH)[None, :]
+    if residual is not None:
+        value += tl.load(residual + at, inside).to(tl.float32)
+    tl.store(out + at, value, inside)
+
+
+def matvec(
+    x: Matrix,
+    weight: Matrix,
+    dtype: torch.dtype,
+    *,
+    residual: Tensor | None = None,
+    choices: Tensor | None = None,
+    up: bool = False,
+) -> Tensor:
+    """`residual + x @ weight.T`, or with `choices` a row for each (token, chosen expert) pair.
+
+    `up` makes it the first half of an expert: `x` has a row a token, and SwiGLU is applied.
+    """
+    n, k = weight.values.shape[-2:]
+    count, per_token = (len(x.values), 1) if choices is None else choices.shape
+    out = x.values.new_empty(count * per_token, n // 2 if up else n, dtype=dtype)
+    bn, kb, stages, warps = TUNE.get("cfg") or ((64, 512, 4, 4) if choices is None and n < 10000 else (64, 256, 3, 4))
+    _matvec[(1 if choices is None else len(out), triton.cdiv(n, bn))](
+        x.values, x.scale, weight.values, weight.scale, out, residual, choices, count, n, k, per_token,
+        triton.next_power_of_2(per_token), MOST_TOKENS, bn, kb // x.values.element_size(), up, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+    return out

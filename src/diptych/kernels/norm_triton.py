@@ -1,0 +1,64 @@
+"""`norm.group_norm_silu` in Triton, on channels-last memory: two reads and one write."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_CHUNKS = 1024  # partial sums a sample, at most
+
+
+@triton.jit(do_not_specialize=["pixels", "chunk"])
+def _moments(
+    x: tl.tensor, sums: tl.tensor, pixels: int, chunk: int, C: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr
+) -> None:
+    part, sample = tl.program_id(0), tl.program_id(2).to(tl.int64)
+    channels = tl.program_id(1) * BC + tl.arange(0, BC)
+    stop = tl.minimum((part + 1) * chunk, pixels)
+    first, second = tl.zeros((BP, BC), tl.float32), tl.zeros((BP, BC), tl.float32)
+    for start in range(part * chunk, stop, BP):
+        rows = start + tl.arange(0, BP)
+        inside = (rows < stop)[:, None] & (channels < C)[None, :]
+        value = tl.load(x + (sample * pixels + rows[:, None]) * C + channels[None, :], inside, 0.0).to(tl.float32)
+        first += value
+        second += value * value
+    at = sums + (sample * tl.num_programs(0) + part) * 2 * C + channels
+    tl.store(at, tl.sum(first, 0), channels < C)
+    tl.store(at + C, tl.sum(second, 0), channels < C)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def _affine_silu(
+    x: tl.tensor, gain: tl.tensor, shift: tl.tensor, out: tl.tensor, pixels: int,
+    C: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr,
+) -> None:  # fmt: skip
+    sample = tl.program_id(2).to(tl.int64)
+    rows = tl.program_id(0) * BP + tl.arange(0, BP)
+    channels = tl.program_id(1) * BC + tl.arange(0, BC)
+    inside = (rows < pixels)[:, None] & (channels < C)[None, :]
+    at = (sample * pixels + rows[:, None]) * C + channels[None, :]
+    value = tl.load(x + at, inside).to(tl.float32) * tl.load(gain + sample * C + channels, channels < C)[None, :]
+    value += tl.load(shift + sample * C + channels, channels < C)[None, :]
+    tl.store(out + at, value * tl.sigmoid(value), inside)
+
+
+def group_norm_silu(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
+    last = x.movedim(1, -1).contiguous()
+    samples, channels = x.shape[:2]
+    pixels = last[0].numel() // channels
+    block_channels = min(triton.next_power_of_2(channels), 128)
+    block_pixels = 4096 // block_channels
+    across = triton.cdiv(channels, block_channels)
+    chunk = max(triton.cdiv(pixels, _CHUNKS), 4 * block_pixels)
+    sums = x.new_empty(samples, triton.cdiv(pixels, chunk), 2, groups, channels // groups, dtype=torch.float32)
+    _moments[(sums.shape[1], across, samples)](last, sums, pixels, chunk, channels, block_pixels, block_channels)
+
+    moments = sums.sum((1, 4), dtype=torch.float64) / (pixels * channels // groups)
+    mean, square = moments.repeat_interleave(channels // groups, -1).unbind(1)
+    gain = weight * ((square - mean * mean).clamp_min(0) + eps).rsqrt()
+    shift = bias - mean * gain
+    out = torch.empty_like(last)
+    _affine_silu[(triton.cdiv(pixels, block_pixels), across, samples)](
+        last, gain.float(), shift.float(), out, pixels, channels, block_pixels, block_channels
+    )
+    return out.movedim(-1, 1)

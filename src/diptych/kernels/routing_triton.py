@@ -1,0 +1,134 @@
+"""`experts.route` in Triton, and the sort by expert that the grouped matmul needs."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diptych.kernels.experts import ExpertWeights
+from diptych.kernels.matmul_triton import TILE_ROWS, Groups
+from diptych.kernels.matvec_triton import MOST_TOKENS
+
+
+class Routing(NamedTuple):
+    """Each tensor is `[tokens, top_k + shared]`."""
+
+    choices: Tensor
+    shares: Tensor
+    rows: Tensor | None = None  # where each pair lies once sorted; few tokens are not sorted
+    groups: Groups | None = None
+
+
+@triton.jit(do_not_specialize=["count"])
+def _logits(
+    x: tl.tensor, router: tl.tensor, parts: tl.tensor, count: int, E: tl.constexpr, K: tl.constexpr,
+    SPAN: tl.constexpr, BT: tl.constexpr, BE: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    tokens = (tl.program_id(0) * BT + tl.arange(0, BT))[:, None].to(tl.int64)
+    experts = tl.arange(0, BE)
+    total = tl.zeros((BT, BE), tl.float32)
+    for k in range(0, SPAN, BK):
+        columns = tl.program_id(1) * SPAN + k + tl.arange(0, BK)[None, :]
+        left = tl.load(x + tokens * K + columns, (tokens < count) & (columns < K), 0.0)
+        right = tl.load(router + experts[:, None] * K + columns, (experts < E)[:, None] & (columns < K), 0.0)
+        # Two 16-bit halves carry the float32 weights through the tensor cores.
+        high = right.to(left.dtype)
+        low = (right - high.to(tl.float32)).to(left.dtype)
+        total = tl.dot(left, high.T, tl.dot(left, low.T, total))
+    at = (tl.program_id(1) * count + tokens) * E + experts[None, :]
+    tl.store(parts + at, total, (tokens < count) & (experts < E)[None, :])
+
+
+@triton.jit(do_not_specialize=["count"])
+def _choose(
+    parts: tl.tensor, choices: tl.tensor, shares: tl.tensor, ranks: tl.tensor, loads: tl.tensor, count: int,
+    PARTS: tl.constexpr, E: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
+    BT: tl.constexpr, BE: tl.constexpr,
+) -> None:  # fmt: skip
+    tokens = (tl.program_id(0) * BT + tl.arange(0, BT))[:, None]
+    experts = tl.arange(0, BE)[None, :]
+    inside = (tokens < count) & (experts < E)
+    logits = tl.zeros((BT, BE), tl.float32)
+    for part in tl.static_range(PARTS):
+        logits += tl.load(parts + (part * count + tokens) * E + experts, inside, 0.0)
+    # A token whose logits are NaN must still name real experts, or it would harm its neighbours.
+    logits = tl.where(experts < E, tl.where(logits > -1e30, logits, -1e30), -float("inf"))
+
+    left, place = logits, tl.full((BT, BE), -1, tl.int32)
+    for turn in tl.static_range(TOP_K):
+        best = experts == tl.argmax(left, 1)[:, None]
+        left, place = tl.where(best, -float("inf"), left), tl.where(best, turn, place)
+    chosen = inside & (place >= 0)
+    share = tl.where(place >= 0, tl.exp(logits - tl.max(logits, 1)[:, None]), 0.0)
+
+    pairs = tokens * (TOP_K + SHARED)
+    tl.store(choices + pairs + place, experts, chosen)
+    tl.store(shares + pairs + place, share / tl.sum(share, 1)[:, None], chosen)
+    for shared in tl.static_range(SHARED):
+        tl.store(choices + pairs + TOP_K + shared, E + shared, tokens < count)
+        tl.store(shares + pairs + TOP_K + shared, 1.0, tokens < count)
+        if ranks is not None:
+            tl.store(ranks + pairs + TOP_K + shared, tokens, tokens < count)
+    if ranks is not None:
+        # The order within an expert varies from run to run. No row's result depends on it.
+        taken = chosen.to(tl.int32)
+        before = tl.atomic_add(loads + tl.arange(0, BE), tl.sum(taken, 0), tl.arange(0, BE) < E, sem="relaxed")
+        tl.store(ranks + pairs + place, before[None, :] + tl.cumsum(taken, 0) - 1, chosen)
+
+
+@triton.jit(do_not_specialize=["count", "most_tiles"])
+def _place(
+    choices: tl.tensor, rows: tl.tensor, loads: tl.tensor, sources: tl.tensor, tile_experts: tl.tensor,
+    tile_count: tl.tensor, count: int, most_tiles: int, E: tl.constexpr, SHARED: tl.constexpr,
+    CHOICES: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, BE: tl.constexpr,
+) -> None:  # fmt: skip
+    experts = tl.arange(0, BE)
+    load = tl.where(experts < E, tl.load(loads + experts, experts < E, 0), tl.where(experts < E + SHARED, count, 0))
+    tiles = tl.cdiv(load, TILE)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+
+    live = index < count * CHOICES
+    earlier = experts[None, :] < tl.load(choices + index, live, 0)[:, None]
+    row = tl.sum(tl.where(earlier, tiles[None, :], 0), 1) * TILE + tl.load(rows + index, live, 0)
+    tl.store(rows + index, row, live)
+    tl.store(sources + row, index // CHOICES, live)
+
+    if tl.program_id(0) * BLOCK < most_tiles:
+        finished = tl.cumsum(tiles, 0)[None, :] <= index[:, None]
+        tl.store(tile_experts + index, tl.sum(finished.to(tl.int32), 1), index < most_tiles)
+        tl.store(tile_count, tl.sum(tiles))
+
+
+def route(x: Tensor, weights: ExpertWeights) -> Routing:
+    count, width = x.shape
+    routed, shared, per_token = len(weights.router), weights.shared, weights.top_k + weights.shared
+    few = count <= MOST_TOKENS
+    block_experts = max(triton.next_power_of_2(routed), 16)
+
+    # The width is split among programs, or a few tokens would leave one to read the whole router.
+    span, block_tokens = (128, 16) if few else (1024, 128)
+    parts = x.new_empty(triton.cdiv(width, span), count, routed, dtype=torch.float32)
+    _logits[(triton.cdiv(count, block_tokens), len(parts))](
+        x, weights.router, parts, count, routed, width, span, block_tokens, block_experts, 128 if few else 64
+    )
+
+    choices = x.new_empty(count, per_token, dtype=torch.int32)
+    shares = x.new_empty(count, per_token, dtype=torch.float32)
+    rows, loads = (None, None) if few else (torch.empty_like(choices), choices.new_zeros(routed))
+    block_tokens = 1 if few else 32
+    _choose[(triton.cdiv(count, block_tokens),)](
+        parts, choices, shares, rows, loads, count, len(parts), routed, weights.top_k, shared,
+        block_tokens, block_experts, num_warps=1 if few else 4,
+    )  # fmt: skip
+    if few:
+        return Routing(choices, shares)
+
+    most_tiles = count * per_token // TILE_ROWS + routed + shared
+    groups = Groups(choices.new_full((most_tiles * TILE_ROWS,), -1), choices.new_empty(most_tiles), choices.new_empty(1))
+    _place[(triton.cdiv(max(count * per_token, most_tiles), 128),)](
+        choices, rows, loads, *groups, count, most_tiles, routed, shared, per_token, TILE_ROWS, 128,
+        triton.next_power_of_2(routed + shared),
+    )  # fmt: skip
+    return Routing(choices, shares, rows, groups)

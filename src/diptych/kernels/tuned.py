@@ -1,0 +1,19 @@
+"""The tuned path. Importing this module imports Triton."""
+
+from diptych.kernels import Kernels, attention_triton, experts_triton, flash, linear_triton, norm_triton
+
+
+class TunedKernels(Kernels):
+    """For bfloat16 inference on NVIDIA GPUs from Ampere on. No member waits for the host."""
+
+    tuned = True
+
+    group_norm_silu = staticmethod(norm_triton.group_norm_silu)
+    linear = staticmethod(linear_triton.linear)
+    mixture = staticmethod(experts_triton.mixture)
+    rotate = staticmethod(attention_triton.rotate)
+    attend = staticmethod(flash.attend)
+    attend_paged = staticmethod(attention_triton.attend_paged)
+
+    def __str__(self) -> str:
+        return f"Triton and {flash.describe()}"

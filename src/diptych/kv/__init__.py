@@ -1,0 +1,1 @@
+"""Keys and values: a pool of pages, leases on them, and a cache of prefixes."""

@@ -1,0 +1,107 @@
+"""The KV pool. A page holds one token's keys and values in every layer.
+
+With pages that small a sequence can be forked at any token, and no page is ever copied or
+written while shared.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from diptych.errors import OutOfMemoryError
+
+Integers = NDArray[np.int64]
+
+SPARE_PAGE = 0  # in no lease: it stands where a page is needed but its content is not
+
+
+class PageShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return 2 * math.prod(self[:3]) * self.dtype.itemsize
+
+
+class PagePool:
+    def __init__(self, shape: PageShape, capacity: int, device: torch.device) -> None:
+        self.capacity = capacity
+        self.storage = torch.empty(
+            shape.layers, capacity + 1, 2, shape.kv_heads, shape.head_dim, dtype=shape.dtype, device=device
+        )
+        self._holders = np.zeros(capacity + 1, np.int32)
+        self._holders[SPARE_PAGE] = 1
+
+    @property
+    def free(self) -> int:
+        return int(np.count_nonzero(self._holders == 0))
+
+    def allocate(self, count: int) -> Integers:
+        pages = np.flatnonzero(self._holders == 0)[:count]
+        if len(pages) < count:
+            raise OutOfMemoryError(f"The KV pool has {len(pages)} free pages of {count}; raise kv_cache_memory_bytes.")
+        return self.hold(pages)
+
+    def hold(self, pages: Integers) -> Integers:
+        self._holders[pages] += 1
+        return pages
+
+    def drop(self, pages: Integers) -> None:
+        self._holders[pages] -= 1
+
+
+class Lease:
+    """A hold on the pages of one sequence.
+
+    `labels` names the content of each page that has been computed: the token's id, or a negative
+    digest where an image stands in for the token's embedding. Equal runs of labels from the start
+    mean equal keys and values. Pages past the labels are room to write into.
+    """
+
+    def __init__(self, pool: PagePool) -> None:
+        self.pool = pool
+        self.pages: Integers = np.empty(0, np.int64)
+        self.labels: Integers = np.empty(0, np.int64)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def common(self, labels: Integers) -> int:
+        """The length of the longest prefix of `labels` that this lease holds."""
+        length = min(len(self), len(labels))
+        differences = np.flatnonzero(self.labels[:length] != labels[:length])
+        return int(differences[0]) if len(differences) else length
+
+    def fork(self, other: "Lease", length: int) -> None:
+        """Become the first `length` tokens of `other`, on the same pages."""
+        pages, labels = self.pool.hold(other.pages[:length]), other.labels[:length]
+        self.release()
+        self.pages, self.labels = pages, labels
+
+    def grow(self, count: int) -> Integers:
+        """Add room for `count` tokens and return its pages."""
+        pages = self.pool.allocate(count)
+        self.pages = np.concatenate([self.pages, pages])
+        return pages
+
+    def commit(self, labels: ArrayLike) -> None:
+        """Declare the next pages computed, and give back any room that is left."""
+        self.labels = np.concatenate([self.labels, np.asarray(labels, np.int64)])
+        self.truncate(len(self))
+
+    def truncate(self, length: int) -> None:
+        self.pool.drop(self.pages[length:])
+        self.pages, self.labels = self.pages[:length], self.labels[:length]
+
+    def release(self) -> None:
+        self.truncate(0)
+
+    def export(self) -> torch.Tensor:
+        """A copy of the keys and values, `[layers, tokens, 2, kv_heads, head_dim]`."""
+        return self.pool.storage[:, torch.from_numpy(self.pages[: len(self)])]

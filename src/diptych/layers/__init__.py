@@ -1,0 +1,1 @@
+"""The pieces that networks are made of. Sharding, FP8 and the choice of kernels end here."""

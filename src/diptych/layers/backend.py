@@ -1,0 +1,19 @@
+"""What every layer is told when it is built."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from diptych.kernels import Kernels
+from diptych.parallel import Layout
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The default is the model's definition: one device, float32, plain and differentiable."""
+
+    dtype: torch.dtype = torch.float32
+    fp8: bool = False
+    kernels: Kernels = field(default_factory=Kernels)
+    layout: Layout = field(default_factory=Layout)
+    vae_dtype: torch.dtype = torch.float32

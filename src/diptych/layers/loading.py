@@ -1,0 +1,84 @@
+"""Strict loading: every tensor of a checkpoint has one destination, and every destination one tensor."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from rich.progress import DownloadColumn, TransferSpeedColumn
+from torch import Tensor, nn
+
+from diptych.errors import CheckpointError
+from diptych.layers.shards import StoredTensor, read_tensors
+from diptych.progress import progress_bar
+
+
+class Destination(NamedTuple):
+    """The shape that a tensor has in the checkpoint, and what takes it; None if it is never used."""
+
+    shape: tuple[int, ...]
+    write: Callable[[Tensor], object] | None
+
+    @classmethod
+    def of(cls, parameter: Tensor) -> "Destination":
+        return cls(tuple(parameter.shape), parameter.copy_)
+
+
+class Loadable(nn.Module):
+    """A module that packs, shards or quantises what the checkpoint holds, and so says how."""
+
+    def destinations(self) -> dict[str, Destination]:
+        raise NotImplementedError
+
+
+def find_destinations(module: nn.Module) -> dict[str, Destination]:
+    """By dotted name. Parameters outside a `Loadable` are stored as they are."""
+    if isinstance(module, Loadable):
+        return module.destinations()
+    found = {name: Destination.of(parameter) for name, parameter in module.named_parameters(recurse=False)}
+    for prefix, child in module.named_children():
+        found |= {f"{prefix}.{name}": destination for name, destination in find_destinations(child).items()}
+    return found
+
+
+def check_tensors(destinations: Mapping[str, Destination], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    problems = {
+        "missing": [name for name in destinations if name not in shapes],
+        "unexpected": [name for name in shapes if name not in destinations],
+        "of the wrong shape": [
+            f"{name} is {list(shapes[name])}, not {list(destination.shape)}"
+            for name, destination in destinations.items()
+            if shapes.get(name, destination.shape) != destination.shape
+        ],
+    }
+    if found := [f"{len(names)} {kind} ({_some(names)})" for kind, names in problems.items() if names]:
+        raise CheckpointError(
+            f"The checkpoint's tensors do not match its config.json: {'; '.join(found)}. "
+            "Use the unmodified files of one published model."
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+
+
+@torch.no_grad()
+def load(destinations: Mapping[str, Destination], stored: Iterable[StoredTensor], device: torch.device) -> None:
+    """Stream tensors to their destinations. Only a few are in transit at any time."""
+    wanted = [(entry, write) for entry in stored if (write := destinations[entry.name].write) is not None]
+    entries = [entry for entry, _ in wanted]
+    with progress_bar(DownloadColumn(binary_units=True), TransferSpeedColumn(), only_on_terminal=True) as bar:
+        task = bar.add_task("Loading", total=sum(entry.bytes for entry in entries))
+        for (entry, write), tensor in zip(wanted, read_tensors(entries, device), strict=True):
+            write(tensor)
+            bar.advance(task, entry.bytes)
+
+
+@torch.no_grad()
+def randomise(
+    destinations: Mapping[str, Destination], draw: Callable[[str, Tensor], Tensor], device: torch.device
+) -> None:
+    """Fill the destinations with `draw(name, unit normal noise)`, the same on every run."""
+    generator = torch.Generator(device).manual_seed(0)
+    for name, (shape, write) in destinations.items():
+        if write is not None:
+            write(draw(name, torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)))

@@ -1,0 +1,40 @@
+"""Normalisation layers."""
+
+import torch
+from torch import Tensor, nn
+
+from diptych.kernels.norm import Norm
+from diptych.layers.backend import Backend
+
+
+class RMSNorm(nn.Module):
+    """Holds a norm for the layer after it, which applies it inside its own first kernel."""
+
+    def __init__(self, width: int, eps: float, backend: Backend) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width, dtype=backend.dtype))
+        self.eps = eps
+
+    @property
+    def fused(self) -> Norm:
+        return Norm(self.weight, self.eps)
+
+
+class GroupNormSiLU(nn.Module):
+    GROUPS = 32
+
+    def __init__(self, channels: int, eps: float, backend: Backend) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.eps = eps
+        self.kernels = backend.kernels
+
+    def forward(self, x: Tensor, modulation: Tensor | None = None) -> Tensor:
+        """`silu(norm(x) * (1 + scale) + shift)`, where `modulation [N, 2C]` is scale, then shift."""
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
+        if modulation is not None:
+            scale, shift = modulation.float().chunk(2, -1)
+            weight, bias = weight * (1 + scale), bias * (1 + scale) + shift
+        return self.kernels.group_norm_silu(x, weight, bias, self.GROUPS, self.eps)

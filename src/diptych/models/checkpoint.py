@@ -1,0 +1,82 @@
+"""A model's files, in a folder or on the hub. Nothing in them is ever executed or unpickled."""
+
+import functools
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from diptych.errors import CheckpointError, InputError
+from diptych.layers.shards import StoredTensor, list_tensors
+
+_INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+
+
+class Checkpoint:
+    """From the hub, the small files come first, and the weights only when they are asked for."""
+
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name, self._revision = os.fspath(name), revision
+        self._path = Path(name).expanduser()
+        self.is_local = self._path.is_dir()
+        if self.is_local and revision is not None:
+            raise InputError(f"revision is for models on the hub, but {self.name} is a folder.")
+        if not self.is_local and (self._path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name)):
+            raise CheckpointError(
+                f"{self.name} is neither a folder nor a hub id. Name the folder that holds config.json, "
+                "or an id such as tencent/HunyuanImage-3.0-Instruct."
+            )
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        return self._path if self.is_local else self._download(["*.json", "system_prompt.py"], self._revision)
+
+    def text(self, name: str) -> str:
+        path = self.folder / name
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            raise CheckpointError(f"{path} is missing. Name a complete copy of the published folder.") from None
+        except (OSError, UnicodeError) as error:
+            raise CheckpointError(f"{path} cannot be read as UTF-8 text: {error}") from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads(self.text(name))
+        except ValueError as error:
+            raise CheckpointError(f"{self.folder / name} is not valid JSON ({error}); download it again.") from None
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{self.folder / name} should hold a JSON object; download it again.")
+        return content
+
+    def tensors(self) -> list[StoredTensor]:
+        """Every tensor of every shard that the index names."""
+        if (self.folder / _INDEX).exists():
+            shards = sorted(set(self.json(_INDEX).get("weight_map", {}).values()))
+        elif not self.is_local or (self.folder / _SINGLE_FILE).exists():
+            shards = [_SINGLE_FILE]
+        else:
+            raise CheckpointError(f"{self.folder} has neither {_INDEX} nor {_SINGLE_FILE}; download the weights too.")
+        if outside := [shard for shard in shards if Path(shard).name != shard]:
+            raise CheckpointError(f"{_INDEX} names {outside[0]}, but shards must lie beside it.")
+        if not self.is_local:
+            self._download(shards, self.folder.name)  # a snapshot is named after its commit
+
+        found: dict[str, StoredTensor] = {}
+        for tensor in (tensor for shard in shards for tensor in list_tensors(self.folder / shard)):
+            if (first := found.setdefault(tensor.name, tensor)) is not tensor:
+                raise CheckpointError(f"{tensor.name} is in both {first.path} and {tensor.path}; keep one.")
+        return list(found.values())
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        import huggingface_hub
+
+        try:
+            return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns))
+        except Exception as error:  # the hub's client raises those of its HTTP library too
+            reason = str(error).strip().partition("\n")[0]
+            raise CheckpointError(
+                f"{self.name} is no folder, and could not be fetched from the hub. Check the name, the network, "
+                f"and `hf auth login` if it is gated. ({type(error).__name__}: {reason})"
+            ) from error

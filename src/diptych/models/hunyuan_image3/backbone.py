@@ -1,0 +1,71 @@
+"""The transformer that both writes and paints."""
+
+import dataclasses
+
+from torch import Tensor, nn
+
+from diptych.kernels.attention import Rotation
+from diptych.kv.pool import PageShape
+from diptych.layers.attention import Attention, interleaved_rope
+from diptych.layers.backend import Backend
+from diptych.layers.batch import Batch
+from diptych.layers.experts import Experts
+from diptych.layers.linear import ColumnLinear, Table
+from diptych.layers.loading import Destination, Loadable
+from diptych.layers.norm import RMSNorm
+from diptych.models.hunyuan_image3.config import Config, at_layer
+
+
+class MixtureOfExperts(Experts, Loadable):
+    def destinations(self) -> dict[str, Destination]:
+        networks = {f"experts.{expert}": (expert, 1) for expert in range(self.routed)}
+        if self.shared:
+            networks["shared_mlp"] = (self.routed, self.shared)
+        found = {"gate.wg.weight": Destination.of(self.router)}
+        for name, places in networks.items():
+            # Despite its name, gate_and_up_proj has the linear branch first.
+            found[f"{name}.gate_and_up_proj.weight"], found[f"{name}.down_proj.weight"] = self.expert_destinations(*places)
+        return found
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Config, number: int, backend: Backend) -> None:
+        super().__init__()
+        width, eps = config.hidden_size, config.rms_norm_eps
+        heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.attention_head_dim
+        inner, top_k, shared = (
+            at_layer(value, number) for value in (config.moe_intermediate_size, config.moe_topk, config.num_shared_expert)
+        )
+        self.input_layernorm = RMSNorm(width, eps, backend)
+        self.self_attn = Attention(number, width, heads, kv_heads, head_dim, eps, backend)
+        self.post_attention_layernorm = RMSNorm(width, eps, backend)
+        self.mlp = MixtureOfExperts(width, inner, config.num_experts, top_k, shared, backend)
+
+    def forward(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        x = self.self_attn(x, self.input_layernorm, rotation, batch)  # x + attention(norm(x))
+        return self.mlp(x, self.post_attention_layernorm)  # x + experts(norm(x))
+
+
+class Backbone(nn.Module):
+    def __init__(self, config: Config, backend: Backend) -> None:
+        super().__init__()
+        self.config, self.group, self.vocab_size = config, backend.layout.tensor, config.vocab_size
+        self.wte = Table(config.vocab_size, config.hidden_size, backend.dtype)
+        self.layers = nn.ModuleList(Layer(config, number, backend) for number in range(config.num_hidden_layers))
+        self.ln_f = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
+        self.lm_head = ColumnLinear(config.hidden_size, config.vocab_size, dataclasses.replace(backend, fp8=False))
+        kv_heads = self.group.share(config.num_key_value_heads, "KV heads")
+        self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.attention_head_dim, backend.dtype)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.wte.weight[ids]
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        """`[tokens, width]` through all layers. The image head takes this as it is, without `ln_f`."""
+        rotation = interleaved_rope(batch.positions, self.config.attention_head_dim, self.config.rope_theta)
+        for layer in self.layers:
+            x = layer(x, rotation, batch)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.group.gather(self.lm_head(hidden, self.ln_f), -1)

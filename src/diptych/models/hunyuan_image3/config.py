@@ -1,0 +1,130 @@
+"""`config.json` and `generation_config.json`. Keys that the publisher's code ignores are ignored."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from diptych.errors import CheckpointError, InputError
+from diptych.request import BotTask, SystemPromptMode
+from diptych.validation import describe, suggest
+
+PIXELS_PER_TOKEN = 16
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class _File(_Section):
+    NAME: ClassVar[str]
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Self:
+        merged = {name: value for name, value in values.items() if value is not None}
+        for name, value in (overrides or {}).items():
+            if name not in cls.model_fields:
+                raise InputError(f"hf_overrides has {name!r}, which has no effect; {suggest(name, cls.model_fields)}")
+            merged[name] = {**merged.get(name, {}), **value} if isinstance(value, dict) else value
+        try:
+            return cls.model_validate(merged)
+        except ValidationError as error:
+            raise CheckpointError(f"{cls.NAME} does not describe a model that can be run: {describe(error)}") from None
+
+
+class VaeConfig(_Section):
+    block_out_channels: list[PositiveInt] = Field(min_length=5, max_length=5)
+    latent_channels: PositiveInt
+    layers_per_block: NonNegativeInt
+    scaling_factor: float
+    shift_factor: None = None
+    ffactor_spatial: Literal[16] = 16
+    ffactor_temporal: Literal[4] = 4
+
+
+class VisionConfig(_Section):
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_attention_heads: PositiveInt
+    num_hidden_layers: NonNegativeInt
+    num_patches: PositiveInt
+    patch_size: Literal[16] = 16
+    layer_norm_eps: float = 1e-6
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+
+
+class VisionInputConfig(_Section):
+    max_num_patches: PositiveInt
+
+
+class Config(_File):
+    NAME = "config.json"
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    attention_head_dim: int = Field(gt=0, multiple_of=4)
+    num_experts: PositiveInt
+    moe_topk: PositiveInt | list[PositiveInt]
+    moe_intermediate_size: PositiveInt | list[PositiveInt]
+    num_shared_expert: NonNegativeInt | list[NonNegativeInt]
+    max_position_embeddings: PositiveInt
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 10000.0
+    image_base_size: int = Field(1024, gt=0, multiple_of=256)
+    patch_embed_hidden_dim: PositiveInt = 1024
+    cfg_distilled: bool = False
+    use_meanflow: bool = False
+    vae: VaeConfig
+    vit: VisionConfig
+    vit_processor: VisionInputConfig
+
+    # Other values of these would be another model, and no tensor's name or shape would show it.
+    hidden_act: Literal["silu"] = "silu"
+    patch_size: Literal[1] = 1
+    rope_type: Literal["2d"] = "2d"
+    cond_token_attn_type: Literal["joint_full"] = "joint_full"
+    cond_image_type: Literal["vae_vit"] = "vae_vit"
+    quantization_config: Any = None
+
+    def model_post_init(self, context: Any) -> None:
+        if self.quantization_config:
+            raise ValueError("it is quantised already; use the published weights with quantization='fp8'")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads should be a multiple of num_key_value_heads")
+        for name in ("moe_topk", "moe_intermediate_size", "num_shared_expert"):
+            if isinstance(values := getattr(self, name), list) and len(values) < self.num_hidden_layers:
+                raise ValueError(f"{name} has {len(values)} entries for {self.num_hidden_layers} layers")
+        if any(at_layer(self.moe_topk, layer) > self.num_experts for layer in range(self.num_hidden_layers)):
+            raise ValueError("moe_topk should be at most num_experts")
+
+
+def at_layer(value: int | list[int], layer: int) -> int:
+    return value[layer] if isinstance(value, list) else value
+
+
+class Defaults(_File):
+    """What a request leaves out. Where the file is silent too, the publisher's code decides."""
+
+    NAME = "generation_config.json"
+
+    sequence_template: Literal["pretrain", "instruct"] = "pretrain"
+    use_system_prompt: SystemPromptMode = "None"
+    bot_task: BotTask = "image"
+    drop_think: bool = False
+    diff_infer_steps: PositiveInt = 50
+    diff_guidance_scale: float = 5.0
+    flow_shift: float = Field(3.0, gt=0)
+    max_length: PositiveInt | None = None
+    max_new_tokens: PositiveInt | None = None
+    do_sample: bool = False
+    temperature: float = Field(1.0, ge=0)
+    top_k: int = 50
+    top_p: float = Field(1.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, gt=0)
+
+    @property
+    def instruct(self) -> bool:
+        return self.sequence_template == "instruct"

@@ -1,0 +1,214 @@
+"""A request with every default filled in, its images read, and everything checked that can be."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from diptych.errors import InputError
+from diptych.models.hunyuan_image3.config import Config, Defaults
+from diptych.models.hunyuan_image3.preprocess import InputImage
+from diptych.models.hunyuan_image3.sequence import Tokens
+from diptych.models.hunyuan_image3.sizes import Bucket, nearest_bucket
+from diptych.models.hunyuan_image3.template import Part, Template
+from diptych.photos import open_photo
+from diptych.request import Request, parse_aspect_ratio
+from diptych.runtime.sampling import Sampling
+
+MAX_IMAGES = 3
+WRITING_TASKS = ("think", "recaption", "think_recaption")
+
+_DYNAMIC = {"think": "en_think_recaption", "recaption": "en_recaption", "image": "en_vanilla"}
+_PAINTING_FIELDS = (
+    "height", "width", "aspect_ratio", "num_inference_steps", "guidance_scale", "flow_shift", "drop_think",
+)  # fmt: skip
+_HANDOVER_TOKENS = 16  # kept free for the tags around the reasoning, and for its being encoded afresh
+
+Value = TypeVar("Value")
+
+
+def _given(value: Value | None, default: Value) -> Value:
+    return default if value is None else value
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    seed: int
+    task: str
+    system_mode: str
+    head: Tokens
+    head_without_thought: Tokens | None  # with `drop_think`, which also swaps the system prompt
+    inputs: list[InputImage]
+    budget: int  # of new tokens; 0 if nothing is written
+    sampling: Sampling
+    bucket: Bucket | None  # None leaves the size to the model
+    steps: int
+    guidance: float
+    guided: bool  # whether an unconditional branch runs
+    flow_shift: float
+    warnings: list[str]
+
+    def settings(self, bucket: Bucket | None) -> dict[str, Any]:
+        """The request fields that had an effect, given the bucket that was painted."""
+        request = self.request
+        used = {"output": request.output, "seed": self.seed, "bot_task": self.task}
+        used |= {"use_system_prompt": self.system_mode, "system_prompt": request.system_prompt}
+        if self.inputs:
+            used |= {"infer_align_image_size": bool(request.infer_align_image_size)}
+        if self.budget:
+            used |= {"max_new_tokens": self.budget, **self.sampling._asdict()}
+        if bucket is not None:
+            used |= {"height": bucket.height, "width": bucket.width, "n": request.n}
+            used |= {"num_inference_steps": self.steps, "guidance_scale": self.guidance}
+            used |= {"flow_shift": self.flow_shift, "drop_think": self.head_without_thought is not None}
+        return {name: value for name, value in used.items() if value is not None}
+
+
+class Planner:
+    def __init__(self, config: Config, defaults: Defaults, template: Template, system_prompts: Mapping[str, str]) -> None:
+        self._config, self._defaults, self._template, self._system_prompts = config, defaults, template, system_prompts
+        self.max_length = min(config.max_position_embeddings, defaults.max_length or config.max_position_embeddings)
+
+    def plan(self, request: Request) -> Plan:
+        defaults, template, paints = self._defaults, self._template, request.output == "image"
+        warnings: list[str] = []
+        task = _given(request.bot_task, defaults.bot_task if paints else "auto")
+        if task == "image" and not paints:
+            raise InputError("bot_task is 'image' but output is 'text'; leave one of them out.")
+        writes = request.reasoning is None and (task in WRITING_TASKS or not paints)
+
+        turns = self._turns(request, warnings)
+        inputs = [part.content for part in turns if isinstance(part.content, InputImage)]
+        mode, system = self._system_prompt(request, task, turns, warnings)
+        head = template.head([*[Part("system", system)] * bool(system), *turns])
+        head_without_thought = None
+        if paints and _given(request.drop_think, defaults.drop_think):
+            swapped = [Part("system", self._named("en_recaption"))] if system else []
+            head_without_thought = template.head([*swapped, *turns])
+
+        bucket = self._bucket(request, warnings) if paints else None
+        fixed = max(len(head), len(head_without_thought or ())) + len(template.reasoning(request.reasoning or ""))
+        picture = template.picture_length(bucket or nearest_bucket(template.buckets, 1, 1)) if paints else 0
+        room = self.check_length(fixed, picture, writes * (1 + paints * _HANDOVER_TOKENS + (task in WRITING_TASKS)))
+        budget = _given(request.max_new_tokens, defaults.max_new_tokens or (2048 if defaults.instruct else 8192))
+        if writes and request.max_new_tokens is not None and budget > room + 1:
+            warnings.append(f"max_new_tokens is cut to {room + 1}, which is what the model's context has left.")
+
+        guidance = _given(request.guidance_scale, defaults.diff_guidance_scale)
+        self._warn_of_unused(request, task, writes, bool(inputs), warnings)
+        return Plan(
+            request=request,
+            seed=_given(request.seed, secrets.randbits(32)),
+            task=task,
+            system_mode=mode,
+            head=head,
+            head_without_thought=head_without_thought,
+            inputs=inputs,
+            budget=min(budget, room + 1) if writes else 0,
+            sampling=Sampling(
+                _given(request.temperature, defaults.temperature if defaults.do_sample else 0.0),
+                _given(request.top_k, defaults.top_k),
+                _given(request.top_p, defaults.top_p),
+                _given(request.repetition_penalty, defaults.repetition_penalty),
+            ),
+            bucket=bucket,
+            steps=_given(request.num_inference_steps, defaults.diff_infer_steps),
+            guidance=guidance,
+            guided=paints and guidance > 1 and not self._config.cfg_distilled,
+            flow_shift=_given(request.flow_shift, defaults.flow_shift),
+            warnings=warnings,
+        )
+
+    def check_length(self, text: int, picture: int, to_write: int = 0) -> int:
+        """Return how many more tokens would fit."""
+        room = self.max_length - text - picture - to_write
+        if room < 0:
+            raise InputError(
+                f"The input is too long: the prompt, images and reasoning take {text} tokens, the output at least "
+                f"{picture + to_write}, and the model's context holds {self.max_length}. "
+                f"Shorten the input by {-room} tokens."
+            )
+        return room
+
+    def _turns(self, request: Request, warnings: list[str]) -> list[Part]:
+        messages = list(request.messages or [{"role": "user", "content": [{"type": "text", "text": request.prompt}]}])
+        attached = [{"type": "image", "image": source} for source in request.images]
+        messages[-1] = {"role": "user", "content": [*attached, *messages[-1]["content"]]}
+        parts = [(message["role"], part) for message in messages for part in message["content"]]
+        if (count := sum(part["type"] == "image" for _, part in parts)) > MAX_IMAGES:
+            raise InputError(f"The request has {count} images, and HunyuanImage-3.0 takes at most {MAX_IMAGES}.")
+        texts = [request.system_prompt, request.reasoning, *(part.get("text") for _, part in parts)]
+        if (characters := sum(map(len, filter(None, texts)))) > 64 * self.max_length:  # too long even to count
+            raise InputError(
+                f"The input is too long: it has {characters} characters, and the model's context holds "
+                f"{self.max_length} tokens. Shorten it."
+            )
+
+        turns, number = [], 0
+        patches, stretch = self._config.vit_processor.max_num_patches, bool(request.infer_align_image_size)
+        for role, part in parts:
+            if part["type"] == "text":
+                turns.append(Part(role, part["text"]))
+            else:
+                photo = open_photo(part["image"], number := number + 1, warnings.append)
+                turns.append(Part(role, InputImage.prepare(photo, self._template.buckets, patches, stretch)))
+        return turns
+
+    def _system_prompt(self, request: Request, task: str, turns: list[Part], warnings: list[str]) -> tuple[str, str]:
+        """The mode and the text."""
+        own = request.system_prompt
+        if any(part.role == "system" for part in turns):
+            if own is not None or request.use_system_prompt not in (None, "None"):
+                raise InputError("The messages have a system turn; leave out system_prompt and use_system_prompt.")
+            return "None", ""
+        mode = _given(request.use_system_prompt, self._defaults.use_system_prompt if own is None else "custom")
+        if mode == "custom" and own is None:
+            raise InputError("use_system_prompt is 'custom'; give the text as system_prompt.")
+        name = _DYNAMIC.get(task, "custom") if mode == "dynamic" else mode
+        if own is not None and name != "custom":
+            warnings.append(f"system_prompt is not used, since use_system_prompt selects {name!r}; 'custom' uses it.")
+        text = "" if name == "None" else (own or "") if name == "custom" else self._named(name)
+        if self._defaults.instruct:
+            return mode, text.strip()
+        return mode, text.strip("\n") if (mode, name) == ("dynamic", "en_vanilla") else text
+
+    def _named(self, name: str) -> str:
+        if name not in self._system_prompts:
+            choices = ", ".join([*self._system_prompts, "custom", "None"])
+            raise InputError(f"The checkpoint's system_prompt.py has no {name}; use_system_prompt can be {choices}.")
+        return self._system_prompts[name]
+
+    def _bucket(self, request: Request, warnings: list[str]) -> Bucket | None:
+        if request.height is not None and request.width is not None:
+            bucket = nearest_bucket(self._template.buckets, request.height, request.width)
+            asked, exact = f"{request.width} x {request.height}", bucket[1:] == (request.height, request.width)
+        elif request.aspect_ratio is not None:
+            width, height = parse_aspect_ratio(request.aspect_ratio)
+            bucket = nearest_bucket(self._template.buckets, height, width)
+            asked, exact = request.aspect_ratio, abs(bucket.height * width / (bucket.width * height) - 1) < 0.01
+        else:
+            return None
+        if not exact:
+            warnings.append(
+                f"The model paints a fixed set of sizes; the nearest in shape to {asked} is "
+                f"{bucket.width} x {bucket.height} (width x height)."
+            )
+        return bucket
+
+    def _warn_of_unused(self, request: Request, task: str, writes: bool, has_images: bool, warnings: list[str]) -> None:
+        def unused(names: list[str], reason: str) -> None:
+            if names:
+                warnings.append(f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}.")
+
+        unused(["negative_prompt"] * bool(request.negative_prompt), "HunyuanImage-3.0 has no negative prompt")
+        unused(["infer_align_image_size"] * bool(request.infer_align_image_size and not has_images), "there is no image")
+        if not writes:
+            unused([name for name in Sampling._fields if getattr(request, name)], "this request writes no text")
+        if request.output == "text":
+            given = [name for name in _PAINTING_FIELDS if getattr(request, name) is not None]
+            unused(given + ["return_latents"] * request.return_latents, "this request paints nothing")
+        elif request.guidance_scale is not None and request.guidance_scale < 1 and not self._config.cfg_distilled:
+            warnings.append(f"guidance_scale {request.guidance_scale:g} turns guidance off, as any value up to 1 does.")
+        if not self._defaults.instruct and (has_images or task in WRITING_TASKS):
+            warnings.append("The base model was not tuned to reason or to read images; Instruct was.")

@@ -1,0 +1,132 @@
+"""One request from end to end: encode, write, then for each picture prefill, denoise and decode."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from diptych.kv.pool import Lease
+from diptych.layers.batch import Row, SpanBatch
+from diptych.models.hunyuan_image3.conditioning import Conditioning, encode_images
+from diptych.models.hunyuan_image3.networks import Networks
+from diptych.models.hunyuan_image3.plan import Plan, Planner
+from diptych.models.hunyuan_image3.preprocess import align, to_picture
+from diptych.models.hunyuan_image3.sequence import Tokens
+from diptych.models.hunyuan_image3.sizes import Bucket
+from diptych.models.hunyuan_image3.template import Template, complete_pair, recaption_alone
+from diptych.models.hunyuan_image3.writing import Writer, Written
+from diptych.result import Progress, Result, TextDelta
+from diptych.runtime import flow
+from diptych.runtime.job import Job
+from diptych.runtime.work import DecodeImage, Prefill, Steps
+
+_TAG_ROOM = 8  # for the tags that open a reasoning, wrap it, and lead to the picture
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """All that painting takes from writing, besides the keys and values that it can reuse."""
+
+    prefix: Tokens  # everything before the picture's <timestep> token
+    bucket: Bucket
+
+
+@dataclass(frozen=True)
+class HunyuanProgram:
+    networks: Networks
+    template: Template
+    planner: Planner
+    plan: Plan
+
+    def __call__(self, job: Job) -> Steps[Result]:
+        plan, request = self.plan, self.plan.request
+        given = len(self.template.reasoning(request.reasoning or ""))
+        yield from job.reserve(self._pages(job, plan.head, len(plan.head) + given + plan.budget + _TAG_ROOM))
+        inputs = yield from encode_images(self.networks, plan.inputs)
+        lease = job.lease()
+        conditioning = Conditioning(self.networks, inputs, plan.seed)
+        written = yield from self._write(job, Writer(plan, self.template, self.planner.max_length, conditioning, lease))
+
+        pictures, latents = [], []
+        if written.bucket is not None:
+            handoff = self._hand_over(written.text, written.bucket)
+            yield from job.reserve(self._pages(job, handoff.prefix, len(handoff.prefix)))
+            for number in range(request.n):
+                conditioning = Conditioning(self.networks, inputs, plan.seed + number)
+                latents.append((yield from self._paint(job, handoff, conditioning, lease, number)))
+                decode = functools.partial(self._decode, latents[-1], handoff.bucket)
+                pictures.append((yield DecodeImage(decode, 2 * handoff.bucket.tokens)))
+        return Result(
+            images=pictures,
+            text=written.text,
+            token_ids=written.ids,
+            latents=torch.cat(latents).contiguous().cpu() if latents and request.return_latents else None,
+            seed=plan.seed,
+            settings=plan.settings(written.bucket),
+            timings=job.timings,
+            warnings=plan.warnings,
+        )
+
+    def _pages(self, job: Job, tokens: Tokens, length: int) -> int:
+        """For a sequence that starts with `tokens` and grows to `length`, in every branch."""
+        return length + self.plan.guided * (length - job.kv_reuse * tokens.shared_by_branches)
+
+    def _write(self, job: Job, writer: Writer) -> Steps[Written]:
+        plan = self.plan
+        if plan.budget:
+            written = yield from writer.write(lambda text: job.emit(TextDelta(text)))
+        else:
+            written = Written(plan.request.reasoning or "", [], plan.bucket)
+            if written.text:
+                job.emit(TextDelta(written.text))
+        if written.bucket is not None or plan.request.output == "text":
+            return written
+        length = len(plan.head) + len(self.template.reasoning(written.text))
+        self.planner.check_length(length, min(map(self.template.picture_length, self.template.buckets)))
+        yield from job.reserve(length + _TAG_ROOM)
+        token = yield from writer.choose_size(written.text)
+        return Written(written.text, written.ids or [token], self.template.by_ratio_token[token])
+
+    def _hand_over(self, reasoning: str, bucket: Bucket) -> Handoff:
+        """By text, as the publisher does: the reasoning is encoded afresh, and may split differently."""
+        plan, head = self.plan, self.plan.head
+        if plan.request.reasoning and complete_pair(reasoning) is None:
+            plan.warnings.append("The reasoning has no complete pair of think or recaption tags; it is read as an answer.")
+        if plan.head_without_thought is not None:
+            if (recaption := recaption_alone(reasoning)) is not None:
+                head, reasoning = plan.head_without_thought, recaption
+            else:
+                plan.warnings.append("drop_think has no effect: it needs both a thought and a recaption.")
+        tokens = head + self.template.reasoning(reasoning)
+        self.planner.check_length(len(tokens), self.template.picture_length(bucket))
+        return Handoff(tokens + self.template.before_picture(bucket), bucket)
+
+    def _paint(self, job: Job, handoff: Handoff, conditioning: Conditioning, lease: Lease, number: int) -> Steps[Tensor]:
+        plan, prefix = self.plan, handoff.prefix
+        branches = [lease]
+        yield Prefill(lease, conditioning.prefix(prefix))
+        if plan.guided:
+            branches.append(job.lease())
+            yield Prefill(branches[1], conditioning.prefix(prefix.unconditional(self.template.blank)), sibling=lease)
+
+        whole = prefix + self.template.picture(handoff.bucket)
+        rows = [Row(whole.positions()[len(prefix) :], whole.spans, branch.pages) for branch in branches]
+        batch = SpanBatch.pack(rows, self.networks.device, lease.pool.storage)
+        latents = yield from flow.denoise(
+            conditioning.picture_noise(handoff.bucket.grid),
+            flow.shifted_sigmas(plan.steps, plan.flow_shift),
+            lambda x, sigmas: flow.guide(self.networks.velocities(x, sigmas, plan.guidance, batch), plan.guidance),
+            len(batch.positions),
+            lambda step: job.emit(Progress(number * plan.steps + step, plan.request.n * plan.steps)),
+        )
+        for branch in branches[1:]:
+            branch.release()
+        return latents
+
+    def _decode(self, latents: Tensor, bucket: Bucket) -> Image.Image:
+        picture = to_picture(flow.require_finite(self.networks.vae.decode(latents), "The decoded pixels")[0])
+        if self.plan.request.infer_align_image_size:
+            return align(picture, bucket, self.plan.inputs, self.networks.backbone.config.image_base_size)
+        return picture

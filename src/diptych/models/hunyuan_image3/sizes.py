@@ -1,0 +1,35 @@
+"""The sizes that the model paints and reads: buckets of about equal area, chosen by aspect alone."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN
+
+
+class Bucket(NamedTuple):
+    ratio: int  # the number in its token, <img_ratio_N>
+    height: int
+    width: int
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.height // PIXELS_PER_TOKEN, self.width // PIXELS_PER_TOKEN
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.grid)
+
+
+def make_buckets(base: int, extended: bool) -> list[Bucket]:
+    """From widest to tallest. Instruct adds four photo formats, which do not scale with `base`."""
+    step = base // 16
+    tall = [(base + step * i, max(base - step * i, base // 2)) for i in range(17)]
+    sizes = [(width, height) for height, width in tall[:0:-1]] + tall
+    if extended:
+        sizes += [(1024, 768), (1280, 720), (768, 1024), (720, 1280)]
+    return [Bucket(ratio, *size) for ratio, size in enumerate(sizes)]
+
+
+def nearest_bucket(buckets: Sequence[Bucket], height: float, width: float) -> Bucket:
+    return min(buckets, key=lambda bucket: abs(bucket.height / bucket.width - height / width))

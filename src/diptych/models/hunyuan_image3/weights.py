@@ -1,0 +1,71 @@
+"""The checkpoint's names for our parameters, and random stand-ins for their values."""
+
+import functools
+import re
+
+from torch import Tensor
+
+from diptych.layers.loading import Destination, find_destinations
+from diptych.models.hunyuan_image3.config import Config, VisionConfig
+from diptych.models.hunyuan_image3.networks import Networks
+
+# Ours to theirs, applied in order.
+_RENAMES = (
+    (r"^backbone\.lm_head", "lm_head"),
+    (r"^backbone", "model"),
+    (r"^(to_\w+\.block)\.norm1", r"\1.in_layers.0"),
+    (r"^(to_\w+\.block)\.conv1", r"\1.in_layers.2"),
+    (r"^(to_\w+\.block)\.modulation", r"\1.emb_layers.1"),
+    (r"^(to_\w+\.block)\.norm2", r"\1.out_layers.0"),
+    (r"^(to_\w+\.block)\.conv2", r"\1.out_layers.3"),
+    (r"^(to_\w+\.block)\.skip", r"\1.skip_connection"),
+    (r"^to_tokens\.time", "time_embed"),
+    (r"^to_tokens\.conv", "patch_embed.model.0"),
+    (r"^to_tokens\.block", "patch_embed.model.1"),
+    (r"^to_velocity\.time", "time_embed_2"),
+    (r"^to_velocity\.block", "final_layer.model.0"),
+    (r"^to_velocity\.norm", "final_layer.model.1.0"),
+    (r"^to_velocity\.conv", "final_layer.model.1.2"),
+    (r"^vision\.aligner", "vision_aligner.layers"),
+    (r"^vision\.(\w+_embedding)", r"vision_model.embeddings.\1"),
+    (r"^vision\.layers", "vision_model.encoder.layers"),
+    (r"^vision\.", "vision_model."),
+)
+
+
+def checkpoint_name(ours: str) -> str:
+    return functools.reduce(lambda name, rule: re.sub(*rule, name), _RENAMES, ours)
+
+
+def destinations(networks: Networks, config: Config) -> dict[str, Destination]:
+    used = {checkpoint_name(name): destination for name, destination in find_destinations(networks).items()}
+    return used | {f"vision_model.head.{name}": Destination(shape, None) for name, shape in _pooling_head(config.vit).items()}
+
+
+def _pooling_head(config: VisionConfig) -> dict[str, tuple[int, ...]]:
+    """SigLIP's pooling head is in the checkpoint, though nothing uses it."""
+    width, inner = config.hidden_size, config.intermediate_size
+    weights = {
+        "attention.in_proj_": (3 * width, width),
+        "attention.out_proj.": (width, width),
+        "layernorm.": (width,),
+        "mlp.fc1.": (inner, width),
+        "mlp.fc2.": (width, inner),
+    }
+    shapes: dict[str, tuple[int, ...]] = {"probe": (1, 1, width)}
+    for name, shape in weights.items():
+        shapes[f"{name}weight"], shapes[f"{name}bias"] = shape, shape[:1]
+    return shapes
+
+
+def random_weight(name: str, noise: Tensor) -> Tensor:
+    """Layers keep the size of what passes through, and add little to the residual stream.
+
+    Attention averages, so larger updates would soon give all tokens one direction and one expert.
+    """
+    if noise.ndim == 1:
+        return noise.mul_(0.02).add_(1 if name.endswith("weight") else 0)
+    if name == "model.wte.weight":
+        return noise
+    gain = 0.125 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1.0
+    return noise.mul_(gain * noise[0].numel() ** -0.5)

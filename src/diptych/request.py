@@ -1,0 +1,183 @@
+"""What a caller asks for."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from PIL import Image
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from diptych.validation import Checked
+
+MAX_SIDE = 8192
+
+
+def _check_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"character {error.start} is not valid Unicode; was it read in the wrong encoding?") from None
+    return text
+
+
+def _check_photo(source: Any) -> Any:
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | Image.Image):
+        raise ValueError("an image should be a path, the bytes of a file, or a PIL image")
+    return source
+
+
+def _check_message(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the message with its content as a list of parts."""
+    role, content = message.get("role"), message.get("content")
+    if set(message) != {"role", "content"} or role not in ("system", "user", "assistant"):
+        raise ValueError("a message should have a 'role' (system, user or assistant), a 'content' and nothing else")
+    parts = list(content) if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
+    for part in parts:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                _check_text(text)
+            case {"type": "image", "image": source} if role != "system":
+                _check_photo(source)
+            case _:
+                raise ValueError(
+                    "content should be a string, or a list of {'type': 'text', 'text': ...} and, outside "
+                    "system messages, {'type': 'image', 'image': ...}"
+                )
+    return {"role": role, "content": parts}
+
+
+def parse_aspect_ratio(ratio: str) -> tuple[float, float]:
+    """Width and height from "W:H"."""
+    try:
+        width, height = map(float, ratio.split(":"))
+    except ValueError:
+        width = height = math.nan
+    if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
+        raise ValueError("it should be width:height in positive numbers, such as '16:9'")
+    return width, height
+
+
+Text = Annotated[str, AfterValidator(_check_text)]
+BotTask = Literal["image", "auto", "think", "recaption", "think_recaption"]
+SystemPromptMode = Literal["None", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified", "custom"]
+
+
+class Request(Checked):
+    """One job for an engine. None means the checkpoint's default; 0 is a value."""
+
+    prompt: Text | None = None
+    """What to paint or answer. It is literal: the name of a special token stays text."""
+
+    messages: Sequence[Annotated[Mapping[str, Any], AfterValidator(_check_message)]] | None = None
+    """A conversation that ends with the user's turn, in place of a prompt."""
+
+    images: Sequence[Annotated[Any, AfterValidator(_check_photo)]] = Field((), repr=False)
+    """Photos to edit or ask about: paths, bytes or PIL images. They open the last user turn."""
+
+    output: Literal["image", "text"] = "image"
+    """Whether to paint or to answer."""
+
+    height: int | None = Field(None, ge=1, le=MAX_SIDE)
+    """In pixels, with width. Without a size or an aspect ratio, the model chooses."""
+
+    width: int | None = Field(None, ge=1, le=MAX_SIDE)
+    """In pixels, with height."""
+
+    aspect_ratio: str | None = None
+    """Width:height, such as 16:9."""
+
+    num_inference_steps: int | None = Field(None, ge=1, le=1000)
+    """How many denoising steps."""
+
+    guidance_scale: float | None = Field(None, ge=0, le=100)
+    """How strongly the picture follows the prompt."""
+
+    flow_shift: float | None = Field(None, ge=0.01, le=100)
+    """Above 1, more of the steps are spent at high noise."""
+
+    seed: int | None = Field(None, ge=0, lt=2**63)
+    """Fixes the noise and the sampling of text. By default a random one, which the result states."""
+
+    n: int = Field(1, ge=1, le=64)
+    """How many pictures from one reasoning. Picture i uses seed + i."""
+
+    negative_prompt: Text | None = None
+    """What to steer away from, for models that have one."""
+
+    bot_task: BotTask | None = None
+    """What the model writes before it paints; image and auto write nothing."""
+
+    use_system_prompt: SystemPromptMode | None = None
+    """Which of the checkpoint's system prompts to use."""
+
+    system_prompt: Text | None = None
+    """Your own system prompt."""
+
+    drop_think: bool | None = None
+    """Paint from the recaption alone, without the thought before it."""
+
+    infer_align_image_size: bool | None = None
+    """Stretch input images instead of cropping them, and give the picture the input's aspect."""
+
+    max_new_tokens: int | None = Field(None, ge=1)
+    """The budget for the reasoning or the answer."""
+
+    temperature: float | None = Field(None, ge=0, le=100)
+    """For sampling text; 0 is greedy."""
+
+    top_k: int | None = Field(None, ge=-1)
+    """Sample among this many likeliest tokens; 0 or -1 means all."""
+
+    top_p: float | None = Field(None, ge=0, le=1)
+    """Sample among the likeliest tokens that add up to this probability."""
+
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    """Above 1, tokens already in the sequence become less likely."""
+
+    reasoning: Text | None = None
+    """An earlier result's text, to paint from it without writing again."""
+
+    return_latents: bool = False
+    """Also return the final latents."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {name: value for name, value in values.items() if value is not None or name not in cls.model_fields}
+
+    @field_validator("images", mode="before")
+    @classmethod
+    def _list_images(cls, images: Any) -> Any:
+        return tuple(images) if isinstance(images, list | tuple) else (images,)
+
+    @field_validator("aspect_ratio")
+    @classmethod
+    def _check_aspect_ratio(cls, ratio: str) -> str:
+        parse_aspect_ratio(ratio)
+        return ratio
+
+    def model_post_init(self, context: Any) -> None:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("give either a prompt or messages")
+        if self.messages is not None and [message["role"] for message in self.messages[-1:]] != ["user"]:
+            raise ValueError("messages should end with a turn of the user")
+        if self.prompt is not None and not self.prompt.strip() and not self.images:
+            raise ValueError("the prompt is empty")
+        if (self.height is None) != (self.width is None):
+            raise ValueError("give both height and width, or neither")
+        if self.height is not None and self.aspect_ratio is not None:
+            raise ValueError("give either height and width or aspect_ratio")
+        if self.output == "text" and (self.n > 1 or self.reasoning is not None):
+            raise ValueError("n and reasoning are for painting, but output is 'text'")
+
+
+class ScriptedRequest(Request):
+    """For benchmarks and tests: every token is decoded and sampled, then replaced by the script's.
+
+    Random weights never close a tag, so this is how a run gets a reasoning of a chosen length.
+    """
+
+    script: str

@@ -1,0 +1,49 @@
+"""What a caller gets back."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from PIL import Image
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """More of the reasoning or the answer. Joined, a stream's deltas are the result's `text`."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`step` of the request's `total` denoising steps are done, counted over all its pictures."""
+
+    step: int
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    images: list[Image.Image]
+    text: str
+    """The answer, or the reasoning with its tags; empty if nothing was written."""
+
+    token_ids: list[int] = field(repr=False)
+    """What the AR phase produced, forced tokens included."""
+
+    latents: "Tensor | None" = field(repr=False)
+    """With `return_latents`: float32 `[n, channels, rows, columns]` on the CPU, after the last step."""
+
+    seed: int
+    settings: dict[str, Any]
+    """Every value really used, under the names of request fields and engine options."""
+
+    timings: dict[str, float]
+    """Seconds for each kind of work (`*_seconds`), and tokens computed and reused (`*_tokens`)."""
+
+    warnings: list[str]
+
+
+Event = TextDelta | Progress | Result

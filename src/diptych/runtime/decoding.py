@@ -1,0 +1,158 @@
+"""Executes `Decode`, for all requests that are writing at once.
+
+Everything that a step reads or advances lives on the device, so one CUDA graph holds the whole
+step. The host launches each step before it reads the tokens of the one before: the GPU never
+waits, and the price is one discarded step after a stop token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from diptych.errors import DiptychError
+from diptych.kernels.attention import PageTables
+from diptych.kv.pool import PagePool
+from diptych.kv.prefix import PrefixCache
+from diptych.layers.batch import PagedBatch
+from diptych.runtime.model import Transformer
+from diptych.runtime.sampling import NOT_FINITE, Sampling, sample
+from diptych.runtime.work import Decode
+
+_OPEN = -1  # a place on the tape that the sampler is to fill
+
+
+@dataclass
+class _Seat:
+    number: int
+    launched: int = 0
+    tokens: list[int] = field(default_factory=list)
+
+
+class Decoder:
+    def __init__(
+        self, transformer: Transformer, pool: PagePool, cache: PrefixCache, seats: int, max_length: int, graphs: bool
+    ) -> None:
+        self._transformer, self._pool, self._cache = transformer, pool, cache
+        self._device = device = pool.storage.device
+        # A row for each seat; the first three are indexed by position in the sequence.
+        self._tape = torch.zeros(seats, max_length + 1, dtype=torch.int64, device=device)
+        self._pages = torch.zeros(seats, max_length, dtype=torch.int32, device=device)
+        self._draws = torch.zeros(seats, max_length, dtype=torch.float64, device=device)
+        self._cursor = torch.zeros(seats, dtype=torch.int64, device=device)
+        self._settings = torch.tensor([Sampling().as_row(transformer.vocab_size)] * seats, device=device)
+        self._seen = torch.zeros(seats, transformer.vocab_size, dtype=torch.bool, device=device)
+        self._banned = torch.zeros_like(self._seen)
+        # A row for each member of the batch.
+        self._members = torch.arange(seats, device=device)
+        self._written = torch.zeros_like(self._members)
+
+        self._seats: dict[Decode, _Seat] = {}
+        self._order: list[int] = []
+        self._in_flight: tuple[Sequence[Decode], Tensor, torch.cuda.Event | None] | None = None
+        self._graphs = self._capture(seats) if graphs else {}
+
+    def step(self, works: Sequence[Decode]) -> dict[Decode, list[int] | DiptychError]:
+        """Launch a step for `works`. Return the outcome of each work that the step before ended."""
+        for work in works:
+            if work not in self._seats:
+                self._sit(work)
+        earlier, self._in_flight = self._in_flight, None
+        if batch := [work for work in works if self._seats[work].launched < len(work.draws)]:
+            self._launch(batch)
+        return self._collect(*earlier) if earlier else {}
+
+    def leave(self, work: Decode) -> None:
+        """Free the work's seat, if it has one. A token of its that is still in flight is ignored."""
+        self._seats.pop(work, None)
+
+    def _sit(self, work: Decode) -> None:
+        number = min(set(range(len(self._cursor))) - {seat.number for seat in self._seats.values()})
+        at, budget = len(work.lease), len(work.draws)
+        self._cache.make_room(budget)
+        work.lease.grow(budget)
+
+        def write(row: Tensor, values: ArrayLike) -> None:
+            source = torch.from_numpy(np.asarray(values))
+            row[: len(source)].copy_(source.to(row.dtype), non_blocking=True)
+
+        write(self._tape[number, at:], [work.history[-1], *work.forced, *[_OPEN] * budget][: budget + 1])
+        write(self._pages[number], work.lease.pages)
+        write(self._draws[number, at:], work.draws)
+        write(self._cursor[number:], [at])
+        write(self._settings[number], work.sampling.as_row(self._transformer.vocab_size))
+        vocabulary = np.arange(self._transformer.vocab_size)
+        write(self._seen[number], np.isin(vocabulary, work.history))
+        write(self._banned[number], ~np.isin(vocabulary, vocabulary if work.allowed is None else work.allowed))
+        self._seats[work] = _Seat(number)
+
+    def _launch(self, batch: Sequence[Decode]) -> None:
+        order = [self._seats[work].number for work in batch]
+        if order != self._order:
+            self._members[: len(order)].copy_(torch.tensor(order), non_blocking=True)
+            self._order = order
+        if self._graphs:
+            self._graphs[len(batch)].replay()
+        else:
+            self._advance(len(batch))
+        for work in batch:
+            self._seats[work].launched += 1
+        tokens = self._written[: len(batch)].to("cpu", non_blocking=True, copy=True)
+        self._in_flight = batch, tokens, torch.cuda.current_stream().record_event() if self._written.is_cuda else None
+
+    def _collect(
+        self, batch: Sequence[Decode], tokens: Tensor, arrived: torch.cuda.Event | None
+    ) -> dict[Decode, list[int] | DiptychError]:
+        if arrived is not None:
+            arrived.synchronize()
+        ended: dict[Decode, list[int] | DiptychError] = {}
+        for work, token in zip(batch, tokens.tolist(), strict=True):
+            if (seat := self._seats.get(work)) is None:
+                continue
+            if token == NOT_FINITE:
+                ended[work] = DiptychError(
+                    "The model's logits are not finite. Check that the checkpoint is intact, or try higher precision."
+                )
+            else:
+                seat.tokens.append(token)
+                work.on_token(token)
+                if token in work.stop or len(seat.tokens) == len(work.draws):
+                    work.lease.commit([work.history[-1], *seat.tokens[:-1]])
+                    ended[work] = seat.tokens
+        for work in ended:
+            self.leave(work)
+        return ended
+
+    def _advance(self, size: int) -> None:
+        """One step for the first `size` members: all that a graph holds."""
+        seats = self._members[:size]
+        at = self._cursor[seats]
+        after = at + 1
+        batch = PagedBatch(at[:, None], PageTables(self._pages, seats, after), self._pages[seats, at], self._pool.storage)
+        logits = self._transformer.logits(self._transformer(self._transformer.embed(self._tape[seats, at]), batch))
+        sampled = sample(logits, self._settings[seats], self._draws[seats, at], self._seen[seats], self._banned[seats])
+        given = self._tape[seats, after]
+        self._written[:size] = token = torch.where(given == _OPEN, sampled, given)
+        self._tape[seats, after] = token = token.clamp_min(0)
+        self._seen[seats, token] = token >= 0
+        self._cursor[seats] = after
+
+    def _capture(self, seats: int) -> dict[int, torch.cuda.CUDAGraph]:
+        """A graph for every batch size, so that nothing is padded; largest first, into one memory pool."""
+        graphs, memory, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for size in range(seats, 0, -1):
+                self._cursor.zero_()
+                self._advance(size)  # compiles the kernels; it touches only the spare page
+                graphs[size] = graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(memory, capture_error_mode="thread_local")
+                try:
+                    self._advance(size)
+                finally:
+                    graph.capture_end()
+        stream.synchronize()
+        return graphs

@@ -1,0 +1,38 @@
+"""The state of one running request."""
+
+from collections.abc import Callable
+
+from diptych.kv.pool import Lease, PagePool
+from diptych.result import Progress, TextDelta
+from diptych.runtime.work import Reserve, Steps
+
+_SECONDS = ("encode", "prefill", "decode", "denoise", "decode_image", "total")
+_TOKENS = ("prefill", "reused", "phase_reused", "branch_reused", "cache_reused")
+
+
+class Job:
+    """What a program is given: a way to lease pages, and a way to report."""
+
+    def __init__(self, pool: PagePool, emit: Callable[[TextDelta | Progress], None], kv_reuse: bool) -> None:
+        self.emit, self.kv_reuse = emit, kv_reuse
+        self.timings: dict[str, float] = {f"{name}_seconds": 0.0 for name in _SECONDS}
+        self.timings |= {f"{name}_tokens": 0 for name in _TOKENS}
+        self.prefills = 0
+        self._pool = pool
+        self._leases: list[Lease] = []
+        self._reserved = 0
+
+    def lease(self) -> Lease:
+        self._leases.append(Lease(self._pool))
+        return self._leases[-1]
+
+    def reserve(self, pages: int) -> Steps[None]:
+        """Be sure of `pages` in all. To get more, a job waits empty-handed, so none can block another."""
+        if pages > self._reserved:
+            self.release()
+            yield Reserve(pages)
+            self._reserved = pages
+
+    def release(self) -> None:
+        for lease in self._leases:
+            lease.release()

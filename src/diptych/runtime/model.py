@@ -1,0 +1,50 @@
+"""What the engine needs of a model family."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from diptych.kv.pool import PageShape
+from diptych.layers.batch import Batch
+from diptych.layers.loading import Destination
+from diptych.request import Request
+from diptych.result import Result
+from diptych.runtime.job import Job
+from diptych.runtime.work import Steps
+
+Program = Callable[[Job], Steps[Result]]
+
+
+class Transformer(Protocol):
+    """A network whose keys and values live in the pool."""
+
+    page_shape: PageShape
+    vocab_size: int
+
+    def embed(self, ids: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+class Model(Protocol):
+    """It is built on the meta device; the engine then allocates `networks` and fills them."""
+
+    @property
+    def networks(self) -> nn.Module: ...
+    @property
+    def transformer(self) -> Transformer: ...
+    @property
+    def max_length(self) -> int: ...
+    @property
+    def activation_bytes(self) -> int:
+        """The most that any one piece of work needs beside the weights and the pool."""
+
+    def destinations(self) -> dict[str, Destination]:
+        """By the checkpoint's names."""
+
+    def random_weight(self, name: str, noise: Tensor) -> Tensor:
+        """Shape unit normal noise into a weight that keeps activations of ordinary size."""
+
+    def program(self, request: Request) -> Program:
+        """Check and prepare a request. This runs in the caller's thread and leaves the device alone."""

@@ -1,0 +1,35 @@
+"""Executes `Prefill`."""
+
+from diptych.kv.prefix import PrefixCache
+from diptych.layers.batch import Row, SpanBatch
+from diptych.runtime.job import Job
+from diptych.runtime.model import Transformer
+from diptych.runtime.work import Prefill
+
+
+def prefill(work: Prefill, job: Job, transformer: Transformer, cache: PrefixCache) -> int:
+    """Return how many tokens had to be computed."""
+    lease, prefix = work.lease, work.prefix
+    if job.kv_reuse:
+        sources = {"phase": lease, "branch": work.sibling, "cache": cache.nearest(prefix.labels)}
+    else:  # the cache holds this job's first prefix too, so a later prefill must not look there
+        sources = {"cache": None if job.prefills else cache.nearest(prefix.labels)}
+    job.prefills += 1
+
+    held = {name: source.common(prefix.labels) for name, source in sources.items() if source is not None}
+    best = max(held, key=held.__getitem__, default="phase")
+    start = held.get(best, 0)
+    lease.fork(sources.get(best) or lease, start)
+    count = len(prefix.labels) - start
+    job.timings[f"{best}_reused_tokens"] += start
+    job.timings["reused_tokens"] += start
+    job.timings["prefill_tokens"] += count
+
+    if count:
+        row = Row(prefix.positions[start:], prefix.spans, lease.pages)
+        cache.make_room(count)
+        storage = lease.pool.storage
+        transformer(prefix.embed()[start:], SpanBatch.pack([row], storage.device, storage, lease.grow(count)))
+        lease.commit(prefix.labels[start:])
+    cache.remember(lease)
+    return count

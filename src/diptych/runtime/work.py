@@ -1,0 +1,91 @@
+"""A program is a generator: it yields work, and is sent each piece's outcome.
+
+It may be closed at any `yield`, so whatever needs releasing belongs to its `Job`.
+"""
+
+from collections.abc import Callable, Collection, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor
+
+from diptych.kv.pool import Integers, Lease
+from diptych.runtime.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Wait until the pool can promise this job `pages` at once. The job must hold none."""
+
+    pages: int
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """The start of a sequence, in the form that a network takes."""
+
+    labels: Integers  # see `Lease`
+    positions: Integers  # [tokens, axes]
+    spans: Sequence[tuple[int, int]]  # of full attention; the labels of one span are all equal
+    embed: Callable[[], Tensor]  # [tokens, width]
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """Make `lease` hold `prefix`, computing only what neither it, `sibling` nor the cache holds."""
+
+    lease: Lease
+    prefix: Prefix
+    sibling: Lease | None = None
+
+    name: ClassVar = "prefill"
+    doing: ClassVar = "reading the prompt"
+
+
+@dataclass(frozen=True, eq=False)
+class Decode:
+    """Write tokens until one is in `stop` or the draws run out. The outcome is their ids.
+
+    Before and after, `lease` holds every token but the last, which has not been run yet.
+    """
+
+    lease: Lease
+    history: Sequence[int]  # the sequence so far
+    sampling: Sampling
+    draws: Sequence[float]  # a uniform number for each token that may be written
+    stop: Collection[int]
+    forced: Sequence[int] = ()  # these replace the first samples
+    allowed: Sequence[int] | None = None
+    on_token: Callable[[int], None] = lambda token: None
+
+    name: ClassVar = "decode"
+    doing: ClassVar = "writing"
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Work that the family runs itself, in one tick. The outcome is what `run` returns."""
+
+    run: Callable[[], Any]
+    tokens: int  # its cost: a pass of the network over this many tokens takes about as long
+
+    name: ClassVar[str]
+    doing: ClassVar[str]
+
+
+class Encode(Compute):
+    name, doing = "encode", "encoding an input image"
+
+
+class Denoise(Compute):
+    name, doing = "denoise", "denoising"
+
+
+class DecodeImage(Compute):
+    name, doing = "decode_image", "decoding the picture"
+
+
+Work = Reserve | Prefill | Decode | Compute
+
+Outcome = TypeVar("Outcome")
+Steps = Generator[Work, Any, Outcome]

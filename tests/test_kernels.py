@@ -1,0 +1,214 @@
+"""Each tuned kernel against the plain function that defines it.
+
+On a GPU: bfloat16 and FP8, at the real shapes and at awkward ones. Without one: the same logic at
+the small shapes, in float32 under Triton's interpreter, which rounds bfloat16 and FP8 wrongly.
+"""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from diptych.kernels import (
+    attention,
+    attention_triton,
+    experts,
+    experts_triton,
+    flash,
+    fp8_triton,
+    linear,
+    linear_triton,
+    matmul_triton,
+    norm,
+    norm_triton,
+    routing_triton,
+)
+from diptych.kernels.fp8 import Matrix, quantize
+
+GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
+# Relative L2 errors. One rounding to bfloat16 is 0.0017; a path and its definition round a few times each.
+CLOSE = 6e-3 if GPU else 1e-5
+# Two roundings to FP8 of nearly equal numbers fall a whole step (9%) apart for a few percent of them.
+CLOSE_AFTER_REQUANTISING = 2e-2
+
+gpu = pytest.mark.gpu
+formats = pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=gpu)], ids=["plain", "fp8"])
+
+
+def real(*values):
+    return pytest.param(*values, marks=gpu)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    assert actual.dtype == expected.dtype
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def make_norm(width):
+    return norm.Norm(1 + 0.2 * randn(width), 1e-5)
+
+
+def make_matrix(fp8, *shape):
+    if fp8 and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8 arithmetic")
+    values = randn(*shape).mul_(shape[-1] ** -0.5 * randn(*shape[:-1], 1).mul(0.5).exp())
+    return quantize(values) if fp8 else Matrix(values)
+
+
+def make_experts(fp8, width, inner, routed, top_k, shared):
+    router = randn(routed, width, dtype=torch.float32) * width**-0.5
+    count = routed + shared
+    return experts.ExpertWeights(
+        router, make_matrix(fp8, count, 2 * inner, width), make_matrix(fp8, count, width, inner), top_k
+    )
+
+
+@gpu
+@pytest.mark.parametrize("width", [72, 3072, 4096])
+def test_quantisation_is_exact(width):
+    x = randn(300, width) * randn(300, 1).mul(4).exp()
+    x[7] = 0
+    actual, expected = fp8_triton.prepare(x, make_matrix(True, 1, width)), quantize(x)
+    assert torch.equal(actual.scale, expected.scale)
+    assert torch.equal(actual.values.float(), expected.values.float())
+
+
+@formats
+@pytest.mark.parametrize(
+    ("tokens", "width", "out"),
+    [(1, 72, 50), (16, 72, 50), (150, 72, 50), (150, 128, 256), real(1, 4096, 6144), real(8194, 4096, 6144)],
+)
+def test_linear(fp8, tokens, width, out):
+    x, weight, residual = randn(tokens, width), make_matrix(fp8, out, width), randn(tokens, out)
+    for extras in [(make_norm(width), None), (None, residual)]:
+        assert error(linear_triton.linear(x, weight, *extras), linear.linear(x, weight, *extras)) < CLOSE
+
+
+@pytest.mark.parametrize(("tokens", "width", "out"), [(150, 72, 50), (300, 128, 512)])
+def test_dense_matmul(tokens, width, out):
+    x, weight, residual = randn(tokens, width), make_matrix(False, out, width), randn(tokens, out)
+    actual = matmul_triton.matmul(Matrix(x), weight, DTYPE, residual=residual).values
+    assert error(actual, linear.linear(x, weight, None, residual)) < CLOSE
+
+
+SHAPES = [
+    (1, 72, 40, 6, 2, 1),
+    (5, 72, 40, 6, 3, 2),
+    (70, 72, 40, 6, 3, 0),
+    (140, 256, 128, 3, 2, 1),
+    *(real(tokens, 4096, 3072, 64, 8, 1) for tokens in (1, 8, 17, 8194)),
+]
+shapes = pytest.mark.parametrize(("tokens", "width", "inner", "routed", "top_k", "shared"), SHAPES)
+
+
+@shapes
+def test_routing(tokens, width, inner, routed, top_k, shared):
+    x, weights = randn(tokens, width), make_experts(False, width, 1, routed, top_k, shared)
+    actual, (choices, shares) = routing_triton.route(x, weights), experts.route(x, weights)
+    same = (actual.choices == choices).all(1)
+    assert same.float().mean() > 0.995  # logits within 1e-5 of each other may swap
+    assert error(actual.shares, shares) < 1e-4
+    if actual.groups is not None:
+        rows = actual.rows.long()
+        assert len(rows.unique()) == rows.numel() == (actual.groups.sources >= 0).sum()
+        assert (actual.groups.sources[rows] == torch.arange(tokens, device=DEVICE)[:, None]).all()
+        assert torch.equal(actual.groups.experts[rows // matmul_triton.TILE_ROWS], actual.choices)
+        assert rows.max() // matmul_triton.TILE_ROWS == actual.groups.count - 1
+
+
+@formats
+@shapes
+def test_mixture(fp8, tokens, width, inner, routed, top_k, shared):
+    x, rms = randn(tokens, width), make_norm(width)
+    weights = make_experts(fp8, width, inner, routed, top_k, shared)
+    actual = experts_triton.mixture(x, weights, rms)
+    assert error(actual, experts.mixture(x, weights, rms)) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
+    assert error(experts_triton.mixture(x, weights, rms, x), x + actual) < CLOSE
+    assert torch.equal(experts_triton.mixture(x, weights, rms), actual)
+
+
+@gpu
+@formats
+def test_mixture_without_hopper_features(fp8, monkeypatch):
+    monkeypatch.setattr(matmul_triton, "_processors", lambda device: (108, False))
+    test_mixture(fp8, 1000, 4096, 3072, 8, 2, 1)
+
+
+@formats
+@pytest.mark.parametrize("tokens", [9, 40])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_broken_token_leaves_its_neighbours_alone(fp8, tokens):
+    x, rms, weights = randn(tokens, 72), make_norm(72), make_experts(fp8, 72, 40, 6, 2, 1)
+    before = experts_triton.mixture(x, weights, rms)
+    x[0] = float("nan")
+    after = experts_triton.mixture(x, weights, rms)
+    assert after[0].isnan().all()
+    assert error(after[1:], before[1:]) < 1e-6
+
+
+@gpu
+@formats
+def test_decoding_does_not_depend_on_the_batch(fp8):
+    x, rms, weights = randn(16, 4096), make_norm(4096), make_experts(fp8, 4096, 3072, 16, 8, 1)
+    together = experts_triton.mixture(x, weights, rms, x)
+    assert torch.equal(together[5:6], experts_triton.mixture(x[5:6], weights, rms, x[5:6]))
+
+
+@pytest.mark.parametrize(("tokens", "kv_heads", "group", "dim"), [(5, 3, 5, 12), (3, 4, 2, 16), real(8194, 8, 4, 128)])
+def test_rotate(tokens, kv_heads, group, dim):
+    qkv, angles = randn(tokens, kv_heads * (group + 2) * dim), randn(tokens, dim // 2, dtype=torch.float32)
+    common = (qkv, attention.Rotation(angles.cos(), angles.sin()), make_norm(dim), make_norm(dim))
+    places, kv = torch.randperm(tokens + 4, device=DEVICE)[:tokens], randn(tokens + 4, 2, kv_heads, dim)
+    written = kv.clone()
+    assert error(attention_triton.rotate(*common, written, places), attention.rotate(*common, kv, places)) < CLOSE
+    assert error(written, kv) < CLOSE
+
+
+@pytest.mark.parametrize(
+    ("lengths", "kv_heads", "group", "dim"), [([1, 70, 2100], 1, 3, 12), real([1600, 1, 64, 22800], 8, 4, 128)]
+)
+def test_paged_attention(lengths, kv_heads, group, dim):
+    longest, count = max(lengths), len(lengths)
+    q, kv = 2 * randn(count, kv_heads * group, dim), randn(longest + 1, 2, kv_heads, dim)
+    kv[0] = float("nan")  # pages that no row holds may contain anything
+    pages = torch.stack([torch.randperm(longest, device=DEVICE).int() + 1 for _ in lengths])
+    tables = attention.PageTables(pages, torch.arange(count, device=DEVICE).flip(0), pages.new_tensor(lengths).long())
+    actual, expected = attention_triton.attend_paged(q, kv, tables), attention.attend_paged(q, kv, tables)
+    assert max(map(error, actual, expected)) < CLOSE
+
+
+@gpu
+@pytest.mark.parametrize("fa3", [True, False], ids=["fa3", "cudnn"])
+@pytest.mark.parametrize(
+    ("prefix", "causal", "full", "dim"), [(1600, 1, 4096, 128), (0, 1250, 5121, 128), (37, 3, 255, 16), (9, 5, 33, 12)]
+)
+def test_segment_attention(fa3, prefix, causal, full, dim, monkeypatch):
+    if not fa3:
+        monkeypatch.setattr(flash, "why_no_fa3", lambda: "turned off")
+    elif reason := flash.why_no_fa3():
+        pytest.skip(reason)
+    q, kv = 2 * randn(causal + full, 32, dim), randn(2 + prefix + causal + full, 2, 8, dim)
+    segments = [
+        attention.Segment(slice(0, causal), slice(2, 2 + prefix + causal), causal=True),
+        attention.Segment(slice(causal, len(q)), slice(2, len(kv)), causal=False),
+    ]
+    actual, expected = flash.attend(q, kv, segments), attention.attend(q.float(), kv.float(), segments)
+    assert max(error(actual[part].float(), expected[part]) for part, _, _ in segments) < CLOSE
+
+
+@pytest.mark.parametrize("shape", [(2, 96, 7, 5), (1, 32, 2, 20, 19), real((2, 4096, 64, 64)), real((1, 128, 4, 1024, 1024))])
+def test_group_norm(shape):
+    x, weight, bias = 3 + randn(*shape), randn(*shape[:2]), randn(shape[1])
+    arguments = (x, weight, bias, 32, 1e-6)
+    assert error(norm_triton.group_norm_silu(*arguments), norm.group_norm_silu(*arguments)) < CLOSE
