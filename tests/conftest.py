@@ -6,9 +6,10 @@ import tarfile
 import pytest
 import torch
 from hypothesis import settings
+from support import FIXTURES, REQUEST_CASES, skip_vae_decoding
 
 from diptych import Engine
-from support import FIXTURES, skip_vae_decoding
+from diptych.models.hunyuan_image3.conditioning import Conditioning
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -60,3 +61,25 @@ def engine(engines, monkeypatch):
     """tiny-instruct, for tests of everything but pixels."""
     skip_vae_decoding(engines("tiny-instruct"), monkeypatch)
     return engines("tiny-instruct")
+
+
+@pytest.fixture
+def stored_noise(monkeypatch):
+    """Give a case's seed the noise stored with the case, in place of what this device would draw."""
+    cases, original = {case.spec["request"].get("seed"): case for case in REQUEST_CASES}, Conditioning._draw
+
+    def draw(self, grid, dtype):
+        drawn, case = original(self, grid, dtype), cases.get(self._generator.initial_seed())
+        if case is None:
+            return drawn
+        self.draws = getattr(self, "draws", -1) + 1
+        stored = case.tensors.get(f"cond.{self.draws}.posterior_noise", case.tensors.get("noise"))
+        return stored.reshape(drawn.shape).to(drawn) if stored.numel() == drawn.numel() else drawn
+
+    monkeypatch.setattr(Conditioning, "_draw", draw)
+
+
+@pytest.fixture(autouse=True)
+def _noise_of_older_torch(request):
+    if torch.__version__ < "2.13":  # its CPU generator draws other bfloat16 numbers
+        request.getfixturevalue("stored_noise")

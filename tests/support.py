@@ -1,6 +1,9 @@
 """The reference cases, and small helpers that several test modules share."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +61,9 @@ class Case:
 
 
 # Not among them: the VAE alone, which is no request, and the Taylor cache, which the engine lacks.
-REQUEST_CASES = [Case(path.stem) for path in sorted(CASES.glob("*.json")) if not path.stem.startswith(("vae", "t2i_taylor"))]
+REQUEST_CASES = [
+    Case(path.stem) for path in sorted(CASES.glob("*.json")) if not path.stem.startswith(("vae", "t2i_taylor"))
+]
 
 
 def difference(actual, expected):
@@ -92,3 +97,10 @@ def skip_vae_decoding(engine, monkeypatch):
     """For tests that look only at latents: the VAE is most of a tiny model's time."""
     vae = engine._loaded.model.networks.vae
     monkeypatch.setattr(vae, "decode", lambda latents: torch.zeros(1, 3, *latents.shape[2:]))
+
+
+def python(*arguments, env=None, wait=True, **options):
+    """Run Python in a fresh process that sees the same package."""
+    options |= {"env": os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (env or {}), "encoding": "utf-8"}
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return (subprocess.run if wait else subprocess.Popen)([sys.executable, *map(str, arguments)], **options)

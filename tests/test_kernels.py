@@ -4,10 +4,14 @@ On a GPU: bfloat16 and FP8, at the real shapes and at awkward ones. Without one:
 the small shapes, in float32 under Triton's interpreter, which rounds bfloat16 and FP8 wrongly.
 """
 
+from pathlib import Path
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
+
+from support import python
 
 from diptych.kernels import (
     attention,
@@ -124,7 +128,7 @@ def test_routing(tokens, width, inner, routed, top_k, shared):
         assert len(rows.unique()) == rows.numel() == (actual.groups.sources >= 0).sum()
         assert (actual.groups.sources[rows] == torch.arange(tokens, device=DEVICE)[:, None]).all()
         assert torch.equal(actual.groups.experts[rows // matmul_triton.TILE_ROWS], actual.choices)
-        assert rows.max() // matmul_triton.TILE_ROWS == actual.groups.count - 1
+        assert rows.max() // matmul_triton.TILE_ROWS == actual.groups.used - 1
 
 
 @formats
@@ -207,8 +211,17 @@ def test_segment_attention(fa3, prefix, causal, full, dim, monkeypatch):
     assert max(error(actual[part].float(), expected[part]) for part, _, _ in segments) < CLOSE
 
 
-@pytest.mark.parametrize("shape", [(2, 96, 7, 5), (1, 32, 2, 20, 19), real((2, 4096, 64, 64)), real((1, 128, 4, 1024, 1024))])
+@pytest.mark.parametrize(
+    "shape", [(2, 96, 7, 5), (1, 32, 2, 20, 19), real((2, 4096, 64, 64)), real((1, 128, 4, 1024, 1024))]
+)
 def test_group_norm(shape):
     x, weight, bias = 3 + randn(*shape), randn(*shape[:2]), randn(shape[1])
     arguments = (x, weight, bias, 32, 1e-6)
     assert error(norm_triton.group_norm_silu(*arguments), norm.group_norm_silu(*arguments)) < CLOSE
+
+
+@pytest.mark.parametrize(("capability", "shared_kib"), [(86, 99), (89, 99), (90, 227)], ids=["Ampere", "Ada", "Hopper"])
+def test_kernels_compile_and_fit(capability, shared_kib):
+    run = python(Path(__file__).with_name("compile_kernels.py"), capability, env={"TRITON_INTERPRET": "0"})
+    assert run.returncode == 0, run.stderr
+    assert int(run.stdout) <= shared_kib * 1024

@@ -36,10 +36,10 @@ class Options(Checked):
     kv_reuse: bool = True
     """Let a request's phases and guidance branches share keys and values."""
 
-    max_num_seqs: int = Field(16, ge=1, le=64)
+    max_num_seqs: int = Field(default=16, ge=1, le=64)
     """How many requests run at once; the rest wait."""
 
-    kv_cache_memory_bytes: int | None = Field(None, ge=1)
+    kv_cache_memory_bytes: int | None = Field(default=None, ge=1)
     """The size of the KV pool. By default what is free, up to 12 GiB."""
 
     @field_validator("device", mode="before")

@@ -3,10 +3,11 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from PIL import Image
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from diptych.validation import Checked
 
@@ -60,7 +61,9 @@ def parse_aspect_ratio(ratio: str) -> tuple[float, float]:
 
 Text = Annotated[str, AfterValidator(_check_text)]
 BotTask = Literal["image", "auto", "think", "recaption", "think_recaption"]
-SystemPromptMode = Literal["None", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified", "custom"]
+SystemPromptMode = Literal[
+    "None", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified", "custom"
+]
 
 
 class Request(Checked):
@@ -72,34 +75,34 @@ class Request(Checked):
     messages: Sequence[Annotated[Mapping[str, Any], AfterValidator(_check_message)]] | None = None
     """A conversation that ends with the user's turn, in place of a prompt."""
 
-    images: Sequence[Annotated[Any, AfterValidator(_check_photo)]] = Field((), repr=False)
+    images: Sequence[Annotated[Any, AfterValidator(_check_photo)]] = Field(default=(), repr=False)
     """Photos to edit or ask about: paths, bytes or PIL images. They open the last user turn."""
 
     output: Literal["image", "text"] = "image"
     """Whether to paint or to answer."""
 
-    height: int | None = Field(None, ge=1, le=MAX_SIDE)
+    height: int | None = Field(default=None, ge=1, le=MAX_SIDE)
     """In pixels, with width. Without a size or an aspect ratio, the model chooses."""
 
-    width: int | None = Field(None, ge=1, le=MAX_SIDE)
+    width: int | None = Field(default=None, ge=1, le=MAX_SIDE)
     """In pixels, with height."""
 
     aspect_ratio: str | None = None
     """Width:height, such as 16:9."""
 
-    num_inference_steps: int | None = Field(None, ge=1, le=1000)
+    num_inference_steps: int | None = Field(default=None, ge=1, le=1000)
     """How many denoising steps."""
 
-    guidance_scale: float | None = Field(None, ge=0, le=100)
+    guidance_scale: float | None = Field(default=None, ge=0, le=100)
     """How strongly the picture follows the prompt."""
 
-    flow_shift: float | None = Field(None, ge=0.01, le=100)
+    flow_shift: float | None = Field(default=None, ge=0.01, le=100)
     """Above 1, more of the steps are spent at high noise."""
 
-    seed: int | None = Field(None, ge=0, lt=2**63)
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
     """Fixes the noise and the sampling of text. By default a random one, which the result states."""
 
-    n: int = Field(1, ge=1, le=64)
+    n: int = Field(default=1, ge=1, le=64)
     """How many pictures from one reasoning. Picture i uses seed + i."""
 
     negative_prompt: Text | None = None
@@ -120,33 +123,44 @@ class Request(Checked):
     infer_align_image_size: bool | None = None
     """Stretch input images instead of cropping them, and give the picture the input's aspect."""
 
-    max_new_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(default=None, ge=1)
     """The budget for the reasoning or the answer."""
 
-    temperature: float | None = Field(None, ge=0, le=100)
+    temperature: float | None = Field(default=None, ge=0, le=100)
     """For sampling text; 0 is greedy."""
 
-    top_k: int | None = Field(None, ge=-1)
+    top_k: int | None = Field(default=None, ge=-1)
     """Sample among this many likeliest tokens; 0 or -1 means all."""
 
-    top_p: float | None = Field(None, ge=0, le=1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
     """Sample among the likeliest tokens that add up to this probability."""
 
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     """Above 1, tokens already in the sequence become less likely."""
 
     reasoning: Text | None = None
     """An earlier result's text, to paint from it without writing again."""
 
+    prior_token_ids: Any = Field(default=None, repr=False)
+    """Image tokens in place of the AR phase, for models whose AR phase writes them."""
+
+    prompt_embeds: Any = Field(default=None, repr=False)
+    """The text encoder's output, for models that have one."""
+
+    cfg_normalization: float | None = Field(default=None, ge=0)
+    """A cap on the norm of the guided velocity, for models that have one."""
+
+    cfg_truncation: float | None = Field(default=None, ge=0)
+    """The share of the schedule after which guidance stops, for models that have one."""
+
+    lora: str | Path | None = None
+    """An adapter, for models that take one."""
+
+    lora_scale: float | None = None
+    """The adapter's strength."""
+
     return_latents: bool = False
     """Also return the final latents."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_unset(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {name: value for name, value in values.items() if value is not None or name not in cls.model_fields}
 
     @field_validator("images", mode="before")
     @classmethod

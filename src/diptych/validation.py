@@ -32,13 +32,17 @@ def describe(error: ValidationError, known: Iterable[str] = ()) -> str:
 
 
 class Checked(BaseModel):
-    """Immutable values from a user. Unknown names, NaN and infinity raise `InputError`."""
+    """Immutable values from a user. None means the default; unknown names, NaN and infinity raise `InputError`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="wrap")
     @classmethod
     def _report(cls, values: Any, handler: Callable[[Any], Self]) -> Self:
+        if isinstance(values, dict):
+            values = {
+                name: value for name, value in values.items() if value is not None or name not in cls.model_fields
+            }
         try:
             return handler(values)
         except ValidationError as error:

@@ -30,9 +30,8 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        given = {name: value for name, value in options.items() if value is not None or name not in Options.model_fields}
         with explained("loading the model"):
-            loaded = start(model, Options(**given))
+            loaded = start(model, Options(**options))
         self._loaded: Loaded | None = loaded
         self._worker = Worker(loaded.loop)
         weakref.finalize(self, self._worker.stop)

@@ -48,6 +48,8 @@ class Worker:
                 stack.enter_context(torch.no_grad())
                 if loop.pool.storage.is_cuda:
                     stack.enter_context(torch.cuda.device(loop.pool.storage.device))
+                    if loop.pool.storage.dtype == torch.float32:  # else convolutions keep only ten bits
+                        stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
                 while self._read_inbox(loop):
                     loop.tick()
         except Exception as error:  # a fault of the loop itself; no caller may be left waiting

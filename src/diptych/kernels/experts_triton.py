@@ -45,5 +45,7 @@ def mixture(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | No
         updates = matmul(inner, weights.down, x.dtype, groups=groups).values
     count, width = x.shape
     out = torch.empty_like(x)
-    _weighted_sum[(count, triton.cdiv(width, 1024))](updates, rows, shares, residual, out, width, choices.shape[1], 1024)
+    _weighted_sum[(count, triton.cdiv(width, 1024))](
+        updates, rows, shares, residual, out, width, choices.shape[1], 1024
+    )
     return out

@@ -17,7 +17,7 @@ from diptych.kernels.fp8 import FP8, Matrix
 from diptych.kernels.fp8_triton import align, scale_for
 
 TILE_ROWS = 128
-TUNE = dict(stages=4, group=8, gather=True)
+_BAND = 8  # tiles of rows
 
 
 class Groups(NamedTuple):
@@ -25,7 +25,7 @@ class Groups(NamedTuple):
 
     sources: Tensor  # [most tiles * TILE_ROWS] the token of each row; -1 for padding
     experts: Tensor  # [most tiles] the expert of each tile
-    count: Tensor  # [1] tiles in use
+    used: Tensor  # [1] tiles in use
 
 
 @triton.jit
@@ -132,15 +132,15 @@ def matmul(
     out = a.new_empty(m, n // 2 if up else n, dtype=FP8 if quantized else dtype)
     block_scales = a.new_empty(m, triton.cdiv(n, block_n), dtype=torch.float32) if quantized else None
     sources, experts, count = groups or (None, None, None)
-    gather = up and TUNE["gather"]
 
     def tiles(tensor: Tensor, *shape: int) -> Tensor | TensorDescriptor:
         return TensorDescriptor.from_tensor(tensor, list(shape)) if tma else tensor
 
     _matmul[(processors,)](
-        a if gather else tiles(a, TILE_ROWS, block_k), x.scale, tiles(b, block_n, block_k), weight.scale,
-        tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, sources if gather else None, experts, count,
-        m, n, k, TILE_ROWS, block_n, block_k, up, tma, processors, TUNE["group"], num_warps=8, num_stages=TUNE["stages"] if tma and residual is None else 3,
+        a if up else tiles(a, TILE_ROWS, block_k), x.scale, tiles(b, block_n, block_k), weight.scale,
+        tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, sources if up else None, experts, count,
+        m, n, k, TILE_ROWS, block_n, block_k, up, tma, processors, _BAND,
+        num_warps=8, num_stages=4 if tma and residual is None else 3,  # as many as shared memory holds
     )  # fmt: skip
     if block_scales is None or count is None:
         return Matrix(out)

@@ -12,7 +12,7 @@ from torch import Tensor
 from diptych.kernels.fp8 import Matrix
 
 MOST_TOKENS = 16
-TUNE = {}
+_BLOCK_OUTPUTS = 64  # the fewest rows that a Hopper tensor core takes
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -74,9 +74,11 @@ def matvec(
     n, k = weight.values.shape[-2:]
     count, per_token = (len(x.values), 1) if choices is None else choices.shape
     out = x.values.new_empty(count * per_token, n // 2 if up else n, dtype=dtype)
-    bn, kb, stages, warps = TUNE.get("cfg") or ((64, 512, 4, 4) if choices is None and n < 10000 else (64, 256, 3, 4))
-    _matvec[(1 if choices is None else len(out), triton.cdiv(n, bn))](
+    # The experts' second halves are small enough to be resident all at once, in small blocks.
+    block_bytes, stages = (128, 3) if choices is not None and not up else (256, 5)
+    _matvec[(1 if choices is None else len(out), triton.cdiv(n, _BLOCK_OUTPUTS))](
         x.values, x.scale, weight.values, weight.scale, out, residual, choices, count, n, k, per_token,
-        triton.next_power_of_2(per_token), MOST_TOKENS, bn, kb // x.values.element_size(), up, num_warps=warps, num_stages=stages,
+        triton.next_power_of_2(per_token), MOST_TOKENS, _BLOCK_OUTPUTS, block_bytes // x.values.element_size(), up,
+        num_stages=stages,
     )  # fmt: skip
     return out

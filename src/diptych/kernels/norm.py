@@ -21,7 +21,13 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 def group_norm_silu(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
     """`silu(group_norm(x))` for `x [N, C, ...]`. `weight` and `bias` are `[C]` or `[N, C]`."""
-    shape = (-1, x.shape[1]) + (1,) * (x.ndim - 2)
-    # The channels-last CPU kernel sums less accurately than the contiguous one.
-    normed = F.group_norm(x.float().contiguous(), groups, eps=eps)
-    return F.silu(bias.float().view(shape).addcmul(normed, weight.float().view(shape))).to(x.dtype)
+    # Statistics by hand: the channels-last CPU kernel of `F.group_norm` is off by 1e-4 on large images.
+    last = x.float().movedim(1, -1)
+    flat = last.reshape(len(x), -1, x.shape[1])
+
+    def over_groups(per_channel: Tensor) -> Tensor:
+        return per_channel.view(len(x), groups, -1).mean(2).repeat_interleave(x.shape[1] // groups, 1)
+
+    centred = flat - over_groups(flat.mean(1))[:, None]
+    gain = weight * (over_groups(centred.square().mean(1)) + eps).rsqrt()
+    return F.silu(bias[..., None, :].addcmul(centred, gain[:, None])).view_as(last).movedim(-1, 1).to(x.dtype)

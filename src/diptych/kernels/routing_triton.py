@@ -126,7 +126,9 @@ def route(x: Tensor, weights: ExpertWeights) -> Routing:
         return Routing(choices, shares)
 
     most_tiles = count * per_token // TILE_ROWS + routed + shared
-    groups = Groups(choices.new_full((most_tiles * TILE_ROWS,), -1), choices.new_empty(most_tiles), choices.new_empty(1))
+    groups = Groups(
+        choices.new_full((most_tiles * TILE_ROWS,), -1), choices.new_empty(most_tiles), choices.new_empty(1)
+    )
     _place[(triton.cdiv(max(count * per_token, most_tiles), 128),)](
         choices, rows, loads, *groups, count, most_tiles, routed, shared, per_token, TILE_ROWS, 128,
         triton.next_power_of_2(routed + shared),

@@ -52,8 +52,10 @@ class Checkpoint:
 
     def tensors(self) -> list[StoredTensor]:
         """Every tensor of every shard that the index names."""
+        index = None
         if (self.folder / _INDEX).exists():
-            shards = sorted(set(self.json(_INDEX).get("weight_map", {}).values()))
+            index = self.json(_INDEX).get("weight_map", {})
+            shards = sorted(set(index.values()))
         elif not self.is_local or (self.folder / _SINGLE_FILE).exists():
             shards = [_SINGLE_FILE]
         else:
@@ -67,6 +69,9 @@ class Checkpoint:
         for tensor in (tensor for shard in shards for tensor in list_tensors(self.folder / shard)):
             if (first := found.setdefault(tensor.name, tensor)) is not tensor:
                 raise CheckpointError(f"{tensor.name} is in both {first.path} and {tensor.path}; keep one.")
+        if index is not None and (disputed := sorted(index.keys() ^ found.keys())):
+            where = "missing from the shards" if disputed[0] in index else f"not listed in {_INDEX}"
+            raise CheckpointError(f"The tensor {disputed[0]} is {where}. Use the unmodified files of one model.")
         return list(found.values())
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:

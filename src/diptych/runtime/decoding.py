@@ -131,7 +131,9 @@ class Decoder:
         seats = self._members[:size]
         at = self._cursor[seats]
         after = at + 1
-        batch = PagedBatch(at[:, None], PageTables(self._pages, seats, after), self._pages[seats, at], self._pool.storage)
+        batch = PagedBatch(
+            at[:, None], PageTables(self._pages, seats, after), self._pages[seats, at], self._pool.storage
+        )
         logits = self._transformer.logits(self._transformer(self._transformer.embed(self._tape[seats, at]), batch))
         sampled = sample(logits, self._settings[seats], self._draws[seats, at], self._seen[seats], self._banned[seats])
         given = self._tape[seats, after]

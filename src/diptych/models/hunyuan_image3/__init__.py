@@ -20,7 +20,9 @@ MODEL_TYPE = "hunyuan_image_3_moe"
 def from_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Callable[[Backend], HunyuanImage3]:
     config = Config.read(checkpoint.json("config.json"), overrides)
     defaults = Defaults.read(checkpoint.json("generation_config.json"))
-    return functools.partial(HunyuanImage3, config, defaults, Tokenizer.read(checkpoint), read_system_prompts(checkpoint))
+    return functools.partial(
+        HunyuanImage3, config, defaults, Tokenizer.read(checkpoint), read_system_prompts(checkpoint)
+    )
 
 
 def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[Backend], HunyuanImage3]:

@@ -24,7 +24,9 @@ class MixtureOfExperts(Experts, Loadable):
         found = {"gate.wg.weight": Destination.of(self.router)}
         for name, places in networks.items():
             # Despite its name, gate_and_up_proj has the linear branch first.
-            found[f"{name}.gate_and_up_proj.weight"], found[f"{name}.down_proj.weight"] = self.expert_destinations(*places)
+            found[f"{name}.gate_and_up_proj.weight"], found[f"{name}.down_proj.weight"] = self.expert_destinations(
+                *places
+            )
         return found
 
 
@@ -34,7 +36,8 @@ class Layer(nn.Module):
         width, eps = config.hidden_size, config.rms_norm_eps
         heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.attention_head_dim
         inner, top_k, shared = (
-            at_layer(value, number) for value in (config.moe_intermediate_size, config.moe_topk, config.num_shared_expert)
+            at_layer(value, number)
+            for value in (config.moe_intermediate_size, config.moe_topk, config.num_shared_expert)
         )
         self.input_layernorm = RMSNorm(width, eps, backend)
         self.self_attn = Attention(number, width, heads, kv_heads, head_dim, eps, backend)

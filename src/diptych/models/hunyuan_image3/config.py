@@ -73,7 +73,7 @@ class Config(_File):
     max_position_embeddings: PositiveInt
     rms_norm_eps: float = 1e-5
     rope_theta: float = 10000.0
-    image_base_size: int = Field(1024, gt=0, multiple_of=256)
+    image_base_size: int = Field(default=1024, gt=0, multiple_of=256)
     patch_embed_hidden_dim: PositiveInt = 1024
     cfg_distilled: bool = False
     use_meanflow: bool = False
@@ -116,14 +116,14 @@ class Defaults(_File):
     drop_think: bool = False
     diff_infer_steps: PositiveInt = 50
     diff_guidance_scale: float = 5.0
-    flow_shift: float = Field(3.0, gt=0)
+    flow_shift: float = Field(default=3.0, gt=0)
     max_length: PositiveInt | None = None
     max_new_tokens: PositiveInt | None = None
     do_sample: bool = False
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     top_k: int = 50
-    top_p: float = Field(1.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, gt=0)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, gt=0)
 
     @property
     def instruct(self) -> bool:

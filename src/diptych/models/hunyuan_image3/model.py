@@ -21,7 +21,12 @@ class HunyuanImage3:
     random_weight = staticmethod(weights.random_weight)
 
     def __init__(
-        self, config: Config, defaults: Defaults, tokenizer: Tokenizer, system_prompts: Mapping[str, str], backend: Backend
+        self,
+        config: Config,
+        defaults: Defaults,
+        tokenizer: Tokenizer,
+        system_prompts: Mapping[str, str],
+        backend: Backend,
     ) -> None:
         self.config, self.defaults = config, defaults
         self.networks = Networks(config, backend)

@@ -22,6 +22,7 @@ _DYNAMIC = {"think": "en_think_recaption", "recaption": "en_recaption", "image":
 _PAINTING_FIELDS = (
     "height", "width", "aspect_ratio", "num_inference_steps", "guidance_scale", "flow_shift", "drop_think",
 )  # fmt: skip
+_FOREIGN_FIELDS = ("cfg_normalization", "cfg_truncation", "lora_scale")
 _HANDOVER_TOKENS = 16  # kept free for the tags around the reasoning, and for its being encoded afresh
 
 Value = TypeVar("Value")
@@ -52,7 +53,7 @@ class Plan:
     def settings(self, bucket: Bucket | None) -> dict[str, Any]:
         """The request fields that had an effect, given the bucket that was painted."""
         request = self.request
-        used = {"output": request.output, "seed": self.seed, "bot_task": self.task}
+        used: dict[str, Any] = {"output": request.output, "seed": self.seed, "bot_task": self.task}
         used |= {"use_system_prompt": self.system_mode, "system_prompt": request.system_prompt}
         if self.inputs:
             used |= {"infer_align_image_size": bool(request.infer_align_image_size)}
@@ -66,13 +67,18 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, config: Config, defaults: Defaults, template: Template, system_prompts: Mapping[str, str]) -> None:
+    def __init__(
+        self, config: Config, defaults: Defaults, template: Template, system_prompts: Mapping[str, str]
+    ) -> None:
         self._config, self._defaults, self._template, self._system_prompts = config, defaults, template, system_prompts
         self.max_length = min(config.max_position_embeddings, defaults.max_length or config.max_position_embeddings)
 
     def plan(self, request: Request) -> Plan:
         defaults, template, paints = self._defaults, self._template, request.output == "image"
         warnings: list[str] = []
+        for name in ("prior_token_ids", "prompt_embeds", "lora"):
+            if getattr(request, name) is not None:
+                raise InputError(f"{name} cannot be used with HunyuanImage-3.0; leave it out.")
         task = _given(request.bot_task, defaults.bot_task if paints else "auto")
         if task == "image" and not paints:
             raise InputError("bot_task is 'image' but output is 'text'; leave one of them out.")
@@ -89,7 +95,7 @@ class Planner:
 
         bucket = self._bucket(request, warnings) if paints else None
         fixed = max(len(head), len(head_without_thought or ())) + len(template.reasoning(request.reasoning or ""))
-        picture = template.picture_length(bucket or nearest_bucket(template.buckets, 1, 1)) if paints else 0
+        picture = template.picture_length(bucket or template.square) if paints else 0
         room = self.check_length(fixed, picture, writes * (1 + paints * _HANDOVER_TOKENS + (task in WRITING_TASKS)))
         budget = _given(request.max_new_tokens, defaults.max_new_tokens or (2048 if defaults.instruct else 8192))
         if writes and request.max_new_tokens is not None and budget > room + 1:
@@ -202,7 +208,11 @@ class Planner:
                 warnings.append(f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}.")
 
         unused(["negative_prompt"] * bool(request.negative_prompt), "HunyuanImage-3.0 has no negative prompt")
-        unused(["infer_align_image_size"] * bool(request.infer_align_image_size and not has_images), "there is no image")
+        unused(
+            ["infer_align_image_size"] * bool(request.infer_align_image_size and not has_images), "there is no image"
+        )
+        foreign = [name for name in _FOREIGN_FIELDS if getattr(request, name) is not None]
+        unused(foreign, "HunyuanImage-3.0 has no such setting")
         if not writes:
             unused([name for name in Sampling._fields if getattr(request, name)], "this request writes no text")
         if request.output == "text":

@@ -27,7 +27,9 @@ class InputImage:
     @classmethod
     def prepare(cls, photo: Image.Image, buckets: Sequence[Bucket], patches: int, stretch: bool) -> "InputImage":
         bucket = nearest_bucket(buckets, photo.height, photo.width)
-        fitted = photo.resize((bucket.width, bucket.height), Image.Resampling.LANCZOS) if stretch else _crop(photo, bucket)
+        fitted = (
+            photo.resize((bucket.width, bucket.height), Image.Resampling.LANCZOS) if stretch else _crop(photo, bucket)
+        )
         size = [_PATCH * cells for cells in _vision_grid(photo.height, photo.width, patches)]
         # On the bytes and with torch: Pillow's bilinear filter rounds a few values the other way.
         resized = F.interpolate(_bytes(photo)[None], size, mode="bilinear", antialias=True)[0]
@@ -66,7 +68,9 @@ def _crop(photo: Image.Image, bucket: Bucket) -> Image.Image:
     else:
         width, height = bucket.width, round(bucket.width / photo.width * photo.height)
     left, top = round((width - bucket.width) / 2), round((height - bucket.height) / 2)
-    return photo.resize((width, height), Image.Resampling.LANCZOS).crop((left, top, left + bucket.width, top + bucket.height))
+    return photo.resize((width, height), Image.Resampling.LANCZOS).crop(
+        (left, top, left + bucket.width, top + bucket.height)
+    )
 
 
 def _vision_grid(height: int, width: int, patches: int) -> tuple[int, int]:

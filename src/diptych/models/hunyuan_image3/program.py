@@ -77,6 +77,8 @@ class HunyuanProgram:
         plan = self.plan
         if plan.budget:
             written = yield from writer.write(lambda text: job.emit(TextDelta(text)))
+            if plan.request.output == "image":
+                written = self._leave_room(written)
         else:
             written = Written(plan.request.reasoning or "", [], plan.bucket)
             if written.text:
@@ -89,11 +91,24 @@ class HunyuanProgram:
         token = yield from writer.choose_size(written.text)
         return Written(written.text, written.ids or [token], self.template.by_ratio_token[token])
 
+    def _leave_room(self, written: Written) -> Written:
+        """Encoded afresh, a reasoning that filled its budget can outgrow the context. Cut it to fit."""
+        template, text = self.template, written.text
+        picture = template.picture_length(written.bucket or template.square)
+        room = self.planner.max_length - len(self.plan.head) - picture
+        while text and (excess := len(template.reasoning(text)) - room) > 0:
+            text = text[: -max(excess // 4, 1)]
+        if text != written.text:
+            self.plan.warnings.append("The end of the reasoning was dropped, to leave the picture room in the context.")
+        return written._replace(text=text)
+
     def _hand_over(self, reasoning: str, bucket: Bucket) -> Handoff:
         """By text, as the publisher does: the reasoning is encoded afresh, and may split differently."""
         plan, head = self.plan, self.plan.head
         if plan.request.reasoning and complete_pair(reasoning) is None:
-            plan.warnings.append("The reasoning has no complete pair of think or recaption tags; it is read as an answer.")
+            plan.warnings.append(
+                "The reasoning has no complete pair of think or recaption tags; it is read as an answer."
+            )
         if plan.head_without_thought is not None:
             if (recaption := recaption_alone(reasoning)) is not None:
                 head, reasoning = plan.head_without_thought, recaption
@@ -103,7 +118,9 @@ class HunyuanProgram:
         self.planner.check_length(len(tokens), self.template.picture_length(bucket))
         return Handoff(tokens + self.template.before_picture(bucket), bucket)
 
-    def _paint(self, job: Job, handoff: Handoff, conditioning: Conditioning, lease: Lease, number: int) -> Steps[Tensor]:
+    def _paint(
+        self, job: Job, handoff: Handoff, conditioning: Conditioning, lease: Lease, number: int
+    ) -> Steps[Tensor]:
         plan, prefix = self.plan, handoff.prefix
         branches = [lease]
         yield Prefill(lease, conditioning.prefix(prefix))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.models.hunyuan_image3.sizes import Bucket, make_buckets
+from diptych.models.hunyuan_image3.sizes import Bucket, make_buckets, nearest_bucket
 from diptych.models.hunyuan_image3.tokenizer import Tokenizer
 
 _ROLES = {"system": "", "user": "User: ", "assistant": "Assistant: "}
@@ -50,10 +50,13 @@ class Template:
         self._vision_rows = config.vit_processor.max_num_patches
         self._size = f"<img_size_{config.image_base_size}>"
         self.buckets = make_buckets(config.image_base_size, extended="<img_ratio_36>" in tokenizer)
+        self.square = nearest_bucket(self.buckets, 1, 1)
         self.by_ratio_token = {tokenizer[f"<img_ratio_{bucket.ratio}>"]: bucket for bucket in self.buckets}
         self.blank = tokenizer["<cfg>"]
         self.sizing = self._if_instruct("<answer>") + self.tags("<boi>", self._size)
-        self.step = self.tags("<timestep>", *["<guidance>"] * config.cfg_distilled, *["<timestep_r>"] * config.use_meanflow)
+        self.step = self.tags(
+            "<timestep>", *["<guidance>"] * config.cfg_distilled, *["<timestep_r>"] * config.use_meanflow
+        )
         # No image token sees these, so they are never run. They do count against the length limit.
         self.ending = self.tags("<eoi>") + self._if_instruct("</answer>") + self._if_instruct("\n\n")
 

@@ -33,6 +33,9 @@ class Tokenizer:
             raise CheckpointError(f"{path} is damaged ({error}); download it again.") from None
         return cls(inner, bool(checkpoint.json("tokenizer_config.json").get("clean_up_tokenization_spaces")))
 
+    def to_json(self) -> str:
+        return self._inner.to_str()
+
     def __contains__(self, token: str) -> bool:
         return self._inner.token_to_id(token) is not None
 

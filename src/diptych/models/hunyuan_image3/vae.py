@@ -43,9 +43,19 @@ class Conv(nn.Conv3d):
         super().__init__(inputs, outputs, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[2] == 1:  # the kernel's other two time slices would meet only padding
-            return F.conv2d(x.squeeze(2), self.weight[:, :, 1], self.bias, padding=1).unsqueeze(2)
-        return super().forward(x)
+        if x.is_cuda and x.shape[2] > 1:
+            return super().forward(x)
+
+        # Frame by frame, which skips the padding in time, and PyTorch's slow 3D kernel for the CPU.
+        def spatial(frames: Tensor, time: int, bias: Tensor | None = None) -> Tensor:
+            return F.conv2d(frames.flatten(0, 1), self.weight[:, :, time], bias, padding=1).unflatten(0, (len(x), -1))
+
+        frames = x.movedim(1, -1).contiguous().movedim(-1, 2)
+        y = spatial(frames, 1, self.bias)
+        if x.shape[2] > 1:
+            y[:, 1:] += spatial(frames[:, :-1], 0)
+            y[:, :-1] += spatial(frames[:, 1:], 2)
+        return y.transpose(1, 2)
 
 
 class Block(nn.Module):

@@ -34,12 +34,14 @@ _RENAMES = (
 
 
 def checkpoint_name(ours: str) -> str:
-    return functools.reduce(lambda name, rule: re.sub(*rule, name), _RENAMES, ours)
+    return functools.reduce(lambda name, rule: re.sub(rule[0], rule[1], name), _RENAMES, ours)
 
 
 def destinations(networks: Networks, config: Config) -> dict[str, Destination]:
     used = {checkpoint_name(name): destination for name, destination in find_destinations(networks).items()}
-    return used | {f"vision_model.head.{name}": Destination(shape, None) for name, shape in _pooling_head(config.vit).items()}
+    return used | {
+        f"vision_model.head.{name}": Destination(shape, None) for name, shape in _pooling_head(config.vit).items()
+    }
 
 
 def _pooling_head(config: VisionConfig) -> dict[str, tuple[int, ...]]:

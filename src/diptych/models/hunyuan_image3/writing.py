@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from diptych.kv.pool import Lease
@@ -75,7 +75,7 @@ class Writer:
         while len(ids) < plan.budget and not rules.final.intersection(ids[-1:]):
             history = [*prompt.ids, *ids]
             if ids and ids[-1] == size_token:
-                ids += yield self._ratio(history, on_token)
+                ids += yield replace(self._ratio(history), forced=script[len(ids) :], on_token=on_token)
             else:
                 forced = rules.forcings.pop(ids[-1], ()) if ids else ()
                 forced = [*forced, *script[len(ids) + len(forced) :]]
@@ -94,8 +94,8 @@ class Writer:
         (token,) = yield self._ratio(prompt.ids)
         return token
 
-    def _ratio(self, history: Sequence[int], on_token: Callable[[int], None] = lambda token: None) -> Decode:
+    def _ratio(self, history: Sequence[int]) -> Decode:
         """The likeliest ratio, even when sampling, among those that the context has room for."""
         buckets, room = self.template.by_ratio_token, self.max_length - len(history) + len(self.template.sizing)
         fitting = [token for token, bucket in buckets.items() if self.template.picture_length(bucket) <= room]
-        return Decode(self.lease, history, Sampling(), [0.0], (), (), fitting or list(buckets), on_token)
+        return Decode(self.lease, history, Sampling(), [0.0], stop=(), allowed=fitting or list(buckets))

@@ -1,0 +1,31 @@
+# The versions that the tests are run against. Any torch from 2.11 on works: make test TORCH=torch
+TORCH ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.installed build/tiny-instruct
+	$(BIN)/diptych generate "a red fox on the snow" --model build/tiny-instruct --aspect-ratio 1:1 --seed 7 -o demo.png
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -q
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(TORCH) -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+build/tiny-instruct:
+	mkdir -p build
+	tar -C build -xf tests/fixtures/tiny-instruct.tar.xz

@@ -1,0 +1,47 @@
+"""Measurements, and how they are printed."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from rich.table import Table
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    unit: str
+    samples: Sequence[float]
+    floor: float | None = None  # what the arithmetic or the bytes alone would take, in the same unit
+
+    def as_json(self) -> dict[str, Any]:
+        median = statistics.median(self.samples)
+        numbers = {"median": median, "min": min(self.samples), "max": max(self.samples)}
+        if self.floor is not None:
+            numbers |= {"floor": self.floor, "share_of_ceiling": self.floor / median}
+        rounded = {name: float(f"{value:.4g}") for name, value in numbers.items()}
+        return {"name": self.name, "unit": self.unit, "samples": len(self.samples), **rounded}
+
+
+def table(figures: Sequence[Figure], title: str) -> Table:
+    result = Table("", "median", "range", "of ceiling", title=title)
+    for row in (figure.as_json() for figure in figures):
+        spread = f"{row['min']:g} to {row['max']:g}" if row["samples"] > 1 else ""
+        share = f"{row['share_of_ceiling']:.0%}" if "floor" in row else ""
+        result.add_row(row["name"], f"{row['median']:g} {row['unit']}", spread, share)
+    return result
+
+
+def time_calls(call: Callable[[], object], repeats: int, device: torch.device) -> list[float]:
+    """Seconds for each call after a first one that warms up."""
+    marks = []
+    for _ in range(repeats + 1):
+        call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        marks.append(time.perf_counter())
+    return [later - earlier for earlier, later in pairwise(marks)]

@@ -1,0 +1,111 @@
+"""Requests of fixed lengths, and the engine that they are timed on."""
+
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from diptych.engine import Engine
+from diptych.kernels.experts import route
+from diptych.kernels.norm import rms_norm
+from diptych.layers.experts import Experts
+from diptych.layers.norm import RMSNorm
+from diptych.models.hunyuan_image3.model import HunyuanImage3
+from diptych.request import Request, ScriptedRequest
+from diptych.result import Progress
+
+_WORDS = "the a red green blue fox boat tree moon sea snow light warm dark small tall near on in and".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Lengths:
+    prompt: int = 1250  # of a whole request, with its template
+    reasoning: int = 400
+    context: int = 1600  # before a timed step or token
+
+
+class Workload:
+    """Random weights never close a tag, so every request follows a script of the wanted length."""
+
+    def __init__(self, engine: Engine, lengths: Lengths) -> None:
+        loaded = engine._loaded
+        assert loaded is not None
+        assert isinstance(loaded.model, HunyuanImage3)
+        self.engine, self.lengths, self.model = engine, lengths, loaded.model
+        self.fp8 = loaded.settings["quantization"] == "fp8"
+        self.side = loaded.model.config.image_base_size
+        self._random = random.Random(0)
+
+    def whole(self, **fields: Any) -> Request:
+        """Think, recaption, choose the square size, paint."""
+        template = self.model.template
+        ending = template.tokenizer.decode(template.before_picture(template.square).ids)
+        words = self.lengths.reasoning - len(template.sizing) - 4
+        script = f"{self._text(words - words // 3)}</think><recaption>{self._text(words // 3)}</recaption>{ending}"
+        return self._request(self.lengths.prompt - 1, script=script, bot_task="think_recaption", **fields)
+
+    def edit(self) -> Request:
+        noise = np.random.default_rng(0).integers(0, 256, (self.side, self.side, 3), dtype=np.uint8)
+        return self.whole().model_copy(update={"images": [Image.fromarray(noise)]})
+
+    def answer(self) -> Request:
+        """Its mean context is `lengths.context`."""
+        count = self.lengths.reasoning // 2
+        return self._request(
+            self.lengths.context - count // 2, script=self._text(count), output="text", max_new_tokens=count
+        )
+
+    def picture(self, steps: int) -> Request:
+        """Its prefix is `lengths.context`."""
+        length = self.lengths.context - len(self.model.template.sizing) - 1
+        size = {"height": self.side, "width": self.side}
+        return self._request(length, script="", bot_task="image", num_inference_steps=steps, **size)
+
+    def step_ms(self, steps: int) -> list[float]:
+        """From the end of one denoising step to the end of the next, as a caller sees it."""
+        events = self.engine.stream(self.picture(steps + 1))
+        marks = [time.perf_counter() for event in events if isinstance(event, Progress)]
+        return [1e3 * (later - earlier) for earlier, later in pairwise(marks)]
+
+    def token_ms(self, batch: int) -> float:
+        """One decode step for `batch` requests with different texts."""
+        results = self.engine.generate([self.answer() for _ in range(batch)])
+        return max(1e3 * result.timings["decode_seconds"] / len(result.token_ids) for result in results)
+
+    @contextmanager
+    def expert_loads(self) -> Iterator[list[Tensor]]:
+        """Collect each routed expert's tokens, layer by layer, in the passes that paint."""
+        loads: list[Tensor] = []
+
+        def count(experts: Experts, arguments: tuple[Tensor, RMSNorm]) -> None:
+            x, norm = arguments
+            if len(x) % len(self.model.template.picture(self.model.template.square)) == 0:
+                choices, _ = route(rms_norm(x, norm.fused), experts.weights)
+                loads.append(torch.bincount(choices[:, : experts.top_k].flatten(), minlength=experts.routed))
+
+        hooks = [m.register_forward_pre_hook(count) for m in self.model.networks.modules() if isinstance(m, Experts)]
+        try:
+            yield loads
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _request(self, head: int, **fields: Any) -> Request:
+        """With `head` tokens up to the assistant's turn: a short prompt, and a system prompt for the rest."""
+        fields |= {"prompt": self._text(8), "seed": self._random.getrandbits(32)}
+        shortest = len(self.model.planner.plan(ScriptedRequest(system_prompt="a", **fields)).head)
+        return ScriptedRequest(system_prompt=self._text(head - shortest + 1), **fields)
+
+    def _text(self, tokens: int) -> str:
+        tokenizer = self.model.template.tokenizer
+        ids = tokenizer.encode(" ".join(self._random.choices(_WORDS, k=max(tokens, 1))))
+        text = tokenizer.decode(ids[: max(tokens, 1)])
+        return text[:-1] + "a" if text.endswith(" ") else text  # a system prompt would lose that space

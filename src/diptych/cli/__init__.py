@@ -1,0 +1,46 @@
+"""The `diptych` command. Nothing here imports torch before the input has been checked."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+
+import typer
+
+from diptych.cli.bench import bench
+from diptych.cli.generate import generate
+from diptych.errors import DiptychError
+
+app = typer.Typer(
+    help="Run image models that write first and paint second.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(generate)
+app.command()(bench)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):  # a terminal that lacks a character must not cost a picture
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    log, notices = logging.getLogger("diptych"), _Notices()
+    log.setLevel(logging.INFO)
+    log.addHandler(notices)
+    with contextlib.ExitStack() as stack:
+        stack.callback(log.removeHandler, notices)
+        try:
+            app(prog_name="diptych")
+        except DiptychError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(1)

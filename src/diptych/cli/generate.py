@@ -1,0 +1,119 @@
+"""`diptych generate`: from arguments to requests, all checked before the model loads."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from diptych.cli import outputs, record
+from diptych.cli.flags import given, with_flags
+from diptych.cli.prompt_files import SUFFIXES, Entry, image_parts, read_prompts
+from diptych.cli.running import Task, run_tasks
+from diptych.errors import InputError
+from diptych.options import Options
+from diptych.photos import open_photo
+from diptych.request import Request
+
+log = logging.getLogger("diptych")
+
+Modality = Literal["text2img", "img2img", "img2text", "text2text"]
+
+
+@with_flags(Options)
+@with_flags(Request, skip=("prompt", "images", "output", "return_latents", "prior_token_ids", "prompt_embeds"))
+def generate(
+    prompts: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Prompts, or files of them.")] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="A folder or a hub id.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A photo to edit or ask about; repeat for more.")
+    ] = None,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="A .png, .jpg, .webp or .txt file, or a folder/.")
+    ] = None,
+    modality: Annotated[
+        Modality | None, typer.Option(help="By default it paints, or answers if the output is a .txt file.")
+    ] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="A prompt, even if a file has that name.")
+    ] = None,
+    prompts_file: Annotated[
+        Path | None, typer.Option("--prompts-file", "-f", help="A prompt a line, or JSON Lines; - is standard input.")
+    ] = None,
+    repaint: Annotated[Path | None, typer.Option(help="Paint a PNG of ours again; other flags change it.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each result.")] = False,
+    **flags: Any,
+) -> None:
+    """Paint, edit or answer."""
+    entries = _entries(prompts or [], prompt or [], prompts_file)
+    fields, options = given(Request, flags), given(Options, flags)
+    if image:
+        fields["images"] = image
+    if modality or Path(output or "").suffix.lower() in outputs.TEXT_SUFFIXES:
+        fields["output"] = "image" if modality and modality.endswith("img") else "text"
+    if repaint:
+        if entries:
+            raise InputError("--repaint takes its prompt from the picture; leave out either it or the prompts.")
+        fields, options, model = _with_record(repaint, fields, options, model)
+    if not entries and not fields.keys() & {"prompt", "messages"}:
+        raise InputError('Give a prompt, as in: diptych generate "a red fox" --model FOLDER')
+
+    Options(**options)
+    entries = entries or [Entry("", {})]
+    origins = ["" if len(entries) == 1 and entry.origin == "Prompt 1" else entry.origin for entry in entries]
+    opened: set[Any] = set()
+    requests = [_request(o, fields, entry.fields, modality, opened) for o, entry in zip(origins, entries, strict=True)]
+    paths = outputs.plan_paths(output, requests)
+    if any(path.suffix.lower() in (".jpg", ".jpeg", ".webp") for group in paths for path in group):
+        log.warning("Only a PNG records its prompt, seed and settings; --json prints them.")
+    if not run_tasks([Task(*parts) for parts in zip(origins, requests, paths, strict=True)], model, options, as_json):
+        raise typer.Exit(1)
+
+
+def _entries(arguments: list[str], prompts: list[str], file: Path | None) -> list[Entry]:
+    """An argument that names an existing file is hardly meant as a prompt."""
+    entries = []
+    for number, text in enumerate([*arguments, *prompts], 1):
+        suffix = Path(text).suffix.lower() if number <= len(arguments) and os.path.isfile(text) else ""
+        if suffix in SUFFIXES:
+            entries += read_prompts(Path(text))
+        elif suffix:
+            raise InputError(f"{text} is a file. Pass a photo with --image, or this very text with --prompt.")
+        else:
+            entries.append(Entry(f"Prompt {number}", {"prompt": text}))
+    return entries + (read_prompts(file) if file else [])
+
+
+def _with_record(
+    path: Path, fields: dict[str, Any], options: dict[str, Any], model: str | None
+) -> tuple[dict[str, Any], dict[str, Any], str | None]:
+    old_fields, old_options = record.recall(path)
+    old_model = old_options.pop("model", None)
+    if "aspect_ratio" in fields:
+        old_fields |= {"height": None, "width": None}
+    if "system_prompt" in fields:
+        old_fields["use_system_prompt"] = None
+    return old_fields | fields, old_options | options, model or old_model
+
+
+def _request(
+    origin: str, flags: dict[str, Any], own: dict[str, Any], modality: str | None, opened: set[Any]
+) -> Request:
+    """A line of a file beats the flags, and its size replaces theirs whichever way each is given."""
+    if own.keys() & {"height", "width"}:
+        flags = flags | {"aspect_ratio": None}
+    elif "aspect_ratio" in own:
+        flags = flags | {"height": None, "width": None}
+    try:
+        request = Request.model_validate(flags | own)
+        sources = [*(part["image"] for part in image_parts(list(request.messages or ()))), *request.images]
+        if modality and modality.startswith("img") != bool(sources):
+            raise InputError(f"--modality {modality} {'takes no image' if sources else 'needs an --image'}.")
+        for number, source in enumerate(sources, 1):
+            if source not in opened:  # a bad file is found now, not after minutes of loading
+                open_photo(source, number, warn=lambda warning: None)
+                opened.add(source)
+    except InputError as error:
+        raise InputError(f"{origin}: {error}" if origin else str(error)) from None
+    return request

@@ -1,0 +1,109 @@
+"""Files of prompts: plain text with one a line, or JSON Lines of request fields."""
+
+import codecs
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from diptych.errors import InputError
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+SUFFIXES = (".txt", *_JSON_SUFFIXES)
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Entry(NamedTuple):
+    origin: str  # for messages: where the user wrote it
+    fields: dict[str, Any]
+
+
+def read_prompts(path: Path) -> list[Entry]:
+    """`-` is standard input. Blank lines are skipped, and images are found relative to the file."""
+    text = _read_text(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise InputError(f"{path} looks like a table. Save one prompt a line as .txt, or request fields as .jsonl.")
+    if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'[\s\[]*\{\s*"', text):
+        entries = _parse_json(text, path)
+    else:
+        lines = enumerate(text.split("\n"), 1)
+        entries = [Entry(f"{path}, line {number}", {"prompt": line.strip()}) for number, line in lines if line.strip()]
+    if not entries:
+        raise InputError(f"{path} holds no prompts; write one a line.")
+    return entries
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = sys.stdin.buffer.read() if str(path) == "-" else path.expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # Windows-1252, GBK and Shift JIS cannot be told apart with certainty, and a wrong guess paints nonsense.
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not {encoding.upper()} text; save the file as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{path} is binary, or UTF-16 without a byte order mark; save it as UTF-8 text.")
+    # Joined files have marks in the middle, and DOS tools end a file with Ctrl-Z.
+    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+
+
+def _parse_json(text: str, path: Path) -> list[Entry]:
+    """Any run of JSON values: one a line, spread over lines, with commas between, or in an array."""
+    entries, decoder, at = [], json.JSONDecoder(object_pairs_hook=_without_repeats), 0
+    while start := re.compile(r"[^\s,]").search(text, at):
+        line = text.count("\n", 0, start.start()) + 1
+        origin = f"{path}, line {line}"
+        try:
+            value, at = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            problem = f"{path}, line {error.lineno}, column {error.colno}: {error.msg}"
+            raise InputError(f'{problem}. Each line should look like {{"prompt": "a red fox", "seed": 7}}.') from None
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from None
+        if isinstance(value, list):
+            entries += [_entry(item, f"{path}, item {number}", path.parent) for number, item in enumerate(value, 1)]
+        else:
+            entries.append(_entry(value, origin, path.parent))
+    return entries
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in pairs]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{repeated[0]!r} is given twice; keep one.")
+    return dict(pairs)
+
+
+def _entry(value: Any, origin: str, folder: Path) -> Entry:
+    if isinstance(value, str):
+        return Entry(origin, {"prompt": value})
+    if not isinstance(value, dict):
+        raise InputError(f"{origin}: expected a prompt in quotes or an object of request fields, not {value!r}.")
+
+    def locate(image: Any) -> Any:
+        return folder / Path(image).expanduser() if isinstance(image, str) else image
+
+    fields = {name: field for name, field in value.items() if field is not None}
+    if "images" in fields:
+        images = fields["images"]
+        fields["images"] = [locate(image) for image in (images if isinstance(images, list) else [images])]
+    for part in image_parts(fields.get("messages")):
+        part["image"] = locate(part["image"])
+    return Entry(origin, fields)
+
+
+def image_parts(messages: Any) -> list[dict[str, Any]]:
+    """The parts of a conversation that hold an image, skipping whatever is malformed."""
+    contents = [m.get("content") for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return [part for part in parts if isinstance(part, dict) and "image" in part]

@@ -1,0 +1,51 @@
+"""What a PNG says of how it was made. docs/formats.md describes the record; it must stay readable."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, PngImagePlugin
+
+from diptych.errors import InputError
+from diptych.options import Options
+from diptych.request import Request
+from diptych.result import Result
+
+KEY, VERSION = "diptych", 1
+
+_FOR_WRITING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
+
+
+def describe(request: Request, result: Result, number: int) -> PngImagePlugin.PngInfo:
+    """The record of picture `number`, as a request of its own."""
+    seed = result.seed + number
+    record = {
+        "version": VERSION,
+        **({"prompt": request.prompt} if request.messages is None else {"messages": request.messages}),
+        "images": request.images,
+        "reasoning": result.text,
+        "seed": seed,
+        "settings": result.settings | {"seed": seed, "n": 1},
+    }
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt(KEY, json.dumps(record, ensure_ascii=False, default=os.fspath).encode(errors="backslashreplace"))
+    return info
+
+
+def recall(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The request fields that paint a picture again, and the model with its options."""
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            record = json.loads(image.info[KEY])
+        if record["version"] > VERSION:
+            raise InputError(f"{path} has a record of version {record['version']}; upgrade Diptych to read it.")
+        settings = record["settings"]
+        fields = {name: value for name, value in (settings | record).items() if name in Request.model_fields}
+        engine = {name: settings[name] for name in ("model", *Options.model_fields) if name in settings}
+        engine["device"] = settings["device"].partition(":")[0]  # a CPU and a GPU draw different noise
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist.") from None
+    except (OSError, KeyError, TypeError, ValueError):
+        raise InputError(f"{path} has no record of how it was made; use a PNG as Diptych wrote it.") from None
+    return {name: value for name, value in fields.items() if name not in _FOR_WRITING}, engine

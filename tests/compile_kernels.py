@@ -1,0 +1,51 @@
+"""Compile, without a GPU, every kernel that a real-size layer launches. Prints the most shared memory used.
+
+Usage: python compile_kernels.py CAPABILITY. It runs apart because it replaces Triton's driver.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from diptych.kernels import matmul_triton
+from diptych.kernels.attention import PageTables, Rotation
+from diptych.kernels.experts import ExpertWeights
+from diptych.kernels.fp8 import FP8, Matrix
+from diptych.kernels.norm import Norm
+from diptych.kernels.tuned import TunedKernels
+
+capability, compiled, launch = int(sys.argv[1]), [], triton.JITFunction.run
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+)
+triton.JITFunction.run = lambda self, *args, **kwargs: compiled.append(launch(self, *args, **kwargs | {"warmup": True}))
+matmul_triton._processors = lambda device: (108, capability == 90)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def matrix(fp8, *shape):
+    return Matrix(empty(*shape, dtype=FP8), torch.empty(shape[:-1])) if fp8 else Matrix(empty(*shape))
+
+
+kernels, norm, head_norm = TunedKernels(), Norm(empty(4096), 1e-5), Norm(empty(128), 1e-5)
+for fp8 in {False, capability >= 89}:
+    experts = ExpertWeights(torch.empty(64, 4096), matrix(fp8, 65, 6144, 4096), matrix(fp8, 65, 4096, 3072), 8)
+    for x in (empty(1, 4096), empty(17, 4096)):
+        kernels.linear(x, matrix(fp8, 6144, 4096), norm)
+        kernels.linear(x, matrix(fp8, 4096, 4096), None, x)
+        kernels.mixture(x, experts, norm, x)
+kv, index, angles = empty(9, 2, 8, 128), empty(1, dtype=torch.int64), torch.empty(1, 64)
+q = kernels.rotate(empty(1, 6144), Rotation(angles, angles), head_norm, head_norm, kv, index)
+kernels.attend_paged(q, kv, PageTables(empty(1, 9, dtype=torch.int32), index, index))
+kernels.group_norm_silu(empty(1, 128, 4, 8, 8), empty(128), empty(128), 32, 1e-6)
+print(max(kernel.metadata.shared for kernel in compiled))
