@@ -79,6 +79,7 @@ def test_a_record_of_version_1_stays_readable(tmp_path):
     )
     Image.new("RGB", (1, 1)).save(tmp_path / "a.png", pnginfo=info)
     fields = {"prompt": "雪", "images": ["a.jpg"], "reasoning": "<think>b</think>", "seed": 8, "n": 1}
+    fields["temperature"] = 0.6
     assert record.recall(tmp_path / "a.png") == (fields | {"height": 64, "width": 32}, {"model": "m", "device": "cuda"})
 
 
@@ -133,6 +134,8 @@ def test_one_failure_does_not_cost_the_other_prompts_or_an_earlier_picture(dipty
         (["a", "--modality", "img2img"], "needs an --image"),
         (["a", "--modality", "text2img", "--image", TALL], "takes no image"),
         (["a", TALL], "Pass a photo with --image"),
+        (["promts.jsonl"], "promts.jsonl cannot be read"),
+        (["a", "--image", "~cat.jpg"], "does not exist"),
         (["a", "--image", "file"], "not an image"),
         (["a", "--guidance-scale", "nan"], "finite"),
         (["a", "--hf-overrides", "{"], "--hf-overrides should be JSON"),
@@ -160,20 +163,38 @@ def test_a_write_that_fails_keeps_the_old_file_and_the_picture(tmp_path, engine,
 
     monkeypatch.setattr(Image.Image, "save", full_disk)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    (rescued,) = outputs.save(request, result, [target], warnings.append)
+    (rescued,) = outputs.save(request, result, [outputs.Target(target, replace=True)], warnings.append)
     assert target.read_text() == "earlier"
     assert levels(Image.open(rescued), result.images[0]) == 0
     assert sorted(path for path in tmp_path.rglob("*") if path.is_file()) == [target, rescued]
 
 
-def test_ctrl_c_exits_cleanly(checkpoints, tmp_path):
-    flags = ["--model", checkpoints / "tiny-instruct", "--device", "cpu", "--num-inference-steps", 1000]
+def test_two_runs_that_chose_one_name_keep_both_pictures(tmp_path, engine):
+    request = Case("t2i_direct").request()
+    result, plans = engine.generate(request), [outputs.plan_targets(str(tmp_path), [request]) for _ in range(2)]
+    saved = [outputs.save(request, result, targets, pytest.fail)[0].name for (targets,) in plans]
+    assert saved == sorted(path.name for path in tmp_path.iterdir()) == ["output.png", "output_1.png"]
+
+
+def test_flags_change_a_repaint(diptych):
+    diptych("generate", "a", *FAST, "--load-format", "dummy", "-o", "a.png", model="tiny-distil")
+    flags = ["--repaint", "a.png", "--bot-task", "think", "--max-new-tokens", 3, "--json"]
+    line = json.loads(diptych("generate", *flags, model="tiny-distil").out)
+    assert 1 <= len(line["token_ids"]) <= 3
+    assert "load_format" not in line["settings"]
+
+
+def test_ctrl_c_exits_cleanly_and_keeps_what_is_finished(checkpoints, tmp_path):
+    lines = [Case("t2i_think_retokenised").request(num_inference_steps=1000).model_dump(exclude_none=True)]
+    lines += [{"prompt": "b", "output": "text", "max_new_tokens": 1}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = ["--model", checkpoints / "tiny-instruct", "--device", "cpu", "-o", "./"]
     code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import diptych.__main__"
-    with python("-c", code, "generate", "a", *flags, "--aspect-ratio", "1:1", cwd=tmp_path, wait=False) as process:
-        next(line for line in process.stderr if "<think>" in line)
+    with python("-c", code, "generate", "a.jsonl", *flags, cwd=tmp_path, wait=False) as process:
+        next(line for line in process.stderr if "<think>" in line)  # by its end, the answer is long done
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=60)
-    assert (process.returncode, list(tmp_path.iterdir())) == (130, [])
+    assert (process.returncode, sorted(path.name for path in tmp_path.iterdir())) == (130, ["a.jsonl", "output.txt"])
     assert "Traceback" not in errors
 
 
@@ -188,6 +209,7 @@ PROMPTS = ["a red fox", "雪の山, café"]
         ("a.txt", "a red fox\r\ufeff雪の山, café\r"),
         ("a.jsonl", '{"prompt": "a red fox"}\r\n\r\n{"prompt": "雪の山, café", "seed": null}\r\n'),
         ("a.txt", '{"prompt": "a red fox"},\n{\n "prompt": "雪の山, café"\n}'),
+        ("a.txt", '["a red fox", "雪の山, café"]'),
         ("a.json", '[\n{"prompt": "a red fox"},\n"雪の山, café"]'),
     ],
 )

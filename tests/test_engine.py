@@ -101,7 +101,7 @@ def test_each_way_of_leaving_cancels(how, engine, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(engine._loaded.model.networks.vae, "decode", lambda latents: 1 / 0)
             with pytest.raises(DiptychError, match="while decoding the picture: ZeroDivisionError"):
-                engine.generate([quick(), ENDLESS])
+                engine.generate([ENDLESS, quick()])
     else:
         asyncio.run(aclose() if how == "aclose" else cancel())
     engine.generate(quick())  # it queues behind the cancellation
@@ -112,9 +112,10 @@ def test_each_way_of_leaving_cancels(how, engine, monkeypatch):
 def test_closing_fails_what_is_running_and_ends_the_thread(checkpoints):
     threads = threading.active_count()
     engine = Engine(checkpoints / "tiny-distil", device="cpu")
-    stream = engine.stream(ENDLESS)
+    stream, networks = engine.stream(ENDLESS), engine._loaded.model.networks
     engine.close()
     engine.close()
+    assert all(parameter.is_meta for parameter in networks.parameters())  # whoever still refers to them
     with pytest.raises(DiptychError, match="closed"):
         list(stream)
     with pytest.raises(DiptychError, match="closed"):
@@ -141,6 +142,15 @@ def test_a_program_may_exit_with_a_request_running(checkpoints):
     assert (run.returncode, run.stderr) == (0, "")
 
 
+def test_the_callers_torch_modes_do_not_matter(checkpoints):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode(), Engine(checkpoints / "tiny-instruct", device="cpu") as engine:
+            Case("i2t").check(engine.generate(Case("i2t").request()))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_only_requests_are_accepted(engine):
     with pytest.raises(InputError, match=r"Request\(prompt="):
         engine.generate("a red fox")
@@ -159,7 +169,7 @@ def test_requests_share_the_system_prompt_and_an_image_only_with_its_noise(engin
     assert first["cache_reused_tokens"] == 0
     assert second["cache_reused_tokens"] >= system
     assert system < other_noise["cache_reused_tokens"] < system + 4
-    assert same_noise["prefill_tokens"] == 0
+    assert same_noise["cache_reused_tokens"] > same_noise["branch_reused_tokens"] > 250  # the image and the prompt
 
 
 def test_reused_keys_and_values_are_those_that_would_be_computed(engine, monkeypatch):
@@ -264,6 +274,9 @@ def test_cancelling_or_failing_anywhere_harms_nothing_else(mixed, plans, faults,
                 if patience is not None and tick == arrival + patience:
                     loop.end(running[number][0])
             loop.tick()
+            for submission, state in loop._running.items():
+                held = {page for lease in state.job._leases for page in lease.pages}
+                assert len(held) <= loop._scheduler._reserved.get(submission, 0)
         drain(loop)
 
     for number, (which, _, patience) in enumerate(plans):

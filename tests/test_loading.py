@@ -139,6 +139,7 @@ def test_a_hub_id_fetches_the_weights_last_and_from_one_commit(copy, tmp_path, m
         ({"device": "tpu"}, "'cpu', 'cuda' or 'cuda:N'"),
         ({"device": "cuda:99"}, "sees no device cuda:99"),
         ({"hf_overrides": {"num_hiden_layers": 1}}, "did you mean 'num_hidden_layers'"),
+        ({"hf_overrides": {"vae": {"scaling_facter": 1}}}, "did you mean 'scaling_factor'"),
         ({"kv_cache_memory_bytes": 10}, "one token takes"),
         ({"revision": "main"}, "is a folder"),
     ],

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from support import levels
 
 from diptych import InputError
@@ -67,6 +67,15 @@ def test_exif_rotation(kind):
     exif[0x0112] = 6  # the camera was turned right
     data = saved(PHOTO.transpose(Image.Transpose.ROTATE_90), kind, exif=exif, quality=100 if kind != "TIFF" else None)
     assert levels(opened(data)[0], PHOTO) <= 12
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_even_beside_a_mistyped_tag(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(PHOTO, "JPEG", exif=exif))))
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, orientation, 0x011A, 2, 3, b"72", 0)  # a resolution as text
+    assert levels(opened(saved(PHOTO, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags))[0], expected) == 0
 
 
 def test_alpha_is_discarded_with_a_warning():

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from diptych.errors import InputError
 
@@ -14,6 +14,16 @@ PhotoSource = str | os.PathLike[str] | bytes | bytearray | Image.Image
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 64
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def open_photo(source: PhotoSource, number: int, warn: Callable[[str], None]) -> Image.Image:
@@ -30,7 +40,7 @@ def open_photo(source: PhotoSource, number: int, warn: Callable[[str], None]) ->
             _check_size(image, name)
             if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a JPEG and its preview
                 warn(f"{name} has several frames; only one is used.")
-            return _to_rgb(ImageOps.exif_transpose(image), name, warn)
+            return _to_rgb(_upright(image), name, warn)
     except (InputError, MemoryError):
         raise
     except FileNotFoundError:
@@ -52,6 +62,13 @@ def _check_size(image: Image.Image, name: str) -> None:
         raise InputError(f"{size}, more than the limit of {MAX_PIXELS:,} pixels; scale it down.")
     if not 0 < max(image.size) <= MAX_ASPECT * min(image.size):
         raise InputError(f"{size}; crop it so that one side is at most {MAX_ASPECT} times the other.")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Not `ImageOps.exif_transpose`: it writes all tags back, and fails on any that a camera mistyped."""
+    image.load()
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _to_rgb(image: Image.Image, name: str, warn: Callable[[str], None]) -> Image.Image:

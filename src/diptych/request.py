@@ -178,7 +178,8 @@ class Request(Checked):
             raise ValueError("give either a prompt or messages")
         if self.messages is not None and [message["role"] for message in self.messages[-1:]] != ["user"]:
             raise ValueError("messages should end with a turn of the user")
-        if self.prompt is not None and not self.prompt.strip() and not self.images:
+        last: Any = self.messages[-1]["content"] if self.messages else [{"type": "text", "text": self.prompt}]
+        if not self.images and all(part["type"] == "text" and not part["text"].strip() for part in last):
             raise ValueError("the prompt is empty")
         if (self.height is None) != (self.width is None):
             raise ValueError("give both height and width, or neither")

@@ -20,6 +20,8 @@ log = logging.getLogger("diptych")
 
 Modality = Literal["text2img", "img2img", "img2text", "text2text"]
 
+_FOR_WRITING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
+
 
 @with_flags(Options)
 @with_flags(Request, skip=("prompt", "images", "output", "return_latents", "prior_token_ids", "prompt_embeds"))
@@ -64,24 +66,25 @@ def generate(
     origins = ["" if len(entries) == 1 and entry.origin == "Prompt 1" else entry.origin for entry in entries]
     opened: set[Any] = set()
     requests = [_request(o, fields, entry.fields, modality, opened) for o, entry in zip(origins, entries, strict=True)]
-    paths = outputs.plan_paths(output, requests)
-    if any(path.suffix.lower() in (".jpg", ".jpeg", ".webp") for group in paths for path in group):
+    targets = outputs.plan_targets(output, requests)
+    if any(path.suffix.lower() in (".jpg", ".jpeg", ".webp") for group in targets for path, _ in group):
         log.warning("Only a PNG records its prompt, seed and settings; --json prints them.")
-    if not run_tasks([Task(*parts) for parts in zip(origins, requests, paths, strict=True)], model, options, as_json):
+    if not run_tasks([Task(*parts) for parts in zip(origins, requests, targets, strict=True)], model, options, as_json):
         raise typer.Exit(1)
 
 
 def _entries(arguments: list[str], prompts: list[str], file: Path | None) -> list[Entry]:
-    """An argument that names an existing file is hardly meant as a prompt."""
+    """An argument that names a file, or looks as if it was meant to, is hardly a prompt."""
     entries = []
     for number, text in enumerate([*arguments, *prompts], 1):
-        suffix = Path(text).suffix.lower() if number <= len(arguments) and os.path.isfile(text) else ""
-        if suffix in SUFFIXES:
-            entries += read_prompts(Path(text))
-        elif suffix:
-            raise InputError(f"{text} is a file. Pass a photo with --image, or this very text with --prompt.")
-        else:
+        suffix = Path(text).suffix.lower()
+        named = (os.path.isfile(text) and suffix) or (suffix in (*SUFFIXES, *outputs.IMAGE_FORMATS) and " " not in text)
+        if number > len(arguments) or not (named or text == "-"):
             entries.append(Entry(f"Prompt {number}", {"prompt": text}))
+        elif suffix in SUFFIXES or text == "-":
+            entries += read_prompts(Path(text))
+        else:
+            raise InputError(f"{text} names a file. Pass a photo with --image, or this very text with --prompt.")
     return entries + (read_prompts(file) if file else [])
 
 
@@ -90,6 +93,14 @@ def _with_record(
 ) -> tuple[dict[str, Any], dict[str, Any], str | None]:
     old_fields, old_options = record.recall(path)
     old_model = old_options.pop("model", None)
+    if model:
+        old_options = {
+            name: value for name, value in old_options.items() if name in ("device", "dtype", "quantization")
+        }
+    if fields.keys() & {"bot_task", *_FOR_WRITING}:  # a wish for new reasoning
+        del old_fields["reasoning"]
+    else:
+        old_fields |= dict.fromkeys(_FOR_WRITING)
     if "aspect_ratio" in fields:
         old_fields |= {"height": None, "width": None}
     if "system_prompt" in fields:

@@ -6,7 +6,7 @@ import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from diptych.cli import record
 from diptych.errors import InputError
@@ -17,14 +17,20 @@ IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"
 TEXT_SUFFIXES = (".txt", ".md")
 
 
-def plan_paths(output: str | None, requests: Sequence[Request]) -> list[list[Path]]:
+class Target(NamedTuple):
+    path: Path
+    replace: bool
+
+
+def plan_targets(output: str | None, requests: Sequence[Request]) -> list[list[Target]]:
     """For each request, a path for each picture, or one for an answer if `output` is given.
 
     A named file is replaced. Names that we choose, in a folder or without `output`, never are.
     """
-    target = Path(output or ".").expanduser()
+    target = Path(os.path.expanduser(output or "."))
     counts = [request.n if request.output == "image" or output else 0 for request in requests]
-    if not output or output.endswith(("/", os.sep)) or os.path.isdir(target):
+    in_folder = not output or output.endswith(("/", os.sep)) or os.path.isdir(target)
+    if in_folder:
         names = {"image": _unused(target, ".png"), "text": _unused(target, ".txt")}
         paths = [
             [next(names[request.output]) for _ in range(count)] for request, count in zip(requests, counts, strict=True)
@@ -40,7 +46,7 @@ def plan_paths(output: str | None, requests: Sequence[Request]) -> list[list[Pat
         paths = [[target]] if counts == [1] else [[next(numbered) for _ in range(count)] for count in counts]
     for path in itertools.chain(*paths):
         _prove_writable(path)
-    return paths
+    return [[Target(path, replace=not in_folder) for path in group] for group in paths]
 
 
 def _unused(folder: Path, suffix: str) -> Iterator[Path]:
@@ -59,10 +65,10 @@ def _prove_writable(path: Path) -> None:
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another with -o.") from None
 
 
-def save(request: Request, result: Result, paths: Sequence[Path], warn: Callable[[str], None]) -> list[Path]:
+def save(request: Request, result: Result, targets: Sequence[Target], warn: Callable[[str], None]) -> list[Path]:
     """Return where the files went: if a path has gone bad meanwhile, to the temporary folder."""
     saved = []
-    for number, path in enumerate(paths):
+    for number, (path, replace) in enumerate(targets):
 
         def write(file: BinaryIO, number: int = number, suffix: str = path.suffix.lower()) -> None:
             if suffix in TEXT_SUFFIXES:
@@ -72,24 +78,38 @@ def save(request: Request, result: Result, paths: Sequence[Path], warn: Callable
                 result.images[number].save(file, IMAGE_FORMATS[suffix], pnginfo=info, quality=95)
 
         try:
-            _write_atomically(path, write)
+            path = _write_atomically(path, replace, write)
         except OSError as error:
             warn(f"{path} could not be written ({error.strerror or error}); using the temporary folder instead.")
             path = Path(tempfile.mkdtemp(prefix="diptych-")) / path.name
-            _write_atomically(path, write)
+            _write_atomically(path, True, write)
         saved.append(path)
     return saved
 
 
-def _write_atomically(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    path = path.resolve()  # through a link, not over it
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".diptych-{secrets.token_hex(4)}.partial")
+def _write_atomically(path: Path, replace: bool, write: Callable[[BinaryIO], None]) -> Path:
+    folder = path.resolve().parent  # through a link, not over it
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / (f".diptych-{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        if not replace:
+            path = _claim(path)
+        partial.replace(path.resolve())
     finally:
         partial.unlink(missing_ok=True)
+    return path
+
+
+def _claim(path: Path) -> Path:
+    """`path`, or the next free name if another run has taken it meanwhile."""
+    while True:
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            path = next(_unused(path.parent, path.suffix))
+        else:
+            return path

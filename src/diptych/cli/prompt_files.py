@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -29,7 +30,7 @@ def read_prompts(path: Path) -> list[Entry]:
     text = _read_text(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         raise InputError(f"{path} looks like a table. Save one prompt a line as .txt, or request fields as .jsonl.")
-    if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'[\s\[]*\{\s*"', text):
+    if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*[\[{][\s{]*"', text):
         entries = _parse_json(text, path)
     else:
         lines = enumerate(text.split("\n"), 1)
@@ -41,7 +42,7 @@ def read_prompts(path: Path) -> list[Entry]:
 
 def _read_text(path: Path) -> str:
     try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else path.expanduser().read_bytes()
+        data = sys.stdin.buffer.read() if str(path) == "-" else Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
@@ -91,7 +92,7 @@ def _entry(value: Any, origin: str, folder: Path) -> Entry:
         raise InputError(f"{origin}: expected a prompt in quotes or an object of request fields, not {value!r}.")
 
     def locate(image: Any) -> Any:
-        return folder / Path(image).expanduser() if isinstance(image, str) else image
+        return folder / os.path.expanduser(image) if isinstance(image, str) else image
 
     fields = {name: field for name, field in value.items() if field is not None}
     if "images" in fields:

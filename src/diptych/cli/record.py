@@ -7,14 +7,13 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
+from diptych.cli.prompt_files import image_parts
 from diptych.errors import InputError
 from diptych.options import Options
 from diptych.request import Request
 from diptych.result import Result
 
 KEY, VERSION = "diptych", 1
-
-_FOR_WRITING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
 def describe(request: Request, result: Result, number: int) -> PngImagePlugin.PngInfo:
@@ -44,8 +43,18 @@ def recall(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         fields = {name: value for name, value in (settings | record).items() if name in Request.model_fields}
         engine = {name: settings[name] for name in ("model", *Options.model_fields) if name in settings}
         engine["device"] = settings["device"].partition(":")[0]  # a CPU and a GPU draw different noise
+        fields["images"] = [_find(source, path) for source in fields["images"]]
+        for part in image_parts(fields.get("messages")):
+            part["image"] = _find(part["image"], path)
+        engine["model"] = _find(engine["model"], path)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist.") from None
     except (OSError, KeyError, TypeError, ValueError):
         raise InputError(f"{path} has no record of how it was made; use a PNG as Diptych wrote it.") from None
-    return {name: value for name, value in fields.items() if name not in _FOR_WRITING}, engine
+    return fields, engine
+
+
+def _find(recorded: str, picture: Path) -> str:
+    """A path is recorded as it was given: from here if that exists, else from beside the picture."""
+    beside = picture.parent / recorded
+    return str(beside) if not os.path.exists(recorded) and os.path.exists(beside) else recorded

@@ -6,8 +6,7 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rich.progress import MofNCompleteColumn
 
@@ -18,16 +17,13 @@ from diptych.progress import progress_bar
 from diptych.request import Request
 from diptych.result import Event, Progress, Result, TextDelta
 
-if TYPE_CHECKING:
-    from diptych.engine.stream import Stream
-
 log = logging.getLogger("diptych")
 
 
 class Task(NamedTuple):
     origin: str  # empty if it is the only one
     request: Request
-    paths: list[Path]
+    targets: list[outputs.Target]
 
     def say(self, message: object) -> str:
         return f"{self.origin}: {message}" if self.origin else str(message)
@@ -40,19 +36,27 @@ def run_tasks(tasks: Sequence[Task], model: str | None, options: Mapping[str, An
     succeeded = True
     with Engine(model, **options) as engine:
         # As many as can run at once are started ahead, and followed in order.
-        waiting, started = deque(tasks), deque[tuple[Task, "Stream | DiptychError"]]()
-        while waiting or started:
-            while waiting and len(started) < Options(**options).max_num_seqs:
-                task = waiting.popleft()
-                try:
-                    started.append((task, engine.stream(task.request)))
-                except DiptychError as error:
-                    started.append((task, error))
-            succeeded &= _finish(*started.popleft(), as_json)
+        waiting, started = deque(tasks), deque[tuple[Task, Iterable[Event] | DiptychError]]()
+        try:
+            while waiting or started:
+                while waiting and len(started) < Options(**options).max_num_seqs:
+                    task = waiting.popleft()
+                    try:
+                        started.append((task, engine.stream(task.request)))
+                    except DiptychError as error:
+                        started.append((task, error))
+                succeeded &= _finish(*started.popleft(), as_json)
+        except KeyboardInterrupt:  # keep what was finished while it waited for its turn
+            engine.close()
+            for task, stream in started:
+                with contextlib.suppress(DiptychError):
+                    if not isinstance(stream, DiptychError):
+                        _finish(task, [event for event in stream if not isinstance(event, Progress)], as_json)
+            raise
     return succeeded
 
 
-def _finish(task: Task, stream: "Stream | DiptychError", as_json: bool) -> bool:
+def _finish(task: Task, stream: Iterable[Event] | DiptychError, as_json: bool) -> bool:
     answers = task.request.output == "text" and not as_json
     try:
         if isinstance(stream, DiptychError):
@@ -64,7 +68,7 @@ def _finish(task: Task, stream: "Stream | DiptychError", as_json: bool) -> bool:
             print(json.dumps({"prompt": task.request.prompt, "error": str(error)}), flush=True)
         return False
 
-    files = [str(path) for path in outputs.save(task.request, result, task.paths, result.warnings.append)]
+    files = [str(path) for path in outputs.save(task.request, result, task.targets, result.warnings.append)]
     for warning in result.warnings:
         log.warning("%s", task.say(warning))
     if as_json:

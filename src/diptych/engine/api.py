@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import gc
+import functools
 import os
+import queue
 import weakref
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self, overload
-
-import torch
 
 from diptych.engine.loop import Submission
 from diptych.engine.startup import Loaded, start
@@ -46,9 +45,24 @@ class Engine:
         All are checked before any starts. If one then fails, the others are cancelled.
         """
         programs = [self._prepare(request) for request in _as_list(requests)]
+        ended: queue.SimpleQueue[tuple[int, Result | DiptychError]] = queue.SimpleQueue()
+
+        def send(number: int, event: Event | DiptychError) -> None:
+            if isinstance(event, Result | DiptychError):
+                ended.put((number, event))
+
+        finished: dict[int, Result] = {}
         with contextlib.ExitStack() as stack:
-            streams = [stack.enter_context(Stream(program, self._worker, self)) for program in programs]
-            results = [event for stream in streams for event in stream if isinstance(event, Result)]
+            for number, program in enumerate(programs):
+                submission = Submission(program, functools.partial(send, number))
+                stack.callback(self._worker.cancel, submission)
+                self._worker.submit(submission)
+            while len(finished) < len(programs):
+                number, outcome = ended.get()
+                if isinstance(outcome, DiptychError):
+                    raise outcome
+                finished[number] = outcome
+        results = [finished[number] for number in sorted(finished)]
         return results[0] if isinstance(requests, Request) else results
 
     def stream(self, request: Request) -> Stream:
@@ -84,11 +98,9 @@ class Engine:
     def close(self) -> None:
         """Fail any unfinished requests and free the device's memory. Closing twice is harmless."""
         self._worker.close()
-        on_gpu = self._loaded is not None and self._loaded.loop.pool.storage.is_cuda
-        self._loaded = None
-        if on_gpu:
-            gc.collect()
-            torch.cuda.empty_cache()
+        loaded, self._loaded = self._loaded, None
+        if loaded is not None:
+            loaded.free()
 
     def __enter__(self) -> Self:
         return self

@@ -74,6 +74,11 @@ class StepLoop:
         if outcome is not None:
             submission.send(outcome)
 
+    def free(self) -> None:
+        """Drop the pool and the graphs. The loop cannot run afterwards."""
+        self.pool.storage = torch.empty(0)
+        del self._decoder
+
     def tick(self) -> None:
         while (admitted := self._scheduler.admit()) is not None:
             self._resume(admitted, None)

@@ -1,6 +1,7 @@
 """From a model's name and the options to a step loop with the weights in place."""
 
 import contextlib
+import gc
 import logging
 import os
 import time
@@ -26,6 +27,15 @@ class Loaded(NamedTuple):
     settings: dict[str, Any]  # the options that shape a result, as really used
     load_seconds: float
 
+    def free(self) -> None:
+        """Give up the device's memory, even if a kept error or stream still refers to the model."""
+        on_gpu = self.loop.pool.storage.is_cuda
+        self.model.networks.to_empty(device="meta")
+        self.loop.free()
+        if on_gpu:
+            gc.collect()
+            torch.cuda.empty_cache()
+
 
 def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
     """Whatever can be refused is refused before any weight is downloaded or read."""
@@ -36,7 +46,16 @@ def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
     if stored is not None:
         check_tensors(model.destinations(), {tensor.name: tensor.shape for tensor in stored})
 
-    with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        # Tensors made in a caller's inference mode could not be written by the loop's thread.
+        for context in (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+        ):
+            stack.enter_context(context)
+        on_failure = stack.enter_context(contextlib.ExitStack())
+        on_failure.callback(model.networks.to_empty, device="meta")  # or the traceback would hold the weights
         began = time.perf_counter()
         model.networks.requires_grad_(False).to_empty(device=device)
         if stored is None:
@@ -48,6 +67,7 @@ def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
         seconds = time.perf_counter() - began
         pool = PagePool(model.transformer.page_shape, pages, device)
         loop = StepLoop(model, pool, options, graphs=backend.kernels.tuned and not options.enforce_eager)
+        on_failure.pop_all()
 
     dtype = str(backend.dtype).removeprefix("torch.")
     precision = f"{dtype} with FP8 weights" if backend.fp8 else dtype

@@ -18,7 +18,7 @@ class Checkpoint:
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name, self._revision = os.fspath(name), revision
-        self._path = Path(name).expanduser()
+        self._path = Path(os.path.expanduser(name))
         self.is_local = self._path.is_dir()
         if self.is_local and revision is not None:
             raise InputError(f"revision is for models on the hub, but {self.name} is a folder.")

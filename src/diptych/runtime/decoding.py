@@ -43,7 +43,8 @@ class Decoder:
         self._pages = torch.zeros(seats, max_length, dtype=torch.int32, device=device)
         self._draws = torch.zeros(seats, max_length, dtype=torch.float64, device=device)
         self._cursor = torch.zeros(seats, dtype=torch.int64, device=device)
-        self._settings = torch.tensor([Sampling().as_row(transformer.vocab_size)] * seats, device=device)
+        greedy = Sampling().as_row(transformer.vocab_size)
+        self._settings = torch.tensor([greedy] * seats, dtype=torch.float32, device=device)
         self._seen = torch.zeros(seats, transformer.vocab_size, dtype=torch.bool, device=device)
         self._banned = torch.zeros_like(self._seen)
         # A row for each member of the batch.

@@ -1,5 +1,6 @@
 """Executes `Prefill`."""
 
+from diptych.kv.pool import Lease
 from diptych.kv.prefix import PrefixCache
 from diptych.layers.batch import Row, SpanBatch
 from diptych.runtime.job import Job
@@ -10,16 +11,20 @@ from diptych.runtime.work import Prefill
 def prefill(work: Prefill, job: Job, transformer: Transformer, cache: PrefixCache) -> int:
     """Return how many tokens had to be computed."""
     lease, prefix = work.lease, work.prefix
-    if job.kv_reuse:
-        sources = {"phase": lease, "branch": work.sibling, "cache": cache.nearest(prefix.labels)}
-    else:  # the cache holds this job's first prefix too, so a later prefill must not look there
-        sources = {"cache": None if job.prefills else cache.nearest(prefix.labels)}
+    sources: dict[str, Lease] = {}
+    if job.kv_reuse and work.sibling is not None:
+        # Not the cache: it may hold another copy of their common start, and the job has reserved only one.
+        sources["branch"] = work.sibling
+    elif job.kv_reuse:
+        sources |= {"phase": lease, "cache": cache.nearest(prefix.labels)}
+    elif not job.prefills:  # later ones would find this job's own first prefix there
+        sources["cache"] = cache.nearest(prefix.labels)
     job.prefills += 1
 
-    held = {name: source.common(prefix.labels) for name, source in sources.items() if source is not None}
+    held = {name: source.common(prefix.labels) for name, source in sources.items()}
     best = max(held, key=held.__getitem__, default="phase")
     start = held.get(best, 0)
-    lease.fork(sources.get(best) or lease, start)
+    lease.fork(sources.get(best, lease), start)
     count = len(prefix.labels) - start
     job.timings[f"{best}_reused_tokens"] += start
     job.timings["reused_tokens"] += start
@@ -31,5 +36,6 @@ def prefill(work: Prefill, job: Job, transformer: Transformer, cache: PrefixCach
         storage = lease.pool.storage
         transformer(prefix.embed()[start:], SpanBatch.pack([row], storage.device, storage, lease.grow(count)))
         lease.commit(prefix.labels[start:])
-    cache.remember(lease)
+    if work.sibling is None:
+        cache.remember(lease)
     return count

@@ -32,7 +32,7 @@ class Prefix:
 
 @dataclass(frozen=True)
 class Prefill:
-    """Make `lease` hold `prefix`, computing only what neither it, `sibling` nor the cache holds."""
+    """Make `lease` hold `prefix`, computing only what `sibling`, or else itself or the cache, lacks."""
 
     lease: Lease
     prefix: Prefix

@@ -21,15 +21,23 @@ class _File(_Section):
 
     @classmethod
     def read(cls, values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Self:
-        merged = {name: value for name, value in values.items() if value is not None}
-        for name, value in (overrides or {}).items():
-            if name not in cls.model_fields:
-                raise InputError(f"hf_overrides has {name!r}, which has no effect; {suggest(name, cls.model_fields)}")
-            merged[name] = {**merged.get(name, {}), **value} if isinstance(value, dict) else value
+        merged = _override(cls, {name: value for name, value in values.items() if value is not None}, overrides or {})
         try:
             return cls.model_validate(merged)
         except ValidationError as error:
             raise CheckpointError(f"{cls.NAME} does not describe a model that can be run: {describe(error)}") from None
+
+
+def _override(section: type[BaseModel], values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(values)
+    for name, value in overrides.items():
+        if name not in section.model_fields:
+            raise InputError(f"hf_overrides has {name!r}, which has no effect; {suggest(name, section.model_fields)}")
+        kind = section.model_fields[name].annotation
+        if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, BaseModel):
+            value = _override(kind, merged.get(name, {}), value)
+        merged[name] = value
+    return merged
 
 
 class VaeConfig(_Section):

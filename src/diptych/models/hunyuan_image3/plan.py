@@ -42,6 +42,7 @@ class Plan:
     head_without_thought: Tokens | None  # with `drop_think`, which also swaps the system prompt
     inputs: list[InputImage]
     budget: int  # of new tokens; 0 if nothing is written
+    fills_context: bool  # whether the context, not max_new_tokens, set the budget
     sampling: Sampling
     bucket: Bucket | None  # None leaves the size to the model
     steps: int
@@ -86,12 +87,18 @@ class Planner:
 
         turns = self._turns(request, warnings)
         inputs = [part.content for part in turns if isinstance(part.content, InputImage)]
-        mode, system = self._system_prompt(request, task, turns, warnings)
+        mode, system = self._system_prompt(request, task, warnings)
         head = template.head([*[Part("system", system)] * bool(system), *turns])
         head_without_thought = None
         if paints and _given(request.drop_think, defaults.drop_think):
-            swapped = [Part("system", self._named("en_recaption"))] if system else []
-            head_without_thought = template.head([*swapped, *turns])
+            others = [part for part in turns if part.role != "system"]
+            own = request.system_prompt or len(others) < len(turns)
+            swapped = [Part("system", self._named("en_recaption"))] if system or len(others) < len(turns) else []
+            head_without_thought = template.head([*swapped, *others])
+            if own:
+                warnings.append(
+                    "With drop_think, your system prompt guides the reasoning, and en_recaption the picture."
+                )
 
         bucket = self._bucket(request, warnings) if paints else None
         fixed = max(len(head), len(head_without_thought or ())) + len(template.reasoning(request.reasoning or ""))
@@ -112,6 +119,7 @@ class Planner:
             head_without_thought=head_without_thought,
             inputs=inputs,
             budget=min(budget, room + 1) if writes else 0,
+            fills_context=budget > room,
             sampling=Sampling(
                 _given(request.temperature, defaults.temperature if defaults.do_sample else 0.0),
                 _given(request.top_k, defaults.top_k),
@@ -155,16 +163,16 @@ class Planner:
         patches, stretch = self._config.vit_processor.max_num_patches, bool(request.infer_align_image_size)
         for role, part in parts:
             if part["type"] == "text":
-                turns.append(Part(role, part["text"]))
+                turns += [Part(role, part["text"])] * bool(part["text"] or role != "system")
             else:
                 photo = open_photo(part["image"], number := number + 1, warnings.append)
                 turns.append(Part(role, InputImage.prepare(photo, self._template.buckets, patches, stretch)))
         return turns
 
-    def _system_prompt(self, request: Request, task: str, turns: list[Part], warnings: list[str]) -> tuple[str, str]:
+    def _system_prompt(self, request: Request, task: str, warnings: list[str]) -> tuple[str, str]:
         """The mode and the text."""
         own = request.system_prompt
-        if any(part.role == "system" for part in turns):
+        if any(message["role"] == "system" for message in request.messages or ()):
             if own is not None or request.use_system_prompt not in (None, "None"):
                 raise InputError("The messages have a system turn; leave out system_prompt and use_system_prompt.")
             return "None", ""
@@ -213,8 +221,9 @@ class Planner:
         )
         foreign = [name for name in _FOREIGN_FIELDS if getattr(request, name) is not None]
         unused(foreign, "HunyuanImage-3.0 has no such setting")
-        if not writes:
-            unused([name for name in Sampling._fields if getattr(request, name)], "this request writes no text")
+        if not writes and request.temperature != 0:  # it keeps any budget, and picks a size greedily
+            given = [name for name in Sampling._fields if getattr(request, name) is not None]
+            unused(given, "this request writes no text")
         if request.output == "text":
             given = [name for name in _PAINTING_FIELDS if getattr(request, name) is not None]
             unused(given + ["return_latents"] * request.return_latents, "this request paints nothing")

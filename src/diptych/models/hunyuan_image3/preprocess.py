@@ -41,12 +41,16 @@ class InputImage:
 
     def pixels(self) -> Tensor:
         """For the VAE: `[1, 3, H, W]`."""
-        return (self.vae_bytes[None] / 255 - 0.5) / 0.5
+        return (self.vae_bytes[None].float() / 255 - 0.5) / 0.5
 
     def patches(self, count: int) -> Tensor:
         """For the vision tower: `[1, count, 768]`, padded with zeros."""
         rows, columns = self.vision_grid
-        cells = ((self.vision_bytes - 127.5) / 127.5).reshape(3, rows, _PATCH, columns, _PATCH).permute(1, 3, 2, 4, 0)
+        cells = (
+            ((self.vision_bytes.float() - 127.5) / 127.5)
+            .reshape(3, rows, _PATCH, columns, _PATCH)
+            .permute(1, 3, 2, 4, 0)
+        )
         return F.pad(cells.reshape(1, rows * columns, -1), (0, 0, 0, count - rows * columns))
 
     def label(self, noise: Tensor) -> int:

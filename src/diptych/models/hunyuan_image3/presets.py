@@ -61,10 +61,13 @@ _TAGS = (
 )
 
 
+def special_tokens(base_size: int, ratios: int) -> list[str]:
+    return [*_TAGS.split(), f"<img_size_{base_size}>", *(f"<img_ratio_{index}>" for index in range(ratios))]
+
+
 def stand_in_tokenizer(config: Config, defaults: Defaults) -> Tokenizer:
     """One token a character, so any ids decode to a text that encodes to the same ids."""
-    ratios = [f"<img_ratio_{index}>" for index in range(37 if defaults.instruct else 33)]
-    special = [*_TAGS.split(), f"<img_size_{config.image_base_size}>", *ratios]
+    special = special_tokens(config.image_base_size, 37 if defaults.instruct else 33)
     if config.vocab_size < len(special) + 128:
         raise InputError(f"vocab_size is {config.vocab_size}, but the stand-in tokenizer needs {len(special) + 128}.")
     points = (point for point in range(0x110000) if not 0xD800 <= point < 0xE000)

@@ -47,11 +47,15 @@ class HunyuanProgram:
         inputs = yield from encode_images(self.networks, plan.inputs)
         lease = job.lease()
         conditioning = Conditioning(self.networks, inputs, plan.seed)
-        written = yield from self._write(job, Writer(plan, self.template, self.planner.max_length, conditioning, lease))
+        writer = Writer(plan, self.template, self.planner.max_length, conditioning, lease)
+        written = yield from self._write(job, writer)
+        reasoning = self._leave_room(written) if request.output == "image" else ""
+        if request.output == "image" and written.bucket is None:
+            written = yield from self._choose_size(job, writer, written, reasoning)
 
         pictures, latents = [], []
         if written.bucket is not None:
-            handoff = self._hand_over(written.text, written.bucket)
+            handoff = self._hand_over(reasoning, written.bucket)
             yield from job.reserve(self._pages(job, handoff.prefix, len(handoff.prefix)))
             for number in range(request.n):
                 conditioning = Conditioning(self.networks, inputs, plan.seed + number)
@@ -77,21 +81,18 @@ class HunyuanProgram:
         plan = self.plan
         if plan.budget:
             written = yield from writer.write(lambda text: job.emit(TextDelta(text)))
-            if plan.request.output == "image":
-                written = self._leave_room(written)
         else:
             written = Written(plan.request.reasoning or "", [], plan.bucket)
             if written.text:
                 job.emit(TextDelta(written.text))
-        if written.bucket is not None or plan.request.output == "text":
-            return written
-        length = len(plan.head) + len(self.template.reasoning(written.text))
-        self.planner.check_length(length, min(map(self.template.picture_length, self.template.buckets)))
-        yield from job.reserve(length + _TAG_ROOM)
-        token = yield from writer.choose_size(written.text)
+        return written
+
+    def _choose_size(self, job: Job, writer: Writer, written: Written, reasoning: str) -> Steps[Written]:
+        yield from job.reserve(len(self.plan.head) + len(self.template.reasoning(reasoning)) + _TAG_ROOM)
+        token = yield from writer.choose_size(reasoning)
         return Written(written.text, written.ids or [token], self.template.by_ratio_token[token])
 
-    def _leave_room(self, written: Written) -> Written:
+    def _leave_room(self, written: Written) -> str:
         """Encoded afresh, a reasoning that filled its budget can outgrow the context. Cut it to fit."""
         template, text = self.template, written.text
         picture = template.picture_length(written.bucket or template.square)
@@ -100,15 +101,13 @@ class HunyuanProgram:
             text = text[: -max(excess // 4, 1)]
         if text != written.text:
             self.plan.warnings.append("The end of the reasoning was dropped, to leave the picture room in the context.")
-        return written._replace(text=text)
+        return text
 
     def _hand_over(self, reasoning: str, bucket: Bucket) -> Handoff:
         """By text, as the publisher does: the reasoning is encoded afresh, and may split differently."""
         plan, head = self.plan, self.plan.head
-        if plan.request.reasoning and complete_pair(reasoning) is None:
-            plan.warnings.append(
-                "The reasoning has no complete pair of think or recaption tags; it is read as an answer."
-            )
+        if reasoning and complete_pair(reasoning) is None:
+            plan.warnings.append("The reasoning has no complete pair of tags, so the model reads it as an answer.")
         if plan.head_without_thought is not None:
             if (recaption := recaption_alone(reasoning)) is not None:
                 head, reasoning = plan.head_without_thought, recaption

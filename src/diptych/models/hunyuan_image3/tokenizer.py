@@ -1,6 +1,5 @@
 """Text to ids and back."""
 
-import re
 from collections.abc import Callable, Sequence
 
 import tokenizers
@@ -10,7 +9,7 @@ from diptych.models.checkpoint import Checkpoint
 
 # `clean_up_tokenization_spaces`: each of these loses its spaces, in this order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_UNSETTLED = re.compile(r" [ 'nvr]*\Z")  # an end of text that more text could make one of them
+_UNSETTLED = " 'nvr"  # a space, and then only these, could still become one of them
 
 
 class Tokenizer:
@@ -32,6 +31,9 @@ class Tokenizer:
             path = checkpoint.folder / "tokenizer.json"
             raise CheckpointError(f"{path} is damaged ({error}); download it again.") from None
         return cls(inner, bool(checkpoint.json("tokenizer_config.json").get("clean_up_tokenization_spaces")))
+
+    def __len__(self) -> int:
+        return self._inner.get_vocab_size()
 
     def to_json(self) -> str:
         return self._inner.to_str()
@@ -78,7 +80,8 @@ class Transcript:
         piece = self._tokenizer.decode(self._ids[self._decoded :])
         if not piece.endswith("\ufffd"):  # else the bytes of a character may still be arriving
             self._raw, self._decoded = self._raw + piece, len(self._ids)
-            self._settle(_UNSETTLED.sub("", self._raw, count=1))
+            space = self._raw.find(" ", len(self._raw.rstrip(_UNSETTLED)))
+            self._settle(self._raw if space < 0 else self._raw[:space])
 
     def finish(self) -> str:
         self._settle(self._raw + self._tokenizer.decode(self._ids[self._decoded :]))

@@ -84,7 +84,8 @@ class Writer:
 
         if not closed and len(ids) == plan.budget:
             what = "reasoning" if rules.opening else "answer"
-            plan.warnings.append(f"The {what} was cut off after {plan.budget} tokens; max_new_tokens sets that budget.")
+            cause = "the model's context is full" if plan.fills_context else "max_new_tokens sets that budget"
+            plan.warnings.append(f"The {what} was cut off after {plan.budget} tokens; {cause}.")
         return Written(transcript.finish(), ids, template.by_ratio_token.get(ids[-1]) if sizes else plan.bucket)
 
     def choose_size(self, reasoning: str) -> Steps[int]:
