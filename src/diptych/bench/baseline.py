@@ -47,7 +47,7 @@ def baseline(config: Config, prefix: int, picture_tokens: int, device: torch.dev
     def layer_ms(rows: int, tokens: int) -> list[float]:
         x, angles = randn(rows, tokens, config.hidden_size), randn(rows, tokens, config.attention_head_dim)
         old = randn(rows, config.num_key_value_heads, prefix, config.attention_head_dim)
-        cache = SimpleNamespace(update=lambda k, v, *_: (torch.cat([old, k], 2), torch.cat([old, v], 2)))
+        cache = SimpleNamespace(update=lambda k, v, *_, **__: (torch.cat([old, k], 2), torch.cat([old, v], 2)))
         mask = torch.ones(rows, 1, tokens, prefix + tokens, dtype=torch.bool, device=device)
         arguments = {
             "attention_mask": mask,
