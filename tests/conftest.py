@@ -6,10 +6,10 @@ import tarfile
 import pytest
 import torch
 from hypothesis import settings
-from support import FIXTURES, REQUEST_CASES, skip_vae_decoding
 
 from diptych import Engine
 from diptych.models.hunyuan_image3.conditioning import Conditioning
+from support import FIXTURES, REQUEST_CASES, skip_vae_decoding
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

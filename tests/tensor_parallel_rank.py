@@ -4,7 +4,6 @@ import sys
 
 import torch
 import torch.distributed as dist
-from support import Case, difference
 
 from diptych.layers.backend import Backend
 from diptych.layers.batch import Row, SpanBatch
@@ -13,6 +12,7 @@ from diptych.models import open_family
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.options import Options
 from diptych.parallel import Group, Layout
+from support import Case, difference
 
 rank, folder, rendezvous = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)

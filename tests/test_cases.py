@@ -5,11 +5,11 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import CASES, FINAL_LATENTS, INTERMEDIATE, REQUEST_CASES, Case, difference, skip_vae_decoding
 
 from diptych.models.hunyuan_image3.conditioning import Conditioning
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.runtime import flow
+from support import CASES, FINAL_LATENTS, INTERMEDIATE, REQUEST_CASES, Case, difference, skip_vae_decoding
 
 NO_REUSE = {"kv_reuse": False, "enable_prefix_caching": False}
 

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 from PIL import Image, PngImagePlugin
-from support import CASES, LEVELS, TALL, Case, levels, python
 
 from diptych import InputError, Request
 from diptych.cli import main, outputs, record
 from diptych.cli.prompt_files import read_prompts
 from diptych.options import Options
+from support import CASES, LEVELS, TALL, Case, levels, python
 
 FAST = ["--bot-task", "image", "--aspect-ratio", "3:1", "--num-inference-steps", "1"]
 

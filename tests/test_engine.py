@@ -10,6 +10,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from diptych import DiptychError, Engine, InputError, OutOfMemoryError, Progress, Request, Result, TextDelta
+from diptych.engine.loop import StepLoop, Submission
+from diptych.kv.pool import PagePool
+from diptych.options import Options
 from support import (
     FINAL_LATENTS,
     TALL,
@@ -21,11 +26,6 @@ from support import (
     relative_error,
     skip_vae_decoding,
 )
-
-from diptych import DiptychError, Engine, InputError, OutOfMemoryError, Progress, Request, Result, TextDelta
-from diptych.engine.loop import StepLoop, Submission
-from diptych.kv.pool import PagePool
-from diptych.options import Options
 
 ENDLESS = quick(num_inference_steps=1000)
 

@@ -6,7 +6,6 @@ import logging
 import numpy as np
 import pytest
 import torch
-from support import REQUEST_CASES, WIDE, Case, pages_in_use, quick, relative_error
 
 from diptych import Engine, OutOfMemoryError, Request
 from diptych.engine import memory
@@ -20,6 +19,7 @@ from diptych.models.hunyuan_image3.backbone import Backbone
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.vae import Vae
+from support import REQUEST_CASES, WIDE, Case, pages_in_use, quick, relative_error
 
 pytestmark = pytest.mark.gpu
 

@@ -11,8 +11,6 @@ import torch
 
 pytest.importorskip("triton")
 
-from support import python
-
 from diptych.kernels import (
     attention,
     attention_triton,
@@ -28,6 +26,7 @@ from diptych.kernels import (
     routing_triton,
 )
 from diptych.kernels.fp8 import Matrix, quantize
+from support import python
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)

@@ -8,7 +8,6 @@ import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import Case, quick
 
 from diptych import CheckpointError, Engine, InputError, OutOfMemoryError, Request
 from diptych.engine import memory
@@ -16,6 +15,7 @@ from diptych.kernels.fp8 import quantize
 from diptych.layers.backend import Backend
 from diptych.models.hunyuan_image3 import PRESETS, from_preset
 from diptych.options import Options
+from support import Case, quick
 
 INDEX, SHARD = "model.safetensors.index.json", "model-0001-of-0004.safetensors"
 INSTRUCT = "tencent/HunyuanImage-3.0-Instruct"

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import INTERMEDIATE, difference, python
 
 from diptych.engine.scheduler import DECODE_COST, Scheduler, cost_of
 from diptych.kernels.fp8 import quantize
@@ -20,6 +19,7 @@ from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.tokenizer import Transcript
 from diptych.runtime.sampling import NOT_FINITE, Sampling, sample
+from support import INTERMEDIATE, difference, python
 
 CPU = torch.device("cpu")
 small = st.integers(0, 3)

@@ -7,10 +7,10 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from support import levels
 
 from diptych import InputError
 from diptych.photos import open_photo
+from support import levels
 
 _Y, _X = np.mgrid[:48, :80]
 PHOTO = Image.fromarray(np.stack([_X * 3, _Y * 5, _X + _Y], -1).astype(np.uint8))

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 from PIL import Image
-from support import FINAL_LATENTS, SQUARE, TALL, WIDE, Case, difference, quick
 
 from diptych import DiptychError, InputError, Request
 from diptych.request import ScriptedRequest
+from support import FINAL_LATENTS, SQUARE, TALL, WIDE, Case, difference, quick
 
 DIFFERENT = 0.01  # latents further apart than this are another picture
 
