@@ -1,5 +1,8 @@
 """Measurements, and how they are printed."""
 
+import contextlib
+import importlib.metadata
+import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +12,9 @@ from typing import Any
 
 import torch
 from rich.table import Table
+
+from diptych.engine.hardware import choose_backend, choose_device
+from diptych.options import Options
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,21 @@ def table(figures: Sequence[Figure], title: str) -> Table:
         share = f"{row['share_of_ceiling']:.0%}" if "floor" in row else ""
         result.add_row(row["name"], f"{row['median']:g} {row['unit']}", spread, share)
     return result
+
+
+def machine(options: Options) -> dict[str, str]:
+    """The device and the versions that a report's figures belong to."""
+    device = choose_device(options)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"
+    found = {
+        "device": name,
+        "kernels": str(choose_backend(options, device).kernels),
+        "python": platform.python_version(),
+    }
+    for package in ("diptych", "torch", "triton", "fa3-fwd", "transformers"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
 
 
 def time_calls(call: Callable[[], object], repeats: int, device: torch.device) -> list[float]:

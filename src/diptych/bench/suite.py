@@ -1,7 +1,5 @@
 """The benchmark's parts. Each opens its own engine, so that any can run alone."""
 
-import importlib.metadata
-import platform
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +13,7 @@ from diptych.bench.ceilings import Ceilings
 from diptych.bench.figures import Figure
 from diptych.bench.workload import Lengths, Workload
 from diptych.engine import Engine
-from diptych.engine.hardware import choose_backend, choose_device
+from diptych.engine.hardware import choose_device
 from diptych.layers.backend import Backend
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
@@ -36,17 +34,9 @@ class Suite:
         # Every request pays for its whole prompt: no figure rests on an earlier request's cache.
         self._options = {"enable_prefix_caching": False, **({} if model else {"load_format": "dummy"}), **options}
         self._lengths, self._repeats = lengths, repeats
-        checked = Options(**self._options)
-        self._device = choose_device(checked)
-        self._kernels = choose_backend(checked, self._device).kernels
+        self._device = choose_device(Options(**self._options))
         self._config = self._blueprint().config
         self._ceilings = Ceilings.measure(self._device) if self._device.type == "cuda" else None
-
-    def machine(self) -> dict[str, str]:
-        on_gpu = self._device.type == "cuda"
-        versions = dict(_versions())
-        name = torch.cuda.get_device_name(self._device) if on_gpu else f"CPU ({platform.machine()})"
-        return {"device": name, "kernels": str(self._kernels), "python": platform.python_version(), **versions}
 
     def ceilings(self) -> Iterator[Figure]:
         yield from self._ceilings.figures() if self._ceilings else ()
@@ -145,11 +135,3 @@ class Suite:
             if any(samples := [result.timings[f"{part}_seconds"] for result in results]):
                 yield Figure(f"{name}: {part}", "s", samples)
         yield Figure(f"{name}: reused", "tokens", [result.timings["reused_tokens"] for result in results])
-
-
-def _versions() -> Iterator[tuple[str, str]]:
-    for package in ("diptych", "torch", "triton", "fa3-fwd", "transformers"):
-        try:
-            yield package, importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue

@@ -2,11 +2,15 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.table import Table
 
 from diptych.cli.flags import given, with_flags
+from diptych.cli.outputs import prove_writable, write_atomically
 from diptych.errors import InputError, explained
 from diptych.options import Options
 from diptych.validation import suggest
@@ -17,42 +21,97 @@ PARTS = ("request", "distil", "bf16", "baseline", "startup", "load")
 @with_flags(Options)
 def bench(
     model: Annotated[
-        str | None, typer.Option(help="A folder or hub id. By default HunyuanImage-3.0 with random weights.")
+        str | None,
+        typer.Option("--model", "-m", help="A folder or hub id. For speed, by default random weights of real size."),
     ] = None,
     only: Annotated[str | None, typer.Option(help=f"Some of these parts, with commas: {','.join(PARTS)}.")] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="How often each request is timed.")] = 3,
-    prompt_tokens: Annotated[int, typer.Option(min=64, help="The prompt of a whole request.")] = 1250,
-    reasoning_tokens: Annotated[int, typer.Option(min=16, help="What a whole request writes.")] = 400,
-    context_tokens: Annotated[int, typer.Option(min=64, help="What precedes a timed step or token.")] = 1600,
+    repeats: Annotated[int | None, typer.Option(min=1, help="How often each request is timed (3).")] = None,
+    prompt_tokens: Annotated[int | None, typer.Option(min=64, help="The prompt of a whole request (1250).")] = None,
+    reasoning_tokens: Annotated[int | None, typer.Option(min=16, help="What a whole request writes (400).")] = None,
+    context_tokens: Annotated[
+        int | None, typer.Option(min=64, help="What precedes a timed step or token (1600).")
+    ] = None,
+    quality: Annotated[
+        bool, typer.Option("--quality", help="Measure what each lossy setting does to pictures, in place of speed.")
+    ] = False,
+    samples: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="With --quality: prompts a task. By default 100 for the model of shapes on a GPU, else 4."
+        ),
+    ] = None,
+    sheet: Annotated[
+        Path | None, typer.Option(help="With --quality: the contact sheet, by default quality.png.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Measure each layer's error on the tuned and FP8 paths, in place of speed.")
+    ] = False,
+    prompt: Annotated[str | None, typer.Option(help="With --check: the prompt that goes through the layers.")] = None,
     **flags: Any,
 ) -> None:
-    """Measure speed and memory. Prints JSON, and a table on standard error."""
+    """Measure speed and memory, or quality. Prints JSON, and a table on standard error."""
+    if quality and check:
+        raise InputError("Give either --quality or --check.")
+    lengths = {"prompt": prompt_tokens, "reasoning": reasoning_tokens, "context": context_tokens}
+    own: dict[str, dict[str, object]] = {
+        "speed": {"only": only, "repeats": repeats} | {f"{name}-tokens": count for name, count in lengths.items()},
+        "--quality": {"samples": samples, "sheet": sheet},
+        "--check": {"prompt": prompt},
+    }
+    mode = "--quality" if quality else "--check" if check else "speed"
+    for owner, values in own.items():
+        if owner != mode and (stray := [name for name, value in values.items() if value is not None]):
+            raise InputError(f"--{stray[0]} is for measuring {owner}; leave it out.")
+    options = given(Options, flags)
+    Options(**options)
+    if mode != "speed" and (fixed := options.keys() & {"dtype", "quantization"}):
+        raise InputError(f"{mode} compares the precisions itself; leave out --{min(fixed)}.")
+
+    with explained("running the benchmark"):
+        if quality:
+            _quality(model, options, samples, sheet or Path("quality.png"))
+        elif check:
+            from diptych.bench.check import check_layers
+
+            _print(*check_layers(model, Options(**options), prompt))
+        else:
+            _speed(model, options, only, repeats or 3, {name: count for name, count in lengths.items() if count})
+
+
+def _print(report: dict[str, Any], table: Table) -> None:
+    Console(stderr=True).print(table)
+    print(json.dumps(report, indent=1))
+
+
+def _quality(model: str | None, options: dict[str, Any], samples: int | None, sheet: Path) -> None:
+    if sheet.suffix.lower() != ".png":
+        raise InputError(f"--sheet is {sheet}, but it should end in .png.")
+    prove_writable(sheet)
+    from diptych.bench.quality import measure_quality
+
+    report, table, picture = measure_quality(model, options, samples)
+    _print(report | {"sheet": str(sheet)}, table)
+    write_atomically(sheet, True, lambda file: picture.save(file, "PNG"))
+
+
+def _speed(model: str | None, options: dict[str, Any], only: str | None, repeats: int, lengths: dict[str, int]) -> None:
     parts = only.split(",") if only else [part for part in PARTS if model is None or part != "distil"]
     if unknown := [part for part in parts if part not in PARTS]:
         raise InputError(f"--only has {unknown[0]!r}; {suggest(unknown[0], PARTS)}")
-    options = given(Options, flags)
-    Options(**options)
-
-    from rich.console import Console
-
     from diptych.bench.baseline import require_transformers
-    from diptych.bench.figures import table
+    from diptych.bench.figures import machine, table
     from diptych.bench.suite import Suite
     from diptych.bench.workload import Lengths
 
     if "baseline" in parts:
         require_transformers()
-    lengths = Lengths(prompt_tokens, reasoning_tokens, context_tokens)
-    with explained("setting up the benchmark"):
-        suite = Suite(model, options, lengths, repeats)
+    suite = Suite(model, options, Lengths(**lengths), repeats)
     figures = list(suite.ceilings())
     try:
         for part in parts:
             print(f"Measuring: {part}", file=sys.stderr)
-            with explained(f"measuring the part {part!r}"):
-                figures.extend(getattr(suite, part)())
+            figures.extend(getattr(suite, part)())
     finally:  # what was measured is worth having, even if a later part failed
-        machine = suite.machine()
-        Console(stderr=True).print(table(figures, f"{machine['device']}: {machine['kernels']}"))
-        report = {"machine": machine, "model": model, "options": options, "lengths": vars(lengths)}
-        print(json.dumps(report | {"figures": [figure.as_json() for figure in figures]}, indent=1))
+        where = machine(Options(**options))
+        report = {"machine": where, "model": model, "options": options, "lengths": vars(Lengths(**lengths))}
+        _print(report | {"figures": [figure.as_json() for figure in figures]}, table(figures, where["device"]))

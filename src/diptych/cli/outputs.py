@@ -45,7 +45,7 @@ def plan_targets(output: str | None, requests: Sequence[Request]) -> list[list[T
         numbered = (target.with_stem(f"{target.stem}_{number}") for number in itertools.count())
         paths = [[target]] if counts == [1] else [[next(numbered) for _ in range(count)] for count in counts]
     for path in itertools.chain(*paths):
-        _prove_writable(path)
+        prove_writable(path)
     return [[Target(path, replace=not in_folder) for path in group] for group in paths]
 
 
@@ -54,7 +54,7 @@ def _unused(folder: Path, suffix: str) -> Iterator[Path]:
     return (folder / name for name in names if not os.path.lexists(folder / name))
 
 
-def _prove_writable(path: Path) -> None:
+def prove_writable(path: Path) -> None:
     try:
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise InputError(f"{path} cannot be written: it is read-only or not a file. Choose another with -o.")
@@ -78,16 +78,16 @@ def save(request: Request, result: Result, targets: Sequence[Target], warn: Call
                 result.images[number].save(file, IMAGE_FORMATS[suffix], pnginfo=info, quality=95)
 
         try:
-            path = _write_atomically(path, replace, write)
+            path = write_atomically(path, replace, write)
         except OSError as error:
             warn(f"{path} could not be written ({error.strerror or error}); using the temporary folder instead.")
             path = Path(tempfile.mkdtemp(prefix="diptych-")) / path.name
-            _write_atomically(path, True, write)
+            write_atomically(path, True, write)
         saved.append(path)
     return saved
 
 
-def _write_atomically(path: Path, replace: bool, write: Callable[[BinaryIO], None]) -> Path:
+def write_atomically(path: Path, replace: bool, write: Callable[[BinaryIO], None]) -> Path:
     folder = path.resolve().parent  # through a link, not over it
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / (f".diptych-{secrets.token_hex(4)}.partial")

@@ -62,11 +62,18 @@ def _some(names: list[str]) -> str:
 
 
 @torch.no_grad()
-def load(destinations: Mapping[str, Destination], stored: Iterable[StoredTensor], device: torch.device) -> None:
+def load(
+    destinations: Mapping[str, Destination],
+    stored: Iterable[StoredTensor],
+    device: torch.device,
+    show_progress: bool = True,
+) -> None:
     """Stream tensors to their destinations. Only a few are in transit at any time."""
     wanted = [(entry, write) for entry in stored if (write := destinations[entry.name].write) is not None]
     entries = [entry for entry, _ in wanted]
-    with progress_bar(DownloadColumn(binary_units=True), TransferSpeedColumn(), only_on_terminal=True) as bar:
+    bar = progress_bar(DownloadColumn(binary_units=True), TransferSpeedColumn(), only_on_terminal=True)
+    bar.disable |= not show_progress
+    with bar:
         task = bar.add_task("Loading", total=sum(entry.bytes for entry in entries))
         for (entry, write), tensor in zip(wanted, read_tensors(entries, device), strict=True):
             write(tensor)

@@ -1,5 +1,6 @@
 """`config.json` and `generation_config.json`. Keys that the publisher's code ignores are ignored."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
@@ -113,6 +114,18 @@ def at_layer(value: int | list[int], layer: int) -> int:
     return value[layer] if isinstance(value, list) else value
 
 
+class Scope(_Section):
+    """Our addition to the format: a checkpoint that knows only a little can say how little."""
+
+    words: str  # all that prompts may use, with spaces between
+    ratios: list[NonNegativeInt] = Field(min_length=1)  # the sizes that it reads and paints
+    note: str  # for a user who goes beyond the words
+
+    def unknown_words(self, text: str) -> list[str]:
+        known = set(self.words.split())
+        return [word for word in dict.fromkeys(re.findall(r"\w+|[^\w\s!-~]", text.lower())) if word not in known]
+
+
 class Defaults(_File):
     """What a request leaves out. Where the file is silent too, the publisher's code decides."""
 
@@ -132,6 +145,7 @@ class Defaults(_File):
     top_k: int = 50
     top_p: float = Field(default=1.0, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, gt=0)
+    scope: Scope | None = None
 
     @property
     def instruct(self) -> bool:

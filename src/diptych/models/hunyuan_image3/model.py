@@ -37,7 +37,7 @@ class HunyuanImage3:
         self.config, self.defaults = config, defaults
         self.networks = Networks(config, backend)
         self.transformer = self.networks.backbone
-        self.template = Template(config, tokenizer, defaults.instruct)
+        self.template = Template(config, tokenizer, defaults)
         self.planner = Planner(config, defaults, self.template, system_prompts)
         self.max_length = self.planner.max_length
         pixels = max(bucket.height * bucket.width for bucket in self.template.buckets)

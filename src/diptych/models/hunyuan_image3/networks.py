@@ -42,13 +42,18 @@ class Networks(nn.Module):
 
         `sigmas` holds this step's noise level and the next one's.
         """
-        timestep, following = (1000 * sigmas).to(latents.device).split(1)
+        timesteps = (1000 * sigmas).to(latents.device)
+        tokens = self.embed_noisy(latents, timesteps, guidance)
+        branches = len(batch.positions) // len(tokens)
+        hidden = self.backbone(tokens.repeat(branches, 1), batch).unflatten(0, (branches, -1))
+        return self.to_velocity(hidden[:, -latents[0, 0].numel() :].unflatten(1, latents.shape[2:]), timesteps[:1])
+
+    def embed_noisy(self, latents: Tensor, timesteps: Tensor, guidance: float) -> Tensor:
+        """The tokens that a denoising step runs, from `<timestep>` on."""
+        timestep, following = timesteps.split(1)
         parts = [self.timestep_emb(timestep)]
         if self.guidance_emb is not None:  # the model was distilled with this number rounded to bfloat16
             parts.append(self.guidance_emb(timestep.new_full((1,), 1000 * guidance).bfloat16()))
         if self.timestep_r_emb is not None:
             parts.append(self.timestep_r_emb(following))
-        tokens = torch.cat([*parts, self.to_tokens(latents, timestep)[0]])
-        branches = len(batch.positions) // len(tokens)
-        hidden = self.backbone(tokens.repeat(branches, 1), batch).unflatten(0, (branches, -1))
-        return self.to_velocity(hidden[:, len(parts) :].unflatten(1, latents.shape[2:]), timestep)
+        return torch.cat([*parts, self.to_tokens(latents, timestep)[0]])

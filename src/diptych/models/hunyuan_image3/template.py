@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from diptych.models.hunyuan_image3.config import Config
+from diptych.models.hunyuan_image3.config import Config, Defaults
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.sizes import Bucket, make_buckets, nearest_bucket
@@ -45,11 +45,13 @@ def _body(text: str, tag: str) -> str:
 
 
 class Template:
-    def __init__(self, config: Config, tokenizer: Tokenizer, instruct: bool) -> None:
-        self.tokenizer, self._instruct = tokenizer, instruct
+    def __init__(self, config: Config, tokenizer: Tokenizer, defaults: Defaults) -> None:
+        self.tokenizer, self._instruct = tokenizer, defaults.instruct
         self._vision_rows = config.vit_processor.max_num_patches
         self._size = f"<img_size_{config.image_base_size}>"
         self.buckets = make_buckets(config.image_base_size, extended="<img_ratio_36>" in tokenizer)
+        if defaults.scope is not None:
+            self.buckets = [bucket for bucket in self.buckets if bucket.ratio in defaults.scope.ratios]
         self.square = nearest_bucket(self.buckets, 1, 1)
         self.by_ratio_token = {tokenizer[f"<img_ratio_{bucket.ratio}>"]: bucket for bucket in self.buckets}
         self.blank = tokenizer["<cfg>"]

@@ -1,0 +1,135 @@
+"""Each layer's error on the tuned and FP8 paths, with only one layer in memory at a time."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from rich.progress import MofNCompleteColumn
+from rich.table import Table
+from torch import Tensor, nn
+
+from diptych.bench.figures import machine
+from diptych.engine.hardware import choose_backend, choose_device, has_fp8
+from diptych.errors import DiptychError
+from diptych.kernels import Kernels
+from diptych.layers.attention import interleaved_rope
+from diptych.layers.batch import Row, SpanBatch
+from diptych.layers.loading import check_tensors, load, randomise
+from diptych.layers.shards import StoredTensor
+from diptych.models import open_family
+from diptych.models.hunyuan_image3.model import HunyuanImage3
+from diptych.models.hunyuan_image3.weights import checkpoint_name
+from diptych.options import Options
+from diptych.progress import progress_bar
+from diptych.request import Request
+from diptych.runtime.flow import shifted_sigmas
+
+log = logging.getLogger("diptych")
+
+PROMPT = "a small blue square left of a large red circle"  # words that every model knows
+
+
+def check_layers(name: str | None, options: Options, prompt: str | None) -> tuple[dict[str, Any], Table]:
+    """Take a prompt and a picture's first denoising step through the layers, and compare with plain bfloat16.
+
+    `own` is the relative error of what a layer adds, given the plain path's input. `carried` is that
+    of the hidden state when a path is fed its own outputs.
+    """
+    request = Request(prompt=PROMPT if prompt is None else prompt, bot_task="image", aspect_ratio="1:1")
+    device = choose_device(options)
+    tuned = choose_backend(options.model_copy(update={"dtype": "bfloat16"}), device)
+    backends = {"plain": dataclasses.replace(tuned, kernels=Kernels()), "tuned": tuned}
+    if not tuned.kernels.tuned:
+        log.warning("The tuned path does not run on %s, so only FP8's definition is checked.", device)
+        del backends["tuned"]
+    if device.type == "cpu" or has_fp8(device):
+        backends["fp8"] = dataclasses.replace(tuned, fp8=True)
+    checkpoint, build = open_family(name, options)
+    with torch.device("meta"):
+        models = {
+            path: model for path, backend in backends.items() if isinstance(model := build(backend), HunyuanImage3)
+        }
+    plain, stored = models["plain"], None if options.load_format == "dummy" else checkpoint.tensors()
+    if stored is not None:
+        check_tensors(plain.destinations(), {tensor.name: tensor.shape for tensor in stored})
+
+    layers = []
+    bar = progress_bar(MofNCompleteColumn(), only_on_terminal=True)
+    with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1), bar:
+        x, batch = _first_step(plain, request, stored, device)
+        rotation = interleaved_rope(batch.positions, plain.config.attention_head_dim, plain.config.rope_theta)
+        carried = dict.fromkeys(models, x)
+        for number in bar.track(range(plain.config.num_hidden_layers), description="Checking"):
+            x, row = carried["plain"], {}
+            for path, model in models.items():
+                with _resident(model, f"backbone.layers.{number}", stored, device) as layer:
+                    carried[path] = layer(carried[path], rotation, batch)
+                    if not carried[path].isfinite().all():
+                        raise DiptychError(f"Layer {number} gives numbers that are not finite on the {path} path.")
+                    if path != "plain":
+                        expected = carried["plain"].float()
+                        row[f"{path} own"] = _error(layer(x, rotation, batch).float() - x, expected - x)
+                        row[f"{path} carried"] = _error(carried[path].float(), expected)
+            layers.append(row)
+
+    table = Table("layer", *layers[0], title="Relative error against plain bfloat16")
+    for number, row in enumerate(layers):
+        table.add_row(str(number), *(f"{error:.2%}" for error in row.values()))
+    report: dict[str, Any] = {
+        "machine": machine(options),
+        "model": checkpoint.name,
+        "prompt": request.prompt,
+        "tokens": len(x),
+    }
+    if device.type == "cuda":
+        report["peak_gib"] = round(torch.cuda.max_memory_allocated(device) / 2**30, 1)
+    return report | {"layers": layers}, table
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return round(((actual - expected).norm() / expected.norm()).item(), 5)
+
+
+@contextmanager
+def _resident(
+    model: HunyuanImage3, name: str, stored: list[StoredTensor] | None, device: torch.device
+) -> Iterator[nn.Module]:
+    """Give one module its weights, for the length of the block."""
+    module = model.networks.get_submodule(name).to_empty(device=device)
+    prefixes = {checkpoint_name(f"{name}.{child}.") for child, _ in module.named_children()} | {
+        checkpoint_name(f"{name}.")
+    }
+    destinations = {key: value for key, value in model.destinations().items() if key.startswith(tuple(prefixes))}
+    if stored is None:
+        randomise(destinations, model.random_weight, device)
+    else:
+        load(destinations, [tensor for tensor in stored if tensor.name in destinations], device, show_progress=False)
+    yield module
+    module.to_empty(device="meta")
+
+
+def _first_step(
+    model: HunyuanImage3, request: Request, stored: list[StoredTensor] | None, device: torch.device
+) -> tuple[Tensor, SpanBatch]:
+    plan, template, networks = model.planner.plan(request), model.template, model.networks
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+    prefix = plan.head + template.before_picture(template.square)
+    whole = prefix + template.picture(template.square)
+    noise = torch.randn(
+        1, model.config.vae.latent_channels, *template.square.grid, generator=torch.Generator().manual_seed(0)
+    )
+    with ExitStack() as stack:
+        for name in (
+            "backbone.wte",
+            "to_tokens",
+            *(name for name, _ in networks.named_children() if name.endswith("_emb")),
+        ):
+            stack.enter_context(_resident(model, name, stored, device))
+        timesteps = 1000 * shifted_sigmas(plan.steps, plan.flow_shift)[:2].to(device)
+        words = networks.backbone.embed(torch.tensor(prefix.ids, device=device))
+        x = torch.cat([words, networks.embed_noisy(noise.to(device), timesteps, plan.guidance)])
+    return x, SpanBatch.pack([Row(whole.positions(), whole.spans)], device)

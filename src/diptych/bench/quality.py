@@ -1,0 +1,153 @@
+"""What each lossy setting does to pictures: drift from the exact run and, where it can be read, meaning."""
+
+import logging
+import math
+import statistics
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
+from rich.table import Table
+
+from diptych.bench import exam
+from diptych.bench.exam import Question
+from diptych.bench.figures import machine
+from diptych.engine import Engine
+from diptych.engine.hardware import choose_device, has_fp8
+from diptych.errors import OutOfMemoryError
+from diptych.layers.backend import Backend
+from diptych.models import open_family
+from diptych.models.hunyuan_image3.model import HunyuanImage3
+from diptych.options import Options
+from diptych.request import Request
+from diptych.result import Result
+
+log = logging.getLogger("diptych")
+
+# From the most exact on. The first that fits is the one that the others are compared with.
+SETTINGS = {
+    "float32": {"dtype": "float32", "quantization": "none"},
+    "bfloat16": {"dtype": "bfloat16", "quantization": "none"},
+    "fp8": {"dtype": "bfloat16", "quantization": "fp8"},
+}
+PROMPTS = (
+    "A red fox asleep on fresh snow at dawn",
+    'A shop window with a sign that reads "Open all night"',
+    "Portrait of an old fisherman, soft light, fine detail",
+    "一座山在雨中,水墨画风格。",
+)
+_IDENTICAL = 99.0  # the PSNR of two equal pictures, since JSON has no infinity
+_CELL, _COLUMNS, _LABEL = 128, 12, 14
+
+
+def psnr(a: Image.Image, b: Image.Image) -> float:
+    error = np.mean((np.asarray(a, np.float64) - np.asarray(b, np.float64)) ** 2)
+    return min(10 * math.log10(255**2 / error), _IDENTICAL) if error else _IDENTICAL
+
+
+def ssim(a: Image.Image, b: Image.Image) -> float:
+    """Wang et al.'s, with their 11 x 11 Gaussian window, averaged over the colour channels."""
+    x, y = (torch.from_numpy(np.asarray(image, np.float64) / 255).permute(2, 0, 1)[:, None] for image in (a, b))
+    window = (-(torch.arange(-5, 6, dtype=torch.float64) ** 2) / (2 * 1.5**2)).softmax(0)
+    stack = torch.cat([x, y, x * x + y * y, x * y])
+    mean_x, mean_y, squares, product = F.conv2d(
+        F.conv2d(stack, window.view(1, 1, -1, 1)), window.view(1, 1, 1, -1)
+    ).chunk(4)
+    both, each = mean_x * mean_y, mean_x**2 + mean_y**2
+    return ((2 * both + 1e-4) * (2 * (product - both) + 9e-4) / ((each + 1e-4) * (squares - each + 9e-4))).mean().item()
+
+
+def measure_quality(
+    model: str | None, options: Mapping[str, Any], samples: int | None
+) -> tuple[dict[str, Any], Table, Image.Image]:
+    """The report, its table, and a contact sheet."""
+    device, (checkpoint, build) = choose_device(Options(**options)), open_family(model, Options(**options))
+    with torch.device("meta"):
+        blueprint = build(Backend())
+    # Only the model of shapes, as shipped or trained anew, declares a scope.
+    scored = isinstance(blueprint, HunyuanImage3) and blueprint.defaults.scope is not None
+    samples = samples or (100 if scored and device.type == "cuda" else 4)
+    if scored:
+        tasks = {task: exam.questions(task, samples) for task in exam.TASKS}
+    else:
+        fixed = (Request(prompt=PROMPTS[seed % len(PROMPTS)], aspect_ratio="1:1", seed=seed) for seed in range(samples))
+        tasks = {"": [Question(request) for request in fixed]}
+    requests = [question.request for questions in tasks.values() for question in questions]
+
+    rows: dict[str, dict[str, float]] = {}
+    pictures: dict[str, list[Image.Image]] = {}
+    exact: list[Result] = []
+    for name, setting in SETTINGS.items():
+        if name == "fp8" and device.type == "cuda" and not has_fp8(device):
+            log.warning("Leaving out fp8: this GPU has no FP8 arithmetic.")
+            continue
+        if name == "fp8" and not exact:
+            raise OutOfMemoryError(
+                "No exact run fits on this device to compare with. Use --check, which needs little memory."
+            )
+        try:
+            engine = Engine(model, **options, **setting)
+        except OutOfMemoryError as error:
+            log.warning("Leaving out %s. %s", name, error)
+            continue
+        with engine:
+            results = engine.generate(requests)
+            exact = exact or results
+            pictures[name] = _from_the_same_reasoning(engine, requests, results, exact)
+        rows[name] = _scores(tasks, results)
+        if results is not exact:
+            pairs = list(zip(next(iter(pictures.values())), pictures[name], strict=True))
+            rows[name] |= {
+                "same text": 100 * statistics.fmean(a.text == b.text for a, b in zip(results, exact, strict=True)),
+                "PSNR": statistics.median(psnr(*pair) for pair in pairs),
+                "lowest PSNR": min(psnr(*pair) for pair in pairs),
+                "SSIM": statistics.median(ssim(*pair) for pair in pairs),
+            }
+
+    rows = {
+        name: {key: round(value, 4 if key == "SSIM" else 1) for key, value in row.items()} for name, row in rows.items()
+    }
+    table = Table("", *rows, title=f"{samples} samples a task; shares in %, PSNR in dB")
+    for key in dict.fromkeys(key for row in rows.values() for key in row):
+        table.add_row(key, *(f"{row[key]:g}" if key in row else "exact" for row in rows.values()))
+    report = {"machine": machine(Options(**options)), "model": checkpoint.name, "samples": samples}
+    captions = [request.prompt or "" for request in requests if request.output == "image"]
+    return report | {"exact": next(iter(rows)), "settings": rows}, table, _contact_sheet(pictures, captions)
+
+
+def _from_the_same_reasoning(
+    engine: Engine, requests: Sequence[Request], results: Sequence[Result], exact: Sequence[Result]
+) -> list[Image.Image]:
+    """Rounding can tip a sample and so change the whole scene. Drift is only that of the painting."""
+    pictures = []
+    for request, result, reference in zip(requests, results, exact, strict=True):
+        if result.images and result.text != reference.text:
+            result = engine.generate(request.model_copy(update={"reasoning": reference.text}))
+        pictures += result.images
+    return pictures
+
+
+def _scores(tasks: Mapping[str, Sequence[Question]], results: Sequence[Result]) -> dict[str, float]:
+    remaining = iter(results)
+    verdicts = {task: [judge(next(remaining)) for _, judge in questions if judge] for task, questions in tasks.items()}
+    return {task: 100 * statistics.fmean(passed) for task, passed in verdicts.items() if passed}
+
+
+def _contact_sheet(pictures: Mapping[str, Sequence[Image.Image]], captions: Sequence[str]) -> Image.Image:
+    """A row a setting, and a column a prompt; spread over all prompts if there are many."""
+    chosen = range(0, len(captions), math.ceil(len(captions) / _COLUMNS))
+    cell = 2 * _CELL if len(chosen) <= _COLUMNS // 2 else _CELL
+    top, pitch = 3 * _LABEL, cell + _LABEL
+    sheet = Image.new("RGB", (len(chosen) * (cell + 4), top + len(pictures) * pitch), "white")
+    pen = ImageDraw.Draw(sheet)
+    for column, number in enumerate(chosen):
+        caption = captions[number] if captions[number].isascii() else f"prompt {number + 1}"  # the font is Latin
+        pen.text((column * (cell + 4), 0), "\n".join(textwrap.wrap(caption, cell // 5)[:3]), "black", spacing=2)
+        for row, (name, images) in enumerate(pictures.items()):
+            pen.text((0, top + row * pitch), name, "black")
+            sheet.paste(images[number].resize((cell, cell)), (column * (cell + 4), top + row * pitch + _LABEL))
+    return sheet
