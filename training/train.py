@@ -1,4 +1,4 @@
-"""Train the built-in model, in a few minutes on one GPU: python training/train.py FOLDER
+"""Train the built-in model, on one GPU: python training/train.py FOLDER
 
 The networks are the package's own. Only two kernels are swapped, for forms with fixed shapes, so
 that a whole training step is one CUDA graph.

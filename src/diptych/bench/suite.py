@@ -110,7 +110,6 @@ class Suite:
             work = Workload(engine, self._lengths)
             engine.generate(work.picture(1))  # compiles the kernels
             yield work
-            del work.model  # so that closing frees the weights
 
     def _step_floor(self, work: Workload) -> float | None:
         if self._ceilings is None:

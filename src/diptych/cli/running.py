@@ -33,13 +33,13 @@ def run_tasks(tasks: Sequence[Task], model: str | None, options: Mapping[str, An
     """Return whether all succeeded. One that fails does not stop the others."""
     from diptych.engine import Engine
 
-    succeeded = True
+    succeeded, at_once = True, Options(**options).max_num_seqs
     with Engine(model, **options) as engine:
         # As many as can run at once are started ahead, and followed in order.
         waiting, started = deque(tasks), deque[tuple[Task, Iterable[Event] | DiptychError]]()
         try:
             while waiting or started:
-                while waiting and len(started) < Options(**options).max_num_seqs:
+                while waiting and len(started) < at_once:
                     task = waiting.popleft()
                     try:
                         started.append((task, engine.stream(task.request)))
