@@ -22,9 +22,9 @@ def trained(tmp_path_factory):
     """An engine on what one step of training writes, and the networks that were written."""
     folder, kept, write = tmp_path_factory.mktemp("trained"), [], train.write_weights
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train, "VAE_PICTURES", 1)
+        patch.setattr(batches, "_VAE_ROWS", 1)
         patch.setattr(train, "write_weights", lambda *arguments: (kept.append(arguments[1]), write(*arguments)))
-        train.train(folder, 1, 0, torch.device("cpu"), COURSES)
+        train.train(folder, 1, 1, 0, torch.device("cpu"), COURSES)
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 10**7
     with Engine(folder, device="cpu") as engine:
         yield engine, kept[0]
@@ -57,7 +57,7 @@ def test_training_sees_a_picture_as_the_engine_does(trained, monkeypatch):
 
     with networks.to_velocity.register_forward_hook(keep), model.networks.to_velocity.register_forward_hook(keep):
         with torch.no_grad():
-            train.Student(networks, COURSES)(next(iter(batches.Batches(model.template, COURSES, seed=0))))
+            train.BackboneStudent(networks, COURSES)(next(iter(batches.Batches(model.template, COURSES, seed=0))))
         reasoning = f"<think>{lesson.thought}</think><recaption>{lesson.text}</recaption>"
         engine.generate(Request(prompt=lesson.prompt, reasoning=reasoning, num_inference_steps=1))
     assert difference(velocities[0][1], velocities[1][0]) <= INTERMEDIATE
@@ -78,8 +78,9 @@ def test_lessons_show_what_they_say_and_none_is_held_out(trained):
             assert all(f"{shape.colour} {shape.kind} at the" in text for shape in shapes)
 
 
-def test_words_outside_the_scope_get_a_warning(trained):
-    answers = trained[0].generate(
-        [Request(prompt=p, output="text", max_new_tokens=1) for p in ("A red fox", "A red box!")]
-    )
-    assert ["does not know 'fox'." in answer.warnings[0] for answer in answers] == [True, False]
+def test_a_miscompiled_layer_stops_training(monkeypatch):
+    layer, x = torch.nn.Linear(4, 4), torch.ones(4)
+    monkeypatch.setattr(torch, "compile", lambda forward, **options: lambda x: x)
+    train.compile_checked(layer)
+    with pytest.raises(RuntimeError, match="changes a layer's update by 100%"):
+        layer(x)

@@ -18,6 +18,7 @@ from diptych.models.hunyuan_image3.template import Part, Template
 from lessons import Lesson, Teacher
 
 CELLS, VISION_ROWS, IGNORED = 256, 16, -100
+_VAE_ROWS = 2
 # Shades that people call by each name: hue in degrees, and the least brightness.
 SHADES = {"red": (-10, 8, 0.7), "orange": (24, 40, 0.88), "yellow": (48, 62, 0.85)}
 SHADES |= {"green": (100, 150, 0.48), "blue": (205, 242, 0.65), "purple": (266, 302, 0.48)}
@@ -50,7 +51,8 @@ class Batches(torch.utils.data.IterableDataset):
         worker = torch.utils.data.get_worker_info()
         self.teacher = Teacher(f"training {self.seed} {worker and worker.id}")
         while True:
-            batch = {"scenes": torch.tensor(np.array([self._scene(self.teacher.scene())[0] for _ in range(8)]))}
+            scenes = [self._scene(self.teacher.scene())[0] for _ in range(_VAE_ROWS)]
+            batch = {"scenes": torch.from_numpy(np.stack(scenes))}
             for course in self.courses:
                 rows = [self._row(course) for _ in range(course.rows)]
                 batch |= {
@@ -155,7 +157,7 @@ def render(scenes: Tensor, side: int) -> Tensor:
 def to_latents(pixels: Tensor) -> Tensor:
     """The latent space that the VAE is taught: the picture at 32 x 32 in red, green, blue and grey.
 
-    Fixing it in advance lets the VAE and the backbone learn at the same time.
+    Fixing it in advance lets the VAE and the backbone learn apart.
     """
     small = F.avg_pool2d(pixels, pixels.shape[-1] // 32) - 0.9
     small = torch.cat([small, small.mean(1, keepdim=True)], 1)

@@ -97,9 +97,10 @@ def write_text_files(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     (folder / "system_prompt.py").write_text("".join(f'{name} = "{text}"\n' for name, text in SYSTEM_PROMPTS.items()))
+    scope = {"ratios": [16], "images": 1, "turns": 1, "note": NOTE, "words": " ".join(words)}
     for name, content in {
         "config.json": CONFIG,
-        "generation_config.json": GENERATION | {"scope": {"ratios": [16], "note": NOTE, "words": " ".join(words)}},
+        "generation_config.json": GENERATION | {"scope": scope},
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False},
     }.items():
         (folder / name).write_text(json.dumps(content, indent=1) + "\n")
