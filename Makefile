@@ -5,8 +5,8 @@ BIN := .venv/bin
 
 .PHONY: demo test lint
 
-demo: .venv/.installed build/tiny-instruct
-	$(BIN)/diptych generate "a red fox on the snow" --model build/tiny-instruct --aspect-ratio 1:1 --seed 7 -o demo.png
+demo: .venv/.installed
+	$(BIN)/diptych generate "a red circle left of a blue triangle" --seed 7 -o demo.png
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q
@@ -25,7 +25,3 @@ lint: .venv/.installed-dev
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@
-
-build/tiny-instruct:
-	mkdir -p build
-	tar -C build -xf tests/fixtures/tiny-instruct.tar.xz

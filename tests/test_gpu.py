@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from diptych import Engine, OutOfMemoryError, Request
+from diptych.bench import exam
 from diptych.engine import memory
+from diptych.engine.hardware import has_fp8
 from diptych.kernels.attention import PageTables
 from diptych.kv.pool import PagePool
 from diptych.layers.backend import Backend
@@ -167,3 +169,11 @@ def test_running_out_of_memory_leaves_the_engine_usable(checkpoints):
         assert pages_in_use(engine._loaded.loop) == 0
         assert torch.equal(engine.generate(quick()).latents, before.latents)
     assert torch.cuda.memory_allocated() - allocated < 2**27  # cuBLAS keeps a workspace for each thread
+
+
+def test_the_built_in_model_means_the_same_on_every_path():
+    questions = [question for task in exam.TASKS for question in exam.questions(task, 3)]
+    for setting in ({"dtype": "float32"}, {}, *[{"quantization": "fp8"}] * has_fp8(CUDA)):
+        with Engine(**setting) as engine:
+            results = engine.generate([question.request for question in questions])
+        assert sum(judge(result) for (_, judge), result in zip(questions, results, strict=True)) >= 11

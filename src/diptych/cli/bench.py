@@ -22,7 +22,11 @@ PARTS = ("request", "distil", "bf16", "baseline", "startup", "load")
 def bench(
     model: Annotated[
         str | None,
-        typer.Option("--model", "-m", help="A folder or hub id. For speed, by default random weights of real size."),
+        typer.Option(
+            "--model",
+            "-m",
+            help="A folder or hub id. By default the built-in model; for speed, random weights of real size.",
+        ),
     ] = None,
     only: Annotated[str | None, typer.Option(help=f"Some of these parts, with commas: {','.join(PARTS)}.")] = None,
     repeats: Annotated[int | None, typer.Option(min=1, help="How often each request is timed (3).")] = None,
@@ -37,7 +41,7 @@ def bench(
     samples: Annotated[
         int | None,
         typer.Option(
-            min=1, help="With --quality: prompts a task. By default 100 for the model of shapes on a GPU, else 4."
+            min=1, help="With --quality: prompts a task. By default 100 for the built-in model on a GPU, else 4."
         ),
     ] = None,
     sheet: Annotated[

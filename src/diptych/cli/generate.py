@@ -27,7 +27,10 @@ _FOR_WRITING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_p
 @with_flags(Request, skip=("prompt", "images", "output", "return_latents", "prior_token_ids", "prompt_embeds"))
 def generate(
     prompts: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Prompts, or files of them.")] = None,
-    model: Annotated[str | None, typer.Option("--model", "-m", help="A folder or a hub id.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", help="A folder or a hub id. By default the built-in demonstration model."),
+    ] = None,
     image: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="A photo to edit or ask about; repeat for more.")
     ] = None,
@@ -59,7 +62,7 @@ def generate(
             raise InputError("--repaint takes its prompt from the picture; leave out either it or the prompts.")
         fields, options, model = _with_record(repaint, fields, options, model)
     if not entries and not fields.keys() & {"prompt", "messages"}:
-        raise InputError('Give a prompt, as in: diptych generate "a red fox" --model FOLDER')
+        raise InputError('Give a prompt, as in: diptych generate "a red circle"')
 
     Options(**options)
     entries = entries or [Entry("", {})]

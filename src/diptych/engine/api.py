@@ -25,7 +25,8 @@ from diptych.runtime.work import Steps
 class Engine:
     """One model on one device. Any number of threads and tasks may send it requests at once.
 
-    `model` is a folder or a hub id; `options` are the fields of `diptych.options.Options`.
+    `model` is a folder, a hub id, or None for the built-in demonstration model;
+    `options` are the fields of `diptych.options.Options`.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:

@@ -3,19 +3,17 @@
 import os
 from collections.abc import Callable
 
-from diptych.errors import CheckpointError, InputError
+from diptych.errors import CheckpointError
 from diptych.layers.backend import Backend
 from diptych.models import hunyuan_image3
-from diptych.models.checkpoint import Checkpoint
+from diptych.models.checkpoint import BUILT_IN, Checkpoint
 from diptych.options import Options
 from diptych.runtime.model import Model
 
 
 def open_family(name: str | os.PathLike[str] | None, options: Options) -> tuple[Checkpoint, Callable[[Backend], Model]]:
     """Find a model's files and read its configuration. Return them with what builds the model."""
-    if name is None:
-        raise InputError(f"Name a model: a folder, or a hub id such as {', '.join(hunyuan_image3.PRESETS)}.")
-    checkpoint = Checkpoint(name, options.revision)
+    checkpoint = Checkpoint(BUILT_IN if name is None else name, options.revision)
     if options.load_format == "dummy" and checkpoint.name in hunyuan_image3.PRESETS and not checkpoint.is_local:
         return checkpoint, hunyuan_image3.from_preset(checkpoint.name, options.hf_overrides)
     if not (checkpoint.folder / "config.json").exists() and (checkpoint.folder / "model_index.json").exists():

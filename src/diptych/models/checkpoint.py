@@ -10,6 +10,8 @@ from typing import Any
 from diptych.errors import CheckpointError, InputError
 from diptych.layers.shards import StoredTensor, list_tensors
 
+BUILT_IN = "builtin"  # the name of the folder that ships in this package
+
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 
@@ -18,7 +20,7 @@ class Checkpoint:
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name, self._revision = os.fspath(name), revision
-        self._path = Path(os.path.expanduser(name))
+        self._path = Path(__file__).with_name(name) if name == BUILT_IN else Path(os.path.expanduser(name))
         self.is_local = self._path.is_dir()
         if self.is_local and revision is not None:
             raise InputError(f"revision is for models on the hub, but {self.name} is a folder.")

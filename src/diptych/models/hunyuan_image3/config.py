@@ -119,11 +119,20 @@ class Scope(_Section):
 
     words: str  # all that prompts may use, with spaces between
     ratios: list[NonNegativeInt] = Field(min_length=1)  # the sizes that it reads and paints
-    note: str  # for a user who goes beyond the words
+    note: str  # for a user who goes beyond it
+    images: NonNegativeInt | None = None  # the most that it was taught to read at once
+    turns: PositiveInt | None = None  # likewise, of the user
 
-    def unknown_words(self, text: str) -> list[str]:
-        known = set(self.words.split())
-        return [word for word in dict.fromkeys(re.findall(r"\w+|[^\w\s!-~]", text.lower())) if word not in known]
+    def exceeded_by(self, text: str, images: int, turns: int) -> list[str]:
+        """A sentence for each way in which a request goes beyond it."""
+        known, found = set(self.words.split()), []
+        words = dict.fromkeys(re.findall(r"\w+|[^\w\s.,;:!?'\"()-]", text.lower()))
+        if unknown := [word for word in words if word not in known]:
+            found.append(f"The model does not know {', '.join(map(repr, unknown[:6]))}{', ...' * (len(unknown) > 6)}.")
+        for count, most, noun in ((images, self.images, "images"), (turns, self.turns, "user turns")):
+            if most is not None and count > most:
+                found.append(f"The request has {count} {noun}, and the model was taught with at most {most}.")
+        return found
 
 
 class Defaults(_File):

@@ -89,9 +89,9 @@ class Planner:
         inputs = [part.content for part in turns if isinstance(part.content, InputImage)]
         if defaults.scope is not None:
             said = " ".join(part.content for part in turns if part.role == "user" and isinstance(part.content, str))
-            if unknown := defaults.scope.unknown_words(said):
-                listed = ", ".join(map(repr, unknown[:6])) + ", ..." * (len(unknown) > 6)
-                warnings.append(f"The model does not know {listed}. {defaults.scope.note}")
+            asked = sum(message["role"] == "user" for message in request.messages or ())
+            if beyond := defaults.scope.exceeded_by(said, len(inputs), asked):
+                warnings.append(" ".join([*beyond, defaults.scope.note]))
         mode, system = self._system_prompt(request, task, warnings)
         head = template.head([*[Part("system", system)] * bool(system), *turns])
         head_without_thought = None
