@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/diptych generate "a red circle left of a blue triangle" --seed 7 -o demo.png
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

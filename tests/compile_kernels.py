@@ -4,6 +4,7 @@ Usage: python compile_kernels.py CAPABILITY. It runs apart because it replaces T
 """
 
 import sys
+import typing
 from types import SimpleNamespace
 
 import torch
@@ -11,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from diptych.kernels import matmul_triton
-from diptych.kernels.attention import PageTables, Rotation
+from diptych.kernels.attention import HeadNorm, HeadStyle, PageTables, Rotation
 from diptych.kernels.experts import ExpertWeights
 from diptych.kernels.fp8 import FP8, Matrix
 from diptych.kernels.norm import Norm
@@ -37,7 +38,7 @@ def matrix(fp8, *shape):
     return Matrix(empty(*shape, dtype=FP8), torch.empty(shape[:-1])) if fp8 else Matrix(empty(*shape))
 
 
-kernels, norm, head_norm = TunedKernels(), Norm(empty(4096), 1e-5), Norm(empty(128), 1e-5)
+kernels, norm = TunedKernels(), Norm(empty(4096), 1e-5)
 for fp8 in {False, capability >= 89}:
     experts = ExpertWeights(torch.empty(64, 4096), matrix(fp8, 65, 6144, 4096), matrix(fp8, 65, 4096, 3072), 8)
     for x in (empty(1, 4096), empty(17, 4096)):
@@ -45,7 +46,9 @@ for fp8 in {False, capability >= 89}:
         kernels.linear(x, matrix(fp8, 4096, 4096), None, x)
         kernels.mixture(x, experts, norm, x)
 kv, index, angles = empty(9, 2, 8, 128), empty(1, dtype=torch.int64), torch.empty(1, 64)
-q = kernels.rotate(empty(1, 6144), Rotation(angles, angles), head_norm, head_norm, kv, index)
+for style in typing.get_args(HeadStyle):
+    head_norm = HeadNorm(style, 1e-5, *[empty(128)] * 2 * ("rms" in style))
+    q = kernels.rotate(empty(1, 6144), Rotation(angles, angles), head_norm, kv, index)
 kernels.attend_paged(q, kv, PageTables(empty(1, 9, dtype=torch.int32), index, index))
 kernels.group_norm_silu(empty(1, 128, 4, 8, 8), empty(128), empty(128), 32, 1e-6)
 print(max(kernel.metadata.shared for kernel in compiled))

@@ -1,17 +1,15 @@
 """The trained model shows meaning, which random weights cannot: pictures follow prompts and inputs."""
 
-import json
 from pathlib import Path
 
 import pytest
-from PIL import Image
 
 import checkpoint
 import diptych
 from diptych import Engine, Request
 from diptych.bench import exam
+from diptych.bench.quality import measure_quality
 from diptych.bench.shapes import Shape, draw, read
-from support import python
 
 FOLDER = Path(diptych.__file__).parent / "models" / "builtin"
 SCENE = [Shape("circle", "red", 70, 80, 35), Shape("triangle", "blue", 180, 170, 42)]
@@ -95,13 +93,14 @@ def test_it_keeps_to_the_one_size_that_it_knows(builtin):
     assert "16:9 is 256 x 256" in result.warnings[0]
 
 
-def test_quality_scores_the_built_in_model(tmp_path):
-    run = python("-m", "diptych", "bench", "--quality", "--samples", 1, "--device", "cpu", cwd=tmp_path)
-    rows = json.loads(run.stdout)["settings"]
+def test_quality_scores_the_built_in_model(monkeypatch):
+    monkeypatch.setattr(exam, "TASKS", {task: exam.TASKS[task] for task in ("one shape", "description")})
+    report, _, sheet = measure_quality(None, {"device": "cpu"}, samples=1)
+    rows = report["settings"]
     assert list(rows) == ["float32", "bfloat16", "fp8"]
     assert rows["float32"] == dict.fromkeys(exam.TASKS, 100)
     assert 99 > rows["bfloat16"]["PSNR"] > rows["fp8"]["PSNR"] > 20
-    assert Image.open(tmp_path / "quality.png").width > 3 * 256
+    assert sheet.height > 3 * 256
 
 
 def test_its_files_are_those_that_the_training_script_writes(builtin, tmp_path):

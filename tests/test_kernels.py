@@ -4,6 +4,7 @@ On a GPU: bfloat16 and FP8, at the real shapes and at awkward ones. Without one:
 the small shapes, in float32 under Triton's interpreter, which rounds bfloat16 and FP8 wrongly.
 """
 
+import typing
 from pathlib import Path
 
 import pytest
@@ -169,9 +170,11 @@ def test_decoding_does_not_depend_on_the_batch(fp8):
 
 
 @pytest.mark.parametrize(("tokens", "kv_heads", "group", "dim"), [(5, 3, 5, 12), (3, 4, 2, 16), real(8194, 8, 4, 128)])
-def test_rotate(tokens, kv_heads, group, dim):
+@pytest.mark.parametrize("style", typing.get_args(attention.HeadStyle))
+def test_rotate(tokens, kv_heads, group, dim, style):
     qkv, angles = randn(tokens, kv_heads * (group + 2) * dim), randn(tokens, dim // 2, dtype=torch.float32)
-    common = (qkv, attention.Rotation(angles.cos(), angles.sin()), make_norm(dim), make_norm(dim))
+    norm = attention.HeadNorm(style, 1e-5, *(make_norm(dim).weight for _ in range(2 * ("rms" in style))))
+    common = (qkv, attention.Rotation(angles.cos(), angles.sin()), norm)
     places, kv = torch.randperm(tokens + 4, device=DEVICE)[:tokens], randn(tokens + 4, 2, kv_heads, dim)
     written = kv.clone()
     assert error(attention_triton.rotate(*common, written, places), attention.rotate(*common, kv, places)) < CLOSE

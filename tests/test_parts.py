@@ -17,7 +17,7 @@ from diptych.layers.experts import Experts
 from diptych.layers.norm import RMSNorm
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.models.hunyuan_image3.tokenizer import Transcript
+from diptych.models.tokenizer import Transcript
 from diptych.runtime.sampling import NOT_FINITE, Sampling, sample
 from support import INTERMEDIATE, difference, python
 

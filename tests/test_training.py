@@ -10,7 +10,7 @@ from diptych.bench.shapes import held_out, read
 from diptych.layers.backend import Backend
 from diptych.models.hunyuan_image3.conditioning import Conditioning
 from diptych.models.hunyuan_image3.networks import Networks
-from diptych.models.hunyuan_image3.preprocess import to_picture
+from diptych.runtime.flow import to_picture
 from lessons import Lesson, Teacher
 from support import INTERMEDIATE, difference, skip_vae_decoding
 

@@ -174,12 +174,14 @@ class Request(Checked):
         return ratio
 
     def model_post_init(self, context: Any) -> None:
-        if (self.prompt is None) == (self.messages is None):
+        texts = (self.prompt is not None) + (self.messages is not None)
+        if texts > 1 or (not texts and self.prompt_embeds is None):
             raise ValueError("give either a prompt or messages")
         if self.messages is not None and [message["role"] for message in self.messages[-1:]] != ["user"]:
             raise ValueError("messages should end with a turn of the user")
         last: Any = self.messages[-1]["content"] if self.messages else [{"type": "text", "text": self.prompt}]
-        if not self.images and all(part["type"] == "text" and not part["text"].strip() for part in last):
+        given = self.images or self.prompt_embeds is not None
+        if not given and all(part["type"] == "text" and not part["text"].strip() for part in last):
             raise ValueError("the prompt is empty")
         if (self.height is None) != (self.width is None):
             raise ValueError("give both height and width, or neither")

@@ -47,3 +47,8 @@ class Result:
 
 
 Event = TextDelta | Progress | Result
+
+
+def wrote_codes(result: Result) -> bool:
+    """Whether the AR phase is repeated by `prior_token_ids`, and not by `reasoning`."""
+    return bool(result.token_ids) and "bot_task" not in result.settings

@@ -1,6 +1,5 @@
 """What users have without us: transformers' layer of the same shapes, with grouped experts and a dense mask."""
 
-import importlib.util
 from collections.abc import Iterator
 from types import SimpleNamespace
 
@@ -8,13 +7,7 @@ import torch
 from torch import Tensor
 
 from diptych.bench.figures import Figure, time_calls
-from diptych.errors import InputError
 from diptych.models.hunyuan_image3.config import Config, at_layer
-
-
-def require_transformers() -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise InputError("The baseline needs transformers: install the `bench` extra, or leave it out with --only.")
 
 
 @torch.no_grad()

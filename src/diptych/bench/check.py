@@ -11,13 +11,14 @@ from rich.progress import MofNCompleteColumn
 from rich.table import Table
 from torch import Tensor, nn
 
+from diptych.bench.blueprint import hunyuan_blueprint
 from diptych.bench.figures import machine
 from diptych.engine.hardware import choose_backend, choose_device, has_fp8
 from diptych.errors import DiptychError
 from diptych.kernels import Kernels
-from diptych.layers.attention import interleaved_rope
 from diptych.layers.batch import Row, SpanBatch
 from diptych.layers.loading import check_tensors, load, randomise
+from diptych.layers.rope import interleaved_rope
 from diptych.layers.shards import StoredTensor
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
@@ -48,10 +49,7 @@ def check_layers(name: str | None, options: Options, prompt: str | None) -> tupl
     if device.type == "cpu" or has_fp8(device):
         backends["fp8"] = dataclasses.replace(tuned, fp8=True)
     checkpoint, build = open_family(name, options)
-    with torch.device("meta"):
-        models = {
-            path: model for path, backend in backends.items() if isinstance(model := build(backend), HunyuanImage3)
-        }
+    models = {path: hunyuan_blueprint(build, backend) for path, backend in backends.items()}
     plain, stored = models["plain"], None if options.load_format == "dummy" else checkpoint.tensors()
     if stored is not None:
         check_tensors(plain.destinations(), {tensor.name: tensor.shape for tensor in stored})

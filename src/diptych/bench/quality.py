@@ -14,17 +14,17 @@ from PIL import Image, ImageDraw
 from rich.table import Table
 
 from diptych.bench import exam
+from diptych.bench.blueprint import blueprint
 from diptych.bench.exam import Question
 from diptych.bench.figures import machine
 from diptych.engine import Engine
 from diptych.engine.hardware import choose_device, has_fp8
 from diptych.errors import OutOfMemoryError
-from diptych.layers.backend import Backend
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.options import Options
 from diptych.request import Request
-from diptych.result import Result
+from diptych.result import Result, wrote_codes
 
 log = logging.getLogger("diptych")
 
@@ -66,10 +66,9 @@ def measure_quality(
 ) -> tuple[dict[str, Any], Table, Image.Image]:
     """The report, its table, and a contact sheet."""
     device, (checkpoint, build) = choose_device(Options(**options)), open_family(model, Options(**options))
-    with torch.device("meta"):
-        blueprint = build(Backend())
+    built = blueprint(build)
     # Only the model of shapes, as shipped or trained anew, declares a scope.
-    scored = isinstance(blueprint, HunyuanImage3) and blueprint.defaults.scope is not None
+    scored = isinstance(built, HunyuanImage3) and built.defaults.scope is not None
     samples = samples or (100 if scored and device.type == "cuda" else 4)
     if scored:
         tasks = {task: exam.questions(task, samples) for task in exam.TASKS}
@@ -102,7 +101,8 @@ def measure_quality(
         if results is not exact:
             pairs = list(zip(next(iter(pictures.values())), pictures[name], strict=True))
             rows[name] |= {
-                "same text": 100 * statistics.fmean(a.text == b.text for a, b in zip(results, exact, strict=True)),
+                "same text": 100
+                * statistics.fmean(a.token_ids == b.token_ids for a, b in zip(results, exact, strict=True)),
                 "PSNR": statistics.median(psnr(*pair) for pair in pairs),
                 "lowest PSNR": min(psnr(*pair) for pair in pairs),
                 "SSIM": statistics.median(ssim(*pair) for pair in pairs),
@@ -127,6 +127,8 @@ def _from_the_same_reasoning(
     for request, result, reference in zip(requests, results, exact, strict=True):
         if result.images and result.text != reference.text:
             result = engine.generate(request.model_copy(update={"reasoning": reference.text}))
+        elif wrote_codes(reference) and result.token_ids != reference.token_ids:
+            result = engine.generate(request.model_copy(update={"prior_token_ids": reference.token_ids}))
         pictures += result.images
     return pictures
 

@@ -9,12 +9,12 @@ import torch
 
 from diptych.bench import startup
 from diptych.bench.baseline import baseline
+from diptych.bench.blueprint import hunyuan_blueprint
 from diptych.bench.ceilings import Ceilings
 from diptych.bench.figures import Figure
 from diptych.bench.workload import Lengths, Workload
 from diptych.engine import Engine
 from diptych.engine.hardware import choose_device
-from diptych.layers.backend import Backend
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.options import Options
@@ -96,11 +96,7 @@ class Suite:
         }
 
     def _blueprint(self, **options: Any) -> HunyuanImage3:
-        _, build = open_family(self._model, Options(**self._options | options))
-        with torch.device("meta"):
-            model = build(Backend())
-        assert isinstance(model, HunyuanImage3)
-        return model
+        return hunyuan_blueprint(open_family(self._model, Options(**self._options | options))[1])
 
     @contextmanager
     def _open(self, model: str, **options: Any) -> Iterator[Workload]:

@@ -102,13 +102,10 @@ def _speed(model: str | None, options: dict[str, Any], only: str | None, repeats
     parts = only.split(",") if only else [part for part in PARTS if model is None or part != "distil"]
     if unknown := [part for part in parts if part not in PARTS]:
         raise InputError(f"--only has {unknown[0]!r}; {suggest(unknown[0], PARTS)}")
-    from diptych.bench.baseline import require_transformers
     from diptych.bench.figures import machine, table
     from diptych.bench.suite import Suite
     from diptych.bench.workload import Lengths
 
-    if "baseline" in parts:
-        require_transformers()
     suite = Suite(model, options, Lengths(**lengths), repeats)
     figures = list(suite.ceilings())
     try:

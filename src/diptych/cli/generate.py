@@ -100,8 +100,9 @@ def _with_record(
         old_options = {
             name: value for name, value in old_options.items() if name in ("device", "dtype", "quantization")
         }
-    if fields.keys() & {"bot_task", *_FOR_WRITING}:  # a wish for new reasoning
-        del old_fields["reasoning"]
+    resized = "prior_token_ids" in old_fields and fields.keys() & {"height", "width", "aspect_ratio"}
+    if resized or fields.keys() & {"bot_task", *_FOR_WRITING}:  # a wish for a new AR phase
+        old_fields |= {"reasoning": None, "prior_token_ids": None}
     else:
         old_fields |= dict.fromkeys(_FOR_WRITING)
     if "aspect_ratio" in fields:

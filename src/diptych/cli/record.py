@@ -11,7 +11,7 @@ from diptych.cli.prompt_files import image_parts
 from diptych.errors import InputError
 from diptych.options import Options
 from diptych.request import Request
-from diptych.result import Result
+from diptych.result import Result, wrote_codes
 
 KEY, VERSION = "diptych", 1
 
@@ -27,6 +27,8 @@ def describe(request: Request, result: Result, number: int) -> PngImagePlugin.Pn
         "seed": seed,
         "settings": result.settings | {"seed": seed, "n": 1},
     }
+    if wrote_codes(result):
+        record["prior_token_ids"] = result.token_ids
     info = PngImagePlugin.PngInfo()
     info.add_itxt(KEY, json.dumps(record, ensure_ascii=False, default=os.fspath).encode(errors="backslashreplace"))
     return info

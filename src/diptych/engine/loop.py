@@ -46,7 +46,9 @@ class StepLoop:
         self.pool = pool
         self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
         self._transformer, self._kv_reuse = model.transformer, options.kv_reuse
-        self._decoder = Decoder(model.transformer, pool, self.cache, options.max_num_seqs, model.max_length, graphs)
+        self._decoder = model.transformer and Decoder(
+            model.transformer, pool, self.cache, options.max_num_seqs, model.max_length, graphs
+        )
         self._scheduler = Scheduler[Submission](pool.capacity, options.max_num_seqs)
         self._running: dict[Submission, _Running] = {}
 
@@ -63,7 +65,7 @@ class StepLoop:
         """The one way out, for finishing, failing and (without an outcome) cancelling."""
         if (running := self._running.pop(submission, None)) is None:
             return
-        if isinstance(running.work, Decode):
+        if self._decoder and isinstance(running.work, Decode):
             self._decoder.leave(running.work)
         running.steps.close()
         running.job.release()
@@ -77,7 +79,7 @@ class StepLoop:
     def free(self) -> None:
         """Drop the pool and the graphs. The loop cannot run afterwards."""
         self.pool.storage = torch.empty(0)
-        del self._decoder
+        self._decoder = None
 
     def tick(self) -> None:
         while (admitted := self._scheduler.admit()) is not None:
@@ -102,11 +104,13 @@ class StepLoop:
                 self._resume(submission, outcome)
 
     def _decode(self, batch: list[Submission]) -> tuple[dict[Submission, Any], float]:
+        assert self._decoder
         owners = {work: owner for owner in batch if isinstance(work := self._running[owner].work, Decode)}
         return {owners[work]: outcome for work, outcome in self._decoder.step(list(owners)).items()}, DECODE_COST
 
     def _compute(self, submission: Submission, work: Prefill | Compute) -> tuple[dict[Submission, Any], float]:
         if isinstance(work, Prefill):
+            assert self._transformer
             outcome, tokens = None, prefill(work, self._running[submission].job, self._transformer, self.cache)
         else:
             outcome, tokens = work.run(), work.tokens

@@ -11,7 +11,7 @@ from diptych.engine.hardware import has_fp8
 from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.backend import Backend
 from diptych.options import Options
-from diptych.runtime.model import Model
+from diptych.runtime.model import Model, page_shape
 
 log = logging.getLogger("diptych")
 
@@ -42,9 +42,9 @@ def plan_memory(
     for backend in candidates:
         with torch.device("meta"):
             model = build(backend)
-        page = model.transformer.page_shape.bytes
+        page = page_shape(model).bytes
         fixed = weight_bytes(model) + model.activation_bytes
-        least_pool = options.kv_cache_memory_bytes or page * model.max_length
+        least_pool = page and (options.kv_cache_memory_bytes or page * model.max_length)
         needs.append(f"{(fixed + least_pool) / GIB:.1f} GiB {'in FP8' if backend.fp8 else 'unquantised'}")
         summary = f"The model needs {' or '.join(needs)}, and {device} has {available / GIB:.1f} GiB available"
         if fixed + least_pool > available:
@@ -53,9 +53,13 @@ def plan_memory(
             if options.quantization == "none":
                 raise OutOfMemoryError(f"{summary}. Use quantization='fp8', or leave it out.")
             log.warning("%s: using FP8. Pass quantization='fp8' to choose it yourself.", summary)
+        if not page:
+            if options.kv_cache_memory_bytes:
+                log.warning("kv_cache_memory_bytes has no effect: this model keeps no keys and values.")
+            return model, backend, 0
         if least_pool < page:
             raise InputError(f"kv_cache_memory_bytes is {least_pool}, but one token takes {page} bytes.")
-        useful = 2 * options.max_num_seqs * model.max_length * page
+        useful = max(options.max_num_seqs * model.usual_pages, model.max_length) * page
         pool = options.kv_cache_memory_bytes or min(available - fixed, useful, _LARGEST_DEFAULT_POOL)
         return model, backend, pool // page
     raise OutOfMemoryError(

@@ -16,7 +16,7 @@ from diptych.kv.pool import PagePool
 from diptych.layers.loading import check_tensors, load, randomise
 from diptych.models import open_family
 from diptych.options import Options
-from diptych.runtime.model import Model
+from diptych.runtime.model import Model, page_shape
 
 log = logging.getLogger("diptych")
 
@@ -65,7 +65,7 @@ def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
         if device.type == "cuda":
             torch.cuda.synchronize()
         seconds = time.perf_counter() - began
-        pool = PagePool(model.transformer.page_shape, pages, device)
+        pool = PagePool(page_shape(model), pages, device)
         loop = StepLoop(model, pool, options, graphs=backend.kernels.tuned and not options.enforce_eager)
         on_failure.pop_all()
 

@@ -4,7 +4,7 @@ Keys and values travel together as `kv [tokens, 2, kv_heads, head_dim]`.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,18 @@ class Rotation(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+
+
+HeadStyle = Literal["rope", "rope_rms", "rms_rope", "layer_rope"]
+
+
+class HeadNorm(NamedTuple):
+    """What is done to each head's query and key, in the order that `style` names. Only an RMS norm has weights."""
+
+    style: HeadStyle
+    eps: float = 0.0
+    q_weight: Tensor | None = None
+    k_weight: Tensor | None = None
 
 
 class Segment(NamedTuple):
@@ -36,19 +48,27 @@ class PageTables(NamedTuple):
     lengths: Tensor
 
 
-def rotate(qkv: Tensor, rotation: Rotation, q_norm: Norm, k_norm: Norm, kv: Tensor, places: Tensor) -> Tensor:
-    """Apply RoPE, then QK-norm. Write keys and values to `kv[places]` and return the queries.
+def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: Tensor) -> Tensor:
+    """Apply RoPE and QK-norm. Write keys and values to `kv[places]` and return the queries.
 
     A row of `qkv` holds, for each KV head in turn, its query heads, its key and its value.
     """
     kv_heads, head_dim = kv.shape[2:]
     heads = qkv.view(len(qkv), kv_heads, -1, head_dim)
-    a, b = heads[:, :, :-1].float().chunk(2, -1)
     cos, sin = rotation.cos[:, None, None], rotation.sin[:, None, None]
-    turned = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-    keys = rms_norm(turned[:, :, -1], k_norm).to(qkv.dtype)
-    kv[places] = torch.stack([keys, heads[:, :, -1]], 1)
-    return rms_norm(turned[:, :, :-1], q_norm).to(qkv.dtype).flatten(1, 2)
+
+    def prepare(part: Tensor, weight: Tensor | None) -> Tensor:
+        x = part.float()
+        for step in norm.style.split("_"):
+            if step == "rope":
+                a, b = x.chunk(2, -1)
+                x = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+            else:
+                x = F.layer_norm(x, [head_dim], eps=norm.eps) if weight is None else rms_norm(x, Norm(weight, norm.eps))
+        return x.to(qkv.dtype)
+
+    kv[places] = torch.stack([prepare(heads[:, :, -2:-1], norm.k_weight)[:, :, 0], heads[:, :, -1]], 1)
+    return prepare(heads[:, :, :-2], norm.q_weight).flatten(1, 2)
 
 
 def sdpa(q: Tensor, kv: Tensor, mask: Tensor | None = None) -> Tensor:

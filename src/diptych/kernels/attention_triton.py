@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diptych.kernels.attention import PageTables, Rotation
-from diptych.kernels.norm import Norm
+from diptych.kernels.attention import HeadNorm, PageTables, Rotation
 
 _SPLITS = 32  # programs that share one row's keys; fixed, so that a batch cannot change a row's sum
 
@@ -14,7 +13,7 @@ _SPLITS = 32  # programs that share one row's keys; fixed, so that a batch canno
 @triton.jit
 def _rotate(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, q: tl.tensor,
-    kv: tl.tensor, places: tl.tensor, q_eps: float, k_eps: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    kv: tl.tensor, places: tl.tensor, eps: float, STYLE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -28,26 +27,38 @@ def _rotate(
     source = qkv + (token * KV_HEADS * (GROUP + 2) + heads) * 2 * HALF + channels
     a, b = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
     c, s = tl.load(cos + token * HALF + channels, paired, 0.0), tl.load(sin + token * HALF + channels, paired, 0.0)
-    given, turned = (a, b), (a * c - b * s, b * c + a * s)
-    square = tl.sum(turned[0] * turned[0] + turned[1] * turned[1], 1)[:, None] / (2 * HALF)
-    inverse = tl.rsqrt(square + tl.where(is_query, q_eps, k_eps))
+    given = (a, b)
+    if STYLE == "rope_rms":
+        a, b = a * c - b * s, b * c + a * s
+    if STYLE == "layer_rope":
+        mean = tl.sum(a + b, 1)[:, None] / (2 * HALF)
+        a, b = tl.where(paired, a - mean, 0.0), tl.where(paired, b - mean, 0.0)
+    if STYLE != "rope":
+        inverse = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / (2 * HALF) + eps)
+        a, b = a * inverse, b * inverse
+    if q_weight is not None:
+        a *= tl.where(is_query, tl.load(q_weight + channels, paired), tl.load(k_weight + channels, paired))
+        at = HALF + channels
+        b *= tl.where(is_query, tl.load(q_weight + at, paired), tl.load(k_weight + at, paired))
+    if STYLE != "rope_rms":
+        a, b = a * c - b * s, b * c + a * s
+    turned = (a, b)
 
     to_q = q + ((token * KV_HEADS + group) * GROUP + slot) * 2 * HALF
     to_kv = kv + ((tl.load(places + token).to(tl.int64) * 2 + slot - GROUP) * KV_HEADS + group) * 2 * HALF
     for half in tl.static_range(2):
         at = half * HALF + channels
-        gain = tl.where(is_query, tl.load(q_weight + at, paired), tl.load(k_weight + at, paired)).to(tl.float32)
-        value = tl.where(is_value, given[half], turned[half] * inverse * gain)
+        value = tl.where(is_value, given[half], turned[half])
         tl.store(to_q + at, value, inside & is_query)
         tl.store(to_kv + at, value, inside & ~is_query)
 
 
-def rotate(qkv: Tensor, rotation: Rotation, q_norm: Norm, k_norm: Norm, kv: Tensor, places: Tensor) -> Tensor:
+def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: Tensor) -> Tensor:
     kv_heads, head_dim = kv.shape[2:]
     heads = qkv.shape[1] // head_dim
     q = qkv.new_empty(len(qkv), heads - 2 * kv_heads, head_dim)
     _rotate[(len(qkv), triton.cdiv(heads, 16))](
-        qkv, *rotation, q_norm.weight, k_norm.weight, q, kv, places, q_norm.eps, k_norm.eps,
+        qkv, *rotation, norm.q_weight, norm.k_weight, q, kv, places, norm.eps, norm.style,
         kv_heads, heads // kv_heads - 2, head_dim // 2, 16, triton.next_power_of_2(head_dim // 2),
     )  # fmt: skip
     return q

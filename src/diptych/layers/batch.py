@@ -61,7 +61,7 @@ class SpanBatch:
 class PagedBatch:
     """One new token a row, read and written in the pool. All of it is on the device, for graphs."""
 
-    positions: Tensor  # [tokens, 1]: text has one position on every axis
+    positions: Tensor  # [tokens, axes]
     tables: PageTables
     places: Tensor  # for each token, its page
     pool: Tensor

@@ -35,9 +35,16 @@ def find_destinations(module: nn.Module) -> dict[str, Destination]:
     if isinstance(module, Loadable):
         return module.destinations()
     found = {name: Destination.of(parameter) for name, parameter in module.named_parameters(recurse=False)}
-    for prefix, child in module.named_children():
-        found |= {f"{prefix}.{name}": destination for name, destination in find_destinations(child).items()}
-    return found
+    return found | nest({name: find_destinations(child) for name, child in module.named_children()})
+
+
+def nest(parts: Mapping[str, Mapping[str, Destination]]) -> dict[str, Destination]:
+    return {f"{prefix}.{name}": value for prefix, part in parts.items() for name, value in part.items()}
+
+
+def unused(destinations: Mapping[str, Destination]) -> dict[str, Destination]:
+    """For tensors that a checkpoint must have, but that are never read."""
+    return {name: destination._replace(write=None) for name, destination in destinations.items()}
 
 
 def check_tensors(destinations: Mapping[str, Destination], shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -3,31 +3,38 @@
 import torch
 from torch import Tensor, nn
 
-from diptych.kernels.norm import Norm
+from diptych.kernels.norm import Norm, rms_norm
 from diptych.layers.backend import Backend
 
 
 class RMSNorm(nn.Module):
-    """Holds a norm for the layer after it, which applies it inside its own first kernel."""
+    """Where a linear layer follows, that takes `fused` and applies the norm inside its own first kernel."""
 
     def __init__(self, width: int, eps: float, backend: Backend) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width, dtype=backend.dtype))
         self.eps = eps
 
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.fused)
+
     @property
     def fused(self) -> Norm:
         return Norm(self.weight, self.eps)
+
+    def scaled(self, scale: Tensor) -> Norm:
+        """The norm, followed by a factor for each channel."""
+        return Norm((self.weight * scale).to(self.weight.dtype), self.eps)
 
 
 class GroupNormSiLU(nn.Module):
     GROUPS = 32
 
-    def __init__(self, channels: int, eps: float, backend: Backend) -> None:
+    def __init__(self, channels: int, eps: float, backend: Backend, groups: int = GROUPS) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(channels))
         self.bias = nn.Parameter(torch.zeros(channels))
-        self.eps = eps
+        self.eps, self.groups = eps, groups
         self.kernels = backend.kernels
 
     def forward(self, x: Tensor, modulation: Tensor | None = None) -> Tensor:
@@ -37,4 +44,4 @@ class GroupNormSiLU(nn.Module):
         if modulation is not None:
             scale, shift = modulation.float().chunk(2, -1)
             weight, bias = weight * (1 + scale), bias * (1 + scale) + shift
-        return self.kernels.group_norm_silu(x, weight, bias, self.GROUPS, self.eps)
+        return self.kernels.group_norm_silu(x, weight, bias, self.groups, self.eps)

@@ -12,8 +12,6 @@ from diptych.layers.shards import StoredTensor, list_tensors
 
 BUILT_IN = "builtin"  # the name of the folder that ships in this package
 
-_INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-
 
 class Checkpoint:
     """From the hub, the small files come first, and the weights only when they are asked for."""
@@ -26,8 +24,8 @@ class Checkpoint:
             raise InputError(f"revision is for models on the hub, but {self.name} is a folder.")
         if not self.is_local and (self._path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name)):
             raise CheckpointError(
-                f"{self.name} is neither a folder nor a hub id. Name the folder that holds config.json, "
-                "or an id such as tencent/HunyuanImage-3.0-Instruct."
+                f"{self.name} is neither a folder nor a hub id. Name the folder that holds config.json or "
+                "model_index.json, or an id such as tencent/HunyuanImage-3.0-Instruct."
             )
 
     @functools.cached_property
@@ -53,26 +51,32 @@ class Checkpoint:
         return content
 
     def tensors(self) -> list[StoredTensor]:
-        """Every tensor of every shard that the index names."""
-        index = None
-        if (self.folder / _INDEX).exists():
-            index = self.json(_INDEX).get("weight_map", {})
+        return self._tensors_in("", "model")
+
+    def _tensors_in(self, part: str, stem: str) -> list[StoredTensor]:
+        """Every tensor of every shard that the index in the folder `part` names."""
+        index, single_file = None, f"{stem}.safetensors"
+        folder, index_file = self.folder / part, os.path.join(part, f"{single_file}.index.json")
+        if (self.folder / index_file).exists():
+            index = self.json(index_file).get("weight_map", {})
             shards = sorted(set(index.values()))
-        elif not self.is_local or (self.folder / _SINGLE_FILE).exists():
-            shards = [_SINGLE_FILE]
+        elif not self.is_local or (folder / single_file).exists():
+            shards = [single_file]
         else:
-            raise CheckpointError(f"{self.folder} has neither {_INDEX} nor {_SINGLE_FILE}; download the weights too.")
+            raise CheckpointError(
+                f"{folder} has neither {single_file}.index.json nor {single_file}; download the weights too."
+            )
         if outside := [shard for shard in shards if Path(shard).name != shard]:
-            raise CheckpointError(f"{_INDEX} names {outside[0]}, but shards must lie beside it.")
-        if not self.is_local:
-            self._download(shards, self.folder.name)  # a snapshot is named after its commit
+            raise CheckpointError(f"{index_file} names {outside[0]}, but shards must lie beside it.")
+        if not self.is_local:  # a snapshot is named after its commit
+            self._download([os.path.join(part, shard) for shard in shards], self.folder.name)
 
         found: dict[str, StoredTensor] = {}
-        for tensor in (tensor for shard in shards for tensor in list_tensors(self.folder / shard)):
+        for tensor in (tensor for shard in shards for tensor in list_tensors(folder / shard)):
             if (first := found.setdefault(tensor.name, tensor)) is not tensor:
                 raise CheckpointError(f"{tensor.name} is in both {first.path} and {tensor.path}; keep one.")
         if index is not None and (disputed := sorted(index.keys() ^ found.keys())):
-            where = "missing from the shards" if disputed[0] in index else f"not listed in {_INDEX}"
+            where = "missing from the shards" if disputed[0] in index else f"not listed in {index_file}"
             raise CheckpointError(f"The tensor {disputed[0]} is {where}. Use the unmodified files of one model.")
         return list(found.values())
 

@@ -38,10 +38,11 @@ class Decoder:
     ) -> None:
         self._transformer, self._pool, self._cache = transformer, pool, cache
         self._device = device = pool.storage.device
-        # A row for each seat; the first three are indexed by position in the sequence.
+        # A row for each seat; the first four are indexed by position in the sequence.
         self._tape = torch.zeros(seats, max_length + 1, dtype=torch.int64, device=device)
         self._pages = torch.zeros(seats, max_length, dtype=torch.int32, device=device)
         self._draws = torch.zeros(seats, max_length, dtype=torch.float64, device=device)
+        self._positions = torch.zeros(seats, max_length, transformer.axes, dtype=torch.int32, device=device)
         self._cursor = torch.zeros(seats, dtype=torch.int64, device=device)
         greedy = Sampling().as_row(transformer.vocab_size)
         self._settings = torch.tensor([greedy] * seats, dtype=torch.float32, device=device)
@@ -83,6 +84,9 @@ class Decoder:
         write(self._tape[number, at:], [work.history[-1], *work.forced, *[_OPEN] * budget][: budget + 1])
         write(self._pages[number], work.lease.pages)
         write(self._draws[number, at:], work.draws)
+        write(
+            self._positions[number, at:], at + np.arange(budget)[:, None] if work.positions is None else work.positions
+        )
         write(self._cursor[number:], [at])
         write(self._settings[number], work.sampling.as_row(self._transformer.vocab_size))
         vocabulary = np.arange(self._transformer.vocab_size)
@@ -133,7 +137,10 @@ class Decoder:
         at = self._cursor[seats]
         after = at + 1
         batch = PagedBatch(
-            at[:, None], PageTables(self._pages, seats, after), self._pages[seats, at], self._pool.storage
+            self._positions[seats, at],
+            PageTables(self._pages, seats, after),
+            self._pages[seats, at],
+            self._pool.storage,
         )
         logits = self._transformer.logits(self._transformer(self._transformer.embed(self._tape[seats, at]), batch))
         sampled = sample(logits, self._settings[seats], self._draws[seats, at], self._seen[seats], self._banned[seats])

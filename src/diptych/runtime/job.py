@@ -20,7 +20,7 @@ class Job:
         self.prefills = 0
         self._pool = pool
         self._leases: list[Lease] = []
-        self._reserved = 0
+        self._reserved = -1  # even a job that needs no page must be admitted
 
     def lease(self) -> Lease:
         self._leases.append(Lease(self._pool))

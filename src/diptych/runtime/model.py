@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from diptych.kv.pool import PageShape
@@ -20,7 +21,8 @@ class Transformer(Protocol):
     """A network whose keys and values live in the pool."""
 
     page_shape: PageShape
-    vocab_size: int
+    vocab_size: int  # of its logits
+    axes: int  # of a position while it decodes
 
     def embed(self, ids: Tensor) -> Tensor: ...
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
@@ -33,9 +35,15 @@ class Model(Protocol):
     @property
     def networks(self) -> nn.Module: ...
     @property
-    def transformer(self) -> Transformer: ...
+    def transformer(self) -> Transformer | None:
+        """None if the model writes nothing."""
+
     @property
     def max_length(self) -> int: ...
+    @property
+    def usual_pages(self) -> int:
+        """What the pool holds for each seat by default, if there is room."""
+
     @property
     def activation_bytes(self) -> int:
         """The most that any one piece of work needs beside the weights and the pool."""
@@ -48,3 +56,7 @@ class Model(Protocol):
 
     def program(self, request: Request) -> Program:
         """Check and prepare a request. This runs in the caller's thread and leaves the device alone."""
+
+
+def page_shape(model: Model) -> PageShape:
+    return PageShape(0, 0, 0, torch.float32) if model.transformer is None else model.transformer.page_shape

@@ -57,6 +57,7 @@ class Decode:
     forced: Sequence[int] = ()  # these replace the first samples
     allowed: Sequence[int] | None = None
     on_token: Callable[[int], None] = lambda token: None
+    positions: Integers | None = None  # [draws, axes] of the tokens that are run; by default their indices
 
     name: ClassVar = "decode"
     doing: ClassVar = "writing"
@@ -74,7 +75,7 @@ class Compute:
 
 
 class Encode(Compute):
-    name, doing = "encode", "encoding an input image"
+    name, doing = "encode", "encoding the input"
 
 
 class Denoise(Compute):

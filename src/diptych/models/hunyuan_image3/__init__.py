@@ -10,17 +10,19 @@ from diptych.models.hunyuan_image3.config import Config, Defaults
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.models.hunyuan_image3.presets import PRESETS, stand_in_system_prompts, stand_in_tokenizer
 from diptych.models.hunyuan_image3.system_prompts import read_system_prompts
-from diptych.models.hunyuan_image3.tokenizer import Tokenizer
+from diptych.models.tokenizer import Tokenizer
 
 __all__ = ["MODEL_TYPE", "PRESETS", "from_checkpoint", "from_preset"]
 
 MODEL_TYPE = "hunyuan_image_3_moe"
 
 
-def from_checkpoint(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Callable[[Backend], HunyuanImage3]:
+def from_checkpoint(
+    checkpoint: Checkpoint, overrides: Mapping[str, Any]
+) -> tuple[Checkpoint, Callable[[Backend], HunyuanImage3]]:
     config = Config.read(checkpoint.json("config.json"), overrides)
     defaults = Defaults.read(checkpoint.json("generation_config.json"))
-    return functools.partial(
+    return checkpoint, functools.partial(
         HunyuanImage3, config, defaults, Tokenizer.read(checkpoint), read_system_prompts(checkpoint)
     )
 

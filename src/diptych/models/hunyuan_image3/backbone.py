@@ -6,13 +6,14 @@ from torch import Tensor, nn
 
 from diptych.kernels.attention import Rotation
 from diptych.kv.pool import PageShape
-from diptych.layers.attention import Attention, interleaved_rope
+from diptych.layers.attention import Attention
 from diptych.layers.backend import Backend
 from diptych.layers.batch import Batch
 from diptych.layers.experts import Experts
 from diptych.layers.linear import ColumnLinear, Table
 from diptych.layers.loading import Destination, Loadable
 from diptych.layers.norm import RMSNorm
+from diptych.layers.rope import interleaved_rope
 from diptych.models.hunyuan_image3.config import Config, at_layer
 
 
@@ -40,16 +41,18 @@ class Layer(nn.Module):
             for value in (config.moe_intermediate_size, config.moe_topk, config.num_shared_expert)
         )
         self.input_layernorm = RMSNorm(width, eps, backend)
-        self.self_attn = Attention(number, width, heads, kv_heads, head_dim, eps, backend)
+        self.self_attn = Attention(number, width, (heads, kv_heads, head_dim), "rope_rms", eps, backend)
         self.post_attention_layernorm = RMSNorm(width, eps, backend)
         self.mlp = MixtureOfExperts(width, inner, config.num_experts, top_k, shared, backend)
 
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
-        x = self.self_attn(x, self.input_layernorm, rotation, batch)  # x + attention(norm(x))
+        x = self.self_attn(x, self.input_layernorm.fused, rotation, batch, x)  # x + attention(norm(x))
         return self.mlp(x, self.post_attention_layernorm)  # x + experts(norm(x))
 
 
 class Backbone(nn.Module):
+    axes = 1  # it writes only text, whose two positions are equal
+
     def __init__(self, config: Config, backend: Backend) -> None:
         super().__init__()
         self.config, self.group, self.vocab_size = config, backend.layout.tensor, config.vocab_size
@@ -71,4 +74,4 @@ class Backbone(nn.Module):
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.group.gather(self.lm_head(hidden, self.ln_f), -1)
+        return self.group.gather(self.lm_head(hidden, self.ln_f.fused), -1)

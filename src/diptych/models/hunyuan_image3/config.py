@@ -1,47 +1,17 @@
 """`config.json` and `generation_config.json`. Keys that the publisher's code ignores are ignored."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from diptych.errors import CheckpointError, InputError
+from diptych.models.config import File, Section
 from diptych.request import BotTask, SystemPromptMode
-from diptych.validation import describe, suggest
 
 PIXELS_PER_TOKEN = 16
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class _File(_Section):
-    NAME: ClassVar[str]
-
-    @classmethod
-    def read(cls, values: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Self:
-        merged = _override(cls, {name: value for name, value in values.items() if value is not None}, overrides or {})
-        try:
-            return cls.model_validate(merged)
-        except ValidationError as error:
-            raise CheckpointError(f"{cls.NAME} does not describe a model that can be run: {describe(error)}") from None
-
-
-def _override(section: type[BaseModel], values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(values)
-    for name, value in overrides.items():
-        if name not in section.model_fields:
-            raise InputError(f"hf_overrides has {name!r}, which has no effect; {suggest(name, section.model_fields)}")
-        kind = section.model_fields[name].annotation
-        if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, BaseModel):
-            value = _override(kind, merged.get(name, {}), value)
-        merged[name] = value
-    return merged
-
-
-class VaeConfig(_Section):
+class VaeConfig(Section):
     block_out_channels: list[PositiveInt] = Field(min_length=5, max_length=5)
     latent_channels: PositiveInt
     layers_per_block: NonNegativeInt
@@ -51,7 +21,7 @@ class VaeConfig(_Section):
     ffactor_temporal: Literal[4] = 4
 
 
-class VisionConfig(_Section):
+class VisionConfig(Section):
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
@@ -62,11 +32,11 @@ class VisionConfig(_Section):
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
 
 
-class VisionInputConfig(_Section):
+class VisionInputConfig(Section):
     max_num_patches: PositiveInt
 
 
-class Config(_File):
+class Config(File):
     NAME = "config.json"
 
     vocab_size: PositiveInt
@@ -114,7 +84,7 @@ def at_layer(value: int | list[int], layer: int) -> int:
     return value[layer] if isinstance(value, list) else value
 
 
-class Scope(_Section):
+class Scope(Section):
     """Our addition to the format: a checkpoint that knows only a little can say how little."""
 
     words: str  # all that prompts may use, with spaces between
@@ -135,7 +105,7 @@ class Scope(_Section):
         return found
 
 
-class Defaults(_File):
+class Defaults(File):
     """What a request leaves out. Where the file is silent too, the publisher's code decides."""
 
     NAME = "generation_config.json"

@@ -1,13 +1,11 @@
 """Between latents and tokens: small convolutional networks, conditioned on the timestep."""
 
-import math
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
 from diptych.layers.norm import GroupNormSiLU
+from diptych.layers.timestep import sinusoids
 
 _EPS = 1e-5
 
@@ -22,9 +20,7 @@ class ScalarEmbedding(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(2 * self.FREQUENCIES, width), nn.GELU(), nn.Linear(width, width))
 
     def forward(self, values: Tensor) -> Tensor:
-        steps = torch.arange(self.FREQUENCIES, dtype=torch.float32, device=values.device)
-        angles = values.float()[:, None] * (-math.log(10000) * steps / self.FREQUENCIES).exp()
-        return self.mlp(torch.cat([angles.cos(), angles.sin()], 1).to(next(self.parameters()).dtype))
+        return self.mlp(sinusoids(values, 2 * self.FREQUENCIES).to(next(self.parameters()).dtype))
 
 
 class TimedBlock(nn.Module):

@@ -11,8 +11,8 @@ from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.plan import Planner
 from diptych.models.hunyuan_image3.program import HunyuanProgram
 from diptych.models.hunyuan_image3.template import Template
-from diptych.models.hunyuan_image3.tokenizer import Tokenizer
 from diptych.models.hunyuan_image3.vae import FRAMES
+from diptych.models.tokenizer import Tokenizer
 from diptych.request import Request
 
 _LIVE_VAE_TENSORS = 8  # at full resolution, with the convolutions' workspace and the allocator's slack
@@ -40,6 +40,7 @@ class HunyuanImage3:
         self.template = Template(config, tokenizer, defaults)
         self.planner = Planner(config, defaults, self.template, system_prompts)
         self.max_length = self.planner.max_length
+        self.usual_pages = 2 * self.max_length
         pixels = max(bucket.height * bucket.width for bucket in self.template.buckets)
         largest = FRAMES * pixels * config.vae.block_out_channels[0] * backend.vae_dtype.itemsize
         self.activation_bytes = _LIVE_VAE_TENSORS * largest

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from diptych.errors import InputError
 from diptych.models.hunyuan_image3.config import Config, Defaults
@@ -11,6 +11,7 @@ from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.sizes import Bucket, nearest_bucket
 from diptych.models.hunyuan_image3.template import Part, Template
+from diptych.models.painting import given
 from diptych.photos import open_photo
 from diptych.request import Request, parse_aspect_ratio
 from diptych.runtime.sampling import Sampling
@@ -24,12 +25,6 @@ _PAINTING_FIELDS = (
 )  # fmt: skip
 _FOREIGN_FIELDS = ("cfg_normalization", "cfg_truncation", "lora_scale")
 _HANDOVER_TOKENS = 16  # kept free for the tags around the reasoning, and for its being encoded afresh
-
-Value = TypeVar("Value")
-
-
-def _given(value: Value | None, default: Value) -> Value:
-    return default if value is None else value
 
 
 @dataclass(frozen=True)
@@ -80,7 +75,7 @@ class Planner:
         for name in ("prior_token_ids", "prompt_embeds", "lora"):
             if getattr(request, name) is not None:
                 raise InputError(f"{name} cannot be used with HunyuanImage-3.0; leave it out.")
-        task = _given(request.bot_task, defaults.bot_task if paints else "auto")
+        task = given(request.bot_task, defaults.bot_task if paints else "auto")
         if task == "image" and not paints:
             raise InputError("bot_task is 'image' but output is 'text'; leave one of them out.")
         writes = request.reasoning is None and (task in WRITING_TASKS or not paints)
@@ -95,7 +90,7 @@ class Planner:
         mode, system = self._system_prompt(request, task, warnings)
         head = template.head([*[Part("system", system)] * bool(system), *turns])
         head_without_thought = None
-        if paints and _given(request.drop_think, defaults.drop_think):
+        if paints and given(request.drop_think, defaults.drop_think):
             others = [part for part in turns if part.role != "system"]
             own = request.system_prompt or len(others) < len(turns)
             swapped = [Part("system", self._named("en_recaption"))] if system or len(others) < len(turns) else []
@@ -109,15 +104,15 @@ class Planner:
         fixed = max(len(head), len(head_without_thought or ())) + len(template.reasoning(request.reasoning or ""))
         picture = template.picture_length(bucket or template.square) if paints else 0
         room = self.check_length(fixed, picture, writes * (1 + paints * _HANDOVER_TOKENS + (task in WRITING_TASKS)))
-        budget = _given(request.max_new_tokens, defaults.max_new_tokens or (2048 if defaults.instruct else 8192))
+        budget = given(request.max_new_tokens, defaults.max_new_tokens or (2048 if defaults.instruct else 8192))
         if writes and request.max_new_tokens is not None and budget > room + 1:
             warnings.append(f"max_new_tokens is cut to {room + 1}, which is what the model's context has left.")
 
-        guidance = _given(request.guidance_scale, defaults.diff_guidance_scale)
+        guidance = given(request.guidance_scale, defaults.diff_guidance_scale)
         self._warn_of_unused(request, task, writes, bool(inputs), warnings)
         return Plan(
             request=request,
-            seed=_given(request.seed, secrets.randbits(32)),
+            seed=given(request.seed, secrets.randbits(32)),
             task=task,
             system_mode=mode,
             head=head,
@@ -126,16 +121,16 @@ class Planner:
             budget=min(budget, room + 1) if writes else 0,
             fills_context=budget > room,
             sampling=Sampling(
-                _given(request.temperature, defaults.temperature if defaults.do_sample else 0.0),
-                _given(request.top_k, defaults.top_k),
-                _given(request.top_p, defaults.top_p),
-                _given(request.repetition_penalty, defaults.repetition_penalty),
+                given(request.temperature, defaults.temperature if defaults.do_sample else 0.0),
+                given(request.top_k, defaults.top_k),
+                given(request.top_p, defaults.top_p),
+                given(request.repetition_penalty, defaults.repetition_penalty),
             ),
             bucket=bucket,
-            steps=_given(request.num_inference_steps, defaults.diff_infer_steps),
+            steps=given(request.num_inference_steps, defaults.diff_infer_steps),
             guidance=guidance,
             guided=paints and guidance > 1 and not self._config.cfg_distilled,
-            flow_shift=_given(request.flow_shift, defaults.flow_shift),
+            flow_shift=given(request.flow_shift, defaults.flow_shift),
             warnings=warnings,
         )
 
@@ -181,7 +176,7 @@ class Planner:
             if own is not None or request.use_system_prompt not in (None, "None"):
                 raise InputError("The messages have a system turn; leave out system_prompt and use_system_prompt.")
             return "None", ""
-        mode = _given(request.use_system_prompt, self._defaults.use_system_prompt if own is None else "custom")
+        mode = given(request.use_system_prompt, self._defaults.use_system_prompt if own is None else "custom")
         if mode == "custom" and own is None:
             raise InputError("use_system_prompt is 'custom'; give the text as system_prompt.")
         name = _DYNAMIC.get(task, "custom") if mode == "dynamic" else mode
@@ -227,11 +222,11 @@ class Planner:
         foreign = [name for name in _FOREIGN_FIELDS if getattr(request, name) is not None]
         unused(foreign, "HunyuanImage-3.0 has no such setting")
         if not writes and request.temperature != 0:  # it keeps any budget, and picks a size greedily
-            given = [name for name in Sampling._fields if getattr(request, name) is not None]
-            unused(given, "this request writes no text")
+            named = [name for name in Sampling._fields if getattr(request, name) is not None]
+            unused(named, "this request writes no text")
         if request.output == "text":
-            given = [name for name in _PAINTING_FIELDS if getattr(request, name) is not None]
-            unused(given + ["return_latents"] * request.return_latents, "this request paints nothing")
+            named = [name for name in _PAINTING_FIELDS if getattr(request, name) is not None]
+            unused(named + ["return_latents"] * request.return_latents, "this request paints nothing")
         elif request.guidance_scale is not None and request.guidance_scale < 1 and not self._config.cfg_distilled:
             warnings.append(f"guidance_scale {request.guidance_scale:g} turns guidance off, as any value up to 1 does.")
         if not self._defaults.instruct and (has_images or task in WRITING_TASKS):

@@ -90,12 +90,6 @@ def _vision_grid(height: int, width: int, patches: int) -> tuple[int, int]:
     return grid(low)
 
 
-def to_picture(pixels: Tensor) -> Image.Image:
-    """From the VAE's `[3, H, W]`."""
-    levels = (pixels / 2 + 0.5).clamp(0, 1).mul(255).round().byte()
-    return Image.fromarray(levels.permute(1, 2, 0).contiguous().cpu().numpy())
-
-
 def align(picture: Image.Image, bucket: Bucket, inputs: Sequence[InputImage], base: int) -> Image.Image:
     """Undo the stretch of the first input that shares the picture's bucket."""
     source = next((image for image in inputs if image.bucket == bucket), None)

@@ -6,7 +6,7 @@ import tokenizers
 
 from diptych.errors import InputError
 from diptych.models.hunyuan_image3.config import Config, Defaults
-from diptych.models.hunyuan_image3.tokenizer import Tokenizer
+from diptych.models.tokenizer import Tokenizer
 
 _DIMENSIONS: dict[str, Any] = {
     "vocab_size": 133120,

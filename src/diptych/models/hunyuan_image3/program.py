@@ -12,7 +12,7 @@ from diptych.layers.batch import Row, SpanBatch
 from diptych.models.hunyuan_image3.conditioning import Conditioning, encode_images
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.plan import Plan, Planner
-from diptych.models.hunyuan_image3.preprocess import align, to_picture
+from diptych.models.hunyuan_image3.preprocess import align
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.sizes import Bucket
 from diptych.models.hunyuan_image3.template import Template, complete_pair, recaption_alone
@@ -130,10 +130,15 @@ class HunyuanProgram:
         whole = prefix + self.template.picture(handoff.bucket)
         rows = [Row(whole.positions()[len(prefix) :], whole.spans, branch.pages) for branch in branches]
         batch = SpanBatch.pack(rows, self.networks.device, lease.pool.storage)
+        sigmas = flow.shifted_sigmas(plan.steps, plan.flow_shift)
+
+        def velocity(x: Tensor, step: int) -> Tensor:
+            return flow.guide(self.networks.velocities(x, sigmas[step : step + 2], plan.guidance, batch), plan.guidance)
+
         latents = yield from flow.denoise(
             conditioning.picture_noise(handoff.bucket.grid),
-            flow.shifted_sigmas(plan.steps, plan.flow_shift),
-            lambda x, sigmas: flow.guide(self.networks.velocities(x, sigmas, plan.guidance, batch), plan.guidance),
+            sigmas,
+            velocity,
             len(batch.positions),
             lambda step: job.emit(Progress(number * plan.steps + step, plan.request.n * plan.steps)),
         )
@@ -142,7 +147,7 @@ class HunyuanProgram:
         return latents
 
     def _decode(self, latents: Tensor, bucket: Bucket) -> Image.Image:
-        picture = to_picture(flow.require_finite(self.networks.vae.decode(latents), "The decoded pixels")[0])
+        picture = flow.to_picture(self.networks.vae.decode(latents)[0])
         if self.plan.request.infer_align_image_size:
             return align(picture, bucket, self.plan.inputs, self.networks.backbone.config.image_base_size)
         return picture

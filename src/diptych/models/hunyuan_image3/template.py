@@ -18,7 +18,7 @@ from diptych.models.hunyuan_image3.config import Config, Defaults
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.sizes import Bucket, make_buckets, nearest_bucket
-from diptych.models.hunyuan_image3.tokenizer import Tokenizer
+from diptych.models.tokenizer import Tokenizer
 
 _ROLES = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 

@@ -10,7 +10,7 @@ from diptych.models.hunyuan_image3.conditioning import Conditioning
 from diptych.models.hunyuan_image3.plan import WRITING_TASKS, Plan
 from diptych.models.hunyuan_image3.sizes import Bucket
 from diptych.models.hunyuan_image3.template import Template
-from diptych.models.hunyuan_image3.tokenizer import Transcript
+from diptych.models.tokenizer import Transcript
 from diptych.request import ScriptedRequest
 from diptych.runtime.sampling import Sampling
 from diptych.runtime.work import Decode, Prefill, Steps

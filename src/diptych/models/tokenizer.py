@@ -23,14 +23,24 @@ class Tokenizer:
                 setattr(self._literal, stage, getattr(inner, stage))
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "Tokenizer":
-        text = checkpoint.text("tokenizer.json")
+    def read(cls, checkpoint: Checkpoint, folder: str = "") -> "Tokenizer":
+        name = f"{folder}tokenizer.json"
+        text = checkpoint.text(name)
         try:
             inner = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
-            path = checkpoint.folder / "tokenizer.json"
-            raise CheckpointError(f"{path} is damaged ({error}); download it again.") from None
-        return cls(inner, bool(checkpoint.json("tokenizer_config.json").get("clean_up_tokenization_spaces")))
+            raise CheckpointError(f"{checkpoint.folder / name} is damaged ({error}); download it again.") from None
+        return cls(inner, bool(checkpoint.json(f"{folder}tokenizer_config.json").get("clean_up_tokenization_spaces")))
+
+    @classmethod
+    def of_bytes(cls, special: list[str]) -> "Tokenizer":
+        """A stand-in for random weights: a token a byte, and then `special`."""
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        inner = tokenizers.Tokenizer(tokenizers.models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
+        inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        inner.decoder = tokenizers.decoders.ByteLevel()
+        inner.add_special_tokens(special)
+        return cls(inner, clean_up=False)
 
     def __len__(self) -> int:
         return self._inner.get_vocab_size()

@@ -1,0 +1,21 @@
+"""A model without storage, for its dimensions and for loading it piece by piece."""
+
+from collections.abc import Callable
+
+import torch
+
+from diptych.errors import InputError
+from diptych.layers.backend import Backend
+from diptych.models.hunyuan_image3.model import HunyuanImage3
+from diptych.runtime.model import Model
+
+
+def blueprint(build: Callable[[Backend], Model], backend: Backend | None = None) -> Model:
+    with torch.device("meta"):
+        return build(backend or Backend())
+
+
+def hunyuan_blueprint(build: Callable[[Backend], Model], backend: Backend | None = None) -> HunyuanImage3:
+    if not isinstance(model := blueprint(build, backend), HunyuanImage3):
+        raise InputError("Speed and --check are measured for HunyuanImage-3.0 only; --quality works for any model.")
+    return model

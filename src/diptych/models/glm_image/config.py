@@ -1,0 +1,142 @@
+"""The parts' settings, and the published ones."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from diptych.models.autoencoder import AutoencoderConfig
+from diptych.models.config import File, Section
+from diptych.models.pipeline import SchedulerConfig
+
+
+class Rope(Section):
+    rope_theta: PositiveFloat = 10000.0
+    rope_type: Literal["default"] = "default"
+    mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (8, 12, 12)
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
+
+
+class WriterConfig(Section):
+    vocab_size: PositiveInt
+    vision_vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    max_position_embeddings: PositiveInt = 131072
+    rms_norm_eps: PositiveFloat = 1e-5
+    rope_parameters: Rope
+    attention_bias: bool = True
+    hidden_act: Literal["silu"] = "silu"
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        rope = self.rope_parameters
+        if 2 * sum(rope.mrope_section) != int(self.head_dim * rope.partial_rotary_factor):
+            raise ValueError("mrope_section should add up to half the channels of a head that turn")
+        return self
+
+
+class QuantizerConfig(Section):
+    num_embeddings: PositiveInt
+    embed_dim: PositiveInt
+    latent_channels: PositiveInt
+
+
+class VisionLanguageConfig(Section):
+    image_start_token_id: NonNegativeInt
+    image_end_token_id: NonNegativeInt
+    text_config: WriterConfig
+    vision_config: dict[str, Any]  # for transformers
+    vq_config: QuantizerConfig
+
+
+class DitConfig(Section):
+    num_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    attention_head_dim: PositiveInt = Field(multiple_of=4)
+    in_channels: PositiveInt
+    text_embed_dim: PositiveInt
+    time_embed_dim: PositiveInt = Field(multiple_of=2)
+    condition_dim: PositiveInt = Field(multiple_of=2)
+    prior_vq_quantizer_codebook_size: PositiveInt
+    patch_size: Literal[2] = 2
+
+
+class ProcessorConfig(Section):
+    min_pixels: PositiveInt
+    max_pixels: PositiveInt = Field(ge=32 * 32)
+    image_mean: tuple[float, float, float]
+    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+    resample: Literal[0, 1, 2, 3, 4, 5] = 3
+    patch_size: Literal[16] = 16
+    merge_size: Literal[1] = 1
+    temporal_patch_size: Literal[1] = 1
+    do_resize: Literal[True] = True
+    do_rescale: Literal[True] = True
+    do_normalize: Literal[True] = True
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The shortest and the longest of a source, which is all that the bounds on pixels mean."""
+        return round(self.min_pixels**0.5), round(self.max_pixels**0.5)
+
+
+class GenerationConfig(Section):
+    """The reference samples whatever `do_sample` says, and these are transformers' defaults."""
+
+    temperature: float = Field(default=1.0, ge=0)
+    top_k: int = 50
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    repetition_penalty: PositiveFloat = 1.0
+
+
+class Config(File):
+    NAME = "A part's config.json"
+
+    vision_language_encoder: VisionLanguageConfig
+    text_encoder: dict[str, Any]  # for transformers
+    transformer: DitConfig
+    vae: AutoencoderConfig
+    scheduler: SchedulerConfig
+    processor: ProcessorConfig
+    generation: GenerationConfig
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.vae.latents_mean is None or self.vae.latents_std is None:
+            raise ValueError("the VAE should have latents_mean and latents_std")
+        return self
+
+
+_WRITER = {"vocab_size": 168064, "vision_vocab_size": 16512, "hidden_size": 4096, "intermediate_size": 13696}
+_WRITER |= {"num_hidden_layers": 40, "num_attention_heads": 32, "num_key_value_heads": 2}
+_DIT = {"num_layers": 30, "num_attention_heads": 32, "attention_head_dim": 128, "in_channels": 16}
+_DIT |= {"text_embed_dim": 1472, "time_embed_dim": 512, "condition_dim": 256, "prior_vq_quantizer_codebook_size": 16384}
+_T5 = {"vocab_size": 384, "d_model": 1472, "d_ff": 3584, "d_kv": 64, "num_heads": 6, "num_layers": 12}
+_VISION = {"depth": 40, "hidden_size": 1536, "intermediate_size": 6144, "num_heads": 16, "patch_size": 16}
+_VAE = {"block_out_channels": [128, 512, 1024, 1024], "latent_channels": 16, "layers_per_block": 3}
+_VAE |= dict.fromkeys(("mid_block_add_attention", "use_quant_conv", "use_post_quant_conv"), False)
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "zai-org/GLM-Image": {
+        "vision_language_encoder": {
+            "image_start_token_id": 16384,
+            "image_end_token_id": 16385,
+            "text_config": _WRITER | {"rope_parameters": {"partial_rotary_factor": 0.5}},
+            "vision_config": _VISION | {"image_size": 2048},
+            "vq_config": {"num_embeddings": 16384, "embed_dim": 2048, "latent_channels": 1536},
+        },
+        "text_encoder": _T5 | {"feed_forward_proj": "gated-gelu"},
+        "transformer": _DIT,
+        "vae": _VAE | {"latents_mean": [0] * 16, "latents_std": [1] * 16},  # random weights have no statistics
+        "scheduler": {"use_dynamic_shifting": True, "time_shift_type": "linear", "base_shift": 0.25, "max_shift": 0.75},
+        "processor": {"min_pixels": 512**2, "max_pixels": 2048**2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+        "generation": {"temperature": 0.9, "top_p": 0.75, "top_k": 16512},
+    }
+}

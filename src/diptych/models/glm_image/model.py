@@ -1,0 +1,108 @@
+"""The family as the engine sees it; `diptych.runtime.model.Model` describes each member."""
+
+import math
+from typing import Any
+
+import torch
+
+from diptych.errors import CheckpointError, InputError
+from diptych.layers.backend import Backend
+from diptych.layers.loading import Destination
+from diptych.models import pipeline
+from diptych.models.glm_image.config import Config
+from diptych.models.glm_image.networks import Networks
+from diptych.models.glm_image.program import GlmImageProgram
+from diptych.models.glm_image.prompt import Grid, Layout, glyph_ids, lay_out, preview_grid
+from diptych.models.glm_image.sources import PIXELS_PER_CODE, Source
+from diptych.models.painting import SIDE, Canvas, Reading, as_tensor, given
+from diptych.models.tokenizer import Tokenizer
+from diptych.photos import open_photo
+from diptych.request import Request
+from diptych.runtime.sampling import Sampling
+
+_CONTEXT = 20480  # three sources and a picture, all 2048 x 2048, and a long prompt
+_MOST_GLYPHS = 16384
+
+
+class GlmImage:
+    usual_pages = 1536  # a prompt, and the 1,280 codes of 1024 x 1024
+    random_weight = staticmethod(pipeline.random_weight)
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, backend: Backend) -> None:
+        writer = config.vision_language_encoder.text_config
+        if len(tokenizer) > writer.vocab_size:
+            raise CheckpointError(
+                f"The tokenizer has {len(tokenizer)} tokens, but the AR model only {writer.vocab_size}; "
+                "use the one published with the weights."
+            )
+        self.config, self._tokenizer = config, tokenizer
+        self.networks = Networks(config, backend)
+        self.transformer = self.networks.writer
+        self.max_length = min(writer.max_position_embeddings, _CONTEXT)
+        self.activation_bytes = self.networks.vae.activation_bytes(SIDE * SIDE)
+
+    def destinations(self) -> dict[str, Destination]:
+        return self.networks.by_checkpoint_name()
+
+    def program(self, request: Request) -> GlmImageProgram:
+        config, reading = self.config, Reading(request, "GLM-Image", (*Sampling._fields, "prior_token_ids"))
+        warn, sources = reading.warnings.append, []
+        for number, image in enumerate(reading.images, 1):
+            sources.append(Source.prepare(open_photo(image, number, warn), number, config.processor, warn))
+            self._check_length(sum(math.prod(source.grid) for source in sources))
+        rows, columns = sources[0].grid if sources else (SIDE // PIXELS_PER_CODE,) * 2
+        height, width = reading.size(PIXELS_PER_CODE, (rows * PIXELS_PER_CODE, columns * PIXELS_PER_CODE))
+        grid, scheduler = (height // PIXELS_PER_CODE, width // PIXELS_PER_CODE), config.scheduler
+        mu = scheduler.base_shift + scheduler.max_shift * math.sqrt(height * width / 256 / scheduler.base_image_seq_len)
+        canvas = Canvas.of(reading, (height, width), 50, 1.5, scheduler.shift_for(mu))
+        if canvas.guidance < 1:
+            warn(f"guidance_scale {canvas.guidance:g} turns guidance off, as any value up to 1 does in GLM-Image.")
+
+        features = reading.embeds(config.transformer.text_embed_dim, _MOST_GLYPHS)
+        prior: Layout | list[int]
+        if request.prior_token_ids is not None:
+            prior = self._given_codes(request.prior_token_ids, grid)
+            reading.unused(Sampling._fields, "prior_token_ids takes the place of the AR phase")
+            if features is not None:
+                reading.unused(["prompt", "messages"], "prior_token_ids and prompt_embeds take its place")
+        elif reading.prompt is None:
+            raise InputError("For GLM-Image, prompt_embeds is only the quoted text; add a prompt, or prior_token_ids.")
+        else:
+            grids = [source.grid for source in sources]
+            prior = lay_out(config.vision_language_encoder, self._tokenizer, reading.prompt, grids, grid)
+            self._check_length(len(prior.positions))
+        glyphs = glyph_ids(reading.prompt or "", reading.warnings) if features is None else features
+        if isinstance(glyphs, list) and (count := sum(map(len, glyphs))) > _MOST_GLYPHS:
+            raise InputError(f"The prompt's quoted texts take {count} bytes, and at most {_MOST_GLYPHS} can be read.")
+        sampling = Sampling(
+            *(given(getattr(request, name), getattr(config.generation, name)) for name in Sampling._fields)
+        )
+        return GlmImageProgram(config, self.networks, canvas, sources, prior, sampling, glyphs)
+
+    def _check_length(self, tokens: int) -> None:
+        if tokens > self.max_length:
+            raise InputError(
+                f"The prompt, the images and the picture take at least {tokens} tokens, one for each 32 x 32 pixels, "
+                f"and the context holds {self.max_length}. Use a shorter prompt, or fewer or smaller images."
+            )
+
+    def _given_codes(self, values: Any, grid: Grid) -> list[int]:
+        """An earlier result's `token_ids`, the main grid alone, or diffusers' form, which has each code 2 x 2 times."""
+        ids, (rows, columns) = as_tensor(values, "prior_token_ids").flatten(), grid
+        codes, known = rows * columns, self.config.transformer.prior_vq_quantizer_codebook_size
+        counts = codes, codes + math.prod(preview_grid(*grid)), 4 * codes
+        if len(ids) not in counts:
+            raise InputError(
+                f"prior_token_ids has {len(ids)} ids, but a picture of {32 * columns} x {32 * rows} takes {counts[0]}, "
+                f"or {counts[1]} with the preview, or {counts[2]} as diffusers gives them. Give the size that they had."
+            )
+        if ids.is_floating_point() or not ((ids.long() >= 0) & (ids.long() < known)).all():
+            raise InputError(f"prior_token_ids should be whole numbers from 0 to {known - 1}.")
+        if len(ids) == 4 * codes:
+            blocks = ids.view(rows, 2, columns, 2)
+            if not torch.equal(blocks, (ids := blocks[:, :1, :, :1]).expand_as(blocks)):
+                raise InputError(
+                    f"prior_token_ids does not repeat each code 2 x 2 times in a grid of {2 * rows} rows and "
+                    f"{2 * columns} columns, as diffusers' do. Give the size that they had."
+                )
+        return ids.long().flatten().tolist()

@@ -1,0 +1,61 @@
+"""All the model's weights, and the checkpoint's names for them."""
+
+import functools
+import re
+
+import torch
+from torch import Tensor, nn
+
+from diptych.layers.backend import Backend
+from diptych.layers.loading import Destination, find_destinations
+from diptych.models.autoencoder import Autoencoder
+from diptych.models.glm_image.config import Config
+from diptych.models.glm_image.dit import Dit
+from diptych.models.glm_image.encoders import CodeEncoder, GlyphEncoder
+from diptych.models.glm_image.writer import Writer
+
+# Ours to theirs, applied in order.
+_RENAMES = (
+    (r"^writer\.lm_head", "vision_language_encoder.lm_head"),
+    (r"^writer", "vision_language_encoder.model.language_model"),
+    (r"^code_encoder", "vision_language_encoder.model"),
+    (r"^glyph_encoder", "text_encoder"),
+    (r"^dit\.image_projector", r"\g<0>.proj"),
+    (r"^(dit\.\w+_projector)\.0", r"\1.net.0.proj"),
+    (r"^(dit\.\w+_projector)\.2", r"\1.net.2"),
+    (r"^dit\.(\w+_embedder)\.0", r"dit.time_condition_embed.\1.linear_1"),
+    (r"^dit\.(\w+_embedder)\.2", r"dit.time_condition_embed.\1.linear_2"),
+    (r"^(dit\.transformer_blocks\.\d+)\.modulation", r"\1.norm1.linear"),
+    (r"^(dit\.transformer_blocks\.\d+)\.up", r"\1.ff.net.0.proj"),
+    (r"^(dit\.transformer_blocks\.\d+)\.down", r"\1.ff.net.2"),
+    (r"^dit\.final_modulation", "dit.norm_out.linear"),
+    (r"^dit", "transformer"),
+)
+
+
+class Networks(nn.Module):
+    def __init__(self, config: Config, backend: Backend) -> None:
+        super().__init__()
+        self.writer = Writer(config.vision_language_encoder.text_config, backend)
+        self.code_encoder = CodeEncoder(config.vision_language_encoder, backend.dtype)
+        self.glyph_encoder = GlyphEncoder(config.text_encoder, backend.dtype)
+        self.dit = Dit(config.transformer, backend)
+        self.vae = Autoencoder(config.vae, backend, encodes=True)
+
+    def by_checkpoint_name(self) -> dict[str, Destination]:
+        return {
+            functools.reduce(lambda name, rule: re.sub(rule[0], rule[1], name), _RENAMES, ours): destination
+            for ours, destination in find_destinations(self).items()
+        }
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        mean, deviation = self._statistics()
+        return (self.vae.encode(pixels.to(mean.device)) - mean) / deviation
+
+    def decode(self, latents: Tensor) -> Tensor:
+        mean, deviation = self._statistics()
+        return self.vae.decode(latents * deviation + mean)
+
+    def _statistics(self) -> Tensor:
+        config = self.vae.config
+        return torch.tensor([config.latents_mean, config.latents_std], device=self.dit.device).float()[..., None, None]

@@ -1,0 +1,104 @@
+"""One request from end to end: encode the sources, write the codes, then denoise and decode each picture."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diptych.kv.pool import SPARE_PAGE, Integers
+from diptych.models.glm_image.config import Config
+from diptych.models.glm_image.dit import Branch, Scene
+from diptych.models.glm_image.networks import Networks
+from diptych.models.glm_image.prompt import Layout, glyph_ids
+from diptych.models.glm_image.sources import Source
+from diptych.models.painting import Canvas, draw_noise
+from diptych.result import Result
+from diptych.runtime import flow
+from diptych.runtime.job import Job
+from diptych.runtime.sampling import Sampling
+from diptych.runtime.work import Decode, Encode, Prefill, Prefix, Steps
+
+
+@dataclass(frozen=True)
+class GlmImageProgram:
+    config: Config
+    networks: Networks
+    canvas: Canvas
+    sources: Sequence[Source]
+    prior: Layout | list[int]  # what to write the codes from, or the codes themselves
+    sampling: Sampling
+    glyphs: list[list[int]] | Tensor  # ids or features
+
+    def __call__(self, job: Job) -> Steps[Result]:
+        canvas, dit, prior = self.canvas, self.networks.dit, self.prior
+        yield from job.reserve(len(prior.positions) if isinstance(prior, Layout) else 0)
+        source_codes = []
+        for source in self.sources:
+            encode = functools.partial(self.networks.code_encoder, source.view)
+            source_codes.append((yield Encode(encode, source.grid[0] * source.grid[1])))
+        written = (yield from self._write(job, prior, source_codes)) if isinstance(prior, Layout) else prior
+
+        pool, past = yield from self._read_sources(source_codes)
+        rows, columns = canvas.grid
+        codes = torch.tensor(written[-(rows * columns // 4) :]).view(rows // 2, columns // 2)
+        scene = yield Encode(functools.partial(self._scene, codes, pool, past), codes.numel())
+
+        # The network is told the time before the shift; only the steps between are shifted.
+        total = self.config.scheduler.num_train_timesteps
+        timesteps = np.linspace(total, 1, canvas.steps + 1)[:-1].astype(np.int64)
+        sigmas = flow.shifted(torch.tensor([*timesteps, 0], dtype=torch.float32) / total, canvas.shift)
+
+        def velocity(x: Tensor, step: int) -> Tensor:
+            return flow.guide(dit(x, float(timesteps[step] - 1), scene), canvas.guidance)
+
+        draw = functools.partial(draw_noise, dit.config.in_channels, dit.dtype, dit.device)
+        settings = self.sampling._asdict() if isinstance(prior, Layout) else {}
+        result = yield from canvas.paint(job, draw, sigmas, velocity, len(scene.tokens), self.networks.decode, settings)
+        return dataclasses.replace(result, token_ids=written)
+
+    def _write(self, job: Job, layout: Layout, source_codes: Sequence[Tensor]) -> Steps[list[int]]:
+        """The length is fixed, and only codes that the DiT knows can be drawn."""
+        writer, lease, ids = self.networks.writer, job.lease(), layout.ids.copy()
+        ids[layout.codes] = [code for codes in source_codes for code in codes.flatten().tolist()]
+        held = len(ids) - 1
+
+        def embed() -> Tensor:
+            return writer.embed(torch.from_numpy(ids[:held]).to(self.networks.dit.device))
+
+        yield Prefill(lease, Prefix(layout.labels(ids[:held]), layout.positions[:held], (), embed))
+        draws = np.random.default_rng(self.canvas.seed).random(layout.to_write).tolist()
+        allowed = range(self.config.transformer.prior_vq_quantizer_codebook_size)
+        written = yield Decode(
+            lease, ids.tolist(), self.sampling, draws, (), allowed=allowed, positions=layout.positions[held:-1]
+        )
+        job.release()
+        return written
+
+    def _read_sources(self, source_codes: Sequence[Tensor]) -> Steps[tuple[Tensor | None, Integers | None]]:
+        """Each goes through the DiT once, alone and without text, for its keys and values."""
+        if not source_codes:
+            return None, None
+        networks, counts = self.networks, [4 * codes.numel() for codes in source_codes]
+        pages = SPARE_PAGE + 1 + np.arange(sum(counts))
+        pool = yield Encode(functools.partial(networks.dit.new_pool, len(pages)), 0)
+
+        def read(source: Source, codes: Tensor, own: Integers) -> None:
+            branch = Branch(torch.empty(0, networks.dit.config.text_embed_dim), codes)
+            scene = networks.dit.scene([branch], (2 * codes.shape[0], 2 * codes.shape[1]), pool, own)
+            networks.dit(networks.encode(source.pixels), 0.0, scene)
+
+        for source, codes, own in zip(self.sources, source_codes, np.split(pages, np.cumsum(counts)), strict=False):
+            yield Encode(functools.partial(read, source, codes, own), 2 * len(own))
+        return pool, pages
+
+    def _scene(self, codes: Tensor, pool: Tensor | None, past: Integers | None) -> Scene:
+        """Only the conditional branch sees the sources."""
+        encode = self.networks.glyph_encoder
+        branches = [Branch(self.glyphs if isinstance(self.glyphs, Tensor) else encode(self.glyphs), codes, past)]
+        if self.canvas.guidance > 1:
+            branches.append(Branch(encode(glyph_ids("", [])), None))
+        return self.networks.dit.scene(branches, self.canvas.grid, pool)

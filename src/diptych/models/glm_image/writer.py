@@ -1,0 +1,71 @@
+"""The AR model, which writes a picture as a grid of codes."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from diptych.kernels.attention import Rotation
+from diptych.kv.pool import PageShape
+from diptych.layers.attention import UnpackedAttention
+from diptych.layers.backend import Backend
+from diptych.layers.batch import Batch
+from diptych.layers.feed_forward import SwiGlu
+from diptych.layers.linear import ColumnLinear, Table
+from diptych.layers.norm import RMSNorm
+from diptych.layers.rope import sectioned_rope
+from diptych.models.glm_image.config import WriterConfig
+
+
+class Attention(UnpackedAttention):
+    def __init__(self, config: WriterConfig, number: int, backend: Backend) -> None:
+        heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        super().__init__(number, config.hidden_size, heads, "rope", 0.0, backend, (config.attention_bias, False))
+        self.pairs = sum(config.rope_parameters.mrope_section)
+
+    def channel_order(self, head_dim: int) -> Sequence[int]:
+        """Only the first `2 * pairs` channels turn, as two halves. The others fill up each half."""
+        pairs, middle = self.pairs, self.pairs + head_dim // 2
+        return [*range(pairs), *range(2 * pairs, middle), *range(pairs, 2 * pairs), *range(middle, head_dim)]
+
+
+class Layer(nn.Module):
+    def __init__(self, config: WriterConfig, number: int, backend: Backend) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.self_attn = Attention(config, number, backend)
+        self.mlp = SwiGlu(width, config.intermediate_size, ("gate_up_proj", "gate_up_proj", "down_proj"), backend)
+        self.input_layernorm, self.post_self_attn_layernorm, self.post_attention_layernorm, self.post_mlp_layernorm = (
+            RMSNorm(width, config.rms_norm_eps, backend) for _ in range(4)
+        )
+
+    def forward(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        x = x + self.post_self_attn_layernorm(self.self_attn(x, self.input_layernorm.fused, rotation, batch))
+        return x + self.post_mlp_layernorm(self.mlp(x, self.post_attention_layernorm.fused))
+
+
+class Writer(nn.Module):
+    axes = 3  # time, row and column
+
+    def __init__(self, config: WriterConfig, backend: Backend) -> None:
+        super().__init__()
+        self.config, self.group, self.vocab_size = config, backend.layout.tensor, config.vision_vocab_size
+        self.embed_tokens = Table(config.vocab_size, config.hidden_size, backend.dtype)
+        self.layers = nn.ModuleList(Layer(config, number, backend) for number in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
+        self.lm_head = ColumnLinear(config.hidden_size, self.vocab_size, dataclasses.replace(backend, fp8=False))
+        kv_heads = self.group.share(config.num_key_value_heads, "KV heads")
+        self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.head_dim, backend.dtype)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.embed_tokens.weight[ids]
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        rope = self.config.rope_parameters
+        rotation = sectioned_rope(batch.positions, rope.mrope_section, self.config.head_dim, rope.rope_theta)
+        for layer in self.layers:
+            x = layer(x, rotation, batch)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.group.gather(self.lm_head(hidden, self.norm.fused), -1)

@@ -1,0 +1,191 @@
+"""What the families that paint at any size share: reading a request, and going from noise to a result."""
+
+import functools
+import math
+import reprlib
+import secrets
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diptych.errors import InputError
+from diptych.kv.pool import Integers
+from diptych.photos import PhotoSource
+from diptych.request import MAX_SIDE, Request, parse_aspect_ratio
+from diptych.result import Progress, Result
+from diptych.runtime import flow
+from diptych.runtime.job import Job
+from diptych.runtime.work import DecodeImage, Steps
+
+SIDE = 1024
+
+_ALWAYS_USED = {"prompt", "messages", "images", "output", "height", "width", "aspect_ratio", "seed", "n"}
+_ALWAYS_USED |= {"num_inference_steps", "guidance_scale", "flow_shift", "prompt_embeds", "return_latents"}
+_NEVER_IGNORED = ("reasoning", "prior_token_ids", "lora")
+
+Value = TypeVar("Value")
+
+
+def given(value: Value | None, default: Value) -> Value:
+    return default if value is None else value
+
+
+class Reading:
+    """A request as a model reads it that takes one prompt and only paints. `uses` names its further fields."""
+
+    def __init__(self, request: Request, family: str, uses: Collection[str]) -> None:
+        self.request, self.family = request, family
+        self.warnings: list[str] = []
+        if request.output != "image":
+            raise InputError(f"{family} only paints; for an answer in text use HunyuanImage-3.0-Instruct.")
+        foreign = [name for name in Request.model_fields if name not in {*_ALWAYS_USED, *uses} and self._has(name)]
+        if refused := [name for name in foreign if name in _NEVER_IGNORED]:
+            raise InputError(f"{refused[0]} cannot be used with {family}; leave it out.")
+        self.unused(foreign, f"{family} has no such setting")
+
+        self.prompt, self.images = request.prompt, list[PhotoSource](request.images)
+        if request.messages is not None:
+            if len(request.messages) > 1:
+                raise InputError(f"{family} reads no conversation or system turn; give one user message, or a prompt.")
+            parts = request.messages[0]["content"]
+            self.prompt = "".join(part["text"] for part in parts if part["type"] == "text")
+            self.images += [part["image"] for part in parts if part["type"] == "image"]
+
+    def unused(self, names: Collection[str], reason: str) -> None:
+        """Warn of those of `names` that the request has."""
+        if names := [name for name in names if self._has(name)]:
+            self.warnings.append(f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}.")
+
+    def size(self, unit: int, default: tuple[int, int] = (SIDE, SIDE)) -> tuple[int, int]:
+        """Height and width, rounded once to multiples of `unit`."""
+        request = self.request
+        if request.height is not None and request.width is not None:
+            height, width = (round_to(side, unit) for side in (request.height, request.width))
+            asked, exact = f"{request.width} x {request.height}", (height, width) == (request.height, request.width)
+        elif request.aspect_ratio is not None:
+            across, down = parse_aspect_ratio(request.aspect_ratio)
+            height, width = (round_to(SIDE * math.sqrt(ratio), unit) for ratio in (down / across, across / down))
+            asked, exact = request.aspect_ratio, abs(height * across / (width * down) - 1) < 0.01
+        else:
+            return default
+        if not exact:
+            self.warnings.append(
+                f"{self.family} paints sides that are multiples of {unit}; {asked} becomes {width} x {height} "
+                "(width x height)."
+            )
+        return height, width
+
+    def embeds(self, width: int, longest: int) -> Tensor | None:
+        """A copy of `prompt_embeds`, as `[tokens, width]`."""
+        if self.request.prompt_embeds is None:
+            return None
+        values = as_tensor(self.request.prompt_embeds, "prompt_embeds")
+        rows = values[0] if values.ndim == 3 and len(values) == 1 else values
+        if rows.ndim != 2 or rows.shape[1] != width or not 0 < len(rows) <= longest:
+            raise InputError(
+                f"prompt_embeds has the shape {list(values.shape)}, but {self.family} takes [tokens, {width}], "
+                f"with 1 to {longest} tokens."
+            )
+        if not rows.isfinite().all():
+            raise InputError("prompt_embeds holds NaN or infinity; encode the prompt in bfloat16 or float32.")
+        return rows
+
+    def _has(self, name: str) -> bool:
+        value = getattr(self.request, name)
+        return value is not None and value is not False and not (isinstance(value, str) and not value)
+
+
+def round_to(side: float, unit: int, least: int = 0, most: int = MAX_SIDE) -> int:
+    """The nearest multiple of `unit` within the bounds."""
+    return unit * min(max(int(min(side, most) / unit + 0.5), math.ceil(least / unit), 1), most // unit)
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """A copy on the CPU. As in diffusers, a list may hold one tensor."""
+    if isinstance(values, list | tuple) and len(values) == 1 and isinstance(values[0], Tensor):
+        values = values[0]
+    try:
+        return torch.as_tensor(values).detach().to("cpu", copy=True)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{name} is {reprlib.repr(values)}, but it should be a tensor, or lists of numbers.") from None
+
+
+def draw_noise(channels: int, dtype: torch.dtype, device: torch.device, size: tuple[int, int], seed: int) -> Tensor:
+    """As diffusers does, given a generator of that device."""
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(1, channels, *size, generator=generator, device=device, dtype=dtype)
+
+
+def grid_positions(rows: int, columns: int) -> Integers:
+    """`[rows * columns, 2]`, row by row."""
+    return np.indices((rows, columns)).reshape(2, -1).T
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """The settings that all such families have."""
+
+    request: Request
+    seed: int
+    height: int
+    width: int
+    steps: int
+    guidance: float
+    shift: float
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, reading: Reading, size: tuple[int, int], steps: int, guidance: float, shift: float) -> "Canvas":
+        """The numbers are the model's defaults."""
+        request = reading.request
+        return cls(
+            request,
+            given(request.seed, secrets.randbits(32)),
+            *size,
+            given(request.num_inference_steps, steps),
+            given(request.guidance_scale, guidance),
+            given(request.flow_shift, shift),
+            reading.warnings,
+        )
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Of tokens, each 2 x 2 latents."""
+        return self.height // 16, self.width // 16
+
+    def paint(
+        self,
+        job: Job,
+        draw: Callable[[tuple[int, int], int], Tensor],
+        sigmas: Tensor,
+        velocity: Callable[[Tensor, int], Tensor],
+        tokens: int,
+        decode: Callable[[Tensor], Tensor],
+        settings: dict[str, Any],
+    ) -> Steps[Result]:
+        """Denoise and decode each picture. `draw` gives the noise for a size in latents and a seed."""
+        request, pictures, latents = self.request, [], []
+        for number in range(request.n):
+            noise = draw((self.height // 8, self.width // 8), self.seed + number)
+            report = functools.partial(self._report, job, number)
+            latents.append((yield from flow.denoise(noise, sigmas, velocity, tokens, report)))
+            pictures.append((yield DecodeImage(lambda: flow.to_picture(decode(latents[-1])[0]), tokens)))
+        used = {"output": "image", "seed": self.seed, "height": self.height, "width": self.width, "n": request.n}
+        used |= {"num_inference_steps": self.steps, "guidance_scale": self.guidance, "flow_shift": self.shift}
+        return Result(
+            images=pictures,
+            text="",
+            token_ids=[],
+            latents=torch.cat(latents).contiguous().cpu() if request.return_latents else None,
+            seed=self.seed,
+            settings=used | settings,
+            timings=job.timings,
+            warnings=self.warnings,
+        )
+
+    def _report(self, job: Job, number: int, step: int) -> None:
+        job.emit(Progress(number * self.steps + step, self.request.n * self.steps))

@@ -1,0 +1,86 @@
+"""The parts' settings, and the published ones."""
+
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from diptych.models.autoencoder import AutoencoderConfig
+from diptych.models.config import File, Section
+from diptych.models.pipeline import SchedulerConfig
+
+
+class DitConfig(Section):
+    dim: PositiveInt
+    n_heads: PositiveInt
+    n_layers: NonNegativeInt
+    n_refiner_layers: NonNegativeInt
+    in_channels: PositiveInt
+    cap_feat_dim: PositiveInt
+    axes_dims: tuple[PositiveInt, PositiveInt, PositiveInt]
+    axes_lens: tuple[PositiveInt, PositiveInt, PositiveInt]
+    norm_eps: PositiveFloat = 1e-5
+    rope_theta: PositiveFloat = 256.0
+    t_scale: float = 1000.0
+    qk_norm: Literal[True] = True
+    all_patch_size: tuple[Literal[2]] = (2,)
+    all_f_patch_size: tuple[Literal[1]] = (1,)
+    siglip_feat_dim: None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(self.axes_dims) * self.n_heads != self.dim or any(size % 2 for size in self.axes_dims):
+            raise ValueError("axes_dims should be even numbers that add up to dim / n_heads")
+        return self
+
+
+class QwenRope(Section):
+    rope_theta: PositiveFloat
+    rope_type: Literal["default"] = "default"
+
+
+class QwenConfig(Section):
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    rms_norm_eps: PositiveFloat = 1e-6
+    rope_theta: PositiveFloat = 10000.0
+    rope_parameters: QwenRope | None = None  # the newer place of rope_theta
+    rope_scaling: None = None
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: Literal[False] = False
+    use_sliding_window: Literal[False] = False
+
+
+class Config(File):
+    NAME = "A part's config.json"
+
+    transformer: DitConfig
+    text_encoder: QwenConfig
+    vae: AutoencoderConfig
+    scheduler: SchedulerConfig
+
+    @property
+    def turbo(self) -> bool:
+        """Nothing else in the files tells the two models apart: Turbo's shift is 3, the other's 6."""
+        return self.scheduler.shift < 4.5
+
+
+def _published(shift: float) -> dict[str, Any]:
+    dit = {"dim": 3840, "n_heads": 30, "n_layers": 30, "n_refiner_layers": 2, "in_channels": 16, "cap_feat_dim": 2560}
+    qwen = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    vae = {"block_out_channels": [128, 256, 512, 512], "latent_channels": 16, "layers_per_block": 2}
+    return {
+        "transformer": dit | {"axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512]},
+        "text_encoder": qwen
+        | {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 1e6},
+        "vae": vae
+        | {"scaling_factor": 0.3611, "shift_factor": 0.1159, "use_quant_conv": False, "use_post_quant_conv": False},
+        "scheduler": {"shift": shift},
+    }
+
+
+PRESETS = {"Tongyi-MAI/Z-Image-Turbo": _published(3.0), "Tongyi-MAI/Z-Image": _published(6.0)}

@@ -1,0 +1,81 @@
+"""The family as the engine sees it; `diptych.runtime.model.Model` describes each member."""
+
+from torch import Tensor
+
+from diptych.errors import CheckpointError, InputError
+from diptych.layers.backend import Backend
+from diptych.layers.loading import Destination, find_destinations
+from diptych.models import pipeline
+from diptych.models.painting import SIDE, Canvas, Reading, given
+from diptych.models.tokenizer import Tokenizer
+from diptych.models.z_image.config import Config
+from diptych.models.z_image.dit import padded_length
+from diptych.models.z_image.program import Networks, ZImageProgram
+from diptych.request import Request
+
+SPECIAL_TOKENS = ["<|im_start|>", "<|im_end|>"]
+
+_LONGEST_PROMPT = 512
+_FOR_GUIDANCE = ("negative_prompt", "cfg_normalization", "cfg_truncation")
+
+
+class ZImage:
+    transformer, max_length, usual_pages = None, 0, 0
+    random_weight = staticmethod(pipeline.random_weight)
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, backend: Backend) -> None:
+        if len(tokenizer) > config.text_encoder.vocab_size:
+            raise CheckpointError(
+                f"The tokenizer has {len(tokenizer)} tokens, but the text encoder only "
+                f"{config.text_encoder.vocab_size}; use the one published with the weights."
+            )
+        self.config, self._tokenizer = config, tokenizer
+        self._opening, self._closing = (tokenizer[name] for name in SPECIAL_TOKENS)
+        self.networks = Networks(config, backend)
+        self.activation_bytes = self.networks.vae.activation_bytes(SIDE * SIDE)
+
+    def destinations(self) -> dict[str, Destination]:
+        return find_destinations(self.networks)
+
+    def program(self, request: Request) -> ZImageProgram:
+        config, reading = self.config, Reading(request, "Z-Image", _FOR_GUIDANCE)
+        if reading.images:
+            raise InputError("Z-Image reads no images; to edit one use GLM-Image or HunyuanImage-3.0-Instruct.")
+        height, width = size = reading.size(16)
+        longest, rows, columns = config.transformer.axes_lens
+        if height > 16 * rows or width > 16 * columns:
+            raise InputError(
+                f"The size is {width} x {height}, but this model has places for {16 * columns} x {16 * rows}."
+            )
+        steps, guidance = (8, 0.0) if config.turbo else (50, 5.0)
+        canvas = Canvas.of(reading, size, steps, guidance, self._shift(height * width // 256))
+
+        prompts: list[list[int] | Tensor] = []
+        if (features := reading.embeds(config.transformer.cap_feat_dim, padded_length(longest - 1) - 32)) is None:
+            prompts.append(self._ids(reading.prompt or "", "prompt", reading))
+        else:
+            prompts.append(features)
+            reading.unused(["prompt", "messages"], "prompt_embeds takes its place")
+        if canvas.guidance > 0:
+            prompts.append(self._ids(request.negative_prompt or "", "negative prompt", reading))
+        else:
+            reading.unused(_FOR_GUIDANCE, "guidance_scale is 0")
+        cap, truncation = given(request.cfg_normalization, 0.0), given(request.cfg_truncation, 1.0)
+        return ZImageProgram(config, self.networks, canvas, prompts, cap, truncation)
+
+    def _shift(self, tokens: int) -> float:
+        scheduler = self.config.scheduler
+        share = (tokens - scheduler.base_image_seq_len) / max(
+            scheduler.max_image_seq_len - scheduler.base_image_seq_len, 1
+        )
+        return scheduler.shift_for(scheduler.base_shift + share * (scheduler.max_shift - scheduler.base_shift))
+
+    def _ids(self, text: str, what: str, reading: Reading) -> list[int]:
+        """Qwen3's template for one user turn. As in the publisher's code, the cut comes after the wrapping."""
+        encode, opening = self._tokenizer.encode_literally, self._opening
+        ids = [opening, *encode(f"user\n{text}"), self._closing, *encode("\n"), opening, *encode("assistant\n")]
+        if len(ids) > _LONGEST_PROMPT:
+            reading.warnings.append(
+                f"The {what} is cut: with its template it has {len(ids)} tokens, and Z-Image reads {_LONGEST_PROMPT}."
+            )
+        return ids[:_LONGEST_PROMPT]

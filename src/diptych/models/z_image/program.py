@@ -1,0 +1,77 @@
+"""One request from end to end: encode the prompts, then denoise and decode each picture."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from diptych.layers.backend import Backend
+from diptych.models.autoencoder import Autoencoder
+from diptych.models.painting import Canvas, draw_noise
+from diptych.models.z_image.config import Config
+from diptych.models.z_image.dit import Branches, Dit
+from diptych.models.z_image.text_encoder import TextEncoder
+from diptych.result import Result
+from diptych.runtime import flow
+from diptych.runtime.job import Job
+from diptych.runtime.work import Encode, Steps
+
+
+class Networks(nn.Module):
+    def __init__(self, config: Config, backend: Backend) -> None:
+        super().__init__()
+        self.text_encoder = TextEncoder(config.text_encoder, backend)
+        self.transformer = Dit(config.transformer, backend)
+        self.vae = Autoencoder(config.vae, backend, encodes=False)
+
+
+def guide(outputs: Tensor, scale: float, cap: float) -> Tensor:
+    """Z-Image's own formula, whose `scale` is one less than the usual. `cap` bounds the growth of the norm."""
+    guided = flow.guide(outputs, scale + 1)
+    if cap and len(outputs) > 1:
+        guided = guided * (cap * outputs[0].float().norm() / guided.norm().clamp_min(1e-30)).clamp(max=1)
+    return guided
+
+
+@dataclass(frozen=True)
+class ZImageProgram:
+    config: Config
+    networks: Networks
+    canvas: Canvas
+    prompts: list[list[int] | Tensor]  # ids or features; the negative one follows if there is guidance
+    cap: float
+    truncation: float
+
+    def __call__(self, job: Job) -> Steps[Result]:
+        canvas, dit = self.canvas, self.networks.transformer
+        yield from job.reserve(0)
+        guided, unguided = yield Encode(self._branches, sum(map(len, self.prompts)))
+
+        levels = torch.linspace(1, 1 / canvas.steps, canvas.steps, dtype=torch.float32)
+        sigmas = torch.cat([flow.shifted(levels, canvas.shift), torch.zeros(1)])
+        progress = (1000 - sigmas * self.config.scheduler.num_train_timesteps) / 1000
+
+        def velocity(x: Tensor, step: int) -> Tensor:
+            branches = unguided if progress[step].item() > self.truncation else guided
+            return -guide(dit(x, progress[step : step + 1].to(x.device), branches), canvas.guidance, self.cap)
+
+        draw = functools.partial(draw_noise, dit.config.in_channels, torch.float32, dit.x_pad_token.device)
+        settings: dict[str, object] = {}
+        if len(self.prompts) > 1:
+            settings = {"negative_prompt": canvas.request.negative_prompt or ""}
+            settings |= {"cfg_normalization": self.cap, "cfg_truncation": self.truncation}
+        tokens = len(guided.joint.batch.positions)
+        return (yield from canvas.paint(job, draw, sigmas, velocity, tokens, self._decode, settings))
+
+    def _branches(self) -> tuple[Branches, Branches]:
+        """With the negative prompt, if there is one, and without."""
+        dit, written = self.networks.transformer, [ids for ids in self.prompts if isinstance(ids, list)]
+        encoded = iter(self.networks.text_encoder(written) if written else ())
+        captions = [dit.caption(next(encoded) if isinstance(prompt, list) else prompt) for prompt in self.prompts]
+        alone = dit.branches(captions[:1], self.canvas.grid)
+        return dit.branches(captions, self.canvas.grid) if captions[1:] else alone, alone
+
+    def _decode(self, latents: Tensor) -> Tensor:
+        vae = self.networks.vae
+        return vae.decode(latents / vae.config.scaling_factor + (vae.config.shift_factor or 0))
