@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import tiny_pipelines
-from diptych import Engine, InputError, Request
+from diptych import CheckpointError, Engine, InputError, Request
+from diptych.cli import app
+from diptych.engine.loop import StepLoop, Submission
 from diptych.models.glm_image.config import PRESETS, Config
 from diptych.models.glm_image.prompt import glyph_ids
 from diptych.models.glm_image.sources import fitted_size
-from support import python
+from diptych.options import Options
 from tiny_pipelines import CODES, levels_apart, photo
 
 SMALL = {"height": 96, "width": 160, "num_inference_steps": 3}
@@ -160,6 +162,7 @@ def test_what_has_no_effect_or_is_cut_gets_a_warning(engine):
         ({"prior_token_ids": [0] * 16}, "has 16 ids, but a picture of 160 x 96 takes 15, or 255 with the preview"),
         ({"prior_token_ids": [CODES] * 15}, "from 0 to 63"),
         ({"prior_token_ids": [0.5] * 15}, "whole numbers"),
+        ({"prior_token_ids": torch.arange(15).view(5, 3)}, "has 3 rows and 5 columns"),
         ({"prior_token_ids": range(60)}, "does not repeat each code"),
         ({"prompt": None, "prompt_embeds": torch.zeros(1, 32)}, "add a prompt, or prior_token_ids"),
         ({"images": [photo(300, 50)]}, "at most 4 times"),
@@ -194,9 +197,38 @@ def test_lower_precision_stays_near(options, bound, folder, engine, monkeypatch)
     assert 0 < (near - exact).norm() / exact.norm() < bound
 
 
-def test_the_second_of_two_pictures_is_repainted_from_its_record(folder, reference, tmp_path):
-    flags = ("--height", 64, "--width", 64, "--num-inference-steps", 2, "--device", "cpu", "--n", 2, "--top-k", 0)
-    python("-m", "diptych", "generate", "a fox", "-m", folder, *flags, "-o", "a.png", cwd=tmp_path)
-    run = python("-m", "diptych", "generate", "--repaint", "a_1.png", "-o", "b.png", cwd=tmp_path)
-    assert levels_apart(Image.open(tmp_path / "a_1.png"), Image.open(tmp_path / "b.png")) == 0
-    assert "no effect" not in run.stderr
+def test_edits_wait_for_room_for_their_sources(engine):
+    one = engine._loaded.model.networks.dit.new_pool(4 * 6)[:, 1:].nbytes
+    for room, started in ((one // 2, 1), (2 * one, 2)):
+        loop = StepLoop(engine._loaded.model, engine._loaded.loop.pool, Options(), False, room)
+        for _ in range(3):
+            loop.submit(Submission(engine._loaded.model.program(request(images=SOURCES[:1])), lambda event: None))
+        assert len(list(iter(loop._scheduler.admit, None))) == started
+
+
+def test_wrong_names_are_explained(folder, reference):
+    with pytest.raises(CheckpointError, match="name the folder above it"):
+        Engine(folder / "transformer", device="cpu")
+    with pytest.raises(InputError, match="did you mean 'num_layers'"):
+        Engine(folder, device="cpu", hf_overrides={"text_encoder": {"num_layerz": 1}})
+
+
+def test_repainting(folder, reference, tmp_path, monkeypatch, capsys):
+    def generate(*flags):
+        app(["generate", "--json", "--device", "cpu", *map(str, flags)], standalone_mode=False)
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.chdir(tmp_path)
+    SOURCES[0].save("source.png")
+    size = ("--height", 64, "--width", 64, "--num-inference-steps", 2)
+    first = generate("a fox", "-m", folder, *size, "--n", 2, "--top-k", 0, "-o", "a.png")
+    second = generate("--repaint", "a_1.png", "-o", "b.png")
+    assert (levels_apart(Image.open("a_1.png"), Image.open("b.png")), second["warnings"]) == (0, [])
+    larger = generate("--repaint", "a_1.png", "--height", 256, "--width", 256)
+    assert (first["settings"]["flow_shift"], larger["settings"]["flow_shift"]) == (0.4375, 1)
+    assert len(generate("--repaint", "a_1.png", "--image", "source.png")["token_ids"]) == 4  # no preview
+
+    tiny_pipelines.z_image(tmp_path / "z")
+    other = generate("--repaint", "a_1.png", "-m", "z")
+    assert [other["settings"][name] for name in ("height", "num_inference_steps", "guidance_scale")] == [64, 8, 0]
+    assert (other["seed"], other["warnings"]) == (first["seed"] + 1, [])

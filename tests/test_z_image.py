@@ -205,3 +205,17 @@ def test_lower_precision_stays_near(options, bound, folder, engine):
     with Engine(folder, device="cpu", **options) as other:
         near, exact = (one.generate(request(return_latents=True)).latents for one in (other, engine))
     assert 0 < (near - exact).norm() / exact.norm() < bound
+
+
+def test_from_the_hub_only_the_parts_weights_are_fetched_and_last(folder, engine, monkeypatch):
+    asked = []
+
+    def download(name, revision, allow_patterns):
+        asked.append(allow_patterns)
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with Engine("Tongyi-MAI/Z-Image-Turbo", device="cpu") as other:
+        assert other.generate(request()).images == engine.generate(request()).images
+    weights = sorted(str(path.relative_to(folder)) for path in folder.glob("*/*.safetensors"))
+    assert asked == [["*.json", "system_prompt.py"], *([name] for name in weights)]

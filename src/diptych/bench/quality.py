@@ -146,10 +146,11 @@ def _contact_sheet(pictures: Mapping[str, Sequence[Image.Image]], captions: Sequ
     top, pitch = 3 * _LABEL, cell + _LABEL
     sheet = Image.new("RGB", (len(chosen) * (cell + 4), top + len(pictures) * pitch), "white")
     pen = ImageDraw.Draw(sheet)
+    for row, name in enumerate(pictures):
+        pen.text((0, top + row * pitch), name, "black")
     for column, number in enumerate(chosen):
         caption = captions[number] if captions[number].isascii() else f"prompt {number + 1}"  # the font is Latin
         pen.text((column * (cell + 4), 0), "\n".join(textwrap.wrap(caption, cell // 5)[:3]), "black", spacing=2)
-        for row, (name, images) in enumerate(pictures.items()):
-            pen.text((0, top + row * pitch), name, "black")
+        for row, images in enumerate(pictures.values()):
             sheet.paste(images[number].resize((cell, cell)), (column * (cell + 4), top + row * pitch + _LABEL))
     return sheet

@@ -21,6 +21,7 @@ log = logging.getLogger("diptych")
 Modality = Literal["text2img", "img2img", "img2text", "text2text"]
 
 _FOR_WRITING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
+_FOR_ANY_FAMILY = ("prompt", "messages", "images", "height", "width", "seed")
 
 
 @with_flags(Options)
@@ -95,13 +96,16 @@ def _with_record(
     path: Path, fields: dict[str, Any], options: dict[str, Any], model: str | None
 ) -> tuple[dict[str, Any], dict[str, Any], str | None]:
     old_fields, old_options = record.recall(path)
-    old_model = old_options.pop("model", None)
+    old_model, old_family = old_options.pop("model", None), old_options.pop("family")
     if model:
         old_options = {
             name: value for name, value in old_options.items() if name in ("device", "dtype", "quantization")
         }
-    resized = "prior_token_ids" in old_fields and fields.keys() & {"height", "width", "aspect_ratio"}
-    if resized or fields.keys() & {"bot_task", *_FOR_WRITING}:  # a wish for a new AR phase
+        if _family(model, old_options | options) != old_family:
+            log.warning("%s is not of the family %s, so only the input, size and seed are kept.", model, old_family)
+            old_fields = {name: value for name, value in old_fields.items() if name in _FOR_ANY_FAMILY}
+    outdated = "prior_token_ids" in old_fields and fields.keys() & {"images", "height", "width", "aspect_ratio"}
+    if outdated or fields.keys() & {"bot_task", *_FOR_WRITING}:  # a wish for a new AR phase
         old_fields |= {"reasoning": None, "prior_token_ids": None}
     else:
         old_fields |= dict.fromkeys(_FOR_WRITING)
@@ -110,6 +114,13 @@ def _with_record(
     if "system_prompt" in fields:
         old_fields["use_system_prompt"] = None
     return old_fields | fields, old_options | options, model or old_model
+
+
+def _family(model: str, options: dict[str, Any]) -> str:
+    from diptych.bench.blueprint import blueprint
+    from diptych.models import open_family
+
+    return blueprint(open_family(model, Options(**options))[1]).family
 
 
 def _request(

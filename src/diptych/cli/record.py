@@ -19,7 +19,7 @@ KEY, VERSION = "diptych", 1
 def describe(request: Request, result: Result, number: int) -> PngImagePlugin.PngInfo:
     """The record of picture `number`, as a request of its own."""
     seed = result.seed + number
-    record = {
+    record: dict[str, Any] = {
         "version": VERSION,
         **({"prompt": request.prompt} if request.messages is None else {"messages": request.messages}),
         "images": request.images,
@@ -28,14 +28,14 @@ def describe(request: Request, result: Result, number: int) -> PngImagePlugin.Pn
         "settings": result.settings | {"seed": seed, "n": 1},
     }
     if wrote_codes(result):
-        record["prior_token_ids"] = result.token_ids
+        record |= {"prior_token_ids": result.token_ids, "flow_shift": request.flow_shift}  # else it follows the size
     info = PngImagePlugin.PngInfo()
     info.add_itxt(KEY, json.dumps(record, ensure_ascii=False, default=os.fspath).encode(errors="backslashreplace"))
     return info
 
 
 def recall(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The request fields that paint a picture again, and the model with its options."""
+    """The request fields that paint a picture again, and the model with its family and options."""
     try:
         with Image.open(path, formats=["PNG"]) as image:
             record = json.loads(image.info[KEY])
@@ -44,6 +44,7 @@ def recall(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         settings = record["settings"]
         fields = {name: value for name, value in (settings | record).items() if name in Request.model_fields}
         engine = {name: settings[name] for name in ("model", *Options.model_fields) if name in settings}
+        engine["family"] = settings.get("family", "HunyuanImage-3.0")
         engine["device"] = settings["device"].partition(":")[0]  # a CPU and a GPU draw different noise
         fields["images"] = [_find(source, path) for source in fields["images"]]
         for part in image_parts(fields.get("messages")):

@@ -1,5 +1,6 @@
 """The step loop: each tick chooses one batch of work, runs it, and moves its programs on."""
 
+import math
 import time
 import traceback
 from collections.abc import Callable
@@ -42,14 +43,16 @@ class _Running:
 class StepLoop:
     """Not thread-safe: one thread submits, ends and ticks."""
 
-    def __init__(self, model: Model, pool: PagePool, options: Options, graphs: bool) -> None:
+    def __init__(
+        self, model: Model, pool: PagePool, options: Options, graphs: bool, spare_bytes: float = math.inf
+    ) -> None:
         self.pool = pool
         self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
         self._transformer, self._kv_reuse = model.transformer, options.kv_reuse
         self._decoder = model.transformer and Decoder(
             model.transformer, pool, self.cache, options.max_num_seqs, model.max_length, graphs
         )
-        self._scheduler = Scheduler[Submission](pool.capacity, options.max_num_seqs)
+        self._scheduler = Scheduler[Submission](pool.capacity, options.max_num_seqs, spare_bytes)
         self._running: dict[Submission, _Running] = {}
 
     @property
@@ -132,10 +135,10 @@ class StepLoop:
             if not isinstance(work, Reserve):
                 self._scheduler.set_decoding(submission, isinstance(work, Decode))
             elif work.pages <= self.pool.capacity:
-                self._scheduler.request(submission, work.pages)
+                self._scheduler.request(submission, work.pages, work.bytes)
             else:
                 message = (
                     f"This request may need keys and values for {work.pages} tokens, and the pool holds "
-                    f"{self.pool.capacity}. Lower max_new_tokens, shorten the input, or raise kv_cache_memory_bytes."
+                    f"{self.pool.capacity}. Raise kv_cache_memory_bytes, or ask for less input or output."
                 )
                 self.end(submission, OutOfMemoryError(message))

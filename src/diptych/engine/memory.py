@@ -32,8 +32,11 @@ def weight_bytes(model: Model) -> int:
 
 def plan_memory(
     build: Callable[[Backend], Model], asked: Backend, options: Options, device: torch.device
-) -> tuple[Model, Backend, int]:
-    """Build the model, without storage, in the best precision that fits. Also return the pool's pages."""
+) -> tuple[Model, Backend, int, int]:
+    """Build the model, without storage, in the best precision that fits.
+
+    Also return the pool's pages, and the bytes that are left for requests to hold.
+    """
     available = available_bytes(device)
     candidates = [asked]
     if not asked.fp8 and has_fp8(device):
@@ -42,7 +45,7 @@ def plan_memory(
     for backend in candidates:
         with torch.device("meta"):
             model = build(backend)
-        page = page_shape(model).bytes
+        page = page_shape(model, backend.dtype).bytes
         fixed = weight_bytes(model) + model.activation_bytes
         least_pool = page and (options.kv_cache_memory_bytes or page * model.max_length)
         needs.append(f"{(fixed + least_pool) / GIB:.1f} GiB {'in FP8' if backend.fp8 else 'unquantised'}")
@@ -56,12 +59,12 @@ def plan_memory(
         if not page:
             if options.kv_cache_memory_bytes:
                 log.warning("kv_cache_memory_bytes has no effect: this model keeps no keys and values.")
-            return model, backend, 0
+            return model, backend, 0, available - fixed
         if least_pool < page:
             raise InputError(f"kv_cache_memory_bytes is {least_pool}, but one token takes {page} bytes.")
         useful = max(options.max_num_seqs * model.usual_pages, model.max_length) * page
         pool = options.kv_cache_memory_bytes or min(available - fixed, useful, _LARGEST_DEFAULT_POOL)
-        return model, backend, pool // page
+        return model, backend, pool // page, available - fixed - pool
     raise OutOfMemoryError(
         f"{summary}. That counts weights, activations and the KV pool. Use a device with more free memory; "
         "FP8 (quantization='fp8') about halves bfloat16 weights."

@@ -1,5 +1,6 @@
 """Who is admitted, and whose work runs next. Plain numbers only: the same calls give the same plan."""
 
+import math
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
@@ -14,28 +15,32 @@ def cost_of(tokens: int) -> float:
 
 
 class Scheduler(Generic[Key]):
-    """Admits in order of arrival, by pages and seats. Then shares time evenly.
+    """Admits in order of arrival, by pages, bytes and seats. Then shares time evenly.
 
     Each admitted job has a clock that advances by the cost of its work, and the job whose clock is
     earliest goes next. If that job is decoding, all that are decoding go with it.
     """
 
-    def __init__(self, pages: int, seats: int) -> None:
-        self._pages, self._seats = pages, seats
+    def __init__(self, pages: int, seats: int, bytes: float = math.inf) -> None:
+        self._pages, self._seats, self._bytes = pages, seats, bytes
+        self._sizes: dict[Key, int] = {}
         self._waiting: dict[Key, int] = {}
         self._reserved: dict[Key, int] = {}
         self._clocks: dict[Key, float] = {}
         self._decoding: set[Key] = set()
 
-    def request(self, job: Key, pages: int) -> None:
-        """Queue `job` for `pages`, in place of any that it was promised before."""
+    def request(self, job: Key, pages: int, bytes: int = 0) -> None:
+        """Queue `job` for `pages` and `bytes`, in place of any that it was promised before."""
         self.remove(job)
-        self._waiting[job] = pages
+        self._waiting[job], self._sizes[job] = pages, bytes
 
     def admit(self) -> Key | None:
         """The job that has waited longest, if it fits now."""
         job, pages = next(iter(self._waiting.items()), (None, 0))
         if job is None or len(self._reserved) == self._seats or sum(self._reserved.values()) + pages > self._pages:
+            return None
+        held = sum(self._sizes[other] for other in self._reserved)
+        if held and self._sizes[job] and held + self._sizes[job] > self._bytes:  # an estimate, so alone it may try
             return None
         self._reserved[job] = self._waiting.pop(job)
         self._clocks[job] = min(self._clocks.values(), default=0.0)
@@ -56,6 +61,6 @@ class Scheduler(Generic[Key]):
         self._clocks |= dict.fromkeys(batch, start + cost)
 
     def remove(self, job: Key) -> None:
-        for table in (self._waiting, self._reserved, self._clocks):
+        for table in (self._waiting, self._reserved, self._sizes, self._clocks):
             table.pop(job, None)
         self._decoding.discard(job)

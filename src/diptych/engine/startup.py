@@ -41,7 +41,7 @@ def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
     """Whatever can be refused is refused before any weight is downloaded or read."""
     device = choose_device(options)
     checkpoint, build = open_family(name, options)
-    model, backend, pages = plan_memory(build, choose_backend(options, device), options, device)
+    model, backend, pages, spare = plan_memory(build, choose_backend(options, device), options, device)
     stored = None if options.load_format == "dummy" else checkpoint.tensors()
     if stored is not None:
         check_tensors(model.destinations(), {tensor.name: tensor.shape for tensor in stored})
@@ -65,14 +65,14 @@ def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
         if device.type == "cuda":
             torch.cuda.synchronize()
         seconds = time.perf_counter() - began
-        pool = PagePool(page_shape(model), pages, device)
-        loop = StepLoop(model, pool, options, graphs=backend.kernels.tuned and not options.enforce_eager)
+        pool = PagePool(page_shape(model, backend.dtype), pages, device)
+        loop = StepLoop(model, pool, options, backend.kernels.tuned and not options.enforce_eager, spare)
         on_failure.pop_all()
 
     dtype = str(backend.dtype).removeprefix("torch.")
     precision = f"{dtype} with FP8 weights" if backend.fp8 else dtype
     log.info("Loaded %s in %.1f s: %s, %s, %s.", checkpoint.name, seconds, device, precision, backend.kernels)
-    settings = {"model": checkpoint.name, "device": str(device), "dtype": dtype}
+    settings = {"model": checkpoint.name, "family": model.family, "device": str(device), "dtype": dtype}
     settings |= {"quantization": "fp8" if backend.fp8 else "none"}
     settings |= options.model_dump(include={"load_format", "revision", "hf_overrides"}, exclude_defaults=True)
     return Loaded(model, loop, settings, seconds)

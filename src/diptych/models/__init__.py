@@ -26,4 +26,6 @@ def open_family(name: str | os.PathLike[str] | None, options: Options) -> tuple[
     for family in _FAMILIES:
         if kind == family.MODEL_TYPE:
             return family.from_checkpoint(checkpoint, options.hf_overrides)
+    if (checkpoint.folder.parent / pipeline.INDEX).exists():
+        raise CheckpointError(f"{checkpoint.name} is one part of a pipeline; name the folder above it.")
     raise CheckpointError(f"{checkpoint.name} is of type {kind!r}. These models work: {', '.join(presets)}.")

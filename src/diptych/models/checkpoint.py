@@ -63,9 +63,9 @@ class Checkpoint:
         elif not self.is_local or (folder / single_file).exists():
             shards = [single_file]
         else:
-            raise CheckpointError(
-                f"{folder} has neither {single_file}.index.json nor {single_file}; download the weights too."
-            )
+            variant = min((path.name for path in folder.glob(f"{stem}.*.safetensors")), default=None)
+            advice = f"rename {variant}, or save the model without a variant" if variant else "download the weights too"
+            raise CheckpointError(f"{folder} has neither {single_file}.index.json nor {single_file}; {advice}.")
         if outside := [shard for shard in shards if Path(shard).name != shard]:
             raise CheckpointError(f"{index_file} names {outside[0]}, but shards must lie beside it.")
         if not self.is_local:  # a snapshot is named after its commit

@@ -34,6 +34,10 @@ def _override(section: type[BaseModel], values: Mapping[str, Any], overrides: Ma
         if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, BaseModel):
             value = _override(kind, merged.get(name, {}), value)
         elif isinstance(value, dict) and isinstance(merged.get(name), dict):
+            if unknown := sorted(value.keys() - merged[name].keys()):
+                raise InputError(
+                    f"hf_overrides has {unknown[0]!r}, which {name} lacks; {suggest(unknown[0], merged[name])}"
+                )
             value = merged[name] | value
         merged[name] = value
     return merged

@@ -26,11 +26,11 @@ class Job:
         self._leases.append(Lease(self._pool))
         return self._leases[-1]
 
-    def reserve(self, pages: int) -> Steps[None]:
+    def reserve(self, pages: int, bytes: int = 0) -> Steps[None]:
         """Be sure of `pages` in all. To get more, a job waits empty-handed, so none can block another."""
         if pages > self._reserved:
             self.release()
-            yield Reserve(pages)
+            yield Reserve(pages, bytes)
             self._reserved = pages
 
     def release(self) -> None:

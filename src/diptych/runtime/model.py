@@ -32,6 +32,8 @@ class Transformer(Protocol):
 class Model(Protocol):
     """It is built on the meta device; the engine then allocates `networks` and fills them."""
 
+    family: str
+
     @property
     def networks(self) -> nn.Module: ...
     @property
@@ -58,5 +60,5 @@ class Model(Protocol):
         """Check and prepare a request. This runs in the caller's thread and leaves the device alone."""
 
 
-def page_shape(model: Model) -> PageShape:
-    return PageShape(0, 0, 0, torch.float32) if model.transformer is None else model.transformer.page_shape
+def page_shape(model: Model, dtype: torch.dtype) -> PageShape:
+    return PageShape(0, 0, 0, dtype) if model.transformer is None else model.transformer.page_shape

@@ -18,6 +18,7 @@ class Reserve:
     """Wait until the pool can promise this job `pages` at once. The job must hold none."""
 
     pages: int
+    bytes: int = 0  # of the device's memory that it will hold outside the pool, from step to step
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The diffusion transformer. Each guidance branch is a row: its glyphs, then its picture."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -96,6 +97,9 @@ class Dit(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.proj_out.weight.device
+
+    def pool_bytes(self, tokens: int) -> int:
+        return tokens * self.config.num_layers * math.prod(self._kv_shape) * self.dtype.itemsize
 
     def new_pool(self, tokens: int) -> Tensor:
         """For the keys and values of sources, on the pages after the spare one."""

@@ -25,6 +25,7 @@ _MOST_GLYPHS = 16384
 
 
 class GlmImage:
+    family = "GLM-Image"
     usual_pages = 1536  # a prompt, and the 1,280 codes of 1024 x 1024
     random_weight = staticmethod(pipeline.random_weight)
 
@@ -45,7 +46,7 @@ class GlmImage:
         return self.networks.by_checkpoint_name()
 
     def program(self, request: Request) -> GlmImageProgram:
-        config, reading = self.config, Reading(request, "GLM-Image", (*Sampling._fields, "prior_token_ids"))
+        config, reading = self.config, Reading(request, self.family, (*Sampling._fields, "prior_token_ids"))
         warn, sources = reading.warnings.append, []
         for number, image in enumerate(reading.images, 1):
             sources.append(Source.prepare(open_photo(image, number, warn), number, config.processor, warn))
@@ -88,7 +89,13 @@ class GlmImage:
 
     def _given_codes(self, values: Any, grid: Grid) -> list[int]:
         """An earlier result's `token_ids`, the main grid alone, or diffusers' form, which has each code 2 x 2 times."""
-        ids, (rows, columns) = as_tensor(values, "prior_token_ids").flatten(), grid
+        whole, (rows, columns) = as_tensor(values, "prior_token_ids").squeeze(), grid
+        if whole.ndim > 1 and whole.shape not in (grid, (2 * rows, 2 * columns)):
+            raise InputError(
+                f"prior_token_ids has the shape {list(whole.shape)}, but a picture of {32 * columns} x {32 * rows} "
+                f"has {rows} rows and {columns} columns of codes. Give the size that they had."
+            )
+        ids = whole.flatten()
         codes, known = rows * columns, self.config.transformer.prior_vq_quantizer_codebook_size
         counts = codes, codes + math.prod(preview_grid(*grid)), 4 * codes
         if len(ids) not in counts:
@@ -96,7 +103,7 @@ class GlmImage:
                 f"prior_token_ids has {len(ids)} ids, but a picture of {32 * columns} x {32 * rows} takes {counts[0]}, "
                 f"or {counts[1]} with the preview, or {counts[2]} as diffusers gives them. Give the size that they had."
             )
-        if ids.is_floating_point() or not ((ids.long() >= 0) & (ids.long() < known)).all():
+        if ids.is_floating_point() or ids.dtype == torch.bool or not ((ids.long() >= 0) & (ids.long() < known)).all():
             raise InputError(f"prior_token_ids should be whole numbers from 0 to {known - 1}.")
         if len(ids) == 4 * codes:
             blocks = ids.view(rows, 2, columns, 2)

@@ -35,7 +35,8 @@ class GlmImageProgram:
 
     def __call__(self, job: Job) -> Steps[Result]:
         canvas, dit, prior = self.canvas, self.networks.dit, self.prior
-        yield from job.reserve(len(prior.positions) if isinstance(prior, Layout) else 0)
+        held = dit.pool_bytes(sum(4 * rows * columns for rows, columns in (source.grid for source in self.sources)))
+        yield from job.reserve(len(prior.positions) if isinstance(prior, Layout) else 0, held)
         source_codes = []
         for source in self.sources:
             encode = functools.partial(self.networks.code_encoder, source.view)

@@ -19,6 +19,7 @@ _LIVE_VAE_TENSORS = 8  # at full resolution, with the convolutions' workspace an
 
 
 class HunyuanImage3:
+    family = "HunyuanImage-3.0"
     random_weight = staticmethod(weights.random_weight)
 
     def __init__(

@@ -20,6 +20,7 @@ _FOR_GUIDANCE = ("negative_prompt", "cfg_normalization", "cfg_truncation")
 
 
 class ZImage:
+    family = "Z-Image"
     transformer, max_length, usual_pages = None, 0, 0
     random_weight = staticmethod(pipeline.random_weight)
 
@@ -38,7 +39,7 @@ class ZImage:
         return find_destinations(self.networks)
 
     def program(self, request: Request) -> ZImageProgram:
-        config, reading = self.config, Reading(request, "Z-Image", _FOR_GUIDANCE)
+        config, reading = self.config, Reading(request, self.family, _FOR_GUIDANCE)
         if reading.images:
             raise InputError("Z-Image reads no images; to edit one use GLM-Image or HunyuanImage-3.0-Instruct.")
         height, width = size = reading.size(16)
