@@ -80,7 +80,8 @@ def test_a_record_of_version_1_stays_readable(tmp_path):
     Image.new("RGB", (1, 1)).save(tmp_path / "a.png", pnginfo=info)
     fields = {"prompt": "雪", "images": ["a.jpg"], "reasoning": "<think>b</think>", "seed": 8, "n": 1}
     fields["temperature"] = 0.6
-    assert record.recall(tmp_path / "a.png") == (fields | {"height": 64, "width": 32}, {"model": "m", "device": "cuda"})
+    engine = {"model": "m", "device": "cuda", "family": "HunyuanImage-3.0"}
+    assert record.recall(tmp_path / "a.png") == (fields | {"height": 64, "width": 32}, engine)
 
 
 def test_an_answer_goes_to_standard_output_or_a_text_file(diptych):

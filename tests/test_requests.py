@@ -102,6 +102,7 @@ def test_defaults_come_from_the_checkpoint(engine, checkpoints):
     assert result.warnings == []
     assert result.settings == {
         **{"model": str(checkpoints / "tiny-instruct"), "device": "cpu", "dtype": "float32", "quantization": "none"},
+        **{"family": "HunyuanImage-3.0"},
         **{"output": "image", "seed": 4400, "n": 1, "height": 256, "width": 256, "drop_think": False},
         **{"bot_task": "think_recaption", "use_system_prompt": "en_unified", "max_new_tokens": 2048},
         **{"temperature": 0.6, "top_k": 1024, "top_p": 0.95, "repetition_penalty": 1.0},

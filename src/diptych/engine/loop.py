@@ -139,6 +139,7 @@ class StepLoop:
             else:
                 message = (
                     f"This request may need keys and values for {work.pages} tokens, and the pool holds "
-                    f"{self.pool.capacity}. Raise kv_cache_memory_bytes, or ask for less input or output."
+                    f"{self.pool.capacity}. Raise kv_cache_memory_bytes, shorten the input, "
+                    "or lower max_new_tokens or the size, whichever the model goes by."
                 )
                 self.end(submission, OutOfMemoryError(message))
