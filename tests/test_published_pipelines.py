@@ -10,11 +10,12 @@ import transformers
 
 import tiny_pipelines
 from diptych import Engine, InputError, Request
-from diptych.bench.blueprint import blueprint, hunyuan_blueprint
+from diptych.bench.blueprint import hunyuan_blueprint
 from diptych.engine.hardware import has_fp8
 from diptych.layers.loading import check_tensors
 from diptych.models import glm_image, open_family, z_image
 from diptych.options import Options
+from diptych.runtime.model import blueprint
 
 GLM, TURBO = "zai-org/GLM-Image", "Tongyi-MAI/Z-Image-Turbo"
 

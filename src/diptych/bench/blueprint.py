@@ -1,18 +1,11 @@
-"""A model without storage, for its dimensions and for loading it piece by piece."""
+"""HunyuanImage-3.0 without storage, for its dimensions and for loading it piece by piece."""
 
 from collections.abc import Callable
-
-import torch
 
 from diptych.errors import InputError
 from diptych.layers.backend import Backend
 from diptych.models.hunyuan_image3.model import HunyuanImage3
-from diptych.runtime.model import Model
-
-
-def blueprint(build: Callable[[Backend], Model], backend: Backend | None = None) -> Model:
-    with torch.device("meta"):
-        return build(backend or Backend())
+from diptych.runtime.model import Model, blueprint
 
 
 def hunyuan_blueprint(build: Callable[[Backend], Model], backend: Backend | None = None) -> HunyuanImage3:

@@ -14,7 +14,6 @@ from PIL import Image, ImageDraw
 from rich.table import Table
 
 from diptych.bench import exam
-from diptych.bench.blueprint import blueprint
 from diptych.bench.exam import Question
 from diptych.bench.figures import machine
 from diptych.engine import Engine
@@ -25,6 +24,7 @@ from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.options import Options
 from diptych.request import Request
 from diptych.result import Result, wrote_codes
+from diptych.runtime.model import blueprint
 
 log = logging.getLogger("diptych")
 

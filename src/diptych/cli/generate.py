@@ -117,8 +117,8 @@ def _with_record(
 
 
 def _family(model: str, options: dict[str, Any]) -> str:
-    from diptych.bench.blueprint import blueprint
     from diptych.models import open_family
+    from diptych.runtime.model import blueprint
 
     return blueprint(open_family(model, Options(**options))[1]).family
 

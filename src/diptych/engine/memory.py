@@ -11,7 +11,7 @@ from diptych.engine.hardware import has_fp8
 from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.backend import Backend
 from diptych.options import Options
-from diptych.runtime.model import Model, page_shape
+from diptych.runtime.model import Model, blueprint, page_shape
 
 log = logging.getLogger("diptych")
 
@@ -43,8 +43,7 @@ def plan_memory(
         candidates.append(dataclasses.replace(asked, fp8=True))
     needs = []
     for backend in candidates:
-        with torch.device("meta"):
-            model = build(backend)
+        model = blueprint(build, backend)
         page = page_shape(model, backend.dtype).bytes
         fixed = weight_bytes(model) + model.activation_bytes
         least_pool = page and (options.kv_cache_memory_bytes or page * model.max_length)

@@ -1,5 +1,6 @@
 """Strict loading: every tensor of a checkpoint has one destination, and every destination one tensor."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -35,7 +36,18 @@ def find_destinations(module: nn.Module) -> dict[str, Destination]:
     if isinstance(module, Loadable):
         return module.destinations()
     found = {name: Destination.of(parameter) for name, parameter in module.named_parameters(recurse=False)}
-    return found | nest({name: find_destinations(child) for name, child in module.named_children()})
+    return found | child_destinations(module)
+
+
+def child_destinations(module: nn.Module) -> dict[str, Destination]:
+    return nest({name: find_destinations(child) for name, child in module.named_children()})
+
+
+def rename(name: str, rules: Iterable[tuple[str, str]]) -> str:
+    """Apply each pattern and its replacement in turn."""
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def nest(parts: Mapping[str, Mapping[str, Destination]]) -> dict[str, Destination]:

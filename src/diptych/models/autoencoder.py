@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
-from diptych.layers.loading import Destination, Loadable, find_destinations, nest, unused
+from diptych.layers.loading import Destination, Loadable, child_destinations, find_destinations, nest, unused
 from diptych.layers.norm import GroupNormSiLU
 from diptych.models.config import Section
 
@@ -149,7 +149,7 @@ class Autoencoder(Loadable):
             nn.utils.convert_conv2d_weight_memory_format(self, torch.channels_last)
 
     def destinations(self) -> dict[str, Destination]:
-        return self._left_out | nest({name: find_destinations(child) for name, child in self.named_children()})
+        return self._left_out | child_destinations(self)
 
     def activation_bytes(self, pixels: int) -> int:
         return _LIVE_TENSORS * pixels * self.config.block_out_channels[1] * self.dtype.itemsize

@@ -1,10 +1,10 @@
-"""What the families that paint at any size share: reading a request, and going from noise to a result."""
+"""What families share: reading a request, and going from noise to a result."""
 
 import functools
 import math
 import reprlib
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -34,6 +34,10 @@ def given(value: Value | None, default: Value) -> Value:
     return default if value is None else value
 
 
+def no_effect(names: Sequence[str], reason: str) -> str:
+    return f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}."
+
+
 class Reading:
     """A request as a model reads it that takes one prompt and only paints. `uses` names its further fields."""
 
@@ -58,7 +62,7 @@ class Reading:
     def unused(self, names: Collection[str], reason: str) -> None:
         """Warn of those of `names` that the request has."""
         if names := [name for name in names if self._has(name)]:
-            self.warnings.append(f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}.")
+            self.warnings.append(no_effect(names, reason))
 
     def size(self, unit: int, default: tuple[int, int] = (SIDE, SIDE)) -> tuple[int, int]:
         """Height and width, rounded once to multiples of `unit`."""

@@ -45,6 +45,13 @@ class Tokenizer:
     def __len__(self) -> int:
         return self._inner.get_vocab_size()
 
+    def check_fits(self, vocab_size: int) -> None:
+        if len(self) > vocab_size:
+            raise CheckpointError(
+                f"tokenizer.json has {len(self)} tokens, but the model only {vocab_size}; "
+                "use the one published with the weights."
+            )
+
     def to_json(self) -> str:
         return self._inner.to_str()
 

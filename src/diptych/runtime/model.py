@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.kv.pool import PageShape
+from diptych.layers.backend import Backend
 from diptych.layers.batch import Batch
 from diptych.layers.loading import Destination
 from diptych.request import Request
@@ -58,6 +59,12 @@ class Model(Protocol):
 
     def program(self, request: Request) -> Program:
         """Check and prepare a request. This runs in the caller's thread and leaves the device alone."""
+
+
+def blueprint(build: Callable[[Backend], Model], backend: Backend | None = None) -> Model:
+    """The model without storage."""
+    with torch.device("meta"):
+        return build(backend or Backend())
 
 
 def page_shape(model: Model, dtype: torch.dtype) -> PageShape:

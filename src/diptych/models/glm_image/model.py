@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from diptych.errors import CheckpointError, InputError
+from diptych.errors import InputError
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination
 from diptych.models import pipeline
@@ -31,11 +31,7 @@ class GlmImage:
 
     def __init__(self, config: Config, tokenizer: Tokenizer, backend: Backend) -> None:
         writer = config.vision_language_encoder.text_config
-        if len(tokenizer) > writer.vocab_size:
-            raise CheckpointError(
-                f"The tokenizer has {len(tokenizer)} tokens, but the AR model only {writer.vocab_size}; "
-                "use the one published with the weights."
-            )
+        tokenizer.check_fits(writer.vocab_size)
         self.config, self._tokenizer = config, tokenizer
         self.networks = Networks(config, backend)
         self.transformer = self.networks.writer

@@ -1,13 +1,10 @@
 """All the model's weights, and the checkpoint's names for them."""
 
-import functools
-import re
-
 import torch
 from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
-from diptych.layers.loading import Destination, find_destinations
+from diptych.layers.loading import Destination, find_destinations, rename
 from diptych.models.autoencoder import Autoencoder
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.dit import Dit
@@ -43,10 +40,7 @@ class Networks(nn.Module):
         self.vae = Autoencoder(config.vae, backend, encodes=True)
 
     def by_checkpoint_name(self) -> dict[str, Destination]:
-        return {
-            functools.reduce(lambda name, rule: re.sub(rule[0], rule[1], name), _RENAMES, ours): destination
-            for ours, destination in find_destinations(self).items()
-        }
+        return {rename(ours, _RENAMES): destination for ours, destination in find_destinations(self).items()}
 
     def encode(self, pixels: Tensor) -> Tensor:
         mean, deviation = self._statistics()

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from diptych.errors import CheckpointError
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination
 from diptych.models.hunyuan_image3 import weights
@@ -30,11 +29,7 @@ class HunyuanImage3:
         system_prompts: Mapping[str, str],
         backend: Backend,
     ) -> None:
-        if len(tokenizer) > config.vocab_size:
-            raise CheckpointError(
-                f"tokenizer.json has {len(tokenizer)} tokens, but the model only {config.vocab_size}; "
-                "use the one published with the weights."
-            )
+        tokenizer.check_fits(config.vocab_size)
         self.config, self.defaults = config, defaults
         self.networks = Networks(config, backend)
         self.transformer = self.networks.backbone

@@ -11,7 +11,7 @@ from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.sizes import Bucket, nearest_bucket
 from diptych.models.hunyuan_image3.template import Part, Template
-from diptych.models.painting import given
+from diptych.models.painting import given, no_effect
 from diptych.photos import open_photo
 from diptych.request import Request, parse_aspect_ratio
 from diptych.runtime.sampling import Sampling
@@ -213,7 +213,7 @@ class Planner:
     def _warn_of_unused(self, request: Request, task: str, writes: bool, has_images: bool, warnings: list[str]) -> None:
         def unused(names: list[str], reason: str) -> None:
             if names:
-                warnings.append(f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}.")
+                warnings.append(no_effect(names, reason))
 
         unused(["negative_prompt"] * bool(request.negative_prompt), "HunyuanImage-3.0 has no negative prompt")
         unused(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from diptych.kv.pool import Integers
+from diptych.models.painting import grid_positions
 
 
 @dataclass(frozen=True)
@@ -51,5 +52,5 @@ class Tokens:
         for start, rows, columns in self.grids:
             cells = rows * columns
             corner = start + (cells - rows) // 2, start + (cells - columns) // 2
-            positions[start : start + cells] = np.indices((rows, columns)).reshape(2, -1).T + corner
+            positions[start : start + cells] = grid_positions(rows, columns) + corner
         return positions

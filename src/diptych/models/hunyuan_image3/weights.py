@@ -1,11 +1,8 @@
 """The checkpoint's names for our parameters, and random stand-ins for their values."""
 
-import functools
-import re
-
 from torch import Tensor
 
-from diptych.layers.loading import Destination, find_destinations
+from diptych.layers.loading import Destination, find_destinations, rename
 from diptych.models.hunyuan_image3.config import Config, VisionConfig
 from diptych.models.hunyuan_image3.networks import Networks
 
@@ -34,7 +31,7 @@ _RENAMES = (
 
 
 def checkpoint_name(ours: str) -> str:
-    return functools.reduce(lambda name, rule: re.sub(rule[0], rule[1], name), _RENAMES, ours)
+    return rename(ours, _RENAMES)
 
 
 def destinations(networks: Networks, config: Config) -> dict[str, Destination]:

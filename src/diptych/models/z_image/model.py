@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from diptych.errors import CheckpointError, InputError
+from diptych.errors import InputError
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination, find_destinations
 from diptych.models import pipeline
@@ -25,11 +25,7 @@ class ZImage:
     random_weight = staticmethod(pipeline.random_weight)
 
     def __init__(self, config: Config, tokenizer: Tokenizer, backend: Backend) -> None:
-        if len(tokenizer) > config.text_encoder.vocab_size:
-            raise CheckpointError(
-                f"The tokenizer has {len(tokenizer)} tokens, but the text encoder only "
-                f"{config.text_encoder.vocab_size}; use the one published with the weights."
-            )
+        tokenizer.check_fits(config.text_encoder.vocab_size)
         self.config, self._tokenizer = config, tokenizer
         self._opening, self._closing = (tokenizer[name] for name in SPECIAL_TOKENS)
         self.networks = Networks(config, backend)

@@ -13,7 +13,7 @@ from diptych.layers.backend import Backend
 from diptych.layers.batch import Row, SpanBatch
 from diptych.layers.feed_forward import SwiGlu
 from diptych.layers.linear import Table
-from diptych.layers.loading import Destination, Loadable, find_destinations, nest, unused
+from diptych.layers.loading import Destination, Loadable, child_destinations, find_destinations, nest, unused
 from diptych.layers.norm import RMSNorm
 from diptych.layers.rope import interleaved_rope
 from diptych.models.z_image.config import QwenConfig
@@ -46,7 +46,7 @@ class TextEncoder(Loadable):
         self._left_out["norm.weight"] = Destination((config.hidden_size,), None)
 
     def destinations(self) -> dict[str, Destination]:
-        return nest({name: find_destinations(child) for name, child in self.named_children()}) | self._left_out
+        return child_destinations(self) | self._left_out
 
     def forward(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
         """For each prompt's ids, `[tokens, width]`."""
