@@ -45,6 +45,9 @@ for fp8 in {False, capability >= 89}:
         kernels.linear(x, matrix(fp8, 6144, 4096), norm)
         kernels.linear(x, matrix(fp8, 4096, 4096), None, x)
         kernels.mixture(x, experts, norm, x)
+        kernels.linear(x, matrix(fp8, 4096, 4096), "gelu", None, x[0])
+        kernels.linear(empty(len(x), 2 * 13696), matrix(fp8, 6144, 13696), "swiglu")
+kernels.normalise(x, Norm(empty(2, 4096), 1e-5, "layer", empty(2, 4096), empty(17, dtype=torch.int64)), x)
 kv, index, angles = empty(9, 2, 8, 128), empty(1, dtype=torch.int64), torch.empty(1, 64)
 for style in typing.get_args(HeadStyle):
     head_norm = HeadNorm(style, 1e-5, *[empty(128)] * 2 * ("rms" in style))

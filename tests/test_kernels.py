@@ -18,13 +18,13 @@ from diptych.kernels import (
     experts,
     experts_triton,
     flash,
-    fp8_triton,
     linear,
     linear_triton,
     matmul_triton,
     norm,
     norm_triton,
     routing_triton,
+    tokenwise_triton,
 )
 from diptych.kernels.fp8 import Matrix, quantize
 from support import python
@@ -63,6 +63,11 @@ def make_norm(width):
     return norm.Norm(1 + 0.2 * randn(width), 1e-5)
 
 
+def make_modulation(style, tokens, width):
+    kinds = torch.randint(2, (tokens,), device=DEVICE)
+    return norm.Norm(1 + 0.2 * randn(2, width), 1e-5, style, randn(2, width) if style == "layer" else None, kinds)
+
+
 def make_matrix(fp8, *shape):
     if fp8 and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8 arithmetic")
@@ -79,11 +84,11 @@ def make_experts(fp8, width, inner, routed, top_k, shared):
 
 
 @gpu
-@pytest.mark.parametrize("width", [72, 3072, 4096])
+@pytest.mark.parametrize("width", [72, 3072, 4096, 13696])
 def test_quantisation_is_exact(width):
     x = randn(300, width) * randn(300, 1).mul(4).exp()
     x[7] = 0
-    actual, expected = fp8_triton.prepare(x, make_matrix(True, 1, width)), quantize(x)
+    actual, expected = tokenwise_triton.prepare(x, make_matrix(True, 1, width)), quantize(x)
     assert torch.equal(actual.scale, expected.scale)
     assert torch.equal(actual.values.float(), expected.values.float())
 
@@ -95,15 +100,35 @@ def test_quantisation_is_exact(width):
 )
 def test_linear(fp8, tokens, width, out):
     x, weight, residual = randn(tokens, width), make_matrix(fp8, out, width), randn(tokens, out)
-    for extras in [(make_norm(width), None), (None, residual)]:
+    modulated = make_modulation("layer", tokens, width), None, randn(out)
+    for extras in [(make_norm(width), None), (None, residual), modulated, (None, residual, randn(out))]:
         assert error(linear_triton.linear(x, weight, *extras), linear.linear(x, weight, *extras)) < CLOSE
+
+
+@formats
+@pytest.mark.parametrize("activation", typing.get_args(linear.Activation))
+@pytest.mark.parametrize(
+    ("tokens", "width", "out"), [(3, 2100, 50), (20, 72, 50), real(1, 13696, 4096), real(8194, 16384, 4096)]
+)
+def test_linear_after_an_activation(fp8, activation, tokens, width, out):
+    arguments = 2 * randn(tokens, width * (1 + (activation == "swiglu"))), make_matrix(fp8, out, width), activation
+    actual, expected = linear_triton.linear(*arguments), linear.linear(*arguments)
+    assert error(actual, expected) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
+
+
+@pytest.mark.parametrize("style", ["rms", "layer", "gate"])
+@pytest.mark.parametrize(("tokens", "width"), [(5, 72), real(4128, 3840), real(8194, 4096)])
+def test_normalise(style, tokens, width):
+    x = 3 + randn(width, tokens).T
+    for extras in [(make_modulation(style, tokens, width), randn(tokens, width)), (make_norm(width),)]:
+        assert error(tokenwise_triton.normalise(x, *extras), norm.normalise(x, *extras)) < CLOSE
 
 
 @pytest.mark.parametrize(("tokens", "width", "out"), [(150, 72, 50), (300, 128, 512)])
 def test_dense_matmul(tokens, width, out):
     x, weight, residual = randn(tokens, width), make_matrix(False, out, width), randn(tokens, out)
-    actual = matmul_triton.matmul(Matrix(x), weight, DTYPE, residual=residual).values
-    assert error(actual, linear.linear(x, weight, None, residual)) < CLOSE
+    actual = matmul_triton.matmul(Matrix(x), weight, DTYPE, residual=residual, bias=residual[0]).values
+    assert error(actual, linear.linear(x, weight, None, residual, residual[0])) < CLOSE
 
 
 SHAPES = [

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from batches import CELLS, IGNORED, VISION_ROWS, Course, coverage, render, to_latents
 from diptych.kernels import Kernels
-from diptych.kernels.experts import ExpertWeights, route, swiglu
-from diptych.kernels.norm import Norm, rms_norm
+from diptych.kernels.experts import ExpertWeights, route
+from diptych.kernels.linear import swiglu
+from diptych.kernels.norm import Norm, normalise
 from diptych.layers.batch import SpanBatch
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.vae import Vae
@@ -27,7 +28,7 @@ class FixedShapes(Kernels):
     @staticmethod
     def mixture(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor) -> Tensor:
         """Every expert on every token, with a share of zero where it was not chosen."""
-        normed, up, down = rms_norm(x, norm), weights.up.values, weights.down.values
+        normed, up, down = normalise(x, norm), weights.up.values, weights.down.values
         choices, shares = route(normed, weights)
         shares = (shares[..., None] * (choices[..., None] == torch.arange(len(up), device=x.device))).sum(1)
         inner = swiglu(F.linear(normed, up.flatten(0, 1))).unflatten(1, (len(up), -1)) * shares[..., None].to(x.dtype)

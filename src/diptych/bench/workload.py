@@ -15,7 +15,7 @@ from torch import Tensor
 
 from diptych.engine import Engine
 from diptych.kernels.experts import route
-from diptych.kernels.norm import rms_norm
+from diptych.kernels.norm import normalise
 from diptych.layers.experts import Experts
 from diptych.layers.norm import RMSNorm
 from diptych.models.hunyuan_image3.model import HunyuanImage3
@@ -88,7 +88,7 @@ class Workload:
         def count(experts: Experts, arguments: tuple[Tensor, RMSNorm]) -> None:
             x, norm = arguments
             if len(x) % len(self.model.template.picture(self.model.template.square)) == 0:
-                choices, _ = route(rms_norm(x, norm.fused), experts.weights)
+                choices, _ = route(normalise(x, norm.fused), experts.weights)
                 loads.append(torch.bincount(choices[:, : experts.top_k].flatten(), minlength=experts.routed))
 
         hooks = [m.register_forward_pre_hook(count) for m in self.model.networks.modules() if isinstance(m, Experts)]

@@ -17,6 +17,7 @@ from diptych.layers.loading import check_tensors, load, randomise
 from diptych.models import open_family
 from diptych.options import Options
 from diptych.runtime.model import Model, page_shape
+from diptych.runtime.prefill import warm_up
 
 log = logging.getLogger("diptych")
 
@@ -67,6 +68,8 @@ def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
         seconds = time.perf_counter() - began
         pool = PagePool(page_shape(model, backend.dtype), pages, device)
         loop = StepLoop(model, pool, options, backend.kernels.tuned and not options.enforce_eager, spare)
+        if backend.kernels.tuned and model.transformer is not None:
+            warm_up(model.transformer, device)
         on_failure.pop_all()
 
     dtype = str(backend.dtype).removeprefix("torch.")

@@ -1,10 +1,12 @@
 """The operations on the hot path.
 
-Each is defined by a plain, differentiable PyTorch function in `NAME.py`, and made fast by the
-function of the same name in `NAME_triton.py`. Layers call them through a `Kernels` value.
+Each is defined by a plain, differentiable PyTorch function in `NAME.py`, and made fast by a
+function of the same name in a `*_triton.py`. Layers call them through a `Kernels` value.
 """
 
 from diptych.kernels import attention, experts, linear, norm
+
+MANY_TOKENS = 17  # from this many on, the tuned path uses other kernels than for decoding
 
 
 class Kernels:
@@ -13,6 +15,7 @@ class Kernels:
     tuned = False
 
     group_norm_silu = staticmethod(norm.group_norm_silu)
+    normalise = staticmethod(norm.normalise)
     linear = staticmethod(linear.linear)
     mixture = staticmethod(experts.mixture)
     rotate = staticmethod(attention.rotate)

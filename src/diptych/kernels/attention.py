@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych.kernels.norm import Norm, rms_norm
+from diptych.kernels.norm import Norm, normalise
 
 
 class Rotation(NamedTuple):
@@ -64,7 +64,11 @@ def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: 
                 a, b = x.chunk(2, -1)
                 x = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
             else:
-                x = F.layer_norm(x, [head_dim], eps=norm.eps) if weight is None else rms_norm(x, Norm(weight, norm.eps))
+                x = (
+                    F.layer_norm(x, [head_dim], eps=norm.eps)
+                    if weight is None
+                    else normalise(x, Norm(weight, norm.eps))
+                )
         return x.to(qkv.dtype)
 
     kv[places] = torch.stack([prepare(heads[:, :, -2:-1], norm.k_weight)[:, :, 0], heads[:, :, -1]], 1)

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diptych.kernels.fp8 import Matrix
-from diptych.kernels.linear import product
-from diptych.kernels.norm import Norm, rms_norm
+from diptych.kernels.linear import product, swiglu
+from diptych.kernels.norm import Norm, normalise
 
 
 class ExpertWeights(NamedTuple):
@@ -31,13 +31,9 @@ def route(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor]:
     return torch.cat([choices, shared], 1), F.pad(logits.softmax(-1), (0, weights.shared), value=1.0)
 
 
-def swiglu(paired: Tensor) -> Tensor:
-    return paired[..., 0::2] * F.silu(paired[..., 1::2])
-
-
 def mixture(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """`residual` plus the weighted sum of each token's experts on `norm(x)`. No token is dropped."""
-    normed = rms_norm(x, norm)
+    normed = normalise(x, norm)
     choices, shares = route(normed, weights)
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in choices.unique().tolist():

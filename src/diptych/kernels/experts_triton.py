@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from diptych.kernels.experts import ExpertWeights
-from diptych.kernels.fp8_triton import prepare
 from diptych.kernels.matmul_triton import matmul
 from diptych.kernels.matvec_triton import matvec
 from diptych.kernels.norm import Norm
 from diptych.kernels.routing_triton import route
+from diptych.kernels.tokenwise_triton import prepare
 
 
 @triton.jit

@@ -1,10 +1,21 @@
 """Matrix products, as plain PyTorch."""
 
+from typing import Literal
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from diptych.kernels.fp8 import Matrix, quantize
-from diptych.kernels.norm import Norm, rms_norm
+from diptych.kernels.norm import Norm, normalise
+
+Activation = Literal["swiglu", "gelu"]
+Prologue = Norm | Activation | None
+"""What is done to each token on its way into a product."""
+
+
+def swiglu(paired: Tensor) -> Tensor:
+    """Channels alternate: linear branch, SiLU branch."""
+    return paired[..., 0::2] * F.silu(paired[..., 1::2])
 
 
 def product(x: Tensor, weight: Matrix) -> Tensor:
@@ -14,7 +25,14 @@ def product(x: Tensor, weight: Matrix) -> Tensor:
     return F.linear(quantize(x).to_float(), weight.to_float())
 
 
-def linear(x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-    """`residual + norm(x) @ weight.T` for `x [tokens, in]`; norm and residual are optional."""
-    y = product(x if norm is None else rms_norm(x, norm), weight)
+def linear(
+    x: Tensor, weight: Matrix, prologue: Prologue = None, residual: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    """`residual + prologue(x) @ weight.T + bias` for `x [tokens, in]`."""
+    if isinstance(prologue, Norm):
+        x = normalise(x, prologue)
+    elif prologue is not None:
+        x = swiglu(x) if prologue == "swiglu" else F.gelu(x, approximate="tanh")
+    y = product(x, weight)
+    y = y if bias is None else y + bias
     return (y if residual is None else residual + y).to(x.dtype)

@@ -52,7 +52,7 @@ def _load(
 @triton.jit(do_not_specialize=["M"])
 def _matmul(
     a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, out: tl.tensor, out_scale: tl.tensor,
-    residual: tl.tensor, sources: tl.tensor, experts: tl.tensor, tile_count: tl.tensor, M: int,
+    residual: tl.tensor, bias: tl.tensor, sources: tl.tensor, experts: tl.tensor, tile_count: tl.tensor, M: int,
     N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     SWIGLU: tl.constexpr, TMA: tl.constexpr, PROGRAMS: tl.constexpr, BAND: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -93,6 +93,9 @@ def _matmul(
             halves = total.reshape(BM, 2, HALF).permute(0, 2, 1).split()
             for half in tl.static_range(2):
                 value = halves[half]
+                if bias is not None:
+                    columns = n * BN + half * HALF + tl.arange(0, HALF)
+                    value += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)[None, :]
                 if residual is not None:
                     value += _load(residual, rows, rows < M, n * BN + half * HALF, N, HALF).to(tl.float32)
                 _store(out, value, m * BM, n * BN + half * HALF, M, N, TMA)
@@ -113,10 +116,11 @@ def matmul(
     dtype: torch.dtype,
     *,
     residual: Tensor | None = None,
+    bias: Tensor | None = None,
     groups: Groups | None = None,
     up: bool = False,
 ) -> Matrix:
-    """`residual + x @ weight.T`, or with `groups` each sorted row against its expert's weight.
+    """`residual + x @ weight.T + bias`, or with `groups` each sorted row against its expert's weight.
 
     `up` makes it the first half of an expert: it gathers the sorted rows from the tokens `x`,
     applies SwiGLU, and returns the format that it was given.
@@ -138,7 +142,7 @@ def matmul(
 
     _matmul[(processors,)](
         a if up else tiles(a, TILE_ROWS, block_k), x.scale, tiles(b, block_n, block_k), weight.scale,
-        tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, sources if up else None, experts, count,
+        tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, sources if up else None, experts, count,
         m, n, k, TILE_ROWS, block_n, block_k, up, tma, processors, _BAND,
         num_warps=8, num_stages=4 if tma and residual is None else 3,  # as many as shared memory holds
     )  # fmt: skip

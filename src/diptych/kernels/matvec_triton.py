@@ -9,16 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from diptych.kernels import MANY_TOKENS
 from diptych.kernels.fp8 import Matrix
 
-MOST_TOKENS = 16
+MOST_TOKENS = MANY_TOKENS - 1
 _BLOCK_OUTPUTS = 64  # the fewest rows that a Hopper tensor core takes
 
 
 @triton.jit(do_not_specialize=["count"])
 def _matvec(
     x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, out: tl.tensor, residual: tl.tensor,
-    choices: tl.tensor, count: int, N: tl.constexpr, K: tl.constexpr, CHOICES: tl.constexpr,
+    bias: tl.tensor, choices: tl.tensor, count: int, N: tl.constexpr, K: tl.constexpr, CHOICES: tl.constexpr,
     BC: tl.constexpr, BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UP: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens = tl.arange(0, BT)
@@ -47,6 +48,8 @@ def _matvec(
     if x_scale is not None:
         value *= tl.load(x_scale + inputs, live, 0.0)[:, None]
         value *= tl.load(w_scale + weights, outputs < N, 0.0)[None, :]
+    if bias is not None:
+        value += tl.load(bias + outputs, outputs < N, 0.0).to(tl.float32)[None, :]
     WIDTH: tl.constexpr = N // 2 if UP else N
     if UP:
         linear, gate = value.reshape(BT, BN // 2, 2).split()
@@ -64,10 +67,11 @@ def matvec(
     dtype: torch.dtype,
     *,
     residual: Tensor | None = None,
+    bias: Tensor | None = None,
     choices: Tensor | None = None,
     up: bool = False,
 ) -> Tensor:
-    """`residual + x @ weight.T`, or with `choices` a row for each (token, chosen expert) pair.
+    """`residual + x @ weight.T + bias`, or with `choices` a row for each (token, chosen expert) pair.
 
     `up` makes it the first half of an expert: `x` has a row a token, and SwiGLU is applied.
     """
@@ -77,7 +81,7 @@ def matvec(
     # The experts' second halves are small enough to be resident all at once, in small blocks.
     block_bytes, stages = (128, 3) if choices is not None and not up else (256, 5)
     _matvec[(1 if choices is None else len(out), triton.cdiv(n, _BLOCK_OUTPUTS))](
-        x.values, x.scale, weight.values, weight.scale, out, residual, choices, count, n, k, per_token,
+        x.values, x.scale, weight.values, weight.scale, out, residual, bias, choices, count, n, k, per_token,
         triton.next_power_of_2(per_token), MOST_TOKENS, _BLOCK_OUTPUTS, block_bytes // x.values.element_size(), up,
         num_stages=stages,
     )  # fmt: skip

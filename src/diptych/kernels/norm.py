@@ -1,22 +1,34 @@
 """Normalisation, as plain PyTorch."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
 
 class Norm(NamedTuple):
-    """An RMS norm, in the form in which a kernel takes it to fuse it with its own work."""
+    """`standardised(x) * weight + shift`, in the form in which a kernel takes it to fuse it with its own work.
+
+    With `kinds`, which holds a number for each token, `weight` and `shift` have a row for each kind of token.
+    """
 
     weight: Tensor
-    eps: float
+    eps: float = 0.0
+    style: Literal["rms", "layer", "gate"] = "rms"  # a gate only multiplies
+    shift: Tensor | None = None
+    kinds: Tensor | None = None
 
 
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    """Normalise the last axis in float32, cast back, then apply the weight."""
-    wide = x.float()
-    return norm.weight * (wide * (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt()).to(x.dtype)
+def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    """`residual + norm(x)`. The last axis is standardised in float32, and cast back before it meets the weight."""
+    wide, rows = x.float(), ... if norm.kinds is None else norm.kinds
+    if norm.style == "layer":
+        wide = wide - wide.mean(-1, keepdim=True)
+    if norm.style != "gate":
+        wide = wide * (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
+    y = norm.weight[rows] * wide.to(x.dtype)
+    y = y if norm.shift is None else y + norm.shift[rows]
+    return y if residual is None else residual + y
 
 
 def group_norm_silu(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:

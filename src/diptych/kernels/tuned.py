@@ -1,6 +1,14 @@
 """The tuned path. Importing this module imports Triton."""
 
-from diptych.kernels import Kernels, attention_triton, experts_triton, flash, linear_triton, norm_triton
+from diptych.kernels import (
+    Kernels,
+    attention_triton,
+    experts_triton,
+    flash,
+    linear_triton,
+    norm_triton,
+    tokenwise_triton,
+)
 
 
 class TunedKernels(Kernels):
@@ -9,6 +17,7 @@ class TunedKernels(Kernels):
     tuned = True
 
     group_norm_silu = staticmethod(norm_triton.group_norm_silu)
+    normalise = staticmethod(tokenwise_triton.normalise)
     linear = staticmethod(linear_triton.linear)
     mixture = staticmethod(experts_triton.mixture)
     rotate = staticmethod(attention_triton.rotate)

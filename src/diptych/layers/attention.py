@@ -37,7 +37,7 @@ class Attention(nn.Module):
             self.key_layernorm = RMSNorm(head_dim, eps, backend)
 
     def forward(
-        self, x: Tensor, norm: Norm | None, rotation: Rotation, batch: Batch, residual: Tensor | None = None
+        self, x: Tensor, norm: Norm, rotation: Rotation, batch: Batch, residual: Tensor | None = None
     ) -> Tensor:
         """`residual + attention(norm(x))`."""
         qkv = self.qkv_proj(x, norm)

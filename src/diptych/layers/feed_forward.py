@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from diptych.kernels.experts import swiglu
 from diptych.kernels.norm import Norm
 from diptych.layers.backend import Backend
 from diptych.layers.linear import ColumnLinear, RowLinear
@@ -23,7 +22,7 @@ class SwiGlu(Loadable):
 
     def forward(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """`residual + network(norm(x))`."""
-        return self.down(swiglu(self.up(x, norm)), residual)
+        return self.down(self.up(x, norm), residual, "swiglu")
 
     def destinations(self) -> dict[str, Destination]:
         (gate, linear, down), rows = self.names, (self.units, 2)  # rows alternate, the linear branch first

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.kernels.fp8 import FP8, Matrix, quantize
+from diptych.kernels.linear import Activation
 from diptych.kernels.norm import Norm
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination, Loadable
@@ -50,17 +51,14 @@ class _Linear(Loadable):
         self.weight = Weight(tuple(shape), backend)
         self.bias = nn.Parameter(torch.empty(shape[0], dtype=backend.dtype)) if bias else None
 
-    def _biased(self, y: Tensor) -> Tensor:
-        return y if self.bias is None else y + self.bias
-
 
 class ColumnLinear(_Linear):
     """Reads the residual stream: this rank's outputs of `W norm(x) + b`."""
 
     SPLIT = 0
 
-    def forward(self, x: Tensor, norm: Norm | None) -> Tensor:
-        return self._biased(self.kernels.linear(x, self.weight.matrix, norm))
+    def forward(self, x: Tensor, norm: Norm) -> Tensor:
+        return self.kernels.linear(x, self.weight.matrix, norm, None, self.bias)
 
     def destinations(self) -> dict[str, Destination]:
         return self.part(self.whole[0], (len(self.weight.values),), ..., lambda whole: whole)
@@ -83,12 +81,13 @@ class ColumnLinear(_Linear):
 
 
 class RowLinear(_Linear):
-    """Writes the residual stream: `residual + W x + b`, from this rank's part of `x`."""
+    """Writes the residual stream: `residual + W activation(x) + b`, from this rank's part of `x`."""
 
     SPLIT = 1
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._biased(self.group.sum(self.kernels.linear(x, self.weight.matrix, None, self.group.once(residual))))
+    def forward(self, x: Tensor, residual: Tensor | None = None, activation: Activation | None = None) -> Tensor:
+        once = self.group.once
+        return self.group.sum(self.kernels.linear(x, self.weight.matrix, activation, once(residual), once(self.bias)))
 
     def destinations(self) -> dict[str, Destination]:
         found = {"weight": Destination(self.whole, lambda whole: self.weight.write(self.group.shard(whole, 1)))}

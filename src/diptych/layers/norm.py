@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from diptych.kernels.norm import Norm, rms_norm
+from diptych.kernels.norm import Norm
 from diptych.layers.backend import Backend
 
 
@@ -13,10 +13,11 @@ class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float, backend: Backend) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width, dtype=backend.dtype))
-        self.eps = eps
+        self.eps, self.kernels = eps, backend.kernels
 
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.fused)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """`residual + norm(x)` for `x [tokens, width]`."""
+        return self.kernels.normalise(x, self.fused, residual)
 
     @property
     def fused(self) -> Norm:

@@ -1,5 +1,9 @@
 """Executes `Prefill`."""
 
+import numpy as np
+import torch
+
+from diptych.kernels import MANY_TOKENS
 from diptych.kv.pool import Lease
 from diptych.kv.prefix import PrefixCache
 from diptych.layers.batch import Row, SpanBatch
@@ -39,3 +43,9 @@ def prefill(work: Prefill, job: Job, transformer: Transformer, cache: PrefixCach
     if work.sibling is None:
         cache.remember(lease)
     return count
+
+
+def warm_up(transformer: Transformer, device: torch.device) -> None:
+    """Compile the kernels of long prompts, so that the first to follow short ones does not hold up the loop."""
+    batch = SpanBatch.pack([Row(np.zeros((MANY_TOKENS, transformer.axes), np.int64))], device)
+    transformer(transformer.embed(batch.places), batch)

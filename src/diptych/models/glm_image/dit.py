@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.kernels.attention import Rotation
+from diptych.kernels.norm import Norm
 from diptych.kv.pool import SPARE_PAGE, Integers
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.backend import Backend
@@ -40,9 +41,10 @@ class Scene(NamedTuple):
     batch: SpanBatch
 
 
-def modulate(x: Tensor, shift: Tensor, scale: Tensor, kinds: Tensor) -> Tensor:
-    """`shift` and `scale` have a row for each kind of token."""
-    return shift[kinds].addcmul(F.layer_norm(x, x.shape[-1:], eps=_EPS), (1 + scale)[kinds])
+def modulation(vectors: Tensor, kinds: Tensor) -> tuple[Norm, Norm]:
+    """From a shift, a scale and a gate for each kind of token: what comes before half a block, and what after."""
+    shift, scale, gate = vectors
+    return Norm(1 + scale, _EPS, "layer", shift, kinds), Norm(gate, style="gate", kinds=kinds)
 
 
 def _mlp(inputs: int, width: int, activation: nn.Module) -> nn.Sequential:
@@ -57,17 +59,17 @@ class Block(nn.Module):
     def __init__(self, config: DitConfig, number: int, backend: Backend) -> None:
         super().__init__()
         heads, head_dim = config.num_attention_heads, config.attention_head_dim
-        width = heads * head_dim
+        self.kernels, width = backend.kernels, heads * head_dim
         self.modulation = nn.Linear(config.time_embed_dim, 12 * width, dtype=backend.dtype)
         self.attn1 = Attention(number, width, (heads, heads, head_dim), "layer_rope", _EPS, backend, (True, True))
         self.up, self.down = ColumnLinear(width, 4 * width, backend, True), RowLinear(4 * width, width, backend, True)
 
     def forward(self, x: Tensor, time: Tensor, scene: Scene) -> Tensor:
-        kinds, (first, second) = scene.kinds, self.modulation(time).view(2, 3, 2, -1)
-        mixed = self.attn1(modulate(x, first[0], first[1], kinds), None, scene.rotation, scene.batch)
-        x = x.addcmul(mixed, first[2][kinds])
-        inner = F.gelu(self.up(modulate(x, second[0], second[1], kinds), None), approximate="tanh")
-        return x.addcmul(self.down(inner), second[2][kinds])
+        first, second = self.modulation(time).view(2, 3, 2, -1)
+        norm, gate = modulation(first, scene.kinds)
+        x = self.kernels.normalise(self.attn1(x, norm, scene.rotation, scene.batch), gate, residual=x)
+        norm, gate = modulation(second, scene.kinds)
+        return self.kernels.normalise(self.down(self.up(x, norm), activation="gelu"), gate, residual=x)
 
 
 class Dit(nn.Module):

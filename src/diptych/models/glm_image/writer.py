@@ -40,8 +40,8 @@ class Layer(nn.Module):
         )
 
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
-        x = x + self.post_self_attn_layernorm(self.self_attn(x, self.input_layernorm.fused, rotation, batch))
-        return x + self.post_mlp_layernorm(self.mlp(x, self.post_attention_layernorm.fused))
+        x = self.post_self_attn_layernorm(self.self_attn(x, self.input_layernorm.fused, rotation, batch), x)
+        return self.post_mlp_layernorm(self.mlp(x, self.post_attention_layernorm.fused), x)
 
 
 class Writer(nn.Module):

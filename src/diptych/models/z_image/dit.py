@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.kernels.attention import Rotation
-from diptych.kernels.norm import rms_norm
 from diptych.kv.pool import Integers
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.backend import Backend
@@ -58,7 +57,7 @@ class Block(nn.Module):
 
     def __init__(self, config: DitConfig, backend: Backend, timed: bool) -> None:
         super().__init__()
-        width, heads = config.dim, config.n_heads
+        self.kernels, width, heads = backend.kernels, config.dim, config.n_heads
         self.attention = Attention(0, width, (heads, heads, width // heads), "rms_rope", 1e-5, backend)
         self.feed_forward = SwiGlu(width, int(width / 3 * 8), ("w1", "w3", "w2"), backend)
         self.attention_norm1, self.attention_norm2, self.ffn_norm1, self.ffn_norm2 = (
@@ -75,8 +74,8 @@ class Block(nn.Module):
             scales, gates = self.adaLN_modulation(time).view(2, 2, -1).unbind(1)
             factors = torch.stack([1 + scales, gates.tanh()], 1).flatten(0, 1)
             norms = [module.scaled(factor) for module, factor in zip(modules, factors, strict=True)]
-        x = x + rms_norm(self.attention(x, norms[0], *places), norms[1])
-        return x + rms_norm(self.feed_forward(x, norms[2]), norms[3])
+        x = self.kernels.normalise(self.attention(x, norms[0], *places), norms[1], residual=x)
+        return self.kernels.normalise(self.feed_forward(x, norms[2]), norms[3], residual=x)
 
 
 class FinalLayer(nn.Module):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from diptych.kernels import MANY_TOKENS
 from diptych.kernels.attention import Rotation
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.backend import Backend
@@ -48,13 +49,15 @@ class TextEncoder(Loadable):
     def destinations(self) -> dict[str, Destination]:
         return child_destinations(self) | self._left_out
 
-    def forward(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
+    def forward(self, prompts: Sequence[Sequence[int]]) -> list[Tensor]:
         """For each prompt's ids, `[tokens, width]`."""
         config, table = self.config, self.embed_tokens.weight
-        batch = SpanBatch.pack([Row(np.arange(len(ids))[:, None]) for ids in prompts], table.device)
+        # Padding at the end is seen by no token, and spares a short prompt the compiling of kernels of its own.
+        rows = [np.pad(ids, (0, max(MANY_TOKENS - len(ids), 0))) for ids in prompts]
+        batch = SpanBatch.pack([Row(np.arange(len(row))[:, None]) for row in rows], table.device)
         theta = config.rope_parameters.rope_theta if config.rope_parameters else config.rope_theta
         rotation = interleaved_rope(batch.positions, config.head_dim, theta)
-        x = table[torch.from_numpy(np.concatenate(prompts)).to(table.device)]
+        x = table[torch.from_numpy(np.concatenate(rows)).to(table.device)]
         for layer in self.layers:
             x = layer(x, rotation, batch)
-        return x.split([len(ids) for ids in prompts])
+        return [x[segment.queries][: len(ids)] for segment, ids in zip(batch.segments, prompts, strict=True)]

@@ -1,0 +1,104 @@
+"""All that is done to each token between two matmuls, in one pass: a norm or an activation, a residual, and FP8."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diptych.kernels.fp8 import FP8, Matrix
+from diptych.kernels.fp8_triton import scale_for
+from diptych.kernels.linear import Prologue
+from diptych.kernels.norm import Norm
+
+_CHUNK = 2048  # a row is held in chunks, so that a width such as 10,240 is not padded to a power of two
+
+
+@triton.jit
+def _read(row: tl.tensor, columns: tl.tensor, STYLE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Some of a row's values, after any activation."""
+    if STYLE == "swiglu":
+        pairs = tl.load(row + 2 * columns[:, None] + tl.arange(0, 2)[None, :], (columns < WIDTH)[:, None], 0.0)
+        linear, gate = pairs.to(tl.float32).split()
+        value = linear * tl.fdiv(gate, 1.0 + tl.exp(-gate))
+    else:
+        value = tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if STYLE == "gelu":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+        value = tl.fdiv(value, 1.0 + tl.exp(value * (-1.5957691216 - 0.0713548163 * value * value)))
+    return value
+
+
+@triton.jit
+def _norm(
+    value: tl.tensor, weight: tl.tensor, shift: tl.tensor, at: tl.tensor, inside: tl.tensor, eps: float,
+    STYLE: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    dtype = weight.dtype.element_ty
+    if STYLE == "layer":
+        value = tl.where(inside, value - tl.sum(value) / WIDTH, 0.0)
+    if STYLE != "gate":
+        value = (value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps)).to(dtype).to(tl.float32)
+    value *= tl.load(weight + at, inside, 0.0).to(tl.float32)
+    if shift is not None:
+        value = value.to(dtype).to(tl.float32) + tl.load(shift + at, inside, 0.0).to(tl.float32)
+    return value
+
+
+@triton.jit
+def _tokenwise(
+    x: tl.tensor, weight: tl.tensor, shift: tl.tensor, kinds: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    rounded: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    values, peak = (), tl.zeros((CHUNK,), tl.float32)
+    for chunk in tl.static_range((WIDTH + CHUNK - 1) // CHUNK):
+        columns = chunk * CHUNK + tl.arange(0, CHUNK)
+        at, inside = token * WIDTH + columns, columns < WIDTH
+        value = _read(x + token * (2 * WIDTH if STYLE == "swiglu" else WIDTH), columns, STYLE, WIDTH)
+        if weight is not None:
+            own = columns if kinds is None else tl.load(kinds + token) * WIDTH + columns
+            value = _norm(value, weight, shift, own, inside, eps, STYLE, WIDTH)
+        if residual is not None:
+            value += tl.load(residual + at, inside, 0.0).to(tl.float32)
+        value = value.to(x.dtype.element_ty)
+        if out is not None:
+            tl.store(out + at, value, inside)
+        values, peak = values + (value,), tl.maximum(peak, tl.abs(value).to(tl.float32))  # noqa: RUF005
+    if rounded is not None:
+        scale = scale_for(tl.max(peak))
+        tl.store(scales + token, scale)
+        for chunk in tl.static_range((WIDTH + CHUNK - 1) // CHUNK):
+            columns = chunk * CHUNK + tl.arange(0, CHUNK)
+            value = values[chunk].to(tl.float32) * (1 / scale)
+            tl.store(rounded + token * WIDTH + columns, value.to(tl.float8e4nv), columns < WIDTH)
+
+
+def _launch(
+    x: Tensor, width: int, step: Prologue, residual: Tensor | None, out: Tensor | None, rounded: Matrix | None
+) -> None:
+    chunk = triton.next_power_of_2(width)
+    if isinstance(step, Norm):  # one chunk, since it needs the whole row's statistics
+        tensors, style, eps = (step.weight, step.shift, step.kinds), str(step.style), step.eps
+    else:
+        tensors, style, eps, chunk = (None, None, None), step or "", 0.0, min(chunk, _CHUNK)
+    _tokenwise[(len(x),)](
+        x.contiguous(), *tensors, residual, out, *(rounded or (None, None)), eps, style, width, chunk,
+        num_warps=min(max(triton.next_power_of_2(width) // 512, 1), 8),
+    )  # fmt: skip
+
+
+def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    _launch(x, x.shape[1], norm, residual, out := x.new_empty(x.shape), None)
+    return out
+
+
+def prepare(x: Tensor, weight: Matrix, prologue: Prologue = None, keep: Tensor | None = None) -> Matrix:
+    """`prologue(x)` in the format of the weight that it will meet. `keep` receives it unquantised."""
+    shape = len(x), weight.values.shape[-1]
+    if weight.scale is not None:
+        rounded = Matrix(x.new_empty(shape, dtype=FP8), x.new_empty(len(x), dtype=torch.float32))
+        _launch(x, shape[1], prologue, None, keep, rounded)
+        return rounded
+    if prologue is None:
+        return Matrix(x)
+    _launch(x, shape[1], prologue, None, out := x.new_empty(shape) if keep is None else keep, None)
+    return Matrix(out)
