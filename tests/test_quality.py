@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFilter
 
 from diptych.bench import exam
-from diptych.bench.check import check_layers
+from diptych.bench.hunyuan.check import check_layers
 from diptych.bench.quality import psnr, ssim
 from diptych.bench.shapes import COLOURS, KINDS, Shape, draw, held_out, read, scatter
 from diptych.models.hunyuan_image3.backbone import Layer

@@ -2,24 +2,14 @@
 
 import diffusers
 import numpy as np
-import tokenizers
 import torch
 import transformers
 from PIL import Image
-from transformers.models.glm_image.image_processing_pil_glm_image import GlmImageImageProcessorPil
 
-BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+from diptych.bench.pipelines.reference import autoencoder, glm_processor, qwen_tokenizer
+from diptych.models.autoencoder import AutoencoderConfig
+
 CODES = 64
-
-_QWEN_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
-)
-_GLM_TEMPLATE = (
-    "{% for part in messages[0].content %}"
-    "{{ '<start><|image|><end>' if part.type == 'image' else part.text }}"
-    "{% endfor %}"
-)
 
 
 def photo(width, height, seed=0):
@@ -45,9 +35,8 @@ def _scramble(module):
 
 
 def _vae(**settings):
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     sizes = {"block_out_channels": [8, 8, 16, 16], "layers_per_block": 1, "latent_channels": 16, "norm_num_groups": 4}
-    return _scramble(diffusers.AutoencoderKL(**blocks, **sizes, **settings))
+    return _scramble(autoencoder(AutoencoderConfig(**sizes, **settings)))
 
 
 def _saved(pipeline, folder):
@@ -58,10 +47,6 @@ def _saved(pipeline, folder):
 
 def z_image(folder):
     torch.manual_seed(0)
-    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    vocabulary = {token: number for number, token in enumerate(BYTES + special)}
-    tokenizer = transformers.Qwen2Tokenizer(vocabulary, [], extra_special_tokens=special[1:])
-    tokenizer.chat_template = _QWEN_TEMPLATE
     qwen = transformers.Qwen3Config(
         vocab_size=264, hidden_size=32, intermediate_size=48, num_hidden_layers=3, num_attention_heads=4,
         num_key_value_heads=2, head_dim=16, rope_parameters={"rope_type": "default", "rope_theta": 1e6},
@@ -74,31 +59,19 @@ def z_image(folder):
         diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
         _vae(scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False),
         _scramble(transformers.Qwen3Model(qwen)),
-        tokenizer,
+        qwen_tokenizer(),
         _scramble(dit),
     )
     return _saved(pipeline, folder)
 
 
-def _glm_processor():
-    names = {"grid_bos_token": "<sop>", "grid_eos_token": "<eop>", "image_token": "<|image|>"}
-    tokens = [*(f"<{code}>" for code in range(CODES)), "<start>", "<end>", *BYTES, *names.values()]
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE({token: number for number, token in enumerate(tokens)}, []))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, bos_token="<start>", eos_token="<end>", pad_token="<end>", extra_special_tokens=names
-    )
-    images = GlmImageImageProcessorPil(
-        min_pixels=32**2, max_pixels=256**2, patch_size=16, temporal_patch_size=1, merge_size=1,
-        image_mean=[0.5, 0.4, 0.6], image_std=[0.5, 0.6, 0.4],
-    )  # fmt: skip
-    return transformers.GlmImageProcessor(images, tokenizer, chat_template=_GLM_TEMPLATE)
-
-
 def glm_image(folder):
     """Its AR model can draw only valid codes, and always draws the likeliest."""
     torch.manual_seed(0)
-    processor = _glm_processor()
+    processor = glm_processor(
+        CODES, min_pixels=32**2, max_pixels=256**2, patch_size=16, temporal_patch_size=1, merge_size=1,
+        image_mean=[0.5, 0.4, 0.6], image_std=[0.5, 0.6, 0.4],
+    )  # fmt: skip
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
     text = {"vocab_size": len(processor.tokenizer), "vision_vocab_size": CODES, "hidden_size": 64}
     text |= {"intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -1,4 +1,4 @@
-"""What the card can do at best, measured in the same run, and the floors that follow for a model."""
+"""What the card can do at best, measured in the same run, and the floors that follow."""
 
 import statistics
 from collections.abc import Callable
@@ -9,7 +9,6 @@ import torch
 from diptych.bench.figures import Figure, time_calls
 from diptych.engine.hardware import has_fp8
 from diptych.kernels.fp8 import FP8
-from diptych.models.hunyuan_image3.config import Config, at_layer
 
 _SIDE, _CALLS = 8192, 50
 
@@ -43,24 +42,9 @@ class Ceilings:
         ]
         return [Figure("ceiling: device copy", "GB/s", [self.bytes_per_second / 1e9]), *rates]
 
-    def step_ms(self, config: Config, fp8: bool, tokens: int, keys: int) -> float:
-        """The layers' matmuls at the dense rate of their format, and attention at that of bfloat16."""
-        attention = (
-            4 * tokens * keys * config.num_attention_heads * config.attention_head_dim * config.num_hidden_layers
-        )
-        return 1e3 * (2 * tokens * _active_weights(config) / self.flops[fp8] + attention / self.flops[False])
+    def pass_ms(self, weights: int, fp8: bool, tokens: int, keys: int, attention_width: int) -> float:
+        """Matmuls at the dense rate of their format, and attention at that of bfloat16. Sizes add up over layers."""
+        return 1e3 * tokens * (2 * weights / self.flops[fp8] + 4 * keys * attention_width / self.flops[False])
 
-    def token_ms(self, config: Config, fp8: bool) -> float:
-        """Reading the weights that one token needs."""
-        head = 2 * config.vocab_size * config.hidden_size
-        return 1e3 * (_active_weights(config) * (1 if fp8 else 2) + head) / self.bytes_per_second
-
-
-def _active_weights(config: Config) -> int:
-    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.attention_head_dim
-    units = sum(
-        at_layer(config.moe_intermediate_size, layer)
-        * (at_layer(config.moe_topk, layer) + at_layer(config.num_shared_expert, layer))
-        for layer in range(config.num_hidden_layers)
-    )
-    return config.hidden_size * (config.num_hidden_layers * attention + 3 * units)
+    def read_ms(self, bytes: int) -> float:
+        return 1e3 * bytes / self.bytes_per_second

@@ -1,11 +1,12 @@
 """Measurements, and how they are printed."""
 
 import contextlib
+import gc
 import importlib.metadata
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -51,7 +52,7 @@ def machine(options: Options) -> dict[str, str]:
         "kernels": str(choose_backend(options, device).kernels),
         "python": platform.python_version(),
     }
-    for package in ("diptych", "torch", "triton", "fa3-fwd", "transformers"):
+    for package in ("diptych", "torch", "triton", "fa3-fwd", "transformers", "diffusers"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
@@ -66,3 +67,17 @@ def time_calls(call: Callable[[], object], repeats: int, device: torch.device) -
             torch.cuda.synchronize(device)
         marks.append(time.perf_counter())
     return [later - earlier for earlier, later in pairwise(marks)]
+
+
+def peak_memory(name: str, device: torch.device) -> Iterator[Figure]:
+    """Since the device's statistics were last reset."""
+    if device.type == "cuda":
+        yield Figure(f"{name}, in use", "GiB", [torch.cuda.max_memory_allocated(device) / 2**30])
+        yield Figure(f"{name}, reserved", "GiB", [torch.cuda.max_memory_reserved(device) / 2**30])
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)

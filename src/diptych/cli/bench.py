@@ -15,7 +15,7 @@ from diptych.errors import InputError, explained
 from diptych.options import Options
 from diptych.validation import suggest
 
-PARTS = ("request", "distil", "bf16", "baseline", "startup", "load")
+PARTS = ("request", "distil", "bf16", "fp8", "concurrent", "baseline", "startup", "load")
 
 
 @with_flags(Options)
@@ -30,10 +30,15 @@ def bench(
     ] = None,
     only: Annotated[str | None, typer.Option(help=f"Some of these parts, with commas: {','.join(PARTS)}.")] = None,
     repeats: Annotated[int | None, typer.Option(min=1, help="How often each request is timed (3).")] = None,
-    prompt_tokens: Annotated[int | None, typer.Option(min=64, help="The prompt of a whole request (1250).")] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(min=64, help="The prompt of a whole request (1250, or 128 for GLM-Image and Z-Image).")
+    ] = None,
     reasoning_tokens: Annotated[int | None, typer.Option(min=16, help="What a whole request writes (400).")] = None,
     context_tokens: Annotated[
         int | None, typer.Option(min=64, help="What precedes a timed step or token (1600).")
+    ] = None,
+    side: Annotated[
+        int | None, typer.Option(min=32, help="For GLM-Image and Z-Image: the picture's height and width (1024).")
     ] = None,
     quality: Annotated[
         bool, typer.Option("--quality", help="Measure what each lossy setting does to pictures, in place of speed.")
@@ -58,7 +63,8 @@ def bench(
         raise InputError("Give either --quality or --check.")
     lengths = {"prompt": prompt_tokens, "reasoning": reasoning_tokens, "context": context_tokens}
     own: dict[str, dict[str, object]] = {
-        "speed": {"only": only, "repeats": repeats} | {f"{name}-tokens": count for name, count in lengths.items()},
+        "speed": {"only": only, "repeats": repeats, "side": side}
+        | {f"{name}-tokens": count for name, count in lengths.items()},
         "--quality": {"samples": samples, "sheet": sheet},
         "--check": {"prompt": prompt},
     }
@@ -75,11 +81,12 @@ def bench(
         if quality:
             _quality(model, options, samples, sheet or Path("quality.png"))
         elif check:
-            from diptych.bench.check import check_layers
+            from diptych.bench.hunyuan.check import check_layers
 
             _print(*check_layers(model, Options(**options), prompt))
         else:
-            _speed(model, options, only, repeats or 3, {name: count for name, count in lengths.items() if count})
+            chosen = {name: count for name, count in (lengths | {"side": side}).items() if count}
+            _speed(model, options, only, repeats or 3, chosen)
 
 
 def _print(report: dict[str, Any], table: Table) -> None:
@@ -99,20 +106,21 @@ def _quality(model: str | None, options: dict[str, Any], samples: int | None, sh
 
 
 def _speed(model: str | None, options: dict[str, Any], only: str | None, repeats: int, lengths: dict[str, int]) -> None:
-    parts = only.split(",") if only else [part for part in PARTS if model is None or part != "distil"]
-    if unknown := [part for part in parts if part not in PARTS]:
+    asked = only.split(",") if only else []
+    if unknown := [part for part in asked if part not in PARTS]:
         raise InputError(f"--only has {unknown[0]!r}; {suggest(unknown[0], PARTS)}")
     from diptych.bench.figures import machine, table
-    from diptych.bench.suite import Suite
-    from diptych.bench.workload import Lengths
+    from diptych.bench.speed import open_suite
 
-    suite = Suite(model, options, Lengths(**lengths), repeats)
-    figures = list(suite.ceilings())
+    suite = open_suite(model, options, lengths, repeats)
+    if foreign := [part for part in asked if part not in suite.PARTS]:
+        raise InputError(f"--only has {foreign[0]!r}, but the parts for {suite.model} are {','.join(suite.PARTS)}.")
+    figures = suite.ceilings.figures() if suite.ceilings else []
     try:
-        for part in parts:
+        for part in asked or suite.usual_parts():
             print(f"Measuring: {part}", file=sys.stderr)
             figures.extend(getattr(suite, part)())
     finally:  # what was measured is worth having, even if a later part failed
         where = machine(Options(**options))
-        report = {"machine": where, "model": model, "options": options, "lengths": vars(Lengths(**lengths))}
+        report = {"machine": where, "model": model, "options": options, "lengths": suite.lengths}
         _print(report | {"figures": [figure.as_json() for figure in figures]}, table(figures, where["device"]))

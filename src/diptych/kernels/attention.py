@@ -63,12 +63,10 @@ def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: 
             if step == "rope":
                 a, b = x.chunk(2, -1)
                 x = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+            elif weight is None:
+                x = F.layer_norm(x, [head_dim], eps=norm.eps)
             else:
-                x = (
-                    F.layer_norm(x, [head_dim], eps=norm.eps)
-                    if weight is None
-                    else normalise(x, Norm(weight, norm.eps))
-                )
+                x = normalise(x, Norm(weight, norm.eps))
         return x.to(qkv.dtype)
 
     kv[places] = torch.stack([prepare(heads[:, :, -2:-1], norm.k_weight)[:, :, 0], heads[:, :, -1]], 1)

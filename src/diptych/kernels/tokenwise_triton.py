@@ -62,7 +62,7 @@ def _tokenwise(
         value = value.to(x.dtype.element_ty)
         if out is not None:
             tl.store(out + at, value, inside)
-        values, peak = values + (value,), tl.maximum(peak, tl.abs(value).to(tl.float32))  # noqa: RUF005
+        values, peak = values + (value,), tl.maximum(peak, tl.abs(value).to(tl.float32))  # type: ignore[assignment]  # noqa: RUF005
     if rounded is not None:
         scale = scale_for(tl.max(peak))
         tl.store(scales + token, scale)
@@ -75,6 +75,7 @@ def _tokenwise(
 def _launch(
     x: Tensor, width: int, step: Prologue, residual: Tensor | None, out: Tensor | None, rounded: Matrix | None
 ) -> None:
+    tensors: tuple[Tensor | None, ...]
     chunk = triton.next_power_of_2(width)
     if isinstance(step, Norm):  # one chunk, since it needs the whole row's statistics
         tensors, style, eps = (step.weight, step.shift, step.kinds), str(step.style), step.eps

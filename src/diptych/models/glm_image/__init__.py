@@ -12,7 +12,7 @@ from diptych.models.glm_image.prompt import SPECIAL_TOKENS
 from diptych.models.pipeline import Pipeline
 from diptych.models.tokenizer import Tokenizer
 
-__all__ = ["MODEL_TYPE", "PRESETS", "from_checkpoint", "from_preset"]
+__all__ = ["MODEL_TYPE", "PRESETS", "Config", "from_checkpoint", "from_preset"]
 
 MODEL_TYPE = "GlmImagePipeline"
 

@@ -32,7 +32,7 @@ class GlmImage:
     def __init__(self, config: Config, tokenizer: Tokenizer, backend: Backend) -> None:
         writer = config.vision_language_encoder.text_config
         tokenizer.check_fits(writer.vocab_size)
-        self.config, self._tokenizer = config, tokenizer
+        self.config, self.tokenizer = config, tokenizer
         self.networks = Networks(config, backend)
         self.transformer = self.networks.writer
         self.max_length = min(writer.max_position_embeddings, _CONTEXT)
@@ -66,7 +66,7 @@ class GlmImage:
             raise InputError("For GLM-Image, prompt_embeds is only the quoted text; add a prompt, or prior_token_ids.")
         else:
             grids = [source.grid for source in sources]
-            prior = lay_out(config.vision_language_encoder, self._tokenizer, reading.prompt, grids, grid)
+            prior = lay_out(config.vision_language_encoder, self.tokenizer, reading.prompt, grids, grid)
             self._check_length(len(prior.positions))
         glyphs = glyph_ids(reading.prompt or "", reading.warnings) if features is None else features
         if isinstance(glyphs, list) and (count := sum(map(len, glyphs))) > _MOST_GLYPHS:

@@ -11,7 +11,7 @@ from diptych.models.tokenizer import Tokenizer
 from diptych.models.z_image.config import PRESETS, Config
 from diptych.models.z_image.model import SPECIAL_TOKENS, ZImage
 
-__all__ = ["MODEL_TYPE", "PRESETS", "from_checkpoint", "from_preset"]
+__all__ = ["MODEL_TYPE", "PRESETS", "Config", "from_checkpoint", "from_preset"]
 
 MODEL_TYPE = "ZImagePipeline"
 

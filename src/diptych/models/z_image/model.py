@@ -26,7 +26,7 @@ class ZImage:
 
     def __init__(self, config: Config, tokenizer: Tokenizer, backend: Backend) -> None:
         tokenizer.check_fits(config.text_encoder.vocab_size)
-        self.config, self._tokenizer = config, tokenizer
+        self.config, self.tokenizer = config, tokenizer
         self._opening, self._closing = (tokenizer[name] for name in SPECIAL_TOKENS)
         self.networks = Networks(config, backend)
         self.activation_bytes = self.networks.vae.activation_bytes(SIDE * SIDE)
@@ -69,7 +69,7 @@ class ZImage:
 
     def _ids(self, text: str, what: str, reading: Reading) -> list[int]:
         """Qwen3's template for one user turn. As in the publisher's code, the cut comes after the wrapping."""
-        encode, opening = self._tokenizer.encode_literally, self._opening
+        encode, opening = self.tokenizer.encode_literally, self._opening
         ids = [opening, *encode(f"user\n{text}"), self._closing, *encode("\n"), opening, *encode("assistant\n")]
         if len(ids) > _LONGEST_PROMPT:
             reading.warnings.append(

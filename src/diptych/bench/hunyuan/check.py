@@ -11,8 +11,8 @@ from rich.progress import MofNCompleteColumn
 from rich.table import Table
 from torch import Tensor, nn
 
-from diptych.bench.blueprint import hunyuan_blueprint
 from diptych.bench.figures import machine
+from diptych.bench.hunyuan.blueprint import hunyuan_blueprint
 from diptych.engine.hardware import choose_backend, choose_device, has_fp8
 from diptych.errors import DiptychError
 from diptych.kernels import Kernels

@@ -10,5 +10,5 @@ from diptych.runtime.model import Model, blueprint
 
 def hunyuan_blueprint(build: Callable[[Backend], Model], backend: Backend | None = None) -> HunyuanImage3:
     if not isinstance(model := blueprint(build, backend), HunyuanImage3):
-        raise InputError("Speed and --check are measured for HunyuanImage-3.0 only; --quality works for any model.")
+        raise InputError("--check is for HunyuanImage-3.0 only; --quality works for any model.")
     return model

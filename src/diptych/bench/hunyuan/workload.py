@@ -1,11 +1,9 @@
 """Requests of fixed lengths, and the engine that they are timed on."""
 
 import random
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from diptych.bench.suite import filler
 from diptych.engine import Engine
 from diptych.kernels.experts import route
 from diptych.kernels.norm import normalise
@@ -20,9 +19,6 @@ from diptych.layers.experts import Experts
 from diptych.layers.norm import RMSNorm
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.request import Request, ScriptedRequest
-from diptych.result import Progress
-
-_WORDS = "the a red green blue fox boat tree moon sea snow light warm dark small tall near on in and".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -69,12 +65,6 @@ class Workload:
         size = {"height": self.side, "width": self.side}
         return self._request(length, script="", bot_task="image", num_inference_steps=steps, **size)
 
-    def step_ms(self, steps: int) -> list[float]:
-        """From the end of one denoising step to the end of the next, as a caller sees it."""
-        events = self.engine.stream(self.picture(steps + 1))
-        marks = [time.perf_counter() for event in events if isinstance(event, Progress)]
-        return [1e3 * (later - earlier) for earlier, later in pairwise(marks)]
-
     def token_ms(self, batch: int) -> float:
         """One decode step for `batch` requests with different texts."""
         results = self.engine.generate([self.answer() for _ in range(batch)])
@@ -105,7 +95,4 @@ class Workload:
         return ScriptedRequest(system_prompt=self._text(head - shortest + 1), **fields)
 
     def _text(self, tokens: int) -> str:
-        tokenizer = self.model.template.tokenizer
-        ids = tokenizer.encode(" ".join(self._random.choices(_WORDS, k=max(tokens, 1))))
-        text = tokenizer.decode(ids[: max(tokens, 1)])
-        return text[:-1] + "a" if text.endswith(" ") else text  # a system prompt would lose that space
+        return filler(self.model.template.tokenizer, tokens, self._random)

@@ -1,0 +1,1 @@
+"""Measurements of HunyuanImage-3.0."""

@@ -1,0 +1,122 @@
+"""The benchmark's parts."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from diptych.bench.figures import Figure, peak_memory, reset_peak_memory
+from diptych.bench.hunyuan.baseline import baseline
+from diptych.bench.hunyuan.blueprint import hunyuan_blueprint
+from diptych.bench.hunyuan.loading import load_rate
+from diptych.bench.hunyuan.workload import Lengths, Workload
+from diptych.bench.startup import first_image
+from diptych.bench.suite import TIMED_STEPS, Suite, step_ms, time_requests
+from diptych.models import open_family
+from diptych.models.hunyuan_image3.config import Config, at_layer
+from diptych.models.hunyuan_image3.model import HunyuanImage3
+from diptych.options import Options
+
+INSTRUCT, DISTIL = "tencent/HunyuanImage-3.0-Instruct", "tencent/HunyuanImage-3.0-Instruct-Distil"
+
+_BF16_LAYERS = 12  # 55 GiB, so that this part runs on an 80 GB card too
+
+
+class HunyuanSuite(Suite):
+    """Without a `model`: the published Instruct and Distil, with random weights."""
+
+    PARTS = ("request", "distil", "bf16", "baseline", "startup", "load")
+    LENGTHS = dataclasses.asdict(Lengths())
+
+    def __init__(self, model: str | None, options: Mapping[str, Any], lengths: Mapping[str, int], repeats: int) -> None:
+        super().__init__(
+            model or INSTRUCT, {**({} if model else {"load_format": "dummy"}), **options}, lengths, repeats
+        )
+        self._fast_model, self._config = model or DISTIL, self._blueprint().config
+
+    def usual_parts(self) -> list[str]:
+        return [part for part in self.PARTS if part != "distil" or self._fast_model != self.model]
+
+    def request(self) -> Iterator[Figure]:
+        with self._work(self.model) as work:
+            yield from time_requests(work.engine, "whole request", [work.whole() for _ in range(self.repeats)])
+            samples = step_ms(work.engine, work.picture(TIMED_STEPS + 1))
+            yield Figure("denoising step", "ms", samples, self._step_floor(work))
+            samples = [work.token_ms(1) for _ in range(self.repeats)]
+            yield Figure("AR token, batch 1", "ms", samples, self._token_floor(work))
+            yield Figure("AR step, batch 8", "ms", [work.token_ms(8) for _ in range(self.repeats)])
+            work.engine.generate(work.edit().model_copy(update={"num_inference_steps": 1}))
+            yield from time_requests(work.engine, "edit with one image", [work.edit()])
+            yield from peak_memory("peak memory", self.device)
+            with work.expert_loads() as loads:
+                work.engine.generate(work.picture(1))
+            yield Figure("tokens an expert in a step", "tokens", torch.cat(loads).tolist())
+
+    def distil(self) -> Iterator[Figure]:
+        with self._work(self._fast_model) as work:
+            yield from time_requests(work.engine, "Distil request", [work.whole() for _ in range(self.repeats)])
+
+    def bf16(self) -> Iterator[Figure]:
+        layers = min(self._config.num_hidden_layers, _BF16_LAYERS)
+        with self._work(self.model, dtype="bfloat16", quantization="none", **self._with_layers(layers)) as work:
+            floor = self._step_floor(work)
+            samples = [ms / layers for ms in step_ms(work.engine, work.picture(TIMED_STEPS + 1))]
+            yield Figure(f"bfloat16: one layer of a step ({layers} resident)", "ms", samples, floor and floor / layers)
+
+    def baseline(self) -> Iterator[Figure]:
+        tokens = (self._config.image_base_size // 16) ** 2
+        yield from baseline(self._config, self.lengths["context"], tokens, self.device)
+
+    def startup(self) -> Iterator[Figure]:
+        reset_peak_memory(self.device)
+        yield from first_image(self._fast_model, self.options, {"bot_task": "image", "aspect_ratio": "1:1"})
+
+    def load(self) -> Iterator[Figure]:
+        options = self.options | {"load_format": "auto", "hf_overrides": {}, "revision": None, "enforce_eager": True}
+        if self.ceilings and True in self.ceilings.flops:
+            options.setdefault("quantization", "fp8")  # as the whole model would be
+        blueprint = self._blueprint(**self._with_layers(min(self._config.num_hidden_layers, 2)))
+        yield from load_rate(blueprint, options, self.device)
+
+    def _with_layers(self, layers: int) -> dict[str, Any]:
+        return {
+            "load_format": "dummy",
+            "hf_overrides": {**self.options.get("hf_overrides", {}), "num_hidden_layers": layers},
+        }
+
+    def _blueprint(self, **options: Any) -> HunyuanImage3:
+        return hunyuan_blueprint(open_family(self.model, Options(**self.options | options))[1])
+
+    @contextmanager
+    def _work(self, model: str, **options: Any) -> Iterator[Workload]:
+        with self.open(model, **options) as engine:
+            work = Workload(engine, Lengths(**self.lengths))
+            engine.generate(work.picture(1))  # compiles the kernels
+            yield work
+
+    def _step_floor(self, work: Workload) -> float | None:
+        if self.ceilings is None:
+            return None
+        config, template = work.model.config, work.model.template
+        tokens, branches = len(template.picture(template.square)), 1 if config.cfg_distilled else 2
+        width = config.num_attention_heads * config.attention_head_dim * config.num_hidden_layers
+        keys = self.lengths["context"] + tokens
+        return self.ceilings.pass_ms(_active_weights(config), work.fp8, branches * tokens, keys, width)
+
+    def _token_floor(self, work: Workload) -> float | None:
+        config = work.model.config
+        read = _active_weights(config) * (1 if work.fp8 else 2) + 2 * config.vocab_size * config.hidden_size
+        return self.ceilings.read_ms(read) if self.ceilings else None
+
+
+def _active_weights(config: Config) -> int:
+    """Those of the layers that one token meets."""
+    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.attention_head_dim
+    units = sum(
+        at_layer(config.moe_intermediate_size, layer)
+        * (at_layer(config.moe_topk, layer) + at_layer(config.num_shared_expert, layer))
+        for layer in range(config.num_hidden_layers)
+    )
+    return config.hidden_size * (config.num_hidden_layers * attention + 3 * units)

@@ -1,0 +1,1 @@
+"""Measurements of the families that diffusers runs too: GLM-Image and Z-Image."""

@@ -1,0 +1,71 @@
+"""What users have without us: diffusers, as it comes and with its DiT's blocks compiled."""
+
+import logging
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from diptych.bench.figures import Figure, peak_memory, reset_peak_memory
+from diptych.bench.pipelines import reference
+from diptych.models.pipeline import random_weight
+
+log = logging.getLogger("diptych")
+
+
+@torch.no_grad()
+def baseline(
+    config: reference.Config, arguments: dict[str, Any], repeats: int, device: torch.device
+) -> Iterator[Figure]:
+    """`arguments` are those of the pipeline's call. Its AR phase is never compiled, so both modes share one run."""
+    pipeline, writing = _random_pipeline(config, device), 0.0
+    reset_peak_memory(device)
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    if hasattr(pipeline, "generate_prior_tokens"):
+        pipeline.vision_language_encoder.model.language_model(torch.zeros(1, 1, dtype=torch.int64, device=device))
+        began = now()
+        codes, _, _ = pipeline.generate_prior_tokens(arguments["prompt"], arguments["height"], arguments["width"])
+        writing, arguments = now() - began, arguments | {"prior_token_ids": codes}
+        yield Figure("diffusers: AR phase", "s", [writing])
+
+    def mark(*_: object) -> dict[str, Any]:
+        marks.append(now())
+        return {}
+
+    for mode in ("eager", "compiled"):
+        if mode == "compiled":
+            if device.type != "cuda":
+                log.warning("diffusers is compiled only on a GPU.")
+                break
+            pipeline.transformer.compile_repeated_blocks(dynamic=False)
+        pipeline(**arguments | {"num_inference_steps": 2})
+        seconds, steps = [], []
+        for _ in range(repeats):
+            began, marks = now(), list[float]()
+            pipeline(**arguments, callback_on_step_end=mark)
+            seconds.append(writing + now() - began)
+            steps += [1e3 * (later - earlier) for earlier, later in pairwise(marks)]
+        yield Figure(f"diffusers, {mode}: whole request", "s", seconds)
+        yield Figure(f"diffusers, {mode}: denoising step", "ms", steps)
+        if mode == "eager":
+            yield from peak_memory("diffusers: peak memory", device)
+
+
+def _random_pipeline(config: reference.Config, device: torch.device) -> Any:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16 if device.type == "cuda" else torch.float32)
+    try:
+        with device:
+            parts = reference.networks(config)
+    finally:
+        torch.set_default_dtype(before)
+    for name, weight in torch.nn.ModuleDict(parts).eval().requires_grad_(False).named_parameters():
+        random_weight(name, weight.normal_())
+    return reference.pipeline(config, parts)

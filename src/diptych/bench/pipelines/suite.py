@@ -1,0 +1,127 @@
+"""The benchmark's parts."""
+
+import importlib.util
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from diptych.bench.figures import Figure, peak_memory, reset_peak_memory
+from diptych.bench.startup import first_image
+from diptych.bench.suite import TIMED_STEPS, Suite, filler, step_ms, time_requests
+from diptych.engine import Engine
+from diptych.engine.hardware import has_fp8
+from diptych.errors import InputError
+from diptych.layers.attention import Attention
+from diptych.layers.linear import Weight
+from diptych.models.glm_image.model import GlmImage
+from diptych.models.z_image.model import ZImage
+from diptych.request import Request
+from diptych.result import Result
+
+CONCURRENT = 8
+
+_QUOTATION = ' "Open all night"'  # work for GLM-Image's glyph encoder
+_TEMPLATE = 40  # tokens, at most, of the quotation and of what a family wraps a prompt in
+
+
+class PipelineSuite(Suite):
+    PARTS = ("request", "fp8", "concurrent", "baseline", "startup")
+    LENGTHS = {"prompt": 128, "side": 1024}  # noqa: RUF012
+
+    def __init__(
+        self, model: str, plan: GlmImage | ZImage, options: Mapping[str, Any], lengths: Mapping[str, int], repeats: int
+    ) -> None:
+        """`plan` is the model without storage."""
+        super().__init__(model, options, lengths, repeats)
+        self._plan, self._random = plan, random.Random(0)
+        self._size: dict[str, Any] = {"height": self.lengths["side"], "width": self.lengths["side"]}
+
+    def usual_parts(self) -> list[str]:
+        both = has_fp8(self.device) and not self.options.keys() & {"quantization", "dtype"}
+        return [part for part in self.PARTS if part != "fp8" or both]
+
+    def request(self) -> Iterator[Figure]:
+        yield from self._alone("")
+
+    def fp8(self) -> Iterator[Figure]:
+        yield from self._alone("FP8 ", quantization="fp8")
+
+    def concurrent(self) -> Iterator[Figure]:
+        with self.open(self.model) as engine:
+            engine.generate(self._request(num_inference_steps=1))
+            began = time.perf_counter()
+            results = engine.generate([self._request() for _ in range(CONCURRENT)])
+            seconds, name = time.perf_counter() - began, f"{CONCURRENT} requests at once"
+        yield Figure(name, "s", [seconds])
+        yield Figure(f"{name}: throughput", "pictures/min", [60 * CONCURRENT / seconds])
+        if results[0].token_ids:
+            yield Figure(f"{name}: their shared AR phase", "s", [r.timings["decode_seconds"] for r in results])
+
+    def baseline(self) -> Iterator[Figure]:
+        if importlib.util.find_spec("diffusers") is None:
+            raise InputError("The baseline needs diffusers: install the `bench` extra, or leave it out with --only.")
+        from diptych.bench.pipelines.baseline import baseline
+
+        canvas = self._plan.program(self._request()).canvas
+        prompt = "a" * (self.lengths["prompt"] - _TEMPLATE) + _QUOTATION  # its tokenizer has a token a byte
+        arguments = {"prompt": prompt, "num_inference_steps": canvas.steps, "guidance_scale": canvas.guidance}
+        arguments |= {"height": canvas.height, "width": canvas.width}
+        yield from baseline(self._plan.config, arguments, self.repeats, self.device)
+
+    def startup(self) -> Iterator[Figure]:
+        reset_peak_memory(self.device)
+        yield from first_image(self.model, self.options, self._size)
+
+    def _alone(self, prefix: str, **options: Any) -> Iterator[Figure]:
+        with self.open(self.model, **options) as engine:
+            first = engine.generate(self._request(num_inference_steps=1))  # compiles the kernels
+            yield from time_requests(engine, f"{prefix}whole request", [self._request() for _ in range(self.repeats)])
+            painting = self._request(num_inference_steps=TIMED_STEPS + 1, prior_token_ids=first.token_ids or None)
+            yield Figure(f"{prefix}denoising step", "ms", step_ms(engine, painting), self._step_floor(first))
+            if first.token_ids:
+                result = engine.generate(self._request(num_inference_steps=1))
+                each = 1e3 * result.timings["decode_seconds"] / len(result.token_ids)
+                yield Figure(f"{prefix}AR token", "ms", [each], self._token_floor(first))
+            yield from peak_memory(f"{prefix}peak memory", self.device)
+            yield Figure(f"{prefix}extra for a new prompt length and size", "s", list(self._first_times(engine)))
+
+    def _first_times(self, engine: Engine) -> Iterator[float]:
+        """How much longer a request of new lengths takes than its second run."""
+        unit = max(self.lengths["side"] // 256, 1) * 32
+        for tokens, (rows, columns) in [(1, (3, 5)), (400, (5, 2))]:
+            prompt = filler(self._plan.tokenizer, tokens, self._random)
+            request = Request(prompt=prompt, height=rows * unit, width=columns * unit, num_inference_steps=1)
+            first, second = (engine.generate(request).timings["total_seconds"] for _ in range(2))
+            yield first - second
+
+    def _request(self, **fields: Any) -> Request:
+        prompt = filler(self._plan.tokenizer, self.lengths["prompt"] - _TEMPLATE, self._random) + _QUOTATION
+        return Request(prompt=prompt, seed=self._random.getrandbits(32), **self._size, **fields)
+
+    def _step_floor(self, result: Result) -> float | None:
+        """For the picture's tokens alone."""
+        if self.ceilings is None:
+            return None
+        plan, settings = self._plan, result.settings
+        if isinstance(plan, GlmImage):
+            blocks, guided = [plan.networks.dit.transformer_blocks], settings["guidance_scale"] > 1
+        else:
+            dit = plan.networks.transformer
+            blocks, guided = [dit.noise_refiner, dit.layers], settings["guidance_scale"] > 0
+        tokens, fp8 = settings["height"] * settings["width"] // 256, settings["quantization"] == "fp8"
+        heads = [module.heads for part in blocks for module in part.modules() if isinstance(module, Attention)]
+        width = sum(count * size for count, _, size in heads)
+        return self.ceilings.pass_ms(_weights(blocks), fp8, (1 + guided) * tokens, tokens, width)
+
+    def _token_floor(self, result: Result) -> float | None:
+        assert isinstance(self._plan, GlmImage)
+        writer, size = self._plan.networks.writer, 1 if result.settings["quantization"] == "fp8" else 2
+        read = size * _weights([writer.layers]) + 2 * _weights([writer.lm_head])
+        return self.ceilings.read_ms(read) if self.ceilings else None
+
+
+def _weights(parts: Sequence[nn.Module]) -> int:
+    return sum(module.values.numel() for part in parts for module in part.modules() if isinstance(module, Weight))
