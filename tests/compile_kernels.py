@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from diptych.kernels import matmul_triton
+from diptych.kernels import launch_triton
 from diptych.kernels.attention import HeadNorm, HeadStyle, PageTables, Rotation
 from diptych.kernels.experts import ExpertWeights
 from diptych.kernels.fp8 import FP8, Matrix
@@ -27,7 +27,7 @@ triton.runtime.driver.set_active(
     )
 )
 triton.JITFunction.run = lambda self, *args, **kwargs: compiled.append(launch(self, *args, **kwargs | {"warmup": True}))
-matmul_triton._processors = lambda device: (108, capability == 90)
+launch_triton.chip = lambda device: launch_triton.Chip(108, capability == 90)
 
 
 def empty(*shape, dtype=torch.bfloat16):

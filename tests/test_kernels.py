@@ -18,6 +18,7 @@ from diptych.kernels import (
     experts,
     experts_triton,
     flash,
+    launch_triton,
     linear,
     linear_triton,
     matmul_triton,
@@ -170,7 +171,7 @@ def test_mixture(fp8, tokens, width, inner, routed, top_k, shared):
 @gpu
 @formats
 def test_mixture_without_hopper_features(fp8, monkeypatch):
-    monkeypatch.setattr(matmul_triton, "_processors", lambda device: (108, False))
+    monkeypatch.setattr(launch_triton, "chip", lambda device: launch_triton.Chip(108, False))
     test_mixture(fp8, 1000, 4096, 3072, 8, 2, 1)
 
 

@@ -15,6 +15,7 @@ from diptych.engine import hardware
 from diptych.engine.hardware import has_fp8
 from diptych.kernels import Kernels
 from diptych.kernels.attention import PageTables
+from diptych.layers import replay
 from diptych.layers.batch import PagedBatch, Row, SpanBatch
 from diptych.layers.loading import check_tensors
 from diptych.models import glm_image, open_family, z_image
@@ -155,3 +156,22 @@ def test_graphs_and_batches_write_the_codes_of_eager_single_requests(quantizatio
         for result, expected in zip(engine.generate(requests), alone, strict=True):
             assert result.token_ids == expected.token_ids
             assert tiny_pipelines.levels_apart(result.images[0], expected.images[0]) == 0
+
+
+@pytest.mark.gpu
+def test_replayed_passes_equal_eager_ones(monkeypatch):
+    monkeypatch.setattr(replay, "_KEPT", 2)
+    monkeypatch.setattr(replay, "_IDLE_CALLS", 4)
+    forms = [("a fox", 64, 0), ("a hen", 64, 0), ("an owl " * 9, 64, 0), ("a fox", 96, 2), ("a cat", 64, 0)]
+    requests = [
+        Request(prompt=prompt, height=height, width=80, guidance_scale=guidance, seed=1, return_latents=True)
+        for prompt, height, guidance in forms
+    ]
+    with Engine(TURBO, load_format="dummy", hf_overrides=FEW_LAYERS[TURBO], enforce_eager=True) as engine:
+        eager = engine.generate(requests)
+    with Engine(TURBO, load_format="dummy", hf_overrides=FEW_LAYERS[TURBO]) as engine:
+        for results in (map(engine.generate, requests), engine.generate(requests)):
+            assert all(torch.equal(a.latents, b.latents) for a, b in zip(results, eager, strict=True))
+        assert len(recordings := engine._loaded.model.networks.transformer.replay._recordings) == 2
+    assert not recordings
+    assert not torch.equal(eager[0].latents, eager[1].latents)

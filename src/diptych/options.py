@@ -28,7 +28,7 @@ class Options(Checked):
     """Values that replace those of the checkpoint's config.json."""
 
     enforce_eager: bool = False
-    """Decode without CUDA graphs, which is several times slower."""
+    """Run without CUDA graphs, which makes decoding several times slower."""
 
     enable_prefix_caching: bool = True
     """Let requests share the keys and values of a common start, such as the system prompt."""

@@ -41,7 +41,8 @@ def choose_backend(options: Options, device: torch.device) -> Backend:
             "Use quantization='none'."
         )
     vae_dtype = torch.float16 if dtype == torch.bfloat16 else dtype  # as the publishers run theirs
-    return Backend(dtype, fp8, _choose_kernels(dtype, device), vae_dtype=vae_dtype)
+    kernels = _choose_kernels(dtype, device)
+    return Backend(dtype, fp8, kernels, vae_dtype=vae_dtype, graphs=kernels.tuned and not options.enforce_eager)
 
 
 def _choose_kernels(dtype: torch.dtype, device: torch.device) -> Kernels:

@@ -67,7 +67,7 @@ def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
             torch.cuda.synchronize()
         seconds = time.perf_counter() - began
         pool = PagePool(page_shape(model, backend.dtype), pages, device)
-        loop = StepLoop(model, pool, options, backend.kernels.tuned and not options.enforce_eager, spare)
+        loop = StepLoop(model, pool, options, backend.graphs, spare)
         if backend.kernels.tuned and model.transformer is not None:
             warm_up(model.transformer, device)
         on_failure.pop_all()

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from diptych.kernels.attention import HeadNorm, PageTables, Rotation
+from diptych.kernels.launch_triton import early, take_turn
 
 _SPLITS = 32  # programs that share one row's keys; fixed, so that a batch cannot change a row's sum
 
@@ -14,8 +15,9 @@ _SPLITS = 32  # programs that share one row's keys; fixed, so that a batch canno
 def _rotate(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, q: tl.tensor,
     kv: tl.tensor, places: tl.tensor, eps: float, STYLE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr,
+    HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(EARLY)
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BH + tl.arange(0, BH))[:, None]
     group, slot = heads // (GROUP + 2), heads % (GROUP + 2)
@@ -59,7 +61,7 @@ def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: 
     q = qkv.new_empty(len(qkv), heads - 2 * kv_heads, head_dim)
     _rotate[(len(qkv), triton.cdiv(heads, 16))](
         qkv, *rotation, norm.q_weight, norm.k_weight, q, kv, places, norm.eps, norm.style,
-        kv_heads, heads // kv_heads - 2, head_dim // 2, 16, triton.next_power_of_2(head_dim // 2),
+        kv_heads, heads // kv_heads - 2, head_dim // 2, 16, triton.next_power_of_2(head_dim // 2), **early(q.device),
     )  # fmt: skip
     return q
 
@@ -68,8 +70,9 @@ def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: 
 def _attend_split(
     q: tl.tensor, kv: tl.tensor, pages: tl.tensor, rows: tl.tensor, lengths: tl.tensor, sums: tl.tensor,
     weights: tl.tensor, table_width: int, scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    D: tl.constexpr, SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr,
+    D: tl.constexpr, SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(EARLY)
     split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     length = tl.load(lengths + row).to(tl.int32)
     table = pages + tl.load(rows + row) * table_width
@@ -100,8 +103,10 @@ def _attend_split(
 
 @triton.jit
 def _merge_splits(
-    sums: tl.tensor, weights: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr, BD: tl.constexpr
-) -> None:
+    sums: tl.tensor, weights: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr, BD: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    take_turn(EARLY)
     splits, channels = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BD)
     weight = tl.load(weights + splits)
     parts = tl.load(sums + splits[:, None] * D + channels[None, :], (channels < D)[None, :], 0.0)
@@ -117,8 +122,8 @@ def attend_paged(q: Tensor, kv: Tensor, tables: PageTables) -> Tensor:
     weights = q.new_empty(count, heads, _SPLITS, dtype=torch.float32)
     _attend_split[(_SPLITS, kv_heads, count)](
         q, kv, *tables, sums, weights, tables.pages.shape[1], head_dim**-0.5, kv_heads, group, head_dim,
-        _SPLITS, max(triton.next_power_of_2(group), 16), block_dim, 64, num_stages=2,
+        _SPLITS, max(triton.next_power_of_2(group), 16), block_dim, 64, num_stages=2, **early(q.device),
     )  # fmt: skip
     out = torch.empty_like(q)
-    _merge_splits[(count * heads,)](sums, weights, out, head_dim, _SPLITS, block_dim)
+    _merge_splits[(count * heads,)](sums, weights, out, head_dim, _SPLITS, block_dim, **early(q.device))
     return out

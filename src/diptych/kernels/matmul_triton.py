@@ -4,7 +4,6 @@ One persistent kernel. On Hopper, at dimensions that its tiles divide, tiles mov
 anywhere else they move by masked loads.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from diptych.kernels import launch_triton
 from diptych.kernels.fp8 import FP8, Matrix
 from diptych.kernels.fp8_triton import align, scale_for
 
@@ -101,15 +101,6 @@ def _matmul(
                 _store(out, value, m * BM, n * BN + half * HALF, M, N, TMA)
 
 
-@functools.cache
-def _processors(device: torch.device) -> tuple[int, bool]:
-    """How many multiprocessors a device has, and whether they are Hopper's."""
-    if device.type != "cuda":  # Triton's interpreter
-        return 3, True
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.major == 9
-
-
 def matmul(
     x: Matrix,
     weight: Matrix,
@@ -129,7 +120,7 @@ def matmul(
     n, k = weight.values.shape[-2:]
     m = len(a) if groups is None else len(groups.sources)
     block_k = 128 // a.element_size()
-    processors, hopper = _processors(a.device)
+    processors, hopper = launch_triton.chip(a.device)
     tma = hopper and n % 256 == 0 and k % block_k == 0
     block_n = 256 if tma else 128
     quantized = up and x.scale is not None

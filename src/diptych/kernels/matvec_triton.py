@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diptych.kernels import MANY_TOKENS
+from diptych.kernels import MANY_TOKENS, launch_triton
 from diptych.kernels.fp8 import Matrix
+from diptych.kernels.launch_triton import early, take_turn
 
 MOST_TOKENS = MANY_TOKENS - 1
 _BLOCK_OUTPUTS = 64  # the fewest rows that a Hopper tensor core takes
@@ -20,8 +21,9 @@ _BLOCK_OUTPUTS = 64  # the fewest rows that a Hopper tensor core takes
 def _matvec(
     x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, out: tl.tensor, residual: tl.tensor,
     bias: tl.tensor, choices: tl.tensor, count: int, N: tl.constexpr, K: tl.constexpr, CHOICES: tl.constexpr,
-    BC: tl.constexpr, BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UP: tl.constexpr,
+    BC: tl.constexpr, BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UP: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(EARLY)
     tokens = tl.arange(0, BT)
     rows, live, expert = tokens, tokens < count, 0
     if choices is not None:
@@ -78,11 +80,14 @@ def matvec(
     n, k = weight.values.shape[-2:]
     count, per_token = (len(x.values), 1) if choices is None else choices.shape
     out = x.values.new_empty(count * per_token, n // 2 if up else n, dtype=dtype)
-    # The experts' second halves are small enough to be resident all at once, in small blocks.
-    block_bytes, stages = (128, 3) if choices is not None and not up else (256, 5)
+    block_bytes, stages, (processors, hopper) = 256, 5, launch_triton.chip(out.device)
+    if choices is not None and not up:  # small enough to be resident all at once, in small blocks
+        block_bytes, stages = 128, 3
+    elif choices is None and hopper and n <= processors * _BLOCK_OUTPUTS:  # a program has its processor to itself
+        block_bytes = 512
     _matvec[(1 if choices is None else len(out), triton.cdiv(n, _BLOCK_OUTPUTS))](
         x.values, x.scale, weight.values, weight.scale, out, residual, bias, choices, count, n, k, per_token,
         triton.next_power_of_2(per_token), MOST_TOKENS, _BLOCK_OUTPUTS, block_bytes // x.values.element_size(), up,
-        num_stages=stages,
+        num_stages=stages, **early(out.device),
     )  # fmt: skip
     return out

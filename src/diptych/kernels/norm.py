@@ -26,8 +26,8 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         wide = wide - wide.mean(-1, keepdim=True)
     if norm.style != "gate":
         wide = wide * (wide.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
-    y = norm.weight[rows] * wide.to(x.dtype)
-    y = y if norm.shift is None else y + norm.shift[rows]
+    y, weight = wide.to(x.dtype), norm.weight[rows]
+    y = weight * y if norm.shift is None else norm.shift[rows].addcmul(weight, y)
     return y if residual is None else residual + y
 
 

@@ -5,11 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from diptych.kernels import MANY_TOKENS
 from diptych.kernels.fp8 import FP8, Matrix
 from diptych.kernels.fp8_triton import scale_for
+from diptych.kernels.launch_triton import early, take_turn
 from diptych.kernels.linear import Prologue
 from diptych.kernels.norm import Norm
 
+_WARPS = [8, 16]
 _CHUNK = 2048  # a row is held in chunks, so that a width such as 10,240 is not padded to a power of two
 
 
@@ -39,7 +42,7 @@ def _norm(
         value = (value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps)).to(dtype).to(tl.float32)
     value *= tl.load(weight + at, inside, 0.0).to(tl.float32)
     if shift is not None:
-        value = value.to(dtype).to(tl.float32) + tl.load(shift + at, inside, 0.0).to(tl.float32)
+        value += tl.load(shift + at, inside, 0.0).to(tl.float32)
     return value
 
 
@@ -47,7 +50,9 @@ def _norm(
 def _tokenwise(
     x: tl.tensor, weight: tl.tensor, shift: tl.tensor, kinds: tl.tensor, residual: tl.tensor, out: tl.tensor,
     rounded: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(EARLY)
     token = tl.program_id(0).to(tl.int64)
     values, peak = (), tl.zeros((CHUNK,), tl.float32)
     for chunk in tl.static_range((WIDTH + CHUNK - 1) // CHUNK):
@@ -83,7 +88,7 @@ def _launch(
         tensors, style, eps, chunk = (None, None, None), step or "", 0.0, min(chunk, _CHUNK)
     _tokenwise[(len(x),)](
         x.contiguous(), *tensors, residual, out, *(rounded or (None, None)), eps, style, width, chunk,
-        num_warps=min(max(triton.next_power_of_2(width) // 512, 1), 8),
+        num_warps=min(max(triton.next_power_of_2(width) // 512, 1), _WARPS[len(x) < MANY_TOKENS]), **early(x.device),
     )  # fmt: skip
 
 

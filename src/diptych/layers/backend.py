@@ -17,3 +17,4 @@ class Backend:
     kernels: Kernels = field(default_factory=Kernels)
     layout: Layout = field(default_factory=Layout)
     vae_dtype: torch.dtype = torch.float32
+    graphs: bool = False

@@ -5,6 +5,7 @@ step. The host launches each step before it reads the tokens of the one before: 
 waits, and the price is one discarded step after a stop token.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from diptych.kernels.attention import PageTables
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix import PrefixCache
 from diptych.layers.batch import PagedBatch
+from diptych.layers.replay import capture
 from diptych.runtime.model import Transformer
 from diptych.runtime.sampling import NOT_FINITE, Sampling, sample
 from diptych.runtime.work import Decode
@@ -158,11 +160,6 @@ class Decoder:
             for size in range(seats, 0, -1):
                 self._cursor.zero_()
                 self._advance(size)  # compiles the kernels; it touches only the spare page
-                graphs[size] = graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory, capture_error_mode="thread_local")
-                try:
-                    self._advance(size)
-                finally:
-                    graph.capture_end()
+                graphs[size], _ = capture(functools.partial(self._advance, size), stream, memory)
         stream.synchronize()
         return graphs

@@ -74,7 +74,8 @@ class HunyuanSuite(Suite):
         yield from first_image(self._fast_model, self.options, {"bot_task": "image", "aspect_ratio": "1:1"})
 
     def load(self) -> Iterator[Figure]:
-        options = self.options | {"load_format": "auto", "hf_overrides": {}, "revision": None, "enforce_eager": True}
+        options: dict[str, Any] = self.options | {"load_format": "auto", "hf_overrides": {}, "revision": None}
+        options["enforce_eager"] = True
         if self.ceilings and True in self.ceilings.flops:
             options.setdefault("quantization", "fp8")  # as the whole model would be
         blueprint = self._blueprint(**self._with_layers(min(self._config.num_hidden_layers, 2)))

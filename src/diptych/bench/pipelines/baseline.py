@@ -7,12 +7,16 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diptych.bench.figures import Figure, peak_memory, reset_peak_memory
 from diptych.bench.pipelines import reference
 from diptych.models.pipeline import random_weight
 
 log = logging.getLogger("diptych")
+
+# cuDNN would plan anew for each token's length, a cost that only a first request pays.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.no_grad()
@@ -31,7 +35,8 @@ def baseline(
     if hasattr(pipeline, "generate_prior_tokens"):
         pipeline.vision_language_encoder.model.language_model(torch.zeros(1, 1, dtype=torch.int64, device=device))
         began = now()
-        codes, _, _ = pipeline.generate_prior_tokens(arguments["prompt"], arguments["height"], arguments["width"])
+        with sdpa_kernel(_WITHOUT_CUDNN):
+            codes, _, _ = pipeline.generate_prior_tokens(arguments["prompt"], arguments["height"], arguments["width"])
         writing, arguments = now() - began, arguments | {"prior_token_ids": codes}
         yield Figure("diffusers: AR phase", "s", [writing])
 

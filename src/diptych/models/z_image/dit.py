@@ -15,6 +15,7 @@ from diptych.layers.backend import Backend
 from diptych.layers.batch import Row, SpanBatch
 from diptych.layers.feed_forward import SwiGlu
 from diptych.layers.norm import RMSNorm
+from diptych.layers.replay import Replay
 from diptych.layers.rope import axial_rope
 from diptych.layers.timestep import sinusoids
 from diptych.models.painting import grid_positions
@@ -108,6 +109,7 @@ class Dit(nn.Module):
             ]
         )
         self.all_final_layer = nn.ModuleDict({"2-1": FinalLayer(width, patch)}).to(dtype)
+        self.replay = Replay(backend)
 
     def caption(self, features: Tensor) -> Tensor:
         """From the text encoder's `[tokens, width]`. No time enters, so it is made once."""
@@ -129,6 +131,9 @@ class Dit(nn.Module):
 
     def forward(self, latents: Tensor, progress: Tensor, branches: Branches) -> Tensor:
         """For `latents [1, C, H, W]` at `progress [1]`, which is 1 - sigma: each branch's way towards the picture."""
+        return self.replay(self._pass, latents, progress, branches, tokens=len(branches.joint.batch.positions))
+
+    def _pass(self, latents: Tensor, progress: Tensor, branches: Branches) -> Tensor:
         dtype, (rows, columns) = self.x_pad_token.dtype, (size // 2 for size in latents.shape[2:])
         time = self.t_embedder["mlp"](sinusoids(progress * self.config.t_scale, _TIME_WIDTH).to(dtype))
         patches = latents.view(-1, rows, 2, columns, 2).permute(1, 3, 2, 4, 0).reshape(rows * columns, -1)

@@ -66,9 +66,8 @@ class ZImageProgram:
 
     def _branches(self) -> tuple[Branches, Branches]:
         """With the negative prompt, if there is one, and without."""
-        dit, written = self.networks.transformer, [ids for ids in self.prompts if isinstance(ids, list)]
-        encoded = iter(self.networks.text_encoder(written) if written else ())
-        captions = [dit.caption(next(encoded) if isinstance(prompt, list) else prompt) for prompt in self.prompts]
+        dit, encode = self.networks.transformer, self.networks.text_encoder
+        captions = [dit.caption(encode(prompt) if isinstance(prompt, list) else prompt) for prompt in self.prompts]
         alone = dit.branches(captions[:1], self.canvas.grid)
         return dit.branches(captions, self.canvas.grid) if captions[1:] else alone, alone
 

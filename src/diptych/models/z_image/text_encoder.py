@@ -3,21 +3,22 @@
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diptych.kernels import MANY_TOKENS
-from diptych.kernels.attention import Rotation
+from diptych.kernels.attention import Rotation, Segment
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.backend import Backend
-from diptych.layers.batch import Row, SpanBatch
+from diptych.layers.batch import SpanBatch
 from diptych.layers.feed_forward import SwiGlu
 from diptych.layers.linear import Table
 from diptych.layers.loading import Destination, Loadable, child_destinations, find_destinations, nest, unused
 from diptych.layers.norm import RMSNorm
+from diptych.layers.replay import Replay
 from diptych.layers.rope import interleaved_rope
 from diptych.models.z_image.config import QwenConfig
+
+_MULTIPLE = 32
 
 
 class Layer(nn.Module):
@@ -40,7 +41,7 @@ class TextEncoder(Loadable):
     def __init__(self, config: QwenConfig, backend: Backend) -> None:
         super().__init__()
         backend, last = dataclasses.replace(backend, fp8=False), config.num_hidden_layers - 1
-        self.config = config
+        self.config, self.replay = config, Replay(backend)
         self.embed_tokens = Table(config.vocab_size, config.hidden_size, backend.dtype)
         self.layers = nn.ModuleList(Layer(config, backend) for _ in range(last))
         self._left_out = unused(nest({f"layers.{last}": find_destinations(Layer(config, backend))}))
@@ -49,15 +50,17 @@ class TextEncoder(Loadable):
     def destinations(self) -> dict[str, Destination]:
         return child_destinations(self) | self._left_out
 
-    def forward(self, prompts: Sequence[Sequence[int]]) -> list[Tensor]:
-        """For each prompt's ids, `[tokens, width]`."""
-        config, table = self.config, self.embed_tokens.weight
-        # Padding at the end is seen by no token, and spares a short prompt the compiling of kernels of its own.
-        rows = [np.pad(ids, (0, max(MANY_TOKENS - len(ids), 0))) for ids in prompts]
-        batch = SpanBatch.pack([Row(np.arange(len(row))[:, None]) for row in rows], table.device)
+    def forward(self, ids: Sequence[int]) -> Tensor:
+        """`[tokens, width]`. Padding at the end is seen by no token, and lets a few graphs serve all lengths."""
+        padded = torch.tensor([*ids, *[0] * (-len(ids) % _MULTIPLE)], device=self.embed_tokens.weight.device)
+        return self.replay(self._encode, padded, tokens=len(padded))[: len(ids)]
+
+    def _encode(self, ids: Tensor) -> Tensor:
+        config, places, whole = self.config, torch.arange(len(ids), device=ids.device), slice(len(ids))
+        batch = SpanBatch(places[:, None], [Segment(whole, whole, causal=True)], places, places, None, None)
         theta = config.rope_parameters.rope_theta if config.rope_parameters else config.rope_theta
         rotation = interleaved_rope(batch.positions, config.head_dim, theta)
-        x = table[torch.from_numpy(np.concatenate(rows)).to(table.device)]
+        x = self.embed_tokens.weight[ids]
         for layer in self.layers:
             x = layer(x, rotation, batch)
-        return [x[segment.queries][: len(ids)] for segment, ids in zip(batch.segments, prompts, strict=True)]
+        return x

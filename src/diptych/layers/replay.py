@@ -1,0 +1,94 @@
+"""CUDA graphs, for passes that the GPU finishes sooner than Python can launch them."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from diptych.layers.backend import Backend
+
+_MOST_TOKENS = 6000  # longer passes keep the GPU busy anyway, and their graphs would hold much memory
+_KEPT = 16
+_IDLE_CALLS = 256  # before a graph may be replaced, so that many forms in turn do not capture at every call
+
+
+def capture(run: Callable[[], Any], stream: torch.cuda.Stream, memory: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Record `run`, whose kernels must have run before. Graphs that share `memory` must not run at the same time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(memory, capture_error_mode="thread_local")
+        try:
+            return graph, run()
+        finally:
+            graph.capture_end()
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of nested sequences and dataclasses, with each tensor changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if dataclasses.is_dataclass(value):
+        return type(value)(**{name: map_tensors(change, field) for name, field in vars(value).items()})  # type: ignore[misc]
+    if isinstance(value, list | tuple):
+        items = [map_tensors(change, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else items
+    return value
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
+    last_call: int
+
+
+class Replay(nn.Module):
+    """Runs one pure function of device tensors, from a graph if it has met arguments of that form before.
+
+    Nothing is padded to fit a graph, and the result is the same, bit for bit.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._enabled, self._calls = backend.graphs, 0
+        self._recordings: dict[str, _Recording] = {}
+        self._stream: torch.cuda.Stream | None = None
+
+    def forward(self, function: Callable[..., Tensor], *arguments: Any, tokens: int) -> Tensor:
+        if not self._enabled or tokens > _MOST_TOKENS:
+            return function(*arguments)
+        self._calls += 1
+        form = repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), arguments))
+        if (recording := self._recordings.get(form)) is None:
+            output = function(*arguments)
+            if self._make_room():
+                self._recordings[form] = self._record(function, arguments)
+            return output
+        inputs = iter(recording.inputs)
+        map_tensors(lambda tensor: next(inputs).copy_(tensor), arguments)
+        recording.graph.replay()
+        recording.last_call = self._calls
+        return recording.output.clone()
+
+    def _make_room(self) -> bool:
+        if len(self._recordings) == _KEPT:
+            oldest = min(self._recordings, key=lambda form: self._recordings[form].last_call)
+            if self._calls - self._recordings[oldest].last_call > _IDLE_CALLS:
+                del self._recordings[oldest]
+        return len(self._recordings) < _KEPT
+
+    def _record(self, function: Callable[..., Tensor], arguments: Any) -> _Recording:
+        own, inputs = map_tensors(Tensor.clone, arguments), list[Tensor]()
+        map_tensors(inputs.append, own)
+        self._stream = self._stream or torch.cuda.Stream()
+        memory = next((recording.graph.pool() for recording in self._recordings.values()), None)
+        graph, output = capture(lambda: function(*own), self._stream, memory)
+        return _Recording(graph, inputs, output, self._calls)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._recordings.clear()  # the weights are moving, and graphs hold their addresses
+        return self
