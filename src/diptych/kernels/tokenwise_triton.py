@@ -5,14 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diptych.kernels import MANY_TOKENS
 from diptych.kernels.fp8 import FP8, Matrix
 from diptych.kernels.fp8_triton import scale_for
 from diptych.kernels.launch_triton import early, take_turn
 from diptych.kernels.linear import Prologue
 from diptych.kernels.norm import Norm
 
-_WARPS = [8, 16]
 _CHUNK = 2048  # a row is held in chunks, so that a width such as 10,240 is not padded to a power of two
 
 
@@ -50,13 +48,13 @@ def _norm(
 def _tokenwise(
     x: tl.tensor, weight: tl.tensor, shift: tl.tensor, kinds: tl.tensor, residual: tl.tensor, out: tl.tensor,
     rounded: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
-    EARLY: tl.constexpr,
+    CHUNKS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     take_turn(EARLY)
     token = tl.program_id(0).to(tl.int64)
     values, peak = (), tl.zeros((CHUNK,), tl.float32)
-    for chunk in tl.static_range((WIDTH + CHUNK - 1) // CHUNK):
-        columns = chunk * CHUNK + tl.arange(0, CHUNK)
+    for chunk in tl.static_range(CHUNKS):
+        columns = (tl.program_id(1) + chunk) * CHUNK + tl.arange(0, CHUNK)
         at, inside = token * WIDTH + columns, columns < WIDTH
         value = _read(x + token * (2 * WIDTH if STYLE == "swiglu" else WIDTH), columns, STYLE, WIDTH)
         if weight is not None:
@@ -71,7 +69,7 @@ def _tokenwise(
     if rounded is not None:
         scale = scale_for(tl.max(peak))
         tl.store(scales + token, scale)
-        for chunk in tl.static_range((WIDTH + CHUNK - 1) // CHUNK):
+        for chunk in tl.static_range(CHUNKS):
             columns = chunk * CHUNK + tl.arange(0, CHUNK)
             value = values[chunk].to(tl.float32) * (1 / scale)
             tl.store(rounded + token * WIDTH + columns, value.to(tl.float8e4nv), columns < WIDTH)
@@ -86,9 +84,11 @@ def _launch(
         tensors, style, eps = (step.weight, step.shift, step.kinds), str(step.style), step.eps
     else:
         tensors, style, eps, chunk = (None, None, None), step or "", 0.0, min(chunk, _CHUNK)
-    _tokenwise[(len(x),)](
+    chunks = -(-width // chunk)
+    programs = chunks if rounded is None else 1  # a row's scale needs the whole row
+    _tokenwise[(len(x), programs)](
         x.contiguous(), *tensors, residual, out, *(rounded or (None, None)), eps, style, width, chunk,
-        num_warps=min(max(triton.next_power_of_2(width) // 512, 1), _WARPS[len(x) < MANY_TOKENS]), **early(x.device),
+        chunks // programs, num_warps=min(max(triton.next_power_of_2(width) // 512, 1), 8), **early(x.device),
     )  # fmt: skip
 
 
