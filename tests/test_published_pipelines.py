@@ -47,13 +47,13 @@ def test_checking_layers_is_refused_for_another_family():
         hunyuan_blueprint(builder(TURBO))
 
 
-@pytest.mark.parametrize(("family", "written", "steps"), [("z_image", 0, 8), ("glm_image", 260, 50)])
+@pytest.mark.parametrize(("family", "written", "steps"), [("z_image", "", 8), ("glm_image", "260 tokens, ", 50)])
 def test_bench_times_diffusers_in_the_same_run(family, written, steps, tmp_path):
     getattr(tiny_pipelines, family)(tmp_path)
     suite = open_suite(str(tmp_path), {"device": "cpu"}, {"side": 64}, 1)
     assert suite.usual_parts() == ["request", "concurrent", "baseline", "startup"]
     figures = {f.name: f.samples for part in suite.usual_parts()[:3] for f in getattr(suite, part)()}
-    assert f"whole request (float32, {written} tokens, {steps} steps)" in figures
+    assert f"whole request (float32, {written}{steps} steps)" in figures
     assert len(figures["diffusers, eager: denoising step"]) == steps - 1
     assert len(figures["extra for a new prompt length and size"]) == 2
     for name in ("AR token", "diffusers: AR phase", "8 requests at once: their shared AR phase"):

@@ -65,7 +65,8 @@ def time_requests(engine: Engine, name: str, requests: Sequence[Request]) -> Ite
         seconds.append(time.perf_counter() - began)
     settings, written = results[0].settings, len(results[0].token_ids)
     precision = "FP8" if settings["quantization"] == "fp8" else settings["dtype"]
-    yield Figure(f"{name} ({precision}, {written} tokens, {settings['num_inference_steps']} steps)", "s", seconds)
+    facts = [precision, *[f"{written} tokens"] * bool(written), f"{settings['num_inference_steps']} steps"]
+    yield Figure(f"{name} ({', '.join(facts)})", "s", seconds)
     for part in ("encode", "prefill", "decode", "denoise", "decode_image"):
         if any(samples := [result.timings[f"{part}_seconds"] for result in results]):
             yield Figure(f"{name}: {part}", "s", samples)
