@@ -53,5 +53,6 @@ for style in typing.get_args(HeadStyle):
     head_norm = HeadNorm(style, 1e-5, *[empty(128)] * 2 * ("rms" in style))
     q = kernels.rotate(empty(1, 6144), Rotation(angles, angles), head_norm, kv, index)
 kernels.attend_paged(q, kv, PageTables(empty(1, 9, dtype=torch.int32), index, index))
-kernels.group_norm_silu(empty(1, 128, 4, 8, 8), empty(128), empty(128), 32, 1e-6)
+kernels.moments(video := empty(1, 128, 4, 8, 8))
+kernels.affine_silu(video, *torch.empty(2, 1, 128))
 print(max(kernel.metadata.shared for kernel in compiled))

@@ -125,7 +125,7 @@ def test_normalise(style, tokens, width):
         assert error(tokenwise_triton.normalise(x, *extras), norm.normalise(x, *extras)) < CLOSE
 
 
-@pytest.mark.parametrize(("tokens", "width", "out"), [(150, 72, 50), (300, 128, 512)])
+@pytest.mark.parametrize(("tokens", "width", "out"), [(150, 72, 50), (300, 128, 512), (130, 80, 384)])
 def test_dense_matmul(tokens, width, out):
     x, weight, residual = randn(tokens, width), make_matrix(False, out, width), randn(tokens, out)
     actual = matmul_triton.matmul(Matrix(x), weight, DTYPE, residual=residual, bias=residual[0]).values
@@ -166,6 +166,25 @@ def test_mixture(fp8, tokens, width, inner, routed, top_k, shared):
     assert error(actual, experts.mixture(x, weights, rms)) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
     assert error(experts_triton.mixture(x, weights, rms, x), x + actual) < CLOSE
     assert torch.equal(experts_triton.mixture(x, weights, rms), actual)
+
+
+@formats
+@pytest.mark.parametrize(
+    ("tokens", "width", "inner", "routed"),
+    [(3, 72, 40, 4), (41, 128, 128, 4), *(real(tokens, 4096, 3072, 16) for tokens in (1, 4097))],
+)
+def test_shares_of_a_mixture(fp8, tokens, width, inner, routed):
+    """Half of the experts, and of those a slice of the units, which is how a finer layout sees them."""
+    x, rms, whole = randn(tokens, width), make_norm(width), make_experts(fp8, width, inner, routed, 2, 1)
+    for holder in range(2):
+        held = [*range(routed)[holder * routed // 2 :][: routed // 2], routed]
+        up, down = (Matrix(m.values[held], m.scale[held] if fp8 else None) for m in (whole.up, whole.down))
+        up = Matrix(up.values[:, inner:], up.scale[:, inner:] if fp8 else None)
+        share = whole._replace(
+            up=up, down=down._replace(values=down.values[..., inner // 2 :]), holder=holder, holders=2
+        )
+        actual, expected = experts_triton.mixture(x, share, rms, x / 8), experts.mixture(x, share, rms, x / 8)
+        assert error(actual, expected) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
 
 
 @gpu
@@ -239,13 +258,25 @@ def test_segment_attention(fa3, prefix, causal, full, dim, monkeypatch):
     assert max(error(actual[part].float(), expected[part]) for part, _, _ in segments) < CLOSE
 
 
+@gpu
+@pytest.mark.parametrize("fa3", [True, False], ids=["fa3", "flash"])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1601), (2049, 2048)])
+def test_partial_attention(fa3, queries, keys, monkeypatch):
+    if not fa3:
+        monkeypatch.setattr(flash, "why_no_fa3", lambda: "turned off")
+    elif reason := flash.why_no_fa3():
+        pytest.skip(reason)
+    q, kv = 2 * randn(queries, 16, 128), randn(keys, 2, 4, 128)
+    assert max(map(error, flash.attend_part(q, kv), attention.attend_part(q, kv))) < CLOSE
+
+
 @pytest.mark.parametrize(
     "shape", [(2, 96, 7, 5), (1, 32, 2, 20, 19), real((2, 4096, 64, 64)), real((1, 128, 4, 1024, 1024))]
 )
 def test_group_norm(shape):
-    x, weight, bias = 3 + randn(*shape), randn(*shape[:2]), randn(shape[1])
-    arguments = (x, weight, bias, 32, 1e-6)
-    assert error(norm_triton.group_norm_silu(*arguments), norm.group_norm_silu(*arguments)) < CLOSE
+    x, (gain, shift) = 3 + randn(*shape), randn(2, *shape[:2], dtype=torch.float32)
+    assert error(norm_triton.moments(x), norm.moments(x)) < 1e-5
+    assert error(norm_triton.affine_silu(x, gain, shift), norm.affine_silu(x, gain, shift)) < CLOSE
 
 
 @pytest.mark.parametrize(("capability", "shared_kib"), [(86, 99), (89, 99), (90, 227)], ids=["Ampere", "Ada", "Hopper"])

@@ -1,7 +1,5 @@
 """Invariants of the small parts: pages, scheduling, sampling, streaming text, FP8 and layers."""
 
-from pathlib import Path
-
 import numpy as np
 import torch
 from hypothesis import given, settings
@@ -12,14 +10,14 @@ from diptych.kernels.fp8 import quantize
 from diptych.kv.pool import Lease, PagePool, PageShape
 from diptych.kv.prefix import PrefixCache
 from diptych.layers.backend import Backend
-from diptych.layers.batch import Row, SpanBatch
+from diptych.layers.batch import Row, SpanBatch, spread_rows
 from diptych.layers.experts import Experts
 from diptych.layers.norm import RMSNorm
-from diptych.models.hunyuan_image3.networks import Networks
+from diptych.models.hunyuan_image3.networks import Networks, Scene
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.tokenizer import Transcript
 from diptych.runtime.sampling import NOT_FINITE, Sampling, sample
-from support import INTERMEDIATE, difference, python
+from support import difference
 
 CPU = torch.device("cpu")
 small = st.integers(0, 3)
@@ -160,23 +158,10 @@ def test_the_plain_path_is_differentiable(engines):
     torch.manual_seed(0)
     latents = networks.vae.sample(networks.vae.encode(torch.randn(1, 3, 64, 64)), torch.randn(1, 8, 4, 4))
     row = Row(Tokens((0,) * 17, grids=((1, 4, 4),)).positions(), [(1, 17)])
-    velocity = networks.velocities(latents, torch.tensor([0.5, 0.4]), 1.0, SpanBatch.pack([row], CPU))
+    velocity = networks.velocities(latents, torch.tensor([0.5, 0.4]), 1.0, Scene(spread_rows([row], None, CPU), 1))
     text = networks.backbone(networks.backbone.embed(torch.arange(3)), SpanBatch.pack([Row(np.ones((3, 2), int))], CPU))
     seen = networks.vision(torch.randn(1, 24, 768), (4, 5))
     sum(
         part.square().mean() for part in (networks.vae.decode(velocity), networks.backbone.logits(text), seen)
     ).backward()
     assert [name for name, p in networks.named_parameters() if p.grad is None or not p.grad.isfinite().all()] == []
-
-
-def test_tensor_parallel_layers_on_two_ranks(checkpoints, tmp_path):
-    arguments = (checkpoints / "tiny-instruct", tmp_path / "rendezvous")
-    script = Path(__file__).with_name("tensor_parallel_rank.py")
-    ranks = [python(script, rank, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"}, wait=False) for rank in range(2)]
-    try:
-        outputs = [rank.communicate(timeout=120) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0], outputs
-    assert max(float(out.split()[-1]) for out, _ in outputs) < INTERMEDIATE

@@ -39,7 +39,7 @@ def test_a_preset_has_the_libraries_tensors_and_the_published_size(name, family,
     with torch.device("meta"):
         theirs = torch.nn.ModuleDict(reference.networks(model.config))
     check_tensors(ours, {family._usual_name(name): tuple(value.shape) for name, value in theirs.named_parameters()})
-    assert sum(math.prod(shape) for shape, _ in ours.values()) == published
+    assert sum(math.prod(shape) for shape, *_ in ours.values()) == published
 
 
 def test_checking_layers_is_refused_for_another_family():

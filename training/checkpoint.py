@@ -108,7 +108,7 @@ def write_text_files(folder: Path) -> None:
 
 def write_weights(folder: Path, networks: Networks, config: Config) -> None:
     """The inverse of loading: one tensor an expert, with its linear branch first."""
-    tensors = {name: torch.zeros(shape) for name, (shape, _) in weights.destinations(networks, config).items()}
+    tensors = {name: torch.zeros(shape) for name, (shape, *_) in weights.destinations(networks, config).items()}
     experts = [*(f"experts.{number}" for number in range(config.num_experts)), "shared_mlp"]
     for ours, value in networks.state_dict().items():
         name = weights.checkpoint_name(ours).replace("weight.values", "weight").replace("router", "gate.wg.weight")

@@ -7,10 +7,14 @@ from pydantic import Field, field_validator
 
 from diptych.validation import Checked
 
+MOST_RANKS = 64
+DENOISE_DEGREES = ("tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size")
+DEGREES = (*DENOISE_DEGREES, "ar_tensor_parallel_size", "vae_patch_parallel_size")
+
 
 class Options(Checked):
     device: str | None = None
-    """cpu, cuda or cuda:N. By default the GPU, if there is one."""
+    """cpu, cuda or cuda:N. By default the GPU, if there is one. Several ranks share a cuda:N, for testing."""
 
     dtype: Literal["float32", "bfloat16"] | None = None
     """By default bfloat16 on a GPU and float32 on a CPU."""
@@ -41,6 +45,41 @@ class Options(Checked):
 
     kv_cache_memory_bytes: int | None = Field(default=None, ge=1)
     """The size of the KV pool. By default what is free, up to 12 GiB."""
+
+    gpus: int | None = Field(default=None, ge=1, le=MOST_RANKS)
+    """How many devices. Degrees that are not given are chosen to fill them."""
+
+    tensor_parallel_size: int | None = Field(default=None, ge=1, le=MOST_RANKS)
+    """Split the weights so many ways."""
+
+    enable_expert_parallel: bool = False
+    """Give each tensor-parallel rank whole experts, in place of a slice of every expert."""
+
+    ulysses_degree: int | None = Field(default=None, ge=1, le=MOST_RANKS)
+    """Split a denoising step's tokens so many ways, and its heads for attention."""
+
+    ring_degree: int | None = Field(default=None, ge=1, le=MOST_RANKS)
+    """Split a denoising step's tokens so many ways, and pass keys round for attention."""
+
+    cfg_parallel_size: int | None = Field(default=None, ge=1, le=2)
+    """2 runs the guidance branches on different devices."""
+
+    ar_tensor_parallel_size: int | None = Field(default=None, ge=1, le=MOST_RANKS)
+    """Split the weights so many ways while writing. By default tensor_parallel_size."""
+
+    vae_patch_parallel_size: int | None = Field(default=None, ge=1, le=MOST_RANKS)
+    """Split the VAE's picture so many ways, exactly. By default among all devices."""
+
+    vae_use_tiling: bool = False
+    """Run the VAE strip by strip, exactly, in bounded device memory. It is slower."""
+
+    rank_timeout: float = Field(default=6, ge=2)
+    """With several devices: the seconds that one may keep the others waiting without moving on."""
+
+    @property
+    def parallel(self) -> bool:
+        """Whether any option asks for more than one device."""
+        return any((getattr(self, name) or 1) > 1 for name in ("gpus", *DEGREES))
 
     @field_validator("device", mode="before")
     @classmethod

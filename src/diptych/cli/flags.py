@@ -11,6 +11,8 @@ import typer
 from pydantic import BaseModel
 
 from diptych.errors import InputError
+from diptych.launcher import find_launch
+from diptych.options import Options
 
 Command = Callable[..., None]
 
@@ -64,3 +66,10 @@ def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
             except ValueError as error:
                 raise InputError(f"--{name.replace('_', '-')} should be JSON: {error}") from None
     return values
+
+
+def for_launch(options: dict[str, Any]) -> dict[str, Any]:
+    """Checked. Under a launcher and without a layout, one is chosen for all its processes."""
+    if not Options(**options).parallel and (launch := find_launch()):
+        return options | {"gpus": launch.ranks}
+    return options

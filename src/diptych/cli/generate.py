@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 import typer
 
 from diptych.cli import outputs, record
-from diptych.cli.flags import given, with_flags
+from diptych.cli.flags import for_launch, given, with_flags
 from diptych.cli.prompt_files import SUFFIXES, Entry, image_parts, read_prompts
-from diptych.cli.running import Task, run_tasks
+from diptych.cli.running import Task, follow, run_tasks
 from diptych.errors import InputError
+from diptych.launcher import is_follower
 from diptych.options import Options
 from diptych.photos import open_photo
 from diptych.request import Request
@@ -65,7 +66,10 @@ def generate(
     if not entries and not fields.keys() & {"prompt", "messages"}:
         raise InputError('Give a prompt, as in: diptych generate "a red circle"')
 
-    Options(**options)
+    options = for_launch(options)
+    if is_follower():
+        follow(model, options)
+        return
     entries = entries or [Entry("", {})]
     origins = ["" if len(entries) == 1 and entry.origin == "Prompt 1" else entry.origin for entry in entries]
     opened: set[Any] = set()

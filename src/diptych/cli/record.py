@@ -9,11 +9,13 @@ from PIL import Image, PngImagePlugin
 
 from diptych.cli.prompt_files import image_parts
 from diptych.errors import InputError
-from diptych.options import Options
+from diptych.options import DEGREES, Options
 from diptych.request import Request
 from diptych.result import Result, wrote_codes
 
 KEY, VERSION = "diptych", 1
+
+_OF_THE_PICTURE = Options.model_fields.keys() - {*DEGREES, "enable_expert_parallel"}  # any layout paints it again
 
 
 def describe(request: Request, result: Result, number: int) -> PngImagePlugin.PngInfo:
@@ -43,7 +45,7 @@ def recall(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             raise InputError(f"{path} has a record of version {record['version']}; upgrade Diptych to read it.")
         settings = record["settings"]
         fields = {name: value for name, value in (settings | record).items() if name in Request.model_fields}
-        engine = {name: settings[name] for name in ("model", *Options.model_fields) if name in settings}
+        engine = {name: settings[name] for name in ("model", *_OF_THE_PICTURE) if name in settings}
         engine["family"] = settings.get("family", "HunyuanImage-3.0")
         engine["device"] = settings["device"].partition(":")[0]  # a CPU and a GPU draw different noise
         fields["images"] = [_find(source, path) for source in fields["images"]]

@@ -56,6 +56,14 @@ def run_tasks(tasks: Sequence[Task], model: str | None, options: Mapping[str, An
     return succeeded
 
 
+def follow(model: str | None, options: Mapping[str, Any]) -> None:
+    """Under a launcher, for every process but the first: work on its requests until it is done."""
+    from diptych.engine import Engine
+
+    log.setLevel(logging.ERROR)
+    Engine(model, **options).close()
+
+
 def _finish(task: Task, stream: Iterable[Event] | DiptychError, as_json: bool) -> bool:
     answers = task.request.output == "text" and not as_json
     try:

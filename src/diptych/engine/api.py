@@ -9,21 +9,25 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self, overload
 
+from diptych.engine.degrees import choose_degrees
+from diptych.engine.hardware import choose_device
 from diptych.engine.loop import Submission
+from diptych.engine.ranks.cluster import Cluster
 from diptych.engine.startup import Loaded, start
 from diptych.engine.stream import Stream
-from diptych.engine.worker import Worker
+from diptych.engine.worker import Host, Worker
 from diptych.errors import DiptychError, InputError, explained
+from diptych.models import open_family
 from diptych.options import Options
+from diptych.parallel import Degrees
+from diptych.parallel.world import World
 from diptych.request import Request
 from diptych.result import Event, Result
-from diptych.runtime.job import Job
-from diptych.runtime.model import Program
-from diptych.runtime.work import Steps
+from diptych.runtime.model import Program, blueprint
 
 
 class Engine:
-    """One model on one device. Any number of threads and tasks may send it requests at once.
+    """One model, on one device or several. Any number of threads and tasks may send it requests at once.
 
     `model` is a folder, a hub id, or None for the built-in demonstration model;
     `options` are the fields of `diptych.options.Options`.
@@ -31,10 +35,19 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         with explained("loading the model"):
-            loaded = start(model, Options(**options))
-        self._loaded: Loaded | None = loaded
-        self._worker = Worker(loaded.loop)
+            choose_device(checked := Options(**options))
+            checkpoint, build = open_family(model, checked)
+            asked = checked.parallel or checked.enable_expert_parallel
+            if (degrees := choose_degrees(build, checked) if asked else Degrees()).ranks == 1:
+                self._run_on(start(checkpoint, build, checked, World()))
+            else:
+                self._run_on(Cluster(checkpoint, blueprint(build), checked, degrees))
+
+    def _run_on(self, loaded: Loaded | Cluster) -> Self:
+        self._loaded: Loaded | Cluster | None = loaded
+        self._worker: Host = loaded if isinstance(loaded, Cluster) else Worker(loaded.loop)
         weakref.finalize(self, self._worker.stop)
+        return self
 
     @overload
     def generate(self, requests: Request) -> Result: ...
@@ -78,7 +91,7 @@ class Engine:
         """`generate` for asyncio. Cancelling the task cancels the requests."""
         programs = [await asyncio.to_thread(self._prepare, request) for request in _as_list(requests)]
 
-        async def finish(program: Program) -> list[Result]:
+        async def finish(program: Program | bytes) -> list[Result]:
             async with contextlib.aclosing(self._events(program)) as events:
                 return [event async for event in events if isinstance(event, Result)]
 
@@ -100,31 +113,26 @@ class Engine:
         """Fail any unfinished requests and free the device's memory. Closing twice is harmless."""
         self._worker.close()
         loaded, self._loaded = self._loaded, None
-        if loaded is not None:
+        if isinstance(loaded, Loaded):
             loaded.free()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is not None:  # under a launcher, `close` alone would wait for the other processes
+            self._worker.stop()
         self.close()
 
-    def _prepare(self, request: Request) -> Program:
+    def _prepare(self, request: Request) -> Program | bytes:
         if not isinstance(request, Request):
             raise InputError(f"Expected a Request, such as Request(prompt='a red fox'), not {type(request).__name__}.")
         if self._loaded is None:
             raise DiptychError("The engine is closed; create a new one.")
         with explained("preparing the request"):
-            program, settings = self._loaded.model.program(request), self._loaded.settings
+            return self._loaded.prepare(request)
 
-        def with_engine_settings(job: Job) -> Steps[Result]:
-            result = yield from program(job)
-            result.settings.update(settings)
-            return result
-
-        return with_engine_settings
-
-    async def _events(self, program: Program) -> AsyncGenerator[Event, None]:
+    async def _events(self, program: Program | bytes) -> AsyncGenerator[Event, None]:
         events: asyncio.Queue[Event | DiptychError] = asyncio.Queue()
         event_loop = asyncio.get_running_loop()
 

@@ -1,6 +1,7 @@
 """The device, and the fastest kernels that it can run. A slower path is always announced."""
 
 import logging
+from dataclasses import replace
 
 import torch
 
@@ -8,6 +9,7 @@ from diptych.errors import InputError
 from diptych.kernels import Kernels
 from diptych.layers.backend import Backend
 from diptych.options import Options
+from diptych.parallel.world import World
 
 log = logging.getLogger("diptych")
 
@@ -27,22 +29,33 @@ def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def choose_backend(options: Options, device: torch.device) -> Backend:
-    """The backend as asked for. The memory plan may still turn to FP8."""
+def asked_backend(options: Options, device: torch.device) -> Backend:
+    """The precision alone. The memory plan may still turn to FP8."""
     on_gpu, fp8 = device.type == "cuda", options.quantization == "fp8"
     dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
-    if not on_gpu:
-        if fp8:
-            log.warning("FP8 is emulated on a CPU: it saves memory, but is slower than no quantization.")
-        return Backend(dtype, fp8)
-    if fp8 and not has_fp8(device):
+    if fp8 and on_gpu and not has_fp8(device):
         raise InputError(
             f"{torch.cuda.get_device_name(device)} has no FP8 arithmetic, which needs Ada, Hopper or later. "
             "Use quantization='none'."
         )
-    vae_dtype = torch.float16 if dtype == torch.bfloat16 else dtype  # as the publishers run theirs
-    kernels = _choose_kernels(dtype, device)
-    return Backend(dtype, fp8, kernels, vae_dtype=vae_dtype, graphs=kernels.tuned and not options.enforce_eager)
+    vae_dtype = torch.float16 if on_gpu and dtype == torch.bfloat16 else torch.float32  # as the publishers run theirs
+    return Backend(dtype, fp8, vae_dtype=vae_dtype, vae_tiling=options.vae_use_tiling)
+
+
+def choose_backend(options: Options, device: torch.device, world: World | None = None) -> Backend:
+    layout, ar_layout = (world or World()).layouts()
+    backend = replace(asked_backend(options, device), layout=layout, ar_layout=ar_layout)
+    if device.type == "cpu":
+        if backend.fp8:
+            log.warning("FP8 is emulated on a CPU: it saves memory, but is slower than no quantization.")
+        return backend
+    kernels = _choose_kernels(backend.dtype, device)
+    graphs, link = kernels.tuned and not options.enforce_eager, ar_layout.tensor.link
+    if world and kernels.tuned and link.size > 1 and (reason := world.speed_up_sums(link, device)):
+        graphs &= link.captures_small_sums
+        way = "NCCL" if link.captures_small_sums else "gloo, without CUDA graphs"
+        log.warning("Decoding sums over %s, which is slower than symmetric memory: %s.", way, reason)
+    return replace(backend, kernels=kernels, graphs=graphs)
 
 
 def _choose_kernels(dtype: torch.dtype, device: torch.device) -> Kernels:

@@ -3,9 +3,10 @@
 import math
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -23,12 +24,14 @@ from diptych.runtime.work import Compute, Decode, Prefill, Reserve, Steps, Work
 
 _CACHED_PREFIXES = 64
 
+Prepared = TypeVar("Prepared")  # a program, or a request packed for other processes
+
 
 @dataclass(frozen=True, eq=False)
-class Submission:
+class Submission(Generic[Prepared]):
     """`send` gets the events in order and, last, the result or an error. It must not block or raise."""
 
-    program: Program
+    program: Prepared
     send: Callable[[Event | DiptychError], None]
     arrived: float = field(default_factory=time.perf_counter)
 
@@ -41,30 +44,39 @@ class _Running:
 
 
 class StepLoop:
-    """Not thread-safe: one thread submits, ends and ticks."""
+    """Not thread-safe: one thread submits, ends and ticks.
+
+    Unless it runs `alone`, a failure that its peers may not share is raised: they would wait for this rank for ever.
+    """
 
     def __init__(
-        self, model: Model, pool: PagePool, options: Options, graphs: bool, spare_bytes: float = math.inf
+        self,
+        model: Model,
+        pool: PagePool,
+        options: Options,
+        graphs: bool,
+        spare_bytes: float = math.inf,
+        alone: bool = True,
     ) -> None:
-        self.pool = pool
+        self.pool, self._alone = pool, alone
         self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
         self._transformer, self._kv_reuse = model.transformer, options.kv_reuse
         self._decoder = model.transformer and Decoder(
             model.transformer, pool, self.cache, options.max_num_seqs, model.max_length, graphs
         )
-        self._scheduler = Scheduler[Submission](pool.capacity, options.max_num_seqs, spare_bytes)
-        self._running: dict[Submission, _Running] = {}
+        self._scheduler = Scheduler[Submission[Program]](pool.capacity, options.max_num_seqs, spare_bytes)
+        self._running: dict[Submission[Program], _Running] = {}
 
     @property
-    def submissions(self) -> list[Submission]:
+    def submissions(self) -> list[Submission[Program]]:
         return list(self._running)
 
-    def submit(self, submission: Submission) -> None:
+    def submit(self, submission: Submission[Program]) -> None:
         job = Job(self.pool, submission.send, self._kv_reuse)
         self._running[submission] = _Running(job, submission.program(job))
         self._resume(submission, None)
 
-    def end(self, submission: Submission, outcome: Result | DiptychError | None = None) -> None:
+    def end(self, submission: Submission[Program], outcome: Result | DiptychError | None = None) -> None:
         """The one way out, for finishing, failing and (without an outcome) cancelling."""
         if (running := self._running.pop(submission, None)) is None:
             return
@@ -84,6 +96,17 @@ class StepLoop:
         self.pool.storage = torch.empty(0)
         self._decoder = None
 
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        """Those of torch, for the thread that runs the loop."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if self.pool.storage.is_cuda:
+                stack.enter_context(torch.cuda.device(self.pool.storage.device))
+                if self.pool.storage.dtype == torch.float32:  # else convolutions keep only ten bits
+                    stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+            yield
+
     def tick(self) -> None:
         while (admitted := self._scheduler.admit()) is not None:
             self._resume(admitted, None)
@@ -96,7 +119,7 @@ class StepLoop:
             outcomes, cost = self._decode(batch) if isinstance(work, Decode) else self._compute(batch[0], work)
         except Exception as error:
             # A failed decode step takes the step in flight with it, so its whole batch fails.
-            outcomes, cost = {submission: explain(error, work.doing) for submission in batch}, 0.0
+            outcomes, cost = {submission: self._explain(error, work.doing) for submission in batch}, 0.0
         self._scheduler.charge(batch, cost)
         for submission in batch:
             self._running[submission].job.timings[f"{work.name}_seconds"] += time.perf_counter() - began
@@ -106,12 +129,20 @@ class StepLoop:
             else:
                 self._resume(submission, outcome)
 
-    def _decode(self, batch: list[Submission]) -> tuple[dict[Submission, Any], float]:
+    def _explain(self, error: Exception, doing: str) -> DiptychError:
+        """Our own errors follow from values that all ranks hold alike."""
+        if self._alone or isinstance(error, DiptychError):
+            return explain(error, doing)
+        raise explain(error, doing)
+
+    def _decode(self, batch: list[Submission[Program]]) -> tuple[dict[Submission[Program], Any], float]:
         assert self._decoder
         owners = {work: owner for owner in batch if isinstance(work := self._running[owner].work, Decode)}
         return {owners[work]: outcome for work, outcome in self._decoder.step(list(owners)).items()}, DECODE_COST
 
-    def _compute(self, submission: Submission, work: Prefill | Compute) -> tuple[dict[Submission, Any], float]:
+    def _compute(
+        self, submission: Submission[Program], work: Prefill | Compute
+    ) -> tuple[dict[Submission[Program], Any], float]:
         if isinstance(work, Prefill):
             assert self._transformer
             outcome, tokens = None, prefill(work, self._running[submission].job, self._transformer, self.cache)
@@ -121,7 +152,7 @@ class StepLoop:
             torch.cuda.current_stream().synchronize()
         return {submission: outcome}, cost_of(tokens)
 
-    def _resume(self, submission: Submission, outcome: Any) -> None:
+    def _resume(self, submission: Submission[Program], outcome: Any) -> None:
         """Run the program up to its next piece of work."""
         running = self._running[submission]
         try:
@@ -130,7 +161,7 @@ class StepLoop:
             running.job.timings["total_seconds"] = time.perf_counter() - submission.arrived
             self.end(submission, done.value)
         except Exception as error:
-            self.end(submission, explain(error, "running the request"))
+            self.end(submission, self._explain(error, "running the request"))
         else:
             if not isinstance(work, Reserve):
                 self._scheduler.set_decoding(submission, isinstance(work, Decode))

@@ -11,6 +11,7 @@ from diptych.engine.hardware import has_fp8
 from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.backend import Backend
 from diptych.options import Options
+from diptych.parallel.world import World
 from diptych.runtime.model import Model, blueprint, page_shape
 
 log = logging.getLogger("diptych")
@@ -30,23 +31,34 @@ def weight_bytes(model: Model) -> int:
     return sum(tensor.nbytes for tensor in model.networks.state_dict().values())
 
 
+def _needs(model: Model, backend: Backend, options: Options) -> tuple[int, int, int]:
+    """The bytes of weights and activations, of a page, and of the smallest pool."""
+    page = page_shape(model, backend.dtype).bytes
+    least_pool = page and (options.kv_cache_memory_bytes or page * model.max_length)
+    return weight_bytes(model) + model.activation_bytes, page, least_pool
+
+
+def least_bytes(model: Model, backend: Backend, options: Options) -> int:
+    fixed, _, least_pool = _needs(model, backend, options)
+    return fixed + least_pool
+
+
 def plan_memory(
-    build: Callable[[Backend], Model], asked: Backend, options: Options, device: torch.device
+    build: Callable[[Backend], Model], asked: Backend, options: Options, device: torch.device, world: World
 ) -> tuple[Model, Backend, int, int]:
     """Build the model, without storage, in the best precision that fits.
 
-    Also return the pool's pages, and the bytes that are left for requests to hold.
+    Also return the pool's pages, and the bytes that are left for requests to hold. All ranks plan for the
+    one with the least room and the one with the largest share, so that their schedulers agree.
     """
-    available = available_bytes(device)
+    (available,) = world.least([available_bytes(device) // world.sharers])
     candidates = [asked]
     if not asked.fp8 and has_fp8(device):
         candidates.append(dataclasses.replace(asked, fp8=True))
     needs = []
     for backend in candidates:
         model = blueprint(build, backend)
-        page = page_shape(model, backend.dtype).bytes
-        fixed = weight_bytes(model) + model.activation_bytes
-        least_pool = page and (options.kv_cache_memory_bytes or page * model.max_length)
+        fixed, page, least_pool = (-need for need in world.least([-need for need in _needs(model, backend, options)]))
         needs.append(f"{(fixed + least_pool) / GIB:.1f} GiB {'in FP8' if backend.fp8 else 'unquantised'}")
         summary = f"The model needs {' or '.join(needs)}, and {device} has {available / GIB:.1f} GiB available"
         if fixed + least_pool > available:
@@ -66,5 +78,5 @@ def plan_memory(
         return model, backend, pool // page, available - fixed - pool
     raise OutOfMemoryError(
         f"{summary}. That counts weights, activations and the KV pool. Use a device with more free memory; "
-        "FP8 (quantization='fp8') about halves bfloat16 weights."
+        "FP8 (quantization='fp8') about halves bfloat16 weights, and tensor_parallel_size splits them among GPUs."
     )

@@ -1,10 +1,11 @@
-"""From a model's name and the options to a step loop with the weights in place."""
+"""From a model's files and the options to a step loop with the weights in place."""
 
 import contextlib
+import dataclasses
 import gc
 import logging
-import os
 import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,18 @@ from diptych.engine.hardware import choose_backend, choose_device
 from diptych.engine.loop import StepLoop
 from diptych.engine.memory import plan_memory
 from diptych.kv.pool import PagePool
+from diptych.layers.backend import Backend
 from diptych.layers.loading import check_tensors, load, randomise
-from diptych.models import open_family
+from diptych.layers.shards import StoredTensor
+from diptych.models.checkpoint import Checkpoint
 from diptych.options import Options
-from diptych.runtime.model import Model, page_shape
+from diptych.parallel.world import World
+from diptych.request import Request
+from diptych.result import Result
+from diptych.runtime.job import Job
+from diptych.runtime.model import Model, Program, page_shape
 from diptych.runtime.prefill import warm_up
+from diptych.runtime.work import Steps
 
 log = logging.getLogger("diptych")
 
@@ -27,6 +35,24 @@ class Loaded(NamedTuple):
     loop: StepLoop
     settings: dict[str, Any]  # the options that shape a result, as really used
     load_seconds: float
+
+    def prepare(self, request: Request, warnings: Sequence[str] = ()) -> Program:
+        """`warnings` are those that the request has already caused."""
+        model, program, settings = self.model, self.model.program(request), self.settings
+
+        def with_engine_settings(job: Job) -> Steps[Result]:
+            result = yield from program(job)
+            result.settings.update(settings)
+            result.warnings[:0] = warnings
+            halved = result.images and settings.get("cfg_parallel_size") == 2
+            if halved and not model.guides(result.settings["guidance_scale"]):
+                result.warnings.append(
+                    "Without guidance, cfg_parallel_size=2 leaves half the devices nothing of their own to denoise; "
+                    "ulysses_degree would use them."
+                )
+            return result
+
+        return with_engine_settings
 
     def free(self) -> None:
         """Give up the device's memory, even if a kept error or stream still refers to the model."""
@@ -38,14 +64,20 @@ class Loaded(NamedTuple):
             torch.cuda.empty_cache()
 
 
-def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
-    """Whatever can be refused is refused before any weight is downloaded or read."""
+def find_tensors(checkpoint: Checkpoint, model: Model, options: Options) -> list[StoredTensor] | None:
+    """Fetched if need be, and checked against the model; None for random weights."""
+    if options.load_format == "dummy":
+        return None
+    stored = checkpoint.tensors()
+    check_tensors(model.destinations(), {tensor.name: tensor.shape for tensor in stored})
+    return stored
+
+
+def start(checkpoint: Checkpoint, build: Callable[[Backend], Model], options: Options, world: World) -> Loaded:
+    """This rank's share. Whatever can be refused is refused before any weight is downloaded or read."""
     device = choose_device(options)
-    checkpoint, build = open_family(name, options)
-    model, backend, pages, spare = plan_memory(build, choose_backend(options, device), options, device)
-    stored = None if options.load_format == "dummy" else checkpoint.tensors()
-    if stored is not None:
-        check_tensors(model.destinations(), {tensor.name: tensor.shape for tensor in stored})
+    model, backend, pages, spare = plan_memory(build, choose_backend(options, device, world), options, device, world)
+    stored = find_tensors(checkpoint, model, options)
 
     with contextlib.ExitStack() as stack:
         # Tensors made in a caller's inference mode could not be written by the loop's thread.
@@ -62,12 +94,13 @@ def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
         if stored is None:
             randomise(model.destinations(), model.random_weight, device)
         else:
-            load(model.destinations(), stored, device)
+            load(model.destinations(), stored, device, show_progress=world.rank == 0)
         if device.type == "cuda":
             torch.cuda.synchronize()
+        world.least([0])  # wait here for the slowest, and not inside a kernel
         seconds = time.perf_counter() - began
         pool = PagePool(page_shape(model, backend.dtype), pages, device)
-        loop = StepLoop(model, pool, options, backend.graphs, spare)
+        loop = StepLoop(model, pool, options, backend.graphs, spare, alone=world.degrees.ranks == 1)
         if backend.kernels.tuned and model.transformer is not None:
             warm_up(model.transformer, device)
         on_failure.pop_all()
@@ -78,4 +111,6 @@ def start(name: str | os.PathLike[str] | None, options: Options) -> Loaded:
     settings = {"model": checkpoint.name, "family": model.family, "device": str(device), "dtype": dtype}
     settings |= {"quantization": "fp8" if backend.fp8 else "none"}
     settings |= options.model_dump(include={"load_format", "revision", "hf_overrides"}, exclude_defaults=True)
+    if world.degrees.ranks > 1:
+        settings |= dataclasses.asdict(world.degrees)
     return Loaded(model, loop, settings, seconds)

@@ -5,16 +5,15 @@ import weakref
 from typing import Self
 
 from diptych.engine.loop import Submission
-from diptych.engine.worker import Worker
+from diptych.engine.worker import Host
 from diptych.errors import DiptychError
 from diptych.result import Event, Result
-from diptych.runtime.model import Program
 
 
 class Stream:
     """Yields text deltas and progress, and last the result. Closing or dropping it cancels the request."""
 
-    def __init__(self, program: Program, worker: Worker, engine: object) -> None:
+    def __init__(self, program: object, worker: Host, engine: object) -> None:
         self._engine = engine  # an engine that nobody refers to stops
         self._events: queue.SimpleQueue[Event | DiptychError | None] = queue.SimpleQueue()
         submission = Submission(program, self._events.put)

@@ -3,34 +3,45 @@
 import atexit
 import queue
 import threading
-from contextlib import ExitStack
-from typing import Literal
-
-import torch
+from typing import Any, Literal, Protocol
 
 from diptych.engine.loop import StepLoop, Submission
 from diptych.errors import DiptychError, explain
+from diptych.runtime.model import Program
 
-_CLOSED = "The engine was closed. Create a new one, or keep this one open until its requests are done."
+CLOSED = "The engine was closed. Create a new one, or keep this one open until its requests are done."
+
+
+class Host(Protocol):
+    """What runs an engine's requests: a thread of this process, or other processes."""
+
+    def submit(self, submission: Submission[Any]) -> None: ...
+    def cancel(self, submission: Submission[Any]) -> None:
+        """It takes no lock, and neither does `stop`: finalisers call both, at any point."""
+
+    def stop(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class Worker:
     def __init__(self, loop: StepLoop) -> None:
         # A SimpleQueue, because streams cancel from their finalisers, which may run at any point.
-        self._inbox: queue.SimpleQueue[tuple[Literal["submit", "cancel"], Submission] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Literal["submit", "cancel"], Submission[Program]] | None] = (
+            queue.SimpleQueue()
+        )
         self._gate = threading.Lock()
         self._refusal: DiptychError | None = None
         self._thread = threading.Thread(target=self._run, args=(loop,), name="diptych-loop", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # torch aborts the process if it exits under a thread at work
 
-    def submit(self, submission: Submission) -> None:
+    def submit(self, submission: Submission[Program]) -> None:
         with self._gate:
             if self._refusal is not None:
                 raise DiptychError(str(self._refusal))
             self._inbox.put(("submit", submission))
 
-    def cancel(self, submission: Submission) -> None:
+    def cancel(self, submission: Submission[Program]) -> None:
         self._inbox.put(("cancel", submission))
 
     def stop(self) -> None:
@@ -42,14 +53,9 @@ class Worker:
         self._thread.join()
 
     def _run(self, loop: StepLoop) -> None:
-        refusal = DiptychError(_CLOSED)
+        refusal = DiptychError(CLOSED)
         try:
-            with ExitStack() as stack:
-                stack.enter_context(torch.no_grad())
-                if loop.pool.storage.is_cuda:
-                    stack.enter_context(torch.cuda.device(loop.pool.storage.device))
-                    if loop.pool.storage.dtype == torch.float32:  # else convolutions keep only ten bits
-                        stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+            with loop.modes():
                 while self._read_inbox(loop):
                     loop.tick()
         except Exception as error:  # a fault of the loop itself; no caller may be left waiting

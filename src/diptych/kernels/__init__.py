@@ -14,12 +14,14 @@ class Kernels:
 
     tuned = False
 
-    group_norm_silu = staticmethod(norm.group_norm_silu)
+    moments = staticmethod(norm.moments)
+    affine_silu = staticmethod(norm.affine_silu)
     normalise = staticmethod(norm.normalise)
     linear = staticmethod(linear.linear)
     mixture = staticmethod(experts.mixture)
     rotate = staticmethod(attention.rotate)
     attend = staticmethod(attention.attend)
+    attend_part = staticmethod(attention.attend_part)
     attend_paged = staticmethod(attention.attend_paged)
 
     def __str__(self) -> str:

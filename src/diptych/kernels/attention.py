@@ -91,6 +91,14 @@ def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment]) -> Tensor:
     return torch.cat(parts)
 
 
+def attend_part(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+    """Full attention over some of the keys, and the log of their weight, `[queries, heads]`, to merge parts by."""
+    keys, values = kv.float().unbind(1)
+    scores = torch.einsum("qhgd,khd->qhgk", q.float().unflatten(1, (kv.shape[2], -1)), keys) * q.shape[-1] ** -0.5
+    mixed = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), values)
+    return mixed.flatten(1, 2).to(q.dtype), scores.logsumexp(-1).flatten(1)
+
+
 def attend_paged(q: Tensor, kv: Tensor, tables: PageTables) -> Tensor:
     """Attention for one query a row, over keys and values that lie scattered in the pool `kv`."""
     rows = zip(q.split(1), tables.rows.tolist(), tables.lengths.tolist(), strict=True)

@@ -12,22 +12,34 @@ from diptych.kernels.norm import Norm, normalise
 
 
 class ExpertWeights(NamedTuple):
-    """Routed experts, then shared ones, which every token visits with weight one."""
+    """Routed experts, then shared ones, which every token visits with weight one.
+
+    Where `holders` ranks split the routed experts, this stack has the run of number `holder`, and its shared
+    experts take every `holders`-th token.
+    """
 
     router: Tensor  # [routed, width], float32
     up: Matrix  # [routed + shared, 2 * inner, width]; rows alternate linear branch, SiLU branch
     down: Matrix  # [routed + shared, width, inner]
     top_k: int
+    holder: int = 0
+    holders: int = 1
+
+    @property
+    def held(self) -> int:
+        return len(self.router) // self.holders
 
     @property
     def shared(self) -> int:
-        return self.up.values.shape[0] - self.router.shape[0]
+        return len(self.up.values) - self.held
 
 
 def route(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their float32 shares, both `[tokens, top_k + shared]`."""
+    """Each token's places in the stack, -1 for another holder's, and float32 shares: `[tokens, top_k + shared]`."""
     logits, choices = F.linear(x.float(), weights.router).topk(weights.top_k)
-    shared = torch.arange(weights.shared, device=x.device).expand(len(x), -1) + len(weights.router)
+    choices = torch.where(choices // weights.held == weights.holder, choices % weights.held, -1)
+    mine = torch.arange(len(x), device=x.device)[:, None] % weights.holders == weights.holder
+    shared = torch.where(mine, torch.arange(weights.shared, device=x.device) + weights.held, -1)
     return torch.cat([choices, shared], 1), F.pad(logits.softmax(-1), (0, weights.shared), value=1.0)
 
 
@@ -36,7 +48,7 @@ def mixture(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | No
     normed = normalise(x, norm)
     choices, shares = route(normed, weights)
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in choices.unique().tolist():
+    for expert in choices[choices >= 0].unique().tolist():
         tokens, places = torch.where(choices == expert)
         inner = swiglu(product(normed[tokens], weights.up.select(expert)))
         update = product(inner, weights.down.select(expert)).to(x.dtype)

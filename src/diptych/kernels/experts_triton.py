@@ -15,7 +15,7 @@ from diptych.kernels.tokenwise_triton import prepare
 
 @triton.jit
 def _weighted_sum(
-    updates: tl.tensor, rows: tl.tensor, shares: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    updates: tl.tensor, choices: tl.tensor, rows: tl.tensor, shares: tl.tensor, residual: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     # In a fixed order and in float32: atomic adds from the matmul would be neither.
@@ -26,7 +26,8 @@ def _weighted_sum(
     for choice in tl.static_range(CHOICES):
         pair = token * CHOICES + choice
         row = pair if rows is None else tl.load(rows + pair).to(tl.int64)
-        total += tl.load(shares + pair) * tl.load(updates + row * WIDTH + columns, inside).to(tl.float32)
+        here = inside if choices is None else inside & (tl.load(choices + pair) >= 0)
+        total += tl.load(shares + pair) * tl.load(updates + row * WIDTH + columns, here, 0.0).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + token * WIDTH + columns, inside).to(tl.float32)
     tl.store(out + token * WIDTH + columns, total, inside)
@@ -46,6 +47,6 @@ def mixture(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | No
     count, width = x.shape
     out = torch.empty_like(x)
     _weighted_sum[(count, triton.cdiv(width, 1024))](
-        updates, rows, shares, residual, out, width, choices.shape[1], 1024
+        updates, choices if weights.holders > 1 else None, rows, shares, residual, out, width, choices.shape[1], 1024
     )
     return out

@@ -1,4 +1,4 @@
-"""`attention.attend` on fused library kernels: native grouped queries, and no dense mask."""
+"""`attention.attend` and `attend_part` on fused library kernels: native grouped queries, and no dense mask."""
 
 import functools
 import importlib
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
+from diptych.kernels import attention
 from diptych.kernels.attention import Segment, sdpa
 
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
@@ -34,13 +35,27 @@ def describe() -> str:
 
 
 def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment]) -> Tensor:
-    head_dim = q.shape[-1]
-    use_fa3 = why_no_fa3() is None and head_dim % 8 == 0 and head_dim <= 256
+    use_fa3 = why_no_fa3() is None and _has_kernels(q)
     out = torch.empty_like(q)
     for segment in segments:
         run = _with_fa3 if use_fa3 else _with_sdpa
         run(q[segment.queries], kv[segment.keys], segment.causal, out[segment.queries])
     return out
+
+
+def attend_part(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+    if not _has_kernels(q):
+        return attention.attend_part(q, kv)
+    operands = q[None], kv[None, :, 0], kv[None, :, 1]
+    if why_no_fa3() is None:
+        mixed, weight, *_ = torch.ops.fa3_fwd.fwd(*operands)
+        return mixed[0], weight[0].T
+    mixed, weight, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*(x.transpose(1, 2) for x in operands))
+    return mixed[0].transpose(0, 1), weight[0].T
+
+
+def _has_kernels(q: Tensor) -> bool:
+    return q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
 
 
 def _with_fa3(q: Tensor, kv: Tensor, causal: bool, out: Tensor) -> None:

@@ -20,6 +20,12 @@ class Matrix(NamedTuple):
         values = self.values.float()
         return values if self.scale is None else values * self.scale[..., None]
 
+    @property
+    def steps(self) -> tuple[int, int]:
+        """The elements from row to row, and the rows from matrix to matrix. It may be a slice of a larger stack."""
+        row = self.values.stride(-2)
+        return row, self.values.stride(0) // row if self.values.ndim == 3 else 0
+
     def select(self, number: int) -> "Matrix":
         """One matrix of a stack."""
         return Matrix(self.values[number], None if self.scale is None else self.scale[number])

@@ -1,6 +1,6 @@
 """The arithmetic-bound matmul, for many tokens: dense or grouped by expert, bfloat16 or FP8.
 
-One persistent kernel. On Hopper, at dimensions that its tiles divide, tiles move by TMA;
+One persistent kernel. On Hopper, where rows are aligned, tiles move by TMA;
 anywhere else they move by masked loads.
 """
 
@@ -42,19 +42,21 @@ def _store(
 
 @triton.jit
 def _load(
-    x: tl.tensor, rows: tl.tensor, live: tl.tensor, start: tl.tensor, K: tl.constexpr, BK: tl.constexpr
-) -> tl.tensor:
+    x: tl.tensor, rows: tl.tensor, live: tl.tensor, start: tl.tensor, K: tl.constexpr, BK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     columns = start + tl.arange(0, BK)
     inside = live[:, None] & (columns < K)[None, :]
-    return tl.load(x + rows[:, None].to(tl.int64) * K + columns[None, :], inside, 0.0)
+    return tl.load(x + rows[:, None].to(tl.int64) * STEP + columns[None, :], inside, 0.0)
 
 
 @triton.jit(do_not_specialize=["M"])
 def _matmul(
     a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, out: tl.tensor, out_scale: tl.tensor,
     residual: tl.tensor, bias: tl.tensor, sources: tl.tensor, experts: tl.tensor, tile_count: tl.tensor, M: int,
-    N: tl.constexpr, K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    SWIGLU: tl.constexpr, TMA: tl.constexpr, PROGRAMS: tl.constexpr, BAND: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, ROW_STEP: tl.constexpr, EXPERT_STEP: tl.constexpr, BM: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, SWIGLU: tl.constexpr, TMA: tl.constexpr, PROGRAMS: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (N + BN - 1) // BN
     HALF: tl.constexpr = BN // 2
@@ -64,17 +66,17 @@ def _matmul(
         band, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
         height = tl.minimum(down - band, BAND)
         m, n = band + within % height, within // height
-        first = n * BN if experts is None else tl.load(experts + m) * N + n * BN
+        first = n * BN if experts is None else tl.load(experts + m) * EXPERT_STEP + n * BN
         rows = m * BM + tl.arange(0, BM)
         tokens = tl.where(rows < M, rows, -1) if sources is None else tl.load(sources + rows)
 
         total = tl.zeros((BM, BN), tl.float32)
         for k in range(0, K, BK):
-            left = a.load([m * BM, k]) if TMA and sources is None else _load(a, tokens, tokens >= 0, k, K, BK)
+            left = a.load([m * BM, k]) if TMA and sources is None else _load(a, tokens, tokens >= 0, k, K, BK, K)
             if TMA:
                 right = b.load([first, k])
             else:
-                right = _load(b, first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, k, K, BK)
+                right = _load(b, first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, k, K, BK, ROW_STEP)
             total = tl.dot(left, right.T, total)
 
         if a_scale is not None:
@@ -97,7 +99,7 @@ def _matmul(
                     columns = n * BN + half * HALF + tl.arange(0, HALF)
                     value += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)[None, :]
                 if residual is not None:
-                    value += _load(residual, rows, rows < M, n * BN + half * HALF, N, HALF).to(tl.float32)
+                    value += _load(residual, rows, rows < M, n * BN + half * HALF, N, HALF, N).to(tl.float32)
                 _store(out, value, m * BM, n * BN + half * HALF, M, N, TMA)
 
 
@@ -116,12 +118,12 @@ def matmul(
     `up` makes it the first half of an expert: it gathers the sorted rows from the tokens `x`,
     applies SwiGLU, and returns the format that it was given.
     """
-    a, b = x.values, weight.values.flatten(0, -2)
-    n, k = weight.values.shape[-2:]
+    (n, k), (row_step, expert_step) = weight.values.shape[-2:], weight.steps
+    a, b = x.values, weight.values.as_strided(((len(weight.values) - 1) * expert_step + n, k), (row_step, 1))
     m = len(a) if groups is None else len(groups.sources)
     block_k = 128 // a.element_size()
     processors, hopper = launch_triton.chip(a.device)
-    tma = hopper and n % 256 == 0 and k % block_k == 0
+    tma = hopper and n % 128 == 0 and not (k | row_step | int(b.storage_offset())) * b.element_size() % 16
     block_n = 256 if tma else 128
     quantized = up and x.scale is not None
     out = a.new_empty(m, n // 2 if up else n, dtype=FP8 if quantized else dtype)
@@ -134,7 +136,7 @@ def matmul(
     _matmul[(processors,)](
         a if up else tiles(a, TILE_ROWS, block_k), x.scale, tiles(b, block_n, block_k), weight.scale,
         tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, sources if up else None, experts, count,
-        m, n, k, TILE_ROWS, block_n, block_k, up, tma, processors, _BAND,
+        m, n, k, row_step, expert_step, TILE_ROWS, block_n, block_k, up, tma, processors, _BAND,
         num_warps=8, num_stages=4 if tma and residual is None else 3,  # as many as shared memory holds
     )  # fmt: skip
     if block_scales is None or count is None:

@@ -20,8 +20,9 @@ _BLOCK_OUTPUTS = 64  # the fewest rows that a Hopper tensor core takes
 @triton.jit(do_not_specialize=["count"])
 def _matvec(
     x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, out: tl.tensor, residual: tl.tensor,
-    bias: tl.tensor, choices: tl.tensor, count: int, N: tl.constexpr, K: tl.constexpr, CHOICES: tl.constexpr,
-    BC: tl.constexpr, BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UP: tl.constexpr, EARLY: tl.constexpr,
+    bias: tl.tensor, choices: tl.tensor, count: int, N: tl.constexpr, K: tl.constexpr,
+    ROW_STEP: tl.constexpr, EXPERT_STEP: tl.constexpr, CHOICES: tl.constexpr, BC: tl.constexpr, BT: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, UP: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     take_turn(EARLY)
     tokens = tl.arange(0, BT)
@@ -33,16 +34,16 @@ def _matvec(
         chosen = tl.load(choices + pairs, live[:, None] & (tl.arange(0, BC) < CHOICES)[None, :], -1)
         rows = tl.min(tl.where(chosen == expert, pairs, BT * CHOICES), 1)
         live = rows < BT * CHOICES
-        if tl.min(rows) != tl.program_id(0):
+        if (tl.min(rows) != tl.program_id(0)) | (expert < 0):
             return
     inputs = tokens if UP else rows
     outputs = tl.program_id(1) * BN + tl.arange(0, BN)
-    weights = expert * N + outputs
+    weights = expert * EXPERT_STEP + outputs
 
     total = tl.zeros((BN, BT), tl.float32)
     for k in range(0, K, BK):
         columns = k + tl.arange(0, BK)[None, :]
-        left = tl.load(w + weights[:, None] * K + columns, (outputs < N)[:, None] & (columns < K), 0.0)
+        left = tl.load(w + weights[:, None] * ROW_STEP + columns, (outputs < N)[:, None] & (columns < K), 0.0)
         right = tl.load(x + inputs[:, None] * K + columns, live[:, None] & (columns < K), 0.0)
         total = tl.dot(left, right.T, total)
 
@@ -86,8 +87,8 @@ def matvec(
     elif choices is None and hopper and n <= processors * _BLOCK_OUTPUTS:  # a program has its processor to itself
         block_bytes = 512
     _matvec[(1 if choices is None else len(out), triton.cdiv(n, _BLOCK_OUTPUTS))](
-        x.values, x.scale, weight.values, weight.scale, out, residual, bias, choices, count, n, k, per_token,
-        triton.next_power_of_2(per_token), MOST_TOKENS, _BLOCK_OUTPUTS, block_bytes // x.values.element_size(), up,
-        num_stages=stages, **early(out.device),
+        x.values, x.scale, weight.values, weight.scale, out, residual, bias, choices, count, n, k, *weight.steps,
+        per_token, triton.next_power_of_2(per_token), MOST_TOKENS, _BLOCK_OUTPUTS,
+        block_bytes // x.values.element_size(), up, num_stages=stages, **early(out.device),
     )  # fmt: skip
     return out

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -31,15 +32,16 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     return y if residual is None else residual + y
 
 
-def group_norm_silu(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
-    """`silu(group_norm(x))` for `x [N, C, ...]`. `weight` and `bias` are `[C]` or `[N, C]`."""
-    # Statistics by hand: the channels-last CPU kernel of `F.group_norm` is off by 1e-4 on large images.
+def moments(x: Tensor) -> Tensor:
+    """For `x [N, C, ...]`, each channel's sum and sum of squares: float64 `[N, 2, C]`."""
+    flat = x.float().movedim(1, -1).reshape(len(x), -1, x.shape[1])
+    mean = flat.mean(1)
+    variance, mean = (flat - mean[:, None]).square().mean(1).double(), mean.double()
+    return flat.shape[1] * torch.stack([mean, variance + mean * mean], 1)
+
+
+def affine_silu(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """`silu(x * gain + shift)` for `x [N, C, ...]` and float32 `[N, C]`: what is left of a group norm."""
     last = x.float().movedim(1, -1)
-    flat = last.reshape(len(x), -1, x.shape[1])
-
-    def over_groups(per_channel: Tensor) -> Tensor:
-        return per_channel.view(len(x), groups, -1).mean(2).repeat_interleave(x.shape[1] // groups, 1)
-
-    centred = flat - over_groups(flat.mean(1))[:, None]
-    gain = weight * (over_groups(centred.square().mean(1)) + eps).rsqrt()
-    return F.silu(bias[..., None, :].addcmul(centred, gain[:, None])).view_as(last).movedim(-1, 1).to(x.dtype)
+    flat = shift[:, None].addcmul(last.reshape(len(x), -1, x.shape[1]), gain[:, None])
+    return F.silu(flat).view(last.shape).movedim(-1, 1).to(x.dtype)

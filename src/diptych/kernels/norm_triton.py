@@ -1,4 +1,4 @@
-"""`norm.group_norm_silu` in Triton, on channels-last memory: two reads and one write."""
+"""`norm.moments` and `norm.affine_silu` in Triton, on channels-last memory."""
 
 import torch
 import triton
@@ -42,23 +42,26 @@ def _affine_silu(
     tl.store(out + at, value * tl.sigmoid(value), inside)
 
 
-def group_norm_silu(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
-    last = x.movedim(1, -1).contiguous()
-    samples, channels = x.shape[:2]
-    pixels = last[0].numel() // channels
-    block_channels = min(triton.next_power_of_2(channels), 128)
-    block_pixels = 4096 // block_channels
-    across = triton.cdiv(channels, block_channels)
-    chunk = max(triton.cdiv(pixels, _CHUNKS), 4 * block_pixels)
-    sums = x.new_empty(samples, triton.cdiv(pixels, chunk), 2, groups, channels // groups, dtype=torch.float32)
-    _moments[(sums.shape[1], across, samples)](last, sums, pixels, chunk, channels, block_pixels, block_channels)
+def _blocks(x: Tensor) -> tuple[int, int, int, int]:
+    """The pixels of a sample, the pixels and channels of a block, and the blocks across the channels."""
+    channels = min(triton.next_power_of_2(x.shape[1]), 128)
+    return x.shape[2:].numel(), 4096 // channels, channels, triton.cdiv(x.shape[1], channels)
 
-    moments = sums.sum((1, 4), dtype=torch.float64) / (pixels * channels // groups)
-    mean, square = moments.repeat_interleave(channels // groups, -1).unbind(1)
-    gain = weight * ((square - mean * mean).clamp_min(0) + eps).rsqrt()
-    shift = bias - mean * gain
-    out = torch.empty_like(last)
-    _affine_silu[(triton.cdiv(pixels, block_pixels), across, samples)](
-        last, gain.float(), shift.float(), out, pixels, channels, block_pixels, block_channels
+
+def moments(x: Tensor) -> Tensor:
+    pixels, block_pixels, block_channels, across = _blocks(x)
+    chunk = max(triton.cdiv(pixels, _CHUNKS), 4 * block_pixels)
+    sums = x.new_empty(len(x), triton.cdiv(pixels, chunk), 2, x.shape[1], dtype=torch.float32)
+    _moments[(sums.shape[1], across, len(x))](
+        x.movedim(1, -1).contiguous(), sums, pixels, chunk, x.shape[1], block_pixels, block_channels
+    )
+    return sums.sum(1, dtype=torch.float64)
+
+
+def affine_silu(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    pixels, block_pixels, block_channels, across = _blocks(x)
+    out = torch.empty_like(last := x.movedim(1, -1).contiguous())
+    _affine_silu[(triton.cdiv(pixels, block_pixels), across, len(x))](
+        last, gain, shift, out, pixels, x.shape[1], block_pixels, block_channels
     )
     return out.movedim(-1, 1)

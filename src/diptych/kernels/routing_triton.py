@@ -41,10 +41,10 @@ def _logits(
     tl.store(parts + at, total, (tokens < count) & (experts < E)[None, :])
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "holder"])
 def _choose(
     parts: tl.tensor, choices: tl.tensor, shares: tl.tensor, ranks: tl.tensor, loads: tl.tensor, count: int,
-    PARTS: tl.constexpr, E: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
+    holder: int, HOLDERS: tl.constexpr, PARTS: tl.constexpr, E: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
     BT: tl.constexpr, BE: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens = (tl.program_id(0) * BT + tl.arange(0, BT))[:, None]
@@ -63,14 +63,16 @@ def _choose(
     chosen = inside & (place >= 0)
     share = tl.where(place >= 0, tl.exp(logits - tl.max(logits, 1)[:, None]), 0.0)
 
-    pairs = tokens * (TOP_K + SHARED)
-    tl.store(choices + pairs + place, experts, chosen)
+    HELD: tl.constexpr = E // HOLDERS
+    pairs, here = tokens * (TOP_K + SHARED), experts // HELD == holder
+    tl.store(choices + pairs + place, tl.where(here, experts % HELD, -1), chosen)
     tl.store(shares + pairs + place, share / tl.sum(share, 1)[:, None], chosen)
     for shared in tl.static_range(SHARED):
-        tl.store(choices + pairs + TOP_K + shared, E + shared, tokens < count)
+        mine = tl.where(tokens % HOLDERS == holder, HELD + shared, -1)
+        tl.store(choices + pairs + TOP_K + shared, mine, tokens < count)
         tl.store(shares + pairs + TOP_K + shared, 1.0, tokens < count)
         if ranks is not None:
-            tl.store(ranks + pairs + TOP_K + shared, tokens, tokens < count)
+            tl.store(ranks + pairs + TOP_K + shared, tokens // HOLDERS, tokens < count)
     if ranks is not None:
         # The order within an expert varies from run to run. No row's result depends on it.
         taken = chosen.to(tl.int32)
@@ -78,19 +80,20 @@ def _choose(
         tl.store(ranks + pairs + place, before[None, :] + tl.cumsum(taken, 0) - 1, chosen)
 
 
-@triton.jit(do_not_specialize=["count", "most_tiles"])
+@triton.jit(do_not_specialize=["count", "shared_load", "first", "most_tiles"])
 def _place(
     choices: tl.tensor, rows: tl.tensor, loads: tl.tensor, sources: tl.tensor, tile_experts: tl.tensor,
-    tile_count: tl.tensor, count: int, most_tiles: int, E: tl.constexpr, SHARED: tl.constexpr,
-    CHOICES: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, BE: tl.constexpr,
+    tile_count: tl.tensor, count: int, shared_load: int, first: int, most_tiles: int, E: tl.constexpr,
+    SHARED: tl.constexpr, CHOICES: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, BE: tl.constexpr,
 ) -> None:  # fmt: skip
     experts = tl.arange(0, BE)
-    load = tl.where(experts < E, tl.load(loads + experts, experts < E, 0), tl.where(experts < E + SHARED, count, 0))
+    load = tl.load(loads + first + experts, experts < E, 0)
+    load = tl.where((experts >= E) & (experts < E + SHARED), shared_load, load)
     tiles = tl.cdiv(load, TILE)
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
 
-    live = index < count * CHOICES
-    earlier = experts[None, :] < tl.load(choices + index, live, 0)[:, None]
+    choice = tl.load(choices + index, index < count * CHOICES, -1)
+    live, earlier = choice >= 0, experts[None, :] < choice[:, None]
     row = tl.sum(tl.where(earlier, tiles[None, :], 0), 1) * TILE + tl.load(rows + index, live, 0)
     tl.store(rows + index, row, live)
     tl.store(sources + row, index // CHOICES, live)
@@ -119,18 +122,19 @@ def route(x: Tensor, weights: ExpertWeights) -> Routing:
     rows, loads = (None, None) if few else (torch.empty_like(choices), choices.new_zeros(routed))
     block_tokens = 1 if few else 32
     _choose[(triton.cdiv(count, block_tokens),)](
-        parts, choices, shares, rows, loads, count, len(parts), routed, weights.top_k, shared,
-        block_tokens, block_experts, num_warps=1 if few else 4,
+        parts, choices, shares, rows, loads, count, weights.holder, weights.holders, len(parts), routed,
+        weights.top_k, shared, block_tokens, block_experts, num_warps=1 if few else 4,
     )  # fmt: skip
     if few:
         return Routing(choices, shares)
 
-    most_tiles = count * per_token // TILE_ROWS + routed + shared
+    most_tiles = count * per_token // TILE_ROWS + weights.held + shared
     groups = Groups(
         choices.new_full((most_tiles * TILE_ROWS,), -1), choices.new_empty(most_tiles), choices.new_empty(1)
     )
     _place[(triton.cdiv(max(count * per_token, most_tiles), 128),)](
-        choices, rows, loads, *groups, count, most_tiles, routed, shared, per_token, TILE_ROWS, 128,
-        triton.next_power_of_2(routed + shared),
+        choices, rows, loads, *groups, count, len(range(weights.holder, count, weights.holders)),
+        weights.holder * weights.held, most_tiles, weights.held, shared, per_token, TILE_ROWS, 128,
+        triton.next_power_of_2(weights.held + shared),
     )  # fmt: skip
     return Routing(choices, shares, rows, groups)

@@ -16,12 +16,14 @@ class TunedKernels(Kernels):
 
     tuned = True
 
-    group_norm_silu = staticmethod(norm_triton.group_norm_silu)
+    moments = staticmethod(norm_triton.moments)
+    affine_silu = staticmethod(norm_triton.affine_silu)
     normalise = staticmethod(tokenwise_triton.normalise)
     linear = staticmethod(linear_triton.linear)
     mixture = staticmethod(experts_triton.mixture)
     rotate = staticmethod(attention_triton.rotate)
     attend = staticmethod(flash.attend)
+    attend_part = staticmethod(flash.attend_part)
     attend_paged = staticmethod(attention_triton.attend_paged)
 
     def __str__(self) -> str:

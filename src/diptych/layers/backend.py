@@ -1,6 +1,6 @@
 """What every layer is told when it is built."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -18,3 +18,9 @@ class Backend:
     layout: Layout = field(default_factory=Layout)
     vae_dtype: torch.dtype = torch.float32
     graphs: bool = False
+    ar_layout: Layout = field(default_factory=Layout)
+    vae_tiling: bool = False
+
+    def for_decoding(self) -> "Backend":
+        """For the network that writes. `layout` is otherwise that of denoising."""
+        return replace(self, layout=self.ar_layout)

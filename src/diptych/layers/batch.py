@@ -1,8 +1,9 @@
 """The immutable argument of a forward pass: where its tokens are, and what each may see."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from diptych.kernels.attention import PageTables, Segment
 from diptych.kv.pool import SPARE_PAGE, Integers
+from diptych.layers.spread import Spread
+from diptych.parallel import Layout
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class SpanBatch:
     places: Tensor  # for each token, its index in the context
     pool: Tensor | None  # [layers, pages, 2, kv_heads, head_dim]
     store: Tensor | None  # for each token, the page that keeps its keys; None if they are not kept
+    spread: Spread = Spread(0)  # by default, each rank has all tokens
 
     @classmethod
     def pack(
@@ -67,4 +71,64 @@ class PagedBatch:
     pool: Tensor
 
 
-Batch = SpanBatch | PagedBatch
+class Sight(NamedTuple):
+    """A run of queries that all see a run of keys."""
+
+    queries: slice
+    keys: slice
+
+
+@dataclass(frozen=True)
+class RingBatch:
+    """Rows of any length, as the rank of a ring sees them: its block's queries, and keys that come block by block."""
+
+    positions: Tensor  # [tokens of the block, axes]
+    places: Tensor  # they count up
+    sights: Sequence[list[Sight]]  # into each block
+    past: Tensor  # the pages of all rows' old keys
+    past_sights: list[Sight]
+    pool: Tensor | None
+    store: Tensor | None  # for all tokens
+    spread: Spread
+
+    @classmethod
+    def of(cls, whole: SpanBatch, spread: Spread) -> "RingBatch":
+        device, mine = whole.places.device, spread.block(spread.ring.rank)
+        new = whole.places.cpu().numpy()
+        old = np.setdiff1d(np.arange(len(whole.context)), new)
+        runs = []  # of queries, with the context that they see; causal ones each by itself
+        for queries, keys, causal in whole.segments:
+            start, stop = max(queries.start, mine.start), min(queries.stop, mine.stop)
+            if causal:
+                runs += [(at, at + 1, keys.start, keys.stop - (queries.stop - at - 1)) for at in range(start, stop)]
+            elif start < stop:
+                runs.append((start, stop, keys.start, keys.stop))
+
+        def sights(keys: Integers) -> list[Sight]:
+            found = [
+                (slice(a - mine.start, b - mine.start), np.searchsorted(keys, seen).tolist()) for a, b, *seen in runs
+            ]
+            return [Sight(queries, slice(first, stop)) for queries, (first, stop) in found if first < stop]
+
+        places = torch.arange(len(mine), device=device)
+        positions = whole.positions[(places + mine.start).clamp(max=spread.tokens - 1)]
+        blocks = [sights(new[block.start : block.stop]) for block in map(spread.block, range(spread.ring.size))]
+        past = whole.context[torch.from_numpy(old).to(device)]
+        return cls(positions, places, blocks, past, sights(old), whole.pool, whole.store, spread)
+
+
+PassBatch = SpanBatch | RingBatch
+Batch = PassBatch | PagedBatch
+
+
+def spread_rows(
+    rows: Sequence[Row],
+    layout: Layout | None,
+    device: torch.device,
+    pool: Tensor | None = None,
+    store: Integers | None = None,
+) -> PassBatch:
+    """A batch whose tokens the layout's sequence ranks share. `pool` has the heads that this rank attends with."""
+    whole = SpanBatch.pack(rows, device, pool, store)
+    spread = Spread.over(layout, len(whole.places))
+    return replace(whole, spread=spread) if spread.ring.size == 1 else RingBatch.of(whole, spread)

@@ -1,5 +1,6 @@
 """A dense SwiGLU network."""
 
+import numpy as np
 from torch import Tensor
 
 from diptych.kernels.norm import Norm
@@ -17,7 +18,7 @@ class SwiGlu(Loadable):
     def __init__(self, width: int, inner: int, names: tuple[str, str, str], backend: Backend) -> None:
         super().__init__()
         self.inner, self.names = inner, names
-        self.units = backend.layout.tensor.share(inner, "inner units")
+        self.units = backend.layout.tensor.even_span(inner, "inner units of a feed-forward network")
         self.up, self.down = ColumnLinear(width, 2 * inner, backend), RowLinear(inner, width, backend)
 
     def forward(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -25,14 +26,12 @@ class SwiGlu(Loadable):
         return self.down(self.up(x, norm), residual, "swiglu")
 
     def destinations(self) -> dict[str, Destination]:
-        (gate, linear, down), rows = self.names, (self.units, 2)  # rows alternate, the linear branch first
+        (gate, linear, down), units = self.names, np.array(self.units)
+        ours = np.arange(2 * len(units)).reshape(-1, 2).T  # rows alternate, the linear branch first
         if gate == linear:
-            parts = {
-                gate: self.up.part(2 * self.inner, rows, ..., lambda w: w.unflatten(0, (2, -1)).flip(0).movedim(0, 1))
-            }
+            parts = {gate: self.up.part(2 * self.inner, np.stack([self.inner + units, units]), ours)}
         else:
             parts = {
-                name: self.up.part(self.inner, rows, (slice(None), place), lambda whole: whole)
-                for place, name in enumerate([linear, gate])
+                name: self.up.part(self.inner, units, rows) for name, rows in zip((linear, gate), ours, strict=True)
             }
         return nest(parts | {down: self.down.destinations()})

@@ -1,25 +1,34 @@
 """Weights that may be held in FP8 and split among ranks, and the linear layers made of them."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from diptych.kernels.fp8 import FP8, Matrix, quantize
 from diptych.kernels.linear import Activation
 from diptych.kernels.norm import Norm
+from diptych.kv.pool import Integers
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination, Loadable
+from diptych.layers.shards import Cut
+
+
+def scaled(run: range, unit: int) -> range:
+    return range(run.start * unit, run.stop * unit)
 
 
 class Weight(nn.Module):
-    """A matrix, or a stack of them, in the backend's format."""
+    """A matrix, or a stack of them, in the backend's format. Of its rows or columns, a rank has those `held`."""
 
     scale: Tensor | None
 
-    def __init__(self, shape: tuple[int, ...], backend: Backend) -> None:
+    def __init__(self, whole: tuple[int, ...], dim: Literal[-2, -1], held: range, backend: Backend) -> None:
         super().__init__()
+        self.dim, self.held, shape = dim, held, list(whole)
+        shape[dim] = len(held)
         dtype = FP8 if backend.fp8 else backend.dtype
         self.values = nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=not backend.fp8)
         self.register_buffer("scale", torch.empty(shape[:-1], dtype=torch.float32) if backend.fp8 else None)
@@ -28,70 +37,104 @@ class Weight(nn.Module):
     def matrix(self) -> Matrix:
         return Matrix(self.values, self.scale)
 
-    def write(self, source: Tensor, index: Any = ..., rows: tuple[int, ...] | None = None) -> None:
-        """Fill `self[index]`, quantising on the way if need be. `rows` is the shape in which `index` sees the rows."""
-        rows = rows or tuple(self.values.shape[:-1])
-        if self.scale is not None:
-            source, scale = quantize(source)
-            self.scale.view(rows)[index] = scale  # type: ignore[assignment]
-        self.values.view(*rows, -1)[index] = source
+    def write(self, source: Tensor, index: Any = ...) -> None:
+        """Fill `self[index]`, quantising on the way if need be."""
+        if self.scale is None:
+            self.values[index] = source.to(self.values.dtype)
+        else:
+            source, self.scale[index] = quantize(source)  # type: ignore[assignment]
+            self.values.view(torch.uint8)[index] = source.view(torch.uint8)
+
+    def within(self, owner: Self) -> tuple[int, int]:
+        """Where this rank's part starts in the owner's, and its length."""
+        return self.held.start - owner.held.start, len(self.held)
+
+    def borrow(self, owner: Self) -> None:
+        """Become a slice of a coarser layout's weight. Scales are cut with their rows, and shared by columns."""
+        self.values = nn.Parameter(owner.values.narrow(self.dim, *self.within(owner)), requires_grad=False)
+        if owner.scale is not None:
+            self.scale = owner.scale.narrow(-1, *self.within(owner)) if self.dim == -2 else owner.scale
+
+
+def borrow_weights(view: nn.Module, owner: nn.Module) -> None:
+    """Let `view`, the same network built for a finer layout, compute on the storage of `owner`."""
+    for module, theirs in zip(view.modules(), owner.modules(), strict=True):
+        if isinstance(module, Weight) and isinstance(theirs, Weight):
+            module.borrow(theirs)
+        elif isinstance(module, ColumnLinear) and isinstance(theirs, ColumnLinear) and theirs.bias is not None:
+            module.bias = nn.Parameter(theirs.bias.narrow(0, *module.weight.within(theirs.weight)), requires_grad=False)
+        else:
+            for name, parameter in theirs.named_parameters(recurse=False):
+                setattr(module, name, parameter)
 
 
 class _Linear(Loadable):
-    """Each rank holds one slice of the checkpoint's matrix along `SPLIT`."""
+    """Each rank holds one slice of the checkpoint's matrix along `SPLIT`: by default an equal one."""
 
-    SPLIT: int
+    SPLIT: Literal[-2, -1]
 
-    def __init__(self, inputs: int, outputs: int, backend: Backend, bias: bool = False) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, backend: Backend, bias: bool = False, held: range | None = None
+    ) -> None:
         super().__init__()
-        self.group, self.kernels = backend.layout.tensor, backend.kernels
-        self.whole = (outputs, inputs)
-        shape = list(self.whole)
-        shape[self.SPLIT] = self.group.share(shape[self.SPLIT], "features")
-        self.weight = Weight(tuple(shape), backend)
-        self.bias = nn.Parameter(torch.empty(shape[0], dtype=backend.dtype)) if bias else None
+        self.group, self.kernels, self.whole = backend.layout.tensor, backend.kernels, (outputs, inputs)
+        held = held or self.group.even_span(self.whole[self.SPLIT], "features")
+        self.weight = Weight(self.whole, self.SPLIT, held, backend)
+        self.bias = nn.Parameter(torch.empty(len(self.weight.values), dtype=backend.dtype)) if bias else None
 
 
 class ColumnLinear(_Linear):
     """Reads the residual stream: this rank's outputs of `W norm(x) + b`."""
 
-    SPLIT = 0
+    SPLIT = -2
 
     def forward(self, x: Tensor, norm: Norm) -> Tensor:
         return self.kernels.linear(x, self.weight.matrix, norm, None, self.bias)
 
     def destinations(self) -> dict[str, Destination]:
-        return self.part(self.whole[0], (len(self.weight.values),), ..., lambda whole: whole)
+        return self._destinations(self.whole[0], Cut((self.weight.held,)), ..., ...)
 
-    def part(
-        self, outputs: int, rows: tuple[int, ...], index: Any, arrange: Callable[[Tensor], Tensor]
-    ) -> dict[str, Destination]:
-        """Where a checkpoint's layer goes that is `[index]` of this one, whose outputs have the shape `rows`.
+    def part(self, outputs: int, theirs: Integers, ours: Integers) -> dict[str, Destination]:
+        """For a checkpoint's layer with so many `outputs`: those at `theirs` become this rank's at `ours`."""
+        wanted, order = np.unique(theirs.flatten(), return_inverse=True)
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
+        return self._destinations(
+            outputs, Cut(tuple(range(run[0], run[-1] + 1) for run in runs)), order, ours.flatten()
+        )
 
-        `arrange` reshapes its outputs to match, and ranks split their first axis.
-        """
+    def _destinations(self, outputs: int, cut: Cut, order: Any, ours: Any) -> dict[str, Destination]:
+        def write_bias(values: Tensor) -> None:
+            assert self.bias is not None
+            self.bias[ours] = values[order].to(self.bias.dtype)
 
-        def mine(whole: Tensor) -> Tensor:
-            return self.group.shard(arrange(whole), 0)
-
-        found = {"weight": Destination((outputs, self.whole[1]), lambda w: self.weight.write(mine(w), index, rows))}
-        if (bias := self.bias) is not None:
-            found["bias"] = Destination((outputs,), lambda whole: bias.view(rows)[index].copy_(mine(whole)))
-        return found
+        found = {
+            "weight": Destination((outputs, self.whole[1]), lambda rows: self.weight.write(rows[order], ours), cut)
+        }
+        return found if self.bias is None else found | {"bias": Destination((outputs,), write_bias, cut)}
 
 
 class RowLinear(_Linear):
     """Writes the residual stream: `residual + W activation(x) + b`, from this rank's part of `x`."""
 
-    SPLIT = 1
+    SPLIT = -1
 
     def forward(self, x: Tensor, residual: Tensor | None = None, activation: Activation | None = None) -> Tensor:
         once = self.group.once
         return self.group.sum(self.kernels.linear(x, self.weight.matrix, activation, once(residual), once(self.bias)))
 
     def destinations(self) -> dict[str, Destination]:
-        found = {"weight": Destination(self.whole, lambda whole: self.weight.write(self.group.shard(whole, 1)))}
+        found = {"weight": Destination(self.whole, self.weight.write, Cut((self.weight.held,), 1))}
         return found if self.bias is None else found | {"bias": Destination.of(self.bias)}
+
+
+class OutputHead(ColumnLinear):
+    """All logits, on every rank. It is never in FP8."""
+
+    def __init__(self, width: int, vocab_size: int, backend: Backend) -> None:
+        super().__init__(width, vocab_size, replace(backend, fp8=False), held=backend.layout.tensor.span(vocab_size))
+
+    def forward(self, x: Tensor, norm: Norm) -> Tensor:
+        return self.group.sum_columns(super().forward(x, norm), self.whole[0])
 
 
 class Table(nn.Module):

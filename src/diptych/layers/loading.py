@@ -1,6 +1,7 @@
 """Strict loading: every tensor of a checkpoint has one destination, and every destination one tensor."""
 
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from rich.progress import DownloadColumn, TransferSpeedColumn
 from torch import Tensor, nn
 
 from diptych.errors import CheckpointError
-from diptych.layers.shards import StoredTensor, read_tensors
+from diptych.layers.shards import Cut, StoredTensor, read_tensors
 from diptych.progress import progress_bar
 
 
@@ -18,6 +19,7 @@ class Destination(NamedTuple):
 
     shape: tuple[int, ...]
     write: Callable[[Tensor], object] | None
+    cut: Cut | None = None  # the only part that is read, and given to `write`
 
     @classmethod
     def of(cls, parameter: Tensor) -> "Destination":
@@ -88,13 +90,14 @@ def load(
     show_progress: bool = True,
 ) -> None:
     """Stream tensors to their destinations. Only a few are in transit at any time."""
-    wanted = [(entry, write) for entry in stored if (write := destinations[entry.name].write) is not None]
-    entries = [entry for entry, _ in wanted]
+    wanted = [(entry, destinations[entry.name]) for entry in stored if destinations[entry.name].write is not None]
+    entries = [(entry, destination.cut) for entry, destination in wanted]
     bar = progress_bar(DownloadColumn(binary_units=True), TransferSpeedColumn(), only_on_terminal=True)
     bar.disable |= not show_progress
     with bar:
-        task = bar.add_task("Loading", total=sum(entry.bytes for entry in entries))
-        for (entry, write), tensor in zip(wanted, read_tensors(entries, device), strict=True):
+        task = bar.add_task("Loading", total=sum(entry.bytes for entry, _ in entries))
+        for (entry, (_, write, _)), tensor in zip(wanted, read_tensors(entries, device), strict=True):
+            assert write is not None
             write(tensor)
             bar.advance(task, entry.bytes)
 
@@ -103,8 +106,10 @@ def load(
 def randomise(
     destinations: Mapping[str, Destination], draw: Callable[[str, Tensor], Tensor], device: torch.device
 ) -> None:
-    """Fill the destinations with `draw(name, unit normal noise)`, the same on every run."""
-    generator = torch.Generator(device).manual_seed(0)
-    for name, (shape, write) in destinations.items():
+    """Fill the destinations with `draw(name, unit normal noise)`, the same on every run and in any layout."""
+    generator = torch.Generator(device)
+    for name, (shape, write, cut) in destinations.items():
         if write is not None:
-            write(draw(name, torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)))
+            generator.manual_seed(zlib.crc32(name.encode()))
+            whole = draw(name, torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16))
+            write(cut.of(whole) if cut else whole)

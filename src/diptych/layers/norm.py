@@ -1,10 +1,13 @@
 """Normalisation layers."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
 from diptych.kernels.norm import Norm
 from diptych.layers.backend import Backend
+from diptych.layers.strips import Step, Strips
 
 
 class RMSNorm(nn.Module):
@@ -39,10 +42,16 @@ class GroupNormSiLU(nn.Module):
         self.kernels = backend.kernels
 
     def forward(self, x: Tensor, modulation: Tensor | None = None) -> Tensor:
-        """`silu(norm(x) * (1 + scale) + shift)`, where `modulation [N, 2C]` is scale, then shift."""
+        return self.fit(Strips([x], x.device), modulation)(x)
+
+    def fit(self, x: Strips, modulation: Tensor | None = None) -> Step:
+        """What gives `silu(norm(x) * (1 + scale) + shift)` for any rows of `x`. `modulation` is scale, then shift."""
         weight: Tensor = self.weight
         bias: Tensor = self.bias
         if modulation is not None:
             scale, shift = modulation.float().chunk(2, -1)
             weight, bias = weight * (1 + scale), bias * (1 + scale) + shift
-        return self.kernels.group_norm_silu(x, weight, bias, self.groups, self.eps)
+        grouped = x.sum(self.kernels.moments).unflatten(2, (self.groups, -1))
+        mean, square = (grouped.mean(3, keepdim=True) / x.positions).expand_as(grouped).flatten(2).unbind(1)
+        gain = weight * ((square - mean * mean).clamp_min(0) + self.eps).rsqrt()
+        return functools.partial(self.kernels.affine_silu, gain=gain.float(), shift=(bias - mean * gain).float())

@@ -54,7 +54,7 @@ class Replay(nn.Module):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self._enabled, self._calls = backend.graphs, 0
+        self._enabled, self._calls = backend.graphs and backend.layout.captures, 0
         self._recordings: dict[str, _Recording] = {}
         self._stream: torch.cuda.Stream | None = None
 

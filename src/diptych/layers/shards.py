@@ -1,13 +1,17 @@
-"""Safetensors files, read at the speed of the disk and without mapping them into memory."""
+"""Safetensors files, read at the speed of the disk."""
 
 import json
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from io import FileIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -24,6 +28,21 @@ class StoredTensor(NamedTuple):
     bytes: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+
+class Cut(NamedTuple):
+    """The part of a stored tensor that one rank needs: some runs of its rows, or of its columns."""
+
+    runs: tuple[range, ...]
+    dim: Literal[0, 1] = 0
+
+    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        return (*whole[: self.dim], sum(map(len, self.runs)), *whole[self.dim + 1 :])
+
+    def of(self, whole: Tensor) -> Tensor:
+        if self.shape(whole.shape) == whole.shape:
+            return whole
+        return torch.cat([whole.narrow(self.dim, run.start, len(run)) for run in self.runs], self.dim)
 
 
 def list_tensors(path: Path) -> list[StoredTensor]:
@@ -53,23 +72,40 @@ def list_tensors(path: Path) -> list[StoredTensor]:
     return sorted(tensors, key=lambda tensor: tensor.offset)
 
 
-def read_tensors(entries: Sequence[StoredTensor], device: torch.device) -> Iterator[Tensor]:
-    """Each tensor on `device`, in order. Threads read ahead, into pinned memory for a GPU."""
+def read_tensors(entries: Sequence[tuple[StoredTensor, Cut | None]], device: torch.device) -> Iterator[Tensor]:
+    """Each tensor, or its cut, on `device`, in order. Threads read ahead, into pinned memory for a GPU."""
     with ThreadPoolExecutor(_READERS, "diptych-read") as readers:
         ahead: deque[Future[Tensor]] = deque()
-        for entry in entries:
-            ahead.append(readers.submit(_read, entry, device))
+        for entry, cut in entries:
+            ahead.append(readers.submit(_read, entry, cut, device))
             if len(ahead) > _READERS:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
 
 
-def _read(entry: StoredTensor, device: torch.device) -> Tensor:
-    on_gpu = device.type == "cuda"
-    with torch.cuda.device(device if on_gpu else -1), entry.path.open("rb") as file:
-        buffer = torch.empty(entry.bytes, dtype=torch.uint8, pin_memory=on_gpu)
-        file.seek(entry.offset)
-        if file.readinto(buffer.numpy().data) != entry.bytes:
+def _read(entry: StoredTensor, cut: Cut | None, device: torch.device) -> Tensor:
+    on_gpu, shape = device.type == "cuda", cut.shape(entry.shape) if cut else entry.shape
+    with torch.cuda.device(device if on_gpu else -1), entry.path.open("rb", buffering=0) as file:
+        if entry.path.stat().st_size < entry.offset + entry.bytes:
             raise CheckpointError(f"The shard {entry.path} ends inside {entry.name}; download it again.")
-        return buffer.view(entry.dtype).view(entry.shape).to(device)
+        buffer = torch.empty(math.prod(shape) * entry.dtype.itemsize, dtype=torch.uint8, pin_memory=on_gpu)
+        if cut is None or shape == entry.shape:
+            _fill(buffer.numpy(), file, entry.offset)
+        elif cut.dim == 0:
+            rows, at = buffer.numpy().reshape(shape[0], -1), 0
+            for run in cut.runs:
+                _fill(rows[at : (at := at + len(run))], file, entry.offset + run.start * rows.shape[1])
+        else:  # a call for each row would be slow, so this tensor alone is mapped
+            whole = np.memmap(file, np.uint8, "r", entry.offset, (*entry.shape, entry.dtype.itemsize))
+            np.concatenate([whole[:, run.start : run.stop] for run in cut.runs], 1, buffer.numpy().reshape(*shape, -1))
+        return buffer.view(entry.dtype).view(shape).to(device)
+
+
+def _fill(target: NDArray[np.uint8], file: FileIO, offset: int) -> None:
+    file.seek(offset)
+    left = target.reshape(-1).data
+    while left:  # one read gives at most 2 GiB
+        if not (count := file.readinto(left)):
+            raise CheckpointError(f"The shard {file.name} became shorter while it was read; try again.")
+        left = left[count:]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination, Loadable, child_destinations, find_destinations, nest, unused
 from diptych.layers.norm import GroupNormSiLU
+from diptych.layers.strips import Strips
 from diptych.models.config import Section
 
 _EPS = 1e-6
@@ -48,8 +49,10 @@ class Block(nn.Module):
         self.norm2, self.conv2 = GroupNormSiLU(outputs, _EPS, backend, groups), _conv(outputs, outputs)
         self.conv_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv_shortcut(x) + self.conv2(self.norm2(self.conv1(self.norm1(x))))
+    def forward(self, x: Strips) -> Strips:
+        y = x.convolve(self.norm1.fit(x), self.conv1)
+        y = y.convolve(self.norm2.fit(y), self.conv2)
+        return x.map(lambda x, y: self.conv_shortcut(x) + y, y)
 
 
 class AttentionBlock(nn.Module):
@@ -61,10 +64,16 @@ class AttentionBlock(nn.Module):
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
-    def forward(self, x: Tensor) -> Tensor:
-        normed = self.group_norm(x.contiguous()).flatten(2).mT[:, None]
-        mixed = F.scaled_dot_product_attention(self.to_q(normed), self.to_k(normed), self.to_v(normed))
-        return x + self.to_out(mixed[:, 0]).mT.unflatten(2, x.shape[2:])
+    def forward(self, x: Strips) -> Strips:
+        """Keys and values are made whole on every rank: at this resolution they are small."""
+        normed = self.group_norm(x.whole().contiguous())
+        keys, values = (project(normed.flatten(2).mT[:, None]) for project in (self.to_k, self.to_v))
+
+        def attend(x: Tensor, normed: Tensor) -> Tensor:
+            mixed = F.scaled_dot_product_attention(self.to_q(normed.flatten(2).mT[:, None]), keys, values)
+            return x + self.to_out(mixed[:, 0]).mT.unflatten(2, x.shape[2:])
+
+        return x.map(attend, x.like(normed))
 
 
 class Middle(nn.Module):
@@ -74,7 +83,7 @@ class Middle(nn.Module):
         self.resnets = nn.ModuleList(Block(width, width, groups, backend) for _ in range(2))
         self.attentions = nn.Sequential(*[AttentionBlock(width, groups)] * config.mid_block_add_attention)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Strips) -> Strips:
         return self.resnets[1](self.attentions(self.resnets[0](x)))
 
 
@@ -83,8 +92,8 @@ class Downsample(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(width, width, 3, stride=2)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.pad(x, (0, 1, 0, 1)))
+    def forward(self, x: Strips) -> Strips:
+        return x.convolve(lambda x: F.pad(x, (0, 1, 0, 1)), self.conv, reach=2)
 
 
 class Upsample(nn.Module):
@@ -92,8 +101,8 @@ class Upsample(nn.Module):
         super().__init__()
         self.conv = _conv(width, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.interpolate(x, scale_factor=2))
+    def forward(self, x: Strips) -> Strips:
+        return x.convolve(lambda x: F.interpolate(x, scale_factor=2), self.conv)
 
 
 def _levels(
@@ -110,7 +119,7 @@ def _levels(
     return levels
 
 
-class Encoder(nn.Sequential):
+class Encoder(nn.Module):
     def __init__(self, config: AutoencoderConfig, backend: Backend) -> None:
         super().__init__()
         widths, groups = config.block_out_channels, config.norm_num_groups
@@ -120,8 +129,12 @@ class Encoder(nn.Sequential):
         self.conv_norm_out = GroupNormSiLU(widths[-1], _EPS, backend, groups)
         self.conv_out = _conv(widths[-1], 2 * config.latent_channels)
 
+    def forward(self, pixels: Strips) -> Tensor:
+        x = self.mid_block(self.down_blocks(pixels.convolve(self.conv_in)))
+        return x.convolve(self.conv_norm_out.fit(x), self.conv_out).whole()
 
-class Decoder(nn.Sequential):
+
+class Decoder(nn.Module):
     def __init__(self, config: AutoencoderConfig, backend: Backend) -> None:
         super().__init__()
         widths, groups = config.block_out_channels[::-1], config.norm_num_groups
@@ -131,6 +144,10 @@ class Decoder(nn.Sequential):
         self.conv_norm_out = GroupNormSiLU(widths[-1], _EPS, backend, groups)
         self.conv_out = _conv(widths[-1], 3)
 
+    def forward(self, latents: Strips) -> Tensor:
+        x = self.up_blocks(self.mid_block(latents.convolve(self.conv_in)))
+        return x.convolve(self.conv_norm_out.fit(x), self.conv_out).whole()
+
 
 class Autoencoder(Loadable):
     """Pixels are in -1..1, and 8 x 8 make a latent. It runs in the model's dtype, since float16 can overflow."""
@@ -138,7 +155,7 @@ class Autoencoder(Loadable):
     def __init__(self, config: AutoencoderConfig, backend: Backend, encodes: bool) -> None:
         super().__init__()
         self.config, self.dtype, channels = config, backend.dtype, config.latent_channels
-        encoder = Encoder(config, backend)
+        self.backend, encoder = backend, Encoder(config, backend)
         self._left_out = {} if encodes else unused(nest({"encoder": find_destinations(encoder)}))
         self.encoder = encoder if encodes else nn.Identity()
         self.quant_conv = nn.Conv2d(2 * channels, 2 * channels, 1) if config.use_quant_conv else nn.Identity()
@@ -156,7 +173,9 @@ class Autoencoder(Loadable):
 
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's mode, unscaled."""
-        return self.quant_conv(self.encoder(pixels.to(self.dtype))).chunk(2, 1)[0]
+        strips = Strips.cut(pixels.to(self.dtype), self.backend, pixels.shape[2] // 8, pixels.shape[2:].numel())
+        return self.quant_conv(self.encoder(strips)).chunk(2, 1)[0]
 
     def decode(self, latents: Tensor) -> Tensor:
-        return self.decoder(self.post_quant_conv(latents.to(self.dtype)))
+        x = self.post_quant_conv(latents.to(self.dtype))
+        return self.decoder(Strips.cut(x, self.backend, x.shape[2], 64 * x.shape[2:].numel()))

@@ -20,18 +20,18 @@ class Job:
         self.prefills = 0
         self._pool = pool
         self._leases: list[Lease] = []
-        self._reserved = -1  # even a job that needs no page must be admitted
+        self._reserved = Reserve(-1)  # even a job that needs no page must be admitted
 
     def lease(self) -> Lease:
         self._leases.append(Lease(self._pool))
         return self._leases[-1]
 
     def reserve(self, pages: int, bytes: int = 0) -> Steps[None]:
-        """Be sure of `pages` in all. To get more, a job waits empty-handed, so none can block another."""
-        if pages > self._reserved:
+        """Be sure of `pages` and `bytes` in all. To get more, a job waits empty-handed, so none can block another."""
+        if pages > self._reserved.pages or bytes > self._reserved.bytes:
             self.release()
-            yield Reserve(pages, bytes)
-            self._reserved = pages
+            yield (wanted := Reserve(pages, bytes))
+            self._reserved = wanted
 
     def release(self) -> None:
         for lease in self._leases:

@@ -57,6 +57,9 @@ class Model(Protocol):
     def random_weight(self, name: str, noise: Tensor) -> Tensor:
         """Shape unit normal noise into a weight that keeps activations of ordinary size."""
 
+    def guides(self, scale: float | None = None) -> bool:
+        """Whether a step has two branches at this guidance scale, or else at the default."""
+
     def program(self, request: Request) -> Program:
         """Check and prepare a request. This runs in the caller's thread and leaves the device alone."""
 

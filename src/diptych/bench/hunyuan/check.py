@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from diptych.bench.figures import machine
 from diptych.bench.hunyuan.blueprint import hunyuan_blueprint
 from diptych.engine.hardware import choose_backend, choose_device, has_fp8
+from diptych.engine.startup import find_tensors
 from diptych.errors import DiptychError
 from diptych.kernels import Kernels
 from diptych.layers.batch import Row, SpanBatch
-from diptych.layers.loading import check_tensors, load, randomise
+from diptych.layers.loading import load, randomise
 from diptych.layers.rope import interleaved_rope
 from diptych.layers.shards import StoredTensor
 from diptych.models import open_family
@@ -50,9 +51,8 @@ def check_layers(name: str | None, options: Options, prompt: str | None) -> tupl
         backends["fp8"] = dataclasses.replace(tuned, fp8=True)
     checkpoint, build = open_family(name, options)
     models = {path: hunyuan_blueprint(build, backend) for path, backend in backends.items()}
-    plain, stored = models["plain"], None if options.load_format == "dummy" else checkpoint.tensors()
-    if stored is not None:
-        check_tensors(plain.destinations(), {tensor.name: tensor.shape for tensor in stored})
+    plain = models["plain"]
+    stored = find_tensors(checkpoint, plain, options)
 
     layers = []
     bar = progress_bar(MofNCompleteColumn(), only_on_terminal=True)

@@ -14,7 +14,7 @@ from diptych.kernels.norm import Norm
 from diptych.kv.pool import SPARE_PAGE, Integers
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.backend import Backend
-from diptych.layers.batch import Row, SpanBatch
+from diptych.layers.batch import PassBatch, Row, spread_rows
 from diptych.layers.linear import ColumnLinear, RowLinear, Table
 from diptych.layers.rope import axial_rope
 from diptych.layers.timestep import sinusoids
@@ -34,11 +34,12 @@ class Scene(NamedTuple):
     """All that a pass takes besides the latents and the time."""
 
     tokens: Tensor  # [tokens, width]: projected glyphs and codes
-    kinds: Tensor  # for each token, 0 for the picture and 1 for text
+    kinds: Tensor  # for each token that this rank computes, 0 for the picture and 1 for text
     cells: Tensor  # [branches, rows * columns]: where the pictures' tokens are
     size: Tensor  # the size's share of the conditioning
     rotation: Rotation
-    batch: SpanBatch
+    batch: PassBatch
+    branches: int  # on all ranks; the rest is of this rank's
 
 
 def modulation(vectors: Tensor, kinds: Tensor) -> tuple[Norm, Norm]:
@@ -75,7 +76,7 @@ class Block(nn.Module):
 class Dit(nn.Module):
     def __init__(self, config: DitConfig, backend: Backend) -> None:
         super().__init__()
-        self.config, self.dtype = config, backend.dtype
+        self.config, self.dtype, self.layout, self.kernels = config, backend.dtype, backend.layout, backend.kernels
         width, time, patch = (
             config.num_attention_heads * config.attention_head_dim,
             config.time_embed_dim,
@@ -90,18 +91,17 @@ class Dit(nn.Module):
         self.final_modulation, self.proj_out = nn.Linear(time, 2 * width), nn.Linear(width, patch)
         self.to(self.dtype)
         self.transformer_blocks = nn.ModuleList(Block(config, number, backend) for number in range(config.num_layers))
-        self._kv_shape = (
-            2,
-            backend.layout.tensor.share(config.num_attention_heads, "heads"),
-            config.attention_head_dim,
-        )
+        heads = self.layout.ulysses.span(len(self.layout.tensor.span(config.num_attention_heads)))
+        self._kv_shape = 2, len(heads), config.attention_head_dim
 
     @property
     def device(self) -> torch.device:
         return self.proj_out.weight.device
 
     def pool_bytes(self, tokens: int) -> int:
-        return tokens * self.config.num_layers * math.prod(self._kv_shape) * self.dtype.itemsize
+        """On the rank with the most heads."""
+        config, heads = self.config, math.ceil(self.config.num_attention_heads / self.layout.head_parts)
+        return tokens * config.num_layers * 2 * heads * config.attention_head_dim * self.dtype.itemsize
 
     def new_pool(self, tokens: int) -> Tensor:
         """For the keys and values of sources, on the pages after the spare one."""
@@ -114,7 +114,7 @@ class Dit(nn.Module):
         """Text lies at position zero, where RoPE leaves it alone."""
         cells, table = grid_positions(*grid), self.prior_token_embedding.weight
         rows, parts, kinds = [], [], []
-        for glyphs, codes, past in branches:
+        for glyphs, codes, past in self.layout.cfg.deal(branches):
             if codes is None:  # the projector's biases still count
                 prior = self.prior_projector(table.new_zeros(1, table.shape[1])).expand(len(cells), -1)
             else:
@@ -124,15 +124,16 @@ class Dit(nn.Module):
             kinds.append(np.repeat([1, 0], [len(glyphs), len(cells)]))
             start = 0 if past is None else len(past)
             rows.append(Row(np.pad(cells, ((len(glyphs), 0), (0, 0))), [(start, start + len(kinds[-1]))], past))
-        batch, kind = SpanBatch.pack(rows, self.device, pool, store), np.concatenate(kinds)
+        batch, kind = spread_rows(rows, self.layout, self.device, pool, store), np.concatenate(kinds)
         crop_and_size = torch.tensor([0, 0, 16 * grid[0], 16 * grid[1]], device=self.device)
         return Scene(
             torch.cat(parts),
-            torch.from_numpy(kind).to(self.device),
+            batch.spread.mine(torch.from_numpy(kind).to(self.device)),
             torch.from_numpy(np.flatnonzero(kind == 0).reshape(len(rows), -1)).to(self.device),
             self.condition_embedder(sinusoids(crop_and_size, self.config.condition_dim).flatten().to(self.dtype)),
             axial_rope(batch.positions, [self.config.attention_head_dim // 4] * 2, 10000.0),
             batch,
+            len(branches),
         )
 
     def forward(self, latents: Tensor, timestep: float, scene: Scene) -> Tensor:
@@ -142,8 +143,10 @@ class Dit(nn.Module):
         patches = F.pixel_unshuffle(latents.to(self.dtype), 2)[0]
         x = scene.tokens.clone()
         x[scene.cells] += self.image_projector(patches.flatten(1).T)
+        x = scene.batch.spread.mine(x)
         for block in self.transformer_blocks:
             x = block(x, time, scene)
         scale, shift = self.final_modulation(time).chunk(2)
-        cells = self.proj_out(F.layer_norm(x[scene.cells], x.shape[-1:], eps=_EPS) * (1 + scale) + shift)
-        return F.pixel_shuffle(cells.mT.unflatten(2, patches.shape[1:]), 2)
+        cells = self.proj_out(self.kernels.normalise(x, Norm(1 + scale, _EPS, "layer", shift)))
+        cells = scene.batch.spread.whole(cells)[scene.cells]
+        return self.layout.cfg.collect(F.pixel_shuffle(cells.mT.unflatten(2, patches.shape[1:]), 2), scene.branches)

@@ -22,6 +22,7 @@ from diptych.runtime.sampling import Sampling
 
 _CONTEXT = 20480  # three sources and a picture, all 2048 x 2048, and a long prompt
 _MOST_GLYPHS = 16384
+_GUIDANCE = 1.5
 
 
 class GlmImage:
@@ -41,6 +42,9 @@ class GlmImage:
     def destinations(self) -> dict[str, Destination]:
         return self.networks.by_checkpoint_name()
 
+    def guides(self, scale: float | None = None) -> bool:
+        return given(scale, _GUIDANCE) > 1
+
     def program(self, request: Request) -> GlmImageProgram:
         config, reading = self.config, Reading(request, self.family, (*Sampling._fields, "prior_token_ids"))
         warn, sources = reading.warnings.append, []
@@ -51,7 +55,7 @@ class GlmImage:
         height, width = reading.size(PIXELS_PER_CODE, (rows * PIXELS_PER_CODE, columns * PIXELS_PER_CODE))
         grid, scheduler = (height // PIXELS_PER_CODE, width // PIXELS_PER_CODE), config.scheduler
         mu = scheduler.base_shift + scheduler.max_shift * math.sqrt(height * width / 256 / scheduler.base_image_seq_len)
-        canvas = Canvas.of(reading, (height, width), 50, 1.5, scheduler.shift_for(mu))
+        canvas = Canvas.of(reading, (height, width), 50, _GUIDANCE, scheduler.shift_for(mu))
         if canvas.guidance < 1:
             warn(f"guidance_scale {canvas.guidance:g} turns guidance off, as any value up to 1 does in GLM-Image.")
 

@@ -33,7 +33,7 @@ _RENAMES = (
 class Networks(nn.Module):
     def __init__(self, config: Config, backend: Backend) -> None:
         super().__init__()
-        self.writer = Writer(config.vision_language_encoder.text_config, backend)
+        self.writer = Writer(config.vision_language_encoder.text_config, backend.for_decoding())
         self.code_encoder = CodeEncoder(config.vision_language_encoder, backend.dtype)
         self.glyph_encoder = GlyphEncoder(config.text_encoder, backend.dtype)
         self.dit = Dit(config.transformer, backend)

@@ -58,7 +58,8 @@ class GlmImageProgram:
 
         draw = functools.partial(draw_noise, dit.config.in_channels, dit.dtype, dit.device)
         settings = self.sampling._asdict() if isinstance(prior, Layout) else {}
-        result = yield from canvas.paint(job, draw, sigmas, velocity, len(scene.tokens), self.networks.decode, settings)
+        tokens = scene.branches * rows * columns
+        result = yield from canvas.paint(job, draw, sigmas, velocity, tokens, self.networks.decode, settings)
         return dataclasses.replace(result, token_ids=written)
 
     def _write(self, job: Job, layout: Layout, source_codes: Sequence[Tensor]) -> Steps[list[int]]:

@@ -1,6 +1,5 @@
 """The AR model, which writes a picture as a grid of codes."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from diptych.layers.attention import UnpackedAttention
 from diptych.layers.backend import Backend
 from diptych.layers.batch import Batch
 from diptych.layers.feed_forward import SwiGlu
-from diptych.layers.linear import ColumnLinear, Table
+from diptych.layers.linear import OutputHead, Table
 from diptych.layers.norm import RMSNorm
 from diptych.layers.rope import sectioned_rope
 from diptych.models.glm_image.config import WriterConfig
@@ -49,12 +48,12 @@ class Writer(nn.Module):
 
     def __init__(self, config: WriterConfig, backend: Backend) -> None:
         super().__init__()
-        self.config, self.group, self.vocab_size = config, backend.layout.tensor, config.vision_vocab_size
+        self.config, self.vocab_size = config, config.vision_vocab_size
         self.embed_tokens = Table(config.vocab_size, config.hidden_size, backend.dtype)
-        self.layers = nn.ModuleList(Layer(config, number, backend) for number in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(layers := [Layer(config, n, backend) for n in range(config.num_hidden_layers)])
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
-        self.lm_head = ColumnLinear(config.hidden_size, self.vocab_size, dataclasses.replace(backend, fp8=False))
-        kv_heads = self.group.share(config.num_key_value_heads, "KV heads")
+        self.lm_head = OutputHead(config.hidden_size, self.vocab_size, backend)
+        kv_heads = len(layers[0].self_attn.held)
         self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.head_dim, backend.dtype)
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -68,4 +67,4 @@ class Writer(nn.Module):
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.group.gather(self.lm_head(hidden, self.norm.fused), -1)
+        return self.lm_head(hidden, self.norm.fused)

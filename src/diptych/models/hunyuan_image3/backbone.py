@@ -1,7 +1,5 @@
 """The transformer that both writes and paints."""
 
-import dataclasses
-
 from torch import Tensor, nn
 
 from diptych.kernels.attention import Rotation
@@ -10,7 +8,7 @@ from diptych.layers.attention import Attention
 from diptych.layers.backend import Backend
 from diptych.layers.batch import Batch
 from diptych.layers.experts import Experts
-from diptych.layers.linear import ColumnLinear, Table
+from diptych.layers.linear import OutputHead, Table
 from diptych.layers.loading import Destination, Loadable
 from diptych.layers.norm import RMSNorm
 from diptych.layers.rope import interleaved_rope
@@ -55,12 +53,12 @@ class Backbone(nn.Module):
 
     def __init__(self, config: Config, backend: Backend) -> None:
         super().__init__()
-        self.config, self.group, self.vocab_size = config, backend.layout.tensor, config.vocab_size
+        self.config, self.vocab_size = config, config.vocab_size
         self.wte = Table(config.vocab_size, config.hidden_size, backend.dtype)
-        self.layers = nn.ModuleList(Layer(config, number, backend) for number in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(layers := [Layer(config, n, backend) for n in range(config.num_hidden_layers)])
         self.ln_f = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
-        self.lm_head = ColumnLinear(config.hidden_size, config.vocab_size, dataclasses.replace(backend, fp8=False))
-        kv_heads = self.group.share(config.num_key_value_heads, "KV heads")
+        self.lm_head = OutputHead(config.hidden_size, config.vocab_size, backend)
+        self.kv_heads, kv_heads = layers[0].self_attn.kv_heads, len(layers[0].self_attn.held)  # in all, and here
         self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.attention_head_dim, backend.dtype)
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -74,4 +72,4 @@ class Backbone(nn.Module):
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.group.gather(self.lm_head(hidden, self.ln_f.fused), -1)
+        return self.lm_head(hidden, self.ln_f.fused)

@@ -11,6 +11,7 @@ from diptych.models.hunyuan_image3.plan import Planner
 from diptych.models.hunyuan_image3.program import HunyuanProgram
 from diptych.models.hunyuan_image3.template import Template
 from diptych.models.hunyuan_image3.vae import FRAMES
+from diptych.models.painting import given
 from diptych.models.tokenizer import Tokenizer
 from diptych.request import Request
 
@@ -32,7 +33,7 @@ class HunyuanImage3:
         tokenizer.check_fits(config.vocab_size)
         self.config, self.defaults = config, defaults
         self.networks = Networks(config, backend)
-        self.transformer = self.networks.backbone
+        self.transformer = self.networks.writer
         self.template = Template(config, tokenizer, defaults)
         self.planner = Planner(config, defaults, self.template, system_prompts)
         self.max_length = self.planner.max_length
@@ -43,6 +44,9 @@ class HunyuanImage3:
 
     def destinations(self) -> dict[str, Destination]:
         return weights.destinations(self.networks, self.config)
+
+    def guides(self, scale: float | None = None) -> bool:
+        return self.planner.guides(given(scale, self.defaults.diff_guidance_scale))
 
     def program(self, request: Request) -> HunyuanProgram:
         return HunyuanProgram(self.networks, self.template, self.planner, self.planner.plan(request))

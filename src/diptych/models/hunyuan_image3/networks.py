@@ -1,22 +1,45 @@
 """All the model's weights, and the one pass that joins them: latents to velocity."""
 
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Self
+
 import torch
 from torch import Tensor, nn
 
+from diptych.errors import InputError
 from diptych.layers.backend import Backend
-from diptych.layers.batch import SpanBatch
+from diptych.layers.batch import PassBatch, Row, spread_rows
+from diptych.layers.linear import borrow_weights
+from diptych.layers.phases import carry_over, must_copy
 from diptych.models.hunyuan_image3.backbone import Backbone
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.latent import ScalarEmbedding, ToTokens, ToVelocity
 from diptych.models.hunyuan_image3.vae import Vae
 from diptych.models.hunyuan_image3.vision import VisionTower
+from diptych.parallel.layout import on_the_same_weights
+
+
+class Scene(NamedTuple):
+    """All that a pass takes besides the latents and the time."""
+
+    batch: PassBatch  # of this rank's branches
+    branches: int
 
 
 class Networks(nn.Module):
     def __init__(self, config: Config, backend: Backend) -> None:
         super().__init__()
         width, channels, inner = config.hidden_size, config.vae.latent_channels, config.patch_embed_hidden_dim
-        self.backbone = Backbone(config, backend)
+        self.layout, decoding = on_the_same_weights(backend.layout, backend.ar_layout)
+        if decoding.tensor.size % self.layout.tensor.size:
+            raise InputError("both phases use one copy of the weights, so decoding must split each rank's further")
+        self.backbone = Backbone(config, replace(backend, layout=self.layout))
+        finer = self.layout.twins.size > 1
+        self._views = (
+            [Backbone(config, replace(backend, layout=decoding))] if finer else []
+        )  # no child: it owns nothing
         self.to_tokens = ToTokens(channels, inner, width, backend).to(backend.dtype)
         self.to_velocity = ToVelocity(channels, inner, width, backend).to(backend.dtype)
         self.timestep_emb = ScalarEmbedding(width).to(backend.dtype)
@@ -32,21 +55,44 @@ class Networks(nn.Module):
     def device(self) -> torch.device:
         return self.backbone.wte.weight.device
 
+    @property
+    def writer(self) -> Backbone:
+        """The backbone in the layout that prefills and decodes."""
+        return self._views[0] if self._views else self.backbone
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        for view in self._views:  # the weights have moved
+            borrow_weights(view, self.backbone)
+        return self
+
+    def scene(self, branches: Sequence[Row], pool: Tensor) -> Scene:
+        """`pool` is the writer's, and holds the branches' pasts."""
+        rows, pool = carry_over(branches, pool, self.layout, self.backbone.page_shape.kv_heads)
+        return Scene(spread_rows(self.layout.cfg.deal(rows), self.layout, self.device, pool), len(rows))
+
+    def carried_bytes(self, pages: int) -> int:
+        """The most that a scene holds outside the pool on any rank."""
+        heads = math.ceil(self.backbone.kv_heads / self.layout.tensor.size / self.layout.ulysses.size)
+        return pages * self.backbone.page_shape._replace(kv_heads=heads).bytes * must_copy(self.layout)
+
     def embed_clean(self, latents: Tensor) -> Tensor:
         """An input image's `<timestep>` token and latent tokens, `[1 + rows * columns, width]`."""
         zero = latents.new_zeros(1)
         return torch.cat([self.timestep_emb(zero), self.to_tokens(latents, zero)[0]])
 
-    def velocities(self, latents: Tensor, sigmas: Tensor, guidance: float, batch: SpanBatch) -> Tensor:
-        """For `latents [1, Z, rows, columns]`, one velocity for each row (guidance branch) of `batch`.
+    def velocities(self, latents: Tensor, sigmas: Tensor, guidance: float, scene: Scene) -> Tensor:
+        """For `latents [1, Z, rows, columns]`, one velocity for each guidance branch.
 
         `sigmas` holds this step's noise level and the next one's.
         """
         timesteps = (1000 * sigmas).to(latents.device)
         tokens = self.embed_noisy(latents, timesteps, guidance)
-        branches = len(batch.positions) // len(tokens)
-        hidden = self.backbone(tokens.repeat(branches, 1), batch).unflatten(0, (branches, -1))
-        return self.to_velocity(hidden[:, -latents[0, 0].numel() :].unflatten(1, latents.shape[2:]), timesteps[:1])
+        spread = scene.batch.spread
+        x = spread.mine(tokens.repeat(spread.tokens // len(tokens), 1))
+        hidden = spread.whole(self.backbone(x, scene.batch)).unflatten(0, (-1, len(tokens)))
+        cells = hidden[:, -latents[0, 0].numel() :].unflatten(1, latents.shape[2:])
+        return self.layout.cfg.collect(self.to_velocity(cells, timesteps[:1]), scene.branches)
 
     def embed_noisy(self, latents: Tensor, timesteps: Tensor, guidance: float) -> Tensor:
         """The tokens that a denoising step runs, from `<timestep>` on."""

@@ -69,6 +69,9 @@ class Planner:
         self._config, self._defaults, self._template, self._system_prompts = config, defaults, template, system_prompts
         self.max_length = min(config.max_position_embeddings, defaults.max_length or config.max_position_embeddings)
 
+    def guides(self, scale: float) -> bool:
+        return scale > 1 and not self._config.cfg_distilled
+
     def plan(self, request: Request) -> Plan:
         defaults, template, paints = self._defaults, self._template, request.output == "image"
         warnings: list[str] = []
@@ -129,7 +132,7 @@ class Planner:
             bucket=bucket,
             steps=given(request.num_inference_steps, defaults.diff_infer_steps),
             guidance=guidance,
-            guided=paints and guidance > 1 and not self._config.cfg_distilled,
+            guided=paints and self.guides(guidance),
             flow_shift=given(request.flow_shift, defaults.flow_shift),
             warnings=warnings,
         )

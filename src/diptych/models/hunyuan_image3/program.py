@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from diptych.kv.pool import Lease
-from diptych.layers.batch import Row, SpanBatch
+from diptych.layers.batch import Row
 from diptych.models.hunyuan_image3.conditioning import Conditioning, encode_images
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.plan import Plan, Planner
@@ -20,7 +20,7 @@ from diptych.models.hunyuan_image3.writing import Writer, Written
 from diptych.result import Progress, Result, TextDelta
 from diptych.runtime import flow
 from diptych.runtime.job import Job
-from diptych.runtime.work import DecodeImage, Prefill, Steps
+from diptych.runtime.work import DecodeImage, Denoise, Prefill, Steps
 
 _TAG_ROOM = 8  # for the tags that open a reasoning, wrap it, and lead to the picture
 
@@ -43,7 +43,7 @@ class HunyuanProgram:
     def __call__(self, job: Job) -> Steps[Result]:
         plan, request = self.plan, self.plan.request
         given = len(self.template.reasoning(request.reasoning or ""))
-        yield from job.reserve(self._pages(job, plan.head, len(plan.head) + given + plan.budget + _TAG_ROOM))
+        yield from self._reserve(job, plan.head, len(plan.head) + given + plan.budget + _TAG_ROOM)
         inputs = yield from encode_images(self.networks, plan.inputs)
         lease = job.lease()
         conditioning = Conditioning(self.networks, inputs, plan.seed)
@@ -56,7 +56,7 @@ class HunyuanProgram:
         pictures, latents = [], []
         if written.bucket is not None:
             handoff = self._hand_over(reasoning, written.bucket)
-            yield from job.reserve(self._pages(job, handoff.prefix, len(handoff.prefix)))
+            yield from self._reserve(job, handoff.prefix, len(handoff.prefix))
             for number in range(request.n):
                 conditioning = Conditioning(self.networks, inputs, plan.seed + number)
                 latents.append((yield from self._paint(job, handoff, conditioning, lease, number)))
@@ -73,9 +73,10 @@ class HunyuanProgram:
             warnings=plan.warnings,
         )
 
-    def _pages(self, job: Job, tokens: Tokens, length: int) -> int:
+    def _reserve(self, job: Job, tokens: Tokens, length: int) -> Steps[None]:
         """For a sequence that starts with `tokens` and grows to `length`, in every branch."""
-        return length + self.plan.guided * (length - job.kv_reuse * tokens.shared_by_branches)
+        pages = length + self.plan.guided * (length - job.kv_reuse * tokens.shared_by_branches)
+        return job.reserve(pages, self.networks.carried_bytes(pages) if self.plan.request.output == "image" else 0)
 
     def _write(self, job: Job, writer: Writer) -> Steps[Written]:
         plan = self.plan
@@ -129,17 +130,17 @@ class HunyuanProgram:
 
         whole = prefix + self.template.picture(handoff.bucket)
         rows = [Row(whole.positions()[len(prefix) :], whole.spans, branch.pages) for branch in branches]
-        batch = SpanBatch.pack(rows, self.networks.device, lease.pool.storage)
+        scene = yield Denoise(functools.partial(self.networks.scene, rows, lease.pool.storage), 0)
         sigmas = flow.shifted_sigmas(plan.steps, plan.flow_shift)
 
         def velocity(x: Tensor, step: int) -> Tensor:
-            return flow.guide(self.networks.velocities(x, sigmas[step : step + 2], plan.guidance, batch), plan.guidance)
+            return flow.guide(self.networks.velocities(x, sigmas[step : step + 2], plan.guidance, scene), plan.guidance)
 
         latents = yield from flow.denoise(
             conditioning.picture_noise(handoff.bucket.grid),
             sigmas,
             velocity,
-            len(batch.positions),
+            sum(len(row.positions) for row in rows),
             lambda step: job.emit(Progress(number * plan.steps + step, plan.request.n * plan.steps)),
         )
         for branch in branches[1:]:

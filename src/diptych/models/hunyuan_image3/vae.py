@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
 from diptych.layers.norm import GroupNormSiLU
+from diptych.layers.strips import Strips
 from diptych.models.hunyuan_image3.config import VaeConfig
 
 FRAMES = 4
@@ -64,8 +65,10 @@ class Block(nn.Module):
         self.norm1, self.conv1 = GroupNormSiLU(width, _EPS, backend), Conv(width, width)
         self.norm2, self.conv2 = GroupNormSiLU(width, _EPS, backend), Conv(width, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.conv2(self.norm2(self.conv1(self.norm1(x))))
+    def forward(self, x: Strips) -> Strips:
+        y = x.convolve(self.norm1.fit(x), self.conv1)
+        y = y.convolve(self.norm2.fit(y), self.conv2)
+        return x.map(torch.add, y)
 
 
 class AttentionBlock(nn.Module):
@@ -76,10 +79,19 @@ class AttentionBlock(nn.Module):
         self.norm = nn.GroupNorm(GroupNormSiLU.GROUPS, width, _EPS)
         self.q, self.k, self.v, self.proj_out = (nn.Conv3d(width, width, 1) for _ in range(4))
 
-    def forward(self, x: Tensor) -> Tensor:
-        normed = self.norm(x.contiguous())
-        q, k, v = (conv(normed).flatten(2).mT[:, None].contiguous() for conv in (self.q, self.k, self.v))
-        return x + self.proj_out(F.scaled_dot_product_attention(q, k, v)[:, 0].mT.reshape(x.shape))
+    def forward(self, x: Strips) -> Strips:
+        """Keys and values are made whole on every rank: at this resolution they are small."""
+
+        def tokens(conv: nn.Conv3d, x: Tensor) -> Tensor:
+            return conv(x).flatten(2).mT[:, None].contiguous()
+
+        def attend(x: Tensor, normed: Tensor) -> Tensor:
+            mixed = F.scaled_dot_product_attention(tokens(self.q, normed), keys, values)
+            return x + self.proj_out(mixed[:, 0].mT.reshape(x.shape))
+
+        normed = self.norm(x.whole().contiguous())
+        keys, values = tokens(self.k, normed), tokens(self.v, normed)
+        return x.map(attend, x.like(normed))
 
 
 class Middle(nn.Sequential):
@@ -93,8 +105,8 @@ class Downsample(nn.Module):
         super().__init__()
         self.conv, self.frames = Conv(inputs, outputs // (4 * frames)), frames
 
-    def forward(self, x: Tensor) -> Tensor:
-        return add_shortcut(fold(self.conv(x), self.frames), fold(x, self.frames))
+    def forward(self, x: Strips) -> Strips:
+        return x.convolve(lambda x: add_shortcut(fold(self.conv(x), self.frames), fold(x, self.frames)), reach=2)
 
 
 class Upsample(nn.Module):
@@ -102,8 +114,8 @@ class Upsample(nn.Module):
         super().__init__()
         self.conv, self.frames = Conv(inputs, outputs * 4 * frames), frames
 
-    def forward(self, x: Tensor) -> Tensor:
-        return unfold(add_shortcut(self.conv(x), x), self.frames)
+    def forward(self, x: Strips) -> Strips:
+        return x.convolve(lambda x: unfold(add_shortcut(self.conv(x), x), self.frames))
 
 
 def _levels(
@@ -129,9 +141,9 @@ class Encoder(nn.Module):
         self.norm_out = GroupNormSiLU(widths[-1], _EPS, backend)
         self.conv_out = Conv(widths[-1], 2 * config.latent_channels)
 
-    def forward(self, video: Tensor) -> Tensor:
-        x = self.mid(self.down(self.conv_in(video)))
-        return add_shortcut(self.conv_out(self.norm_out(x)), x)
+    def forward(self, video: Strips) -> Tensor:
+        x = self.mid(self.down(video.convolve(self.conv_in)))
+        return x.convolve(self.norm_out.fit(x), self.conv_out).map(add_shortcut, x).whole()
 
 
 class Decoder(nn.Module):
@@ -144,10 +156,10 @@ class Decoder(nn.Module):
         self.norm_out = GroupNormSiLU(widths[-1], _EPS, backend)
         self.conv_out = Conv(widths[-1], 3)
 
-    def forward(self, z: Tensor) -> Tensor:
+    def forward(self, z: Strips) -> Tensor:
         """The last frame, which the final convolution computes from the last two."""
-        x = self.norm_out(self.up(self.mid(add_shortcut(self.conv_in(z), z))))
-        return self.conv_out(x[:, :, -2:])[:, :, -1]
+        x = self.up(self.mid(z.convolve(self.conv_in).map(add_shortcut, z)))
+        return x.convolve(lambda x: x[:, :, -2:], self.norm_out.fit(x), self.conv_out, lambda x: x[:, :, -1]).whole()
 
 
 class Vae(nn.Module):
@@ -155,7 +167,7 @@ class Vae(nn.Module):
 
     def __init__(self, config: VaeConfig, backend: Backend) -> None:
         super().__init__()
-        self.scaling_factor = config.scaling_factor
+        self.scaling_factor, self.backend = config.scaling_factor, backend
         self.encoder, self.decoder = Encoder(config, backend), Decoder(config, backend)
 
     @property
@@ -165,7 +177,8 @@ class Vae(nn.Module):
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior's mean and log variance, unscaled."""
         video = pixels.to(self.dtype)[:, :, None].expand(-1, -1, FRAMES, -1, -1)
-        mean, log_variance = self.encoder(video).squeeze(2).float().chunk(2, 1)
+        strips = Strips.cut(video, self.backend, pixels.shape[2] // 16, pixels.shape[2:].numel())
+        mean, log_variance = self.encoder(strips).squeeze(2).float().chunk(2, 1)
         return mean, log_variance.clamp(-30, 20)
 
     def sample(self, posterior: tuple[Tensor, Tensor], noise: Tensor) -> Tensor:
@@ -173,4 +186,5 @@ class Vae(nn.Module):
         return (mean + (log_variance / 2).exp() * noise) * self.scaling_factor
 
     def decode(self, latents: Tensor) -> Tensor:
-        return self.decoder((latents / self.scaling_factor).to(self.dtype)[:, :, None]).float()
+        z = (latents / self.scaling_factor).to(self.dtype)[:, :, None]
+        return self.decoder(Strips.cut(z, self.backend, z.shape[3], 256 * z.shape[3:].numel())).float()

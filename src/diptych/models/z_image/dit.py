@@ -12,7 +12,7 @@ from diptych.kernels.attention import Rotation
 from diptych.kv.pool import Integers
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.backend import Backend
-from diptych.layers.batch import Row, SpanBatch
+from diptych.layers.batch import PassBatch, Row, spread_rows
 from diptych.layers.feed_forward import SwiGlu
 from diptych.layers.norm import RMSNorm
 from diptych.layers.replay import Replay
@@ -20,6 +20,7 @@ from diptych.layers.rope import axial_rope
 from diptych.layers.timestep import sinusoids
 from diptych.models.painting import grid_positions
 from diptych.models.z_image.config import DitConfig
+from diptych.parallel import Layout
 
 _MULTIPLE = 32  # captions and pictures are padded to it, with learned tokens that all others attend to
 _TIME_WIDTH = 256
@@ -35,13 +36,14 @@ def _pad(x: Tensor, token: Tensor) -> Tensor:
 
 class Places(NamedTuple):
     rotation: Rotation
-    batch: SpanBatch
+    batch: PassBatch
 
 
 class Branches(NamedTuple):
     """All that a pass takes besides the latents and the time."""
 
-    captions: Sequence[Tensor]
+    in_all: int
+    captions: Sequence[Tensor]  # of this rank's branches
     pictures: Places
     joint: Places
 
@@ -109,12 +111,12 @@ class Dit(nn.Module):
             ]
         )
         self.all_final_layer = nn.ModuleDict({"2-1": FinalLayer(width, patch)}).to(dtype)
-        self.replay = Replay(backend)
+        self.layout, self.replay = backend.layout, Replay(backend)
 
     def caption(self, features: Tensor) -> Tensor:
         """From the text encoder's `[tokens, width]`. No time enters, so it is made once."""
         x = _pad(self.cap_embedder(features.to(self.cap_pad_token)), self.cap_pad_token)
-        places = self._places([self._caption_positions(len(x))])
+        places = self._places([self._caption_positions(len(x))], None)
         for block in self.context_refiner:
             x = block(x, places)
         return x
@@ -122,36 +124,40 @@ class Dit(nn.Module):
     def branches(self, captions: Sequence[Tensor], grid: tuple[int, int]) -> Branches:
         """A picture's place on the first axis follows its caption, so it differs between branches."""
         cells, pictures, joint = grid_positions(*grid), [], []
+        count, captions = len(captions), self.layout.cfg.deal(captions)
         for caption in captions:
             positions = np.zeros((padded_length(len(cells)), 3), np.int64)
             positions[: len(cells)] = np.insert(cells, 0, len(caption) + 1, axis=1)
             pictures.append(positions)
             joint.append(np.concatenate([positions, self._caption_positions(len(caption))]))
-        return Branches(captions, self._places(pictures), self._places(joint))
+        return Branches(count, captions, self._places(pictures, self.layout), self._places(joint, self.layout))
 
     def forward(self, latents: Tensor, progress: Tensor, branches: Branches) -> Tensor:
         """For `latents [1, C, H, W]` at `progress [1]`, which is 1 - sigma: each branch's way towards the picture."""
-        return self.replay(self._pass, latents, progress, branches, tokens=len(branches.joint.batch.positions))
+        ways = self.replay(self._pass, latents, progress, branches, tokens=branches.joint.batch.spread.share)
+        return self.layout.cfg.collect(ways, branches.in_all)
 
     def _pass(self, latents: Tensor, progress: Tensor, branches: Branches) -> Tensor:
         dtype, (rows, columns) = self.x_pad_token.dtype, (size // 2 for size in latents.shape[2:])
         time = self.t_embedder["mlp"](sinusoids(progress * self.config.t_scale, _TIME_WIDTH).to(dtype))
         patches = latents.view(-1, rows, 2, columns, 2).permute(1, 3, 2, 4, 0).reshape(rows * columns, -1)
-        x = _pad(self.all_x_embedder["2-1"](patches.to(dtype)), self.x_pad_token).repeat(len(branches.captions), 1)
+        cells = _pad(self.all_x_embedder["2-1"](patches.to(dtype)), self.x_pad_token)
+        pictures, joint, captions = branches.pictures.batch.spread, branches.joint.batch.spread, branches.captions
+        x = pictures.mine(cells.repeat(len(captions), 1))
         for block in self.noise_refiner:
             x = block(x, branches.pictures, time)
-        pairs = zip(x.chunk(len(branches.captions)), branches.captions, strict=True)
-        x = torch.cat([part for pair in pairs for part in pair])
+        pairs = zip(pictures.whole(x).chunk(len(captions)), captions, strict=True)
+        x = joint.mine(torch.cat([part for pair in pairs for part in pair]))
         for block in self.layers:
             x = block(x, branches.joint, time)
-        cells = torch.stack([x[segment.queries][: rows * columns] for segment in branches.joint.batch.segments])
-        patches = self.all_final_layer["2-1"](cells, time).view(len(cells), rows, columns, 2, 2, -1)
+        each = joint.whole(self.all_final_layer["2-1"](x, time)).split([len(cells) + len(text) for text in captions])
+        patches = torch.stack([row[: rows * columns] for row in each]).view(len(each), rows, columns, 2, 2, -1)
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, *latents.shape[1:])
 
     def _caption_positions(self, tokens: int) -> Integers:
         return np.arange(1, tokens + 1)[:, None] * np.array([1, 0, 0])
 
-    def _places(self, rows: Sequence[Integers]) -> Places:
-        batch = SpanBatch.pack([Row(row, [(0, len(row))]) for row in rows], self.x_pad_token.device)
+    def _places(self, rows: Sequence[Integers], layout: Layout | None) -> Places:
+        batch = spread_rows([Row(row, [(0, len(row))]) for row in rows], layout, self.x_pad_token.device)
         pairs = [size // 2 for size in self.config.axes_dims]
         return Places(axial_rope(batch.positions, pairs, self.config.rope_theta), batch)

@@ -34,6 +34,9 @@ class ZImage:
     def destinations(self) -> dict[str, Destination]:
         return find_destinations(self.networks)
 
+    def guides(self, scale: float | None = None) -> bool:
+        return not self.config.turbo if scale is None else scale > 0
+
     def program(self, request: Request) -> ZImageProgram:
         config, reading = self.config, Reading(request, self.family, _FOR_GUIDANCE)
         if reading.images:
@@ -53,7 +56,7 @@ class ZImage:
         else:
             prompts.append(features)
             reading.unused(["prompt", "messages"], "prompt_embeds takes its place")
-        if canvas.guidance > 0:
+        if self.guides(canvas.guidance):
             prompts.append(self._ids(request.negative_prompt or "", "negative prompt", reading))
         else:
             reading.unused(_FOR_GUIDANCE, "guidance_scale is 0")

@@ -61,7 +61,7 @@ class ZImageProgram:
         if len(self.prompts) > 1:
             settings = {"negative_prompt": canvas.request.negative_prompt or ""}
             settings |= {"cfg_normalization": self.cap, "cfg_truncation": self.truncation}
-        tokens = len(guided.joint.batch.positions)
+        tokens = len(self.prompts) * canvas.grid[0] * canvas.grid[1]
         return (yield from canvas.paint(job, draw, sigmas, velocity, tokens, self._decode, settings))
 
     def _branches(self) -> tuple[Branches, Branches]:

@@ -1,0 +1,152 @@
+"""From the options to a layout that the model can take. What cannot work is refused before anything is loaded."""
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from diptych.engine.hardware import asked_backend, choose_device
+from diptych.engine.memory import available_bytes, least_bytes
+from diptych.errors import InputError
+from diptych.launcher import find_launch
+from diptych.layers.backend import Backend
+from diptych.layers.experts import Experts
+from diptych.options import DENOISE_DEGREES, Options
+from diptych.parallel import Degrees
+from diptych.parallel.world import World
+from diptych.runtime.model import Model, blueprint
+
+log = logging.getLogger("diptych")
+
+_WIDEST_SUM = 8  # GPUs on one board; to decode on more would lose more in its sums than it gains
+_USABLE = 0.95  # of a GPU's memory, beside CUDA's and NCCL's own
+
+
+def choose_degrees(build: Callable[[Backend], Model], options: Options) -> Degrees:
+    """Degrees that are left open go to CFG, then to Ulysses. Weights are split only as far as memory demands."""
+    device, launch = choose_device(options), find_launch()
+    backend = asked_backend(options, device)
+    model = blueprint(build, backend)
+    if model.transformer is None and options.ar_tensor_parallel_size:
+        log.warning("ar_tensor_parallel_size has no effect: %s writes nothing.", model.family)
+        options = options.model_copy(update={"ar_tensor_parallel_size": None})
+    given = {name: degree for name in DENOISE_DEGREES if (degree := getattr(options, name))}
+    others = {name: getattr(options, name) for name in ("ar_tensor_parallel_size", "vae_patch_parallel_size")}
+    ranks = options.gpus or (math.prod(given.values()) if given else max(degree or 1 for degree in others.values()))
+    for name, degree in others.items():
+        if degree and ranks % degree:
+            raise InputError(
+                f"{name} is {degree}, but it must divide the {ranks} ranks that denoise: use one of "
+                f"{_divisors(ranks)}, or add ranks with gpus={math.lcm(ranks, degree)}."
+            )
+
+    def rank_zero(degrees: Degrees) -> Model | InputError:
+        layout, ar_layout = World(degrees).layouts()
+        try:
+            return blueprint(build, dataclasses.replace(backend, layout=layout, ar_layout=ar_layout))
+        except InputError as error:
+            return error
+
+    has_experts = any(isinstance(module, Experts) for module in model.networks.modules())
+    widest = min(launch.local_ranks if launch else ranks, _WIDEST_SUM)
+    candidates = list(_candidates(options, ranks, given, model, has_experts, widest))
+    if not candidates:
+        named = " x ".join(f"{name}={degree}" for name, degree in given.items())
+        raise InputError(f"gpus is {ranks}, which {named} cannot fill: the degrees of denoising must multiply to it.")
+    room, chosen = _room(device, options, ranks), None
+    for degrees in candidates:
+        if chosen and chosen.tensor_parallel_size == degrees.tensor_parallel_size:
+            continue  # it would need as much memory
+        if not isinstance(built := rank_zero(degrees), InputError):
+            chosen = degrees
+            if least_bytes(built, backend, options) <= room:
+                break
+    if chosen is None:
+        last = candidates[-1] if given else candidates[0]
+        raise InputError(
+            f"{model.family} cannot run as {_describe(last, model)}: {rank_zero(last)}. {_advice(last, rank_zero)}"
+        )
+
+    if options.enable_expert_parallel and not chosen.enable_expert_parallel:
+        reason = "it needs a tensor_parallel_size above 1" if has_experts else f"{model.family} has no experts"
+        log.warning("enable_expert_parallel has no effect: %s.", reason)
+    if ranks > 1:
+        _check_devices(device, options, ranks)
+        log.info(
+            "Layout on %d %s: %s.", ranks, "GPUs" if device.type == "cuda" else "CPU ranks", _describe(chosen, model)
+        )
+    return chosen
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _candidates(
+    options: Options, ranks: int, given: dict[str, int], model: Model, has_experts: bool, widest: int
+) -> Iterator[Degrees]:
+    """The best first."""
+    experts = options.enable_expert_parallel and has_experts
+    tensors = sorted(_divisors(ranks), key=lambda degree: experts and degree == 1)
+    for tensor, cfg, ring in itertools.product(tensors, (2, 1) if model.guides() else (1, 2), _divisors(ranks)):
+        ulysses, rest = divmod(ranks, tensor * cfg * ring)
+        degrees = dict(zip(DENOISE_DEGREES, (tensor, ulysses, ring, cfg), strict=True))
+        if rest or not given.items() <= degrees.items():
+            continue
+        if model.transformer is None:
+            writers = [1]
+        elif options.ar_tensor_parallel_size or (given and not options.gpus):
+            writers = [options.ar_tensor_parallel_size or tensor]
+        else:
+            writers = [degree for degree in reversed(_divisors(ranks)) if degree <= max(widest, tensor)]
+        for ar in writers:
+            yield Degrees(
+                tensor, ulysses, ring, cfg, ar, options.vae_patch_parallel_size or ranks, experts and tensor > 1
+            )
+
+
+def _describe(degrees: Degrees, model: Model) -> str:
+    ar = degrees.ar_tensor_parallel_size
+    writing = "" if model.transformer is None else f", writing as {f'TP{ar}' if ar > 1 else 'one device'}"
+    return f"{degrees} for denoising{writing}, the VAE in {degrees.vae_patch_parallel_size}"
+
+
+def _advice(refused: Degrees, rank_zero: Callable[[Degrees], Model | InputError]) -> str:
+    def working(make: Callable[[int], Degrees], degrees: list[int]) -> list[int]:
+        return [degree for degree in degrees if not isinstance(rank_zero(make(degree)), InputError)]
+
+    few, tensor, experts = list(range(1, 9)), refused.tensor_parallel_size, refused.enable_expert_parallel
+    tensors = working(lambda n: Degrees(n, ar_tensor_parallel_size=n, enable_expert_parallel=experts), few)
+    if tensor not in tensors:
+        return f"Up to 8, these values of tensor_parallel_size work: {tensors}. ring_degree may be any number."
+    ulysses = working(lambda n: Degrees(tensor, n, 1, 1, tensor, 1, experts), few)
+    writers = working(lambda n: Degrees(tensor, 1, refused.ranks // tensor, 1, n, 1, experts), _divisors(refused.ranks))
+    return (
+        f"With tensor_parallel_size={tensor}, ulysses_degree may be {ulysses}, ar_tensor_parallel_size "
+        f"{writers}, and ring_degree any number."
+    )
+
+
+def _room(device: torch.device, options: Options, ranks: int) -> float:
+    """For one rank. The ranks measure what is really free once they have started."""
+    if device.type == "cpu":
+        return available_bytes(device) / ranks
+    total = _USABLE * torch.cuda.get_device_properties(device).total_memory
+    return total / ranks if ":" in (options.device or "") and not find_launch() else total
+
+
+def _check_devices(device: torch.device, options: Options, ranks: int) -> None:
+    if launch := find_launch():
+        if launch.ranks != ranks:
+            raise InputError(
+                f"The layout has {ranks} ranks, but the launcher started {launch.ranks} processes. "
+                f"Start {ranks}, or pass gpus={launch.ranks}."
+            )
+    elif device.type == "cuda" and ":" not in (options.device or "") and (count := torch.cuda.device_count()) < ranks:
+        raise InputError(
+            f"The layout has {ranks} ranks, but PyTorch sees {count} GPU{'s' * (count > 1)}. Lower the degrees, or "
+            "try the layout with device='cpu', or with all ranks on device='cuda:0'."
+        )

@@ -1,0 +1,101 @@
+"""One rank's step loop, fed so that all ranks apply the same messages between the same ticks."""
+
+import functools
+import queue
+import struct
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from enum import IntEnum
+from typing import NamedTuple
+
+from diptych.engine.loop import Submission
+from diptych.engine.ranks.wire import unpack
+from diptych.engine.startup import Loaded
+from diptych.errors import DiptychError
+from diptych.parallel.world import ProcessWorld
+from diptych.result import Event, Result
+from diptych.runtime.model import Program
+
+_HEADER = struct.Struct("<BQQ")
+_IDLE_SECONDS = 0.5  # between rounds when there is nothing to do, so that a hang shows even then
+
+
+class Kind(IntEnum):
+    SUBMIT, CANCEL, STOP = range(3)
+
+
+class Message(NamedTuple):
+    kind: Kind
+    number: int = 0  # of the request
+    packed: bytes = b""
+
+
+def _split(data: bytes) -> Iterator[Message]:
+    at = 0
+    while at < len(data):
+        kind, number, length = _HEADER.unpack_from(data, at)
+        at += _HEADER.size + length
+        yield Message(Kind(kind), number, data[at - length : at])
+
+
+class Lockstep:
+    """Only rank 0 reads `inbox`. Each rank prepares a request beside the loop, and it starts once all have."""
+
+    def __init__(self, loaded: Loaded, world: ProcessWorld, emit: Callable[[int, Event | DiptychError], None]) -> None:
+        self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._loaded, self._world, self._emit = loaded, world, emit
+        self._pending: deque[tuple[Message, Future[Program | None]]] = deque()
+        self._running: dict[int, Submission[Program]] = {}
+        self._rounds = self._calls_before = 0
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self._rounds, self._world.traffic.calls - self._calls_before
+
+    def run(self) -> None:
+        """Until the message to stop."""
+        with self._loaded.loop.modes(), ThreadPoolExecutor(1, "diptych-prepare") as preparer:
+            while True:
+                for _ in range(self._agree(preparer)):
+                    message, program = self._pending.popleft()
+                    if message.kind == Kind.STOP:
+                        return
+                    self._apply(message, program.result())
+                self._loaded.loop.tick()
+
+    def _agree(self, preparer: ThreadPoolExecutor) -> int:
+        """Share out rank 0's new messages. Return how many of the earlier ones every rank is ready for."""
+        if self._pending and not self._running:
+            wait([self._pending[0][1]], _IDLE_SECONDS)
+        data = self._read_inbox() if self._world.rank == 0 else b""
+        ready = next((n for n, (_, program) in enumerate(self._pending) if not program.done()), len(self._pending))
+        self._rounds, self._calls_before = self._rounds + 1, self._world.traffic.calls
+        negated_length, ready = self._world.least([-len(data), ready])
+        if negated_length:
+            messages = _split(self._world.announce(data, -negated_length))
+            self._pending.extend((message, preparer.submit(self._prepare, message)) for message in messages)
+        return ready
+
+    def _read_inbox(self) -> bytes:
+        messages: list[Message] = []
+        try:
+            while True:
+                messages.append(self.inbox.get(not (messages or self._running or self._pending), _IDLE_SECONDS))
+        except queue.Empty:
+            return b"".join(_HEADER.pack(kind, number, len(packed)) + packed for kind, number, packed in messages)
+
+    def _prepare(self, message: Message) -> Program | None:
+        return self._loaded.prepare(*unpack(message.packed)) if message.kind == Kind.SUBMIT else None
+
+    def _apply(self, message: Message, program: Program | None) -> None:
+        if program is not None:
+            self._running[message.number] = Submission(program, functools.partial(self._send, message.number))
+            self._loaded.loop.submit(self._running[message.number])
+        elif message.number in self._running:
+            self._loaded.loop.end(self._running[message.number], DiptychError("The request was cancelled on rank 0."))
+
+    def _send(self, number: int, event: Event | DiptychError) -> None:
+        if isinstance(event, Result | DiptychError):
+            del self._running[number]
+        self._emit(number, event)

@@ -1,0 +1,66 @@
+"""A request as it travels among ranks, perhaps on other machines: JSON and tensors, and never a pickle."""
+
+import itertools
+import json
+import os
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from PIL import Image
+
+from diptych.models.painting import as_tensor, given
+from diptych.photos import open_photo
+from diptych.request import Request, ScriptedRequest
+
+_TENSORS = ("prior_token_ids", "prompt_embeds")
+
+
+def _with_images(fields: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """In the order in which a model reads them: `images` open the last turn."""
+
+    def turn(message: dict[str, Any]) -> dict[str, Any]:
+        parts = [
+            {"type": "image", "image": change(p["image"])}
+            if p["type"] == "image"
+            else {"type": "text", "text": p["text"]}
+            for p in message["content"]
+        ]
+        return {**message, "content": parts}
+
+    messages = fields["messages"] or []
+    earlier, images = [turn(message) for message in messages[:-1]], [change(image) for image in fields["images"]]
+    return fields | {"images": images, "messages": [*earlier, *map(turn, messages[-1:])] or None}
+
+
+def settle(request: Request) -> tuple[Request, list[str]]:
+    """Fix all that ranks could see differently, the seed and the pixels. Also return the warnings of that."""
+    warnings, numbers = list[str](), itertools.count(1)
+    fields = _with_images(dict(request), lambda source: open_photo(source, next(numbers), warnings.append))
+    return type(request)(**fields | {"seed": given(request.seed, secrets.randbits(32))}), warnings
+
+
+def pack(request: Request, warnings: list[str]) -> bytes:
+    """`request` is settled."""
+    fields = dict(request)
+    tensors = {
+        name: as_tensor(value, name).contiguous() for name in _TENSORS if (value := fields.pop(name)) is not None
+    }
+
+    def store(image: Image.Image) -> str:
+        tensors[name := f"image {len(tensors)}"] = torch.from_numpy(np.array(image))
+        return name
+
+    text = json.dumps([_with_images(fields, store), warnings], default=os.fspath)
+    return safetensors.torch.save(tensors | {"request": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)})
+
+
+def unpack(packed: bytes) -> tuple[Request, list[str]]:
+    tensors = safetensors.torch.load(packed)
+    fields, warnings = json.loads(tensors["request"].numpy().tobytes())
+    fields = _with_images(fields, lambda name: Image.fromarray(tensors[name].numpy()))
+    kind = ScriptedRequest if "script" in fields else Request
+    return kind(**fields | {name: tensors.get(name) for name in _TENSORS}), warnings
