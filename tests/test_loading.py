@@ -15,6 +15,7 @@ from diptych.kernels.fp8 import quantize
 from diptych.layers.backend import Backend
 from diptych.models.hunyuan_image3 import PRESETS, from_preset
 from diptych.options import Options
+from diptych.parallel.world import World
 from support import Case, quick
 
 INDEX, SHARD = "model.safetensors.index.json", "model-0001-of-0004.safetensors"
@@ -183,7 +184,7 @@ def test_precision_follows_memory(gib, quantization, expected, monkeypatch, capl
     monkeypatch.setattr(memory, "available_bytes", lambda device: gib * 2**30)
     monkeypatch.setattr(memory, "has_fp8", lambda device: True)
     backend = Backend(torch.bfloat16, quantization == "fp8", vae_dtype=torch.float16)
-    arguments = from_preset(INSTRUCT, {}), backend, Options(quantization=quantization), torch.device("cuda")
+    arguments = from_preset(INSTRUCT, {}), backend, Options(quantization=quantization), torch.device("cuda"), World()
     if isinstance(expected, str):
         with pytest.raises(OutOfMemoryError, match=expected):
             memory.plan_memory(*arguments)

@@ -72,8 +72,13 @@ def time_calls(call: Callable[[], object], repeats: int, device: torch.device) -
 def peak_memory(name: str, device: torch.device) -> Iterator[Figure]:
     """Since the device's statistics were last reset."""
     if device.type == "cuda":
-        yield Figure(f"{name}, in use", "GiB", [torch.cuda.max_memory_allocated(device) / 2**30])
-        yield Figure(f"{name}, reserved", "GiB", [torch.cuda.max_memory_reserved(device) / 2**30])
+        used, reserved = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+        yield from memory_figures(name, [used], [reserved])
+
+
+def memory_figures(name: str, used: Sequence[int], reserved: Sequence[int]) -> Iterator[Figure]:
+    for kind, samples in (("in use", used), ("reserved", reserved)):
+        yield Figure(f"{name}, {kind}", "GiB", [count / 2**30 for count in samples])
 
 
 def reset_peak_memory(device: torch.device) -> None:

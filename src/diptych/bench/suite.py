@@ -7,9 +7,10 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 from diptych.bench.ceilings import Ceilings
-from diptych.bench.figures import Figure, reset_peak_memory
+from diptych.bench.figures import Figure, memory_figures, peak_memory, reset_peak_memory
 from diptych.engine import Engine
 from diptych.engine.hardware import choose_device
+from diptych.engine.ranks.cluster import Cluster
 from diptych.errors import InputError
 from diptych.models.tokenizer import Tokenizer
 from diptych.options import Options
@@ -18,11 +19,13 @@ from diptych.result import Progress
 
 TIMED_STEPS = 12
 
+_FOR_A_LAYOUT = {"request", "distil", "fp8", "concurrent"}
 _WORDS = "the a red green blue fox boat tree moon sea snow light warm dark small tall near on in and".split()  # noqa: SIM905
 
 
 class Suite:
     PARTS: ClassVar[tuple[str, ...]]  # methods that yield figures
+    LAYOUTS: ClassVar[tuple[Mapping[str, int], ...]]  # for `shares`, unless the options name one
     LENGTHS: ClassVar[Mapping[str, int]]  # what may be set, and its default
 
     def __init__(self, model: str, options: Mapping[str, Any], lengths: Mapping[str, int], repeats: int) -> None:
@@ -33,10 +36,25 @@ class Suite:
         # Every request pays for its whole prompt: no figure rests on an earlier request's cache.
         self.options: dict[str, Any] = {"enable_prefix_caching": False, **options}
         self.device = choose_device(Options(**self.options))
-        self.ceilings = Ceilings.measure(self.device) if self.device.type == "cuda" else None
+        alone = self.device.type == "cuda" and not Options(**self.options).parallel  # a floor is one device's
+        self.ceilings = Ceilings.measure(self.device) if alone else None
 
     def usual_parts(self) -> list[str]:
-        return list(self.PARTS)
+        """With a layout, those that it bears on."""
+        wanted = _FOR_A_LAYOUT if Options(**self.options).parallel else set(self.PARTS) - {"shares"}
+        return [part for part in self.PARTS if part in wanted]
+
+    def layouts(self) -> list[dict[str, Any]]:
+        return (
+            [self.options] if Options(**self.options).parallel else [{**self.options, **more} for more in self.LAYOUTS]
+        )
+
+    def peak_memory(self, name: str, engine: Engine) -> Iterator[Figure]:
+        if not isinstance(engine._loaded, Cluster):
+            yield from peak_memory(name, self.device)
+        elif self.device.type == "cuda":
+            used, reserved = zip(*(status.peak_bytes for status in engine._loaded.statuses.values()), strict=True)
+            yield from memory_figures(f"{name} of a rank", used, reserved)
 
     def open(self, model: str, **options: Any) -> Engine:
         reset_peak_memory(self.device)

@@ -9,13 +9,14 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from diptych.cli.flags import given, with_flags
+from diptych.cli.flags import for_launch, given, with_flags
 from diptych.cli.outputs import prove_writable, write_atomically
 from diptych.errors import InputError, explained
+from diptych.launcher import is_follower
 from diptych.options import Options
 from diptych.validation import suggest
 
-PARTS = ("request", "distil", "bf16", "fp8", "concurrent", "baseline", "startup", "load")
+PARTS = ("request", "distil", "bf16", "fp8", "concurrent", "baseline", "startup", "load", "shares")
 
 
 @with_flags(Options)
@@ -72,8 +73,9 @@ def bench(
     for owner, values in own.items():
         if owner != mode and (stray := [name for name, value in values.items() if value is not None]):
             raise InputError(f"--{stray[0]} is for measuring {owner}; leave it out.")
-    options = given(Options, flags)
-    Options(**options)
+    options = for_launch(given(Options, flags))
+    if check and Options(**options).parallel:
+        raise InputError("--check runs on one device; leave out the layout.")
     if mode != "speed" and (fixed := options.keys() & {"dtype", "quantization"}):
         raise InputError(f"{mode} compares the precisions itself; leave out --{min(fixed)}.")
 
@@ -90,8 +92,9 @@ def bench(
 
 
 def _print(report: dict[str, Any], table: Table) -> None:
-    Console(stderr=True).print(table)
-    print(json.dumps(report, indent=1))
+    if not is_follower():
+        Console(stderr=True).print(table)
+        print(json.dumps(report, indent=1))
 
 
 def _quality(model: str | None, options: dict[str, Any], samples: int | None, sheet: Path) -> None:
@@ -102,7 +105,8 @@ def _quality(model: str | None, options: dict[str, Any], samples: int | None, sh
 
     report, table, picture = measure_quality(model, options, samples)
     _print(report | {"sheet": str(sheet)}, table)
-    write_atomically(sheet, True, lambda file: picture.save(file, "PNG"))
+    if not is_follower():
+        write_atomically(sheet, True, lambda file: picture.save(file, "PNG"))
 
 
 def _speed(model: str | None, options: dict[str, Any], only: str | None, repeats: int, lengths: dict[str, int]) -> None:

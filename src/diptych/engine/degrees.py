@@ -73,11 +73,6 @@ def choose_degrees(build: Callable[[Backend], Model], options: Options) -> Degre
     if options.enable_expert_parallel and not chosen.enable_expert_parallel:
         reason = "it needs a tensor_parallel_size above 1" if has_experts else f"{model.family} has no experts"
         log.warning("enable_expert_parallel has no effect: %s.", reason)
-    if ranks > 1:
-        _check_devices(device, options, ranks)
-        log.info(
-            "Layout on %d %s: %s.", ranks, "GPUs" if device.type == "cuda" else "CPU ranks", _describe(chosen, model)
-        )
     return chosen
 
 
@@ -138,7 +133,9 @@ def _room(device: torch.device, options: Options, ranks: int) -> float:
     return total / ranks if ":" in (options.device or "") and not find_launch() else total
 
 
-def _check_devices(device: torch.device, options: Options, ranks: int) -> None:
+def place(degrees: Degrees, model: Model, options: Options) -> None:
+    """Check that there is a device for each rank, and announce the layout."""
+    device, ranks = choose_device(options), degrees.ranks
     if launch := find_launch():
         if launch.ranks != ranks:
             raise InputError(
@@ -150,3 +147,4 @@ def _check_devices(device: torch.device, options: Options, ranks: int) -> None:
             f"The layout has {ranks} ranks, but PyTorch sees {count} GPU{'s' * (count > 1)}. Lower the degrees, or "
             "try the layout with device='cpu', or with all ranks on device='cuda:0'."
         )
+    log.info("Layout on %d %s: %s.", ranks, "GPUs" if device.type == "cuda" else "CPU ranks", _describe(degrees, model))

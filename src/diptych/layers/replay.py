@@ -54,12 +54,12 @@ class Replay(nn.Module):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self._enabled, self._calls = backend.graphs and backend.layout.captures, 0
+        self.enabled, self._calls = backend.graphs and backend.layout.captures, 0
         self._recordings: dict[str, _Recording] = {}
         self._stream: torch.cuda.Stream | None = None
 
     def forward(self, function: Callable[..., Tensor], *arguments: Any, tokens: int) -> Tensor:
-        if not self._enabled or tokens > _MOST_TOKENS:
+        if not self.enabled or tokens > _MOST_TOKENS:
             return function(*arguments)
         self._calls += 1
         form = repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), arguments))

@@ -17,6 +17,9 @@ class Traffic:
     calls: int = 0
     bytes: float = 0  # sent, by the usual ring algorithms
 
+    def __sub__(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.calls - other.calls, self.bytes - other.bytes)
+
 
 class Link:
     """This base class has no peers. It counts, and answers with the rank's own data in the right shapes.

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from diptych.bench.figures import Figure, peak_memory, reset_peak_memory
+from diptych.bench.figures import Figure, reset_peak_memory
 from diptych.bench.hunyuan.baseline import baseline
 from diptych.bench.hunyuan.blueprint import hunyuan_blueprint
 from diptych.bench.hunyuan.loading import load_rate
 from diptych.bench.hunyuan.workload import Lengths, Workload
+from diptych.bench.shares import share
 from diptych.bench.startup import first_image
 from diptych.bench.suite import TIMED_STEPS, Suite, step_ms, time_requests
+from diptych.engine.hardware import has_fp8
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.config import Config, at_layer
 from diptych.models.hunyuan_image3.model import HunyuanImage3
@@ -27,7 +29,15 @@ _BF16_LAYERS = 12  # 55 GiB, so that this part runs on an 80 GB card too
 class HunyuanSuite(Suite):
     """Without a `model`: the published Instruct and Distil, with random weights."""
 
-    PARTS = ("request", "distil", "bf16", "baseline", "startup", "load")
+    PARTS = ("request", "distil", "bf16", "baseline", "startup", "load", "shares")
+    LAYOUTS = (
+        {},
+        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 4},
+        {"tensor_parallel_size": 2, "ulysses_degree": 2, "ar_tensor_parallel_size": 4},
+        {"tensor_parallel_size": 2, "cfg_parallel_size": 2, "ar_tensor_parallel_size": 4},
+        {"tensor_parallel_size": 2, "gpus": 8},
+    )
     LENGTHS = dataclasses.asdict(Lengths())
 
     def __init__(self, model: str | None, options: Mapping[str, Any], lengths: Mapping[str, int], repeats: int) -> None:
@@ -37,7 +47,7 @@ class HunyuanSuite(Suite):
         self._fast_model, self._config = model or DISTIL, self._blueprint().config
 
     def usual_parts(self) -> list[str]:
-        return [part for part in self.PARTS if part != "distil" or self._fast_model != self.model]
+        return [part for part in super().usual_parts() if part != "distil" or self._fast_model != self.model]
 
     def request(self) -> Iterator[Figure]:
         with self._work(self.model) as work:
@@ -49,10 +59,11 @@ class HunyuanSuite(Suite):
             yield Figure("AR step, batch 8", "ms", [work.token_ms(8) for _ in range(self.repeats)])
             work.engine.generate(work.edit().model_copy(update={"num_inference_steps": 1}))
             yield from time_requests(work.engine, "edit with one image", [work.edit()])
-            yield from peak_memory("peak memory", self.device)
-            with work.expert_loads() as loads:
-                work.engine.generate(work.picture(1))
-            yield Figure("tokens an expert in a step", "tokens", torch.cat(loads).tolist())
+            yield from self.peak_memory("peak memory", work.engine)
+            if not Options(**self.options).parallel:
+                with work.expert_loads() as loads:
+                    work.engine.generate(work.picture(1))
+                yield Figure("tokens an expert in a step", "tokens", torch.cat(loads).tolist())
 
     def distil(self) -> Iterator[Figure]:
         with self._work(self._fast_model) as work:
@@ -76,10 +87,16 @@ class HunyuanSuite(Suite):
     def load(self) -> Iterator[Figure]:
         options: dict[str, Any] = self.options | {"load_format": "auto", "hf_overrides": {}, "revision": None}
         options["enforce_eager"] = True
-        if self.ceilings and True in self.ceilings.flops:
+        if has_fp8(self.device):
             options.setdefault("quantization", "fp8")  # as the whole model would be
         blueprint = self._blueprint(**self._with_layers(min(self._config.num_hidden_layers, 2)))
         yield from load_rate(blueprint, options, self.device)
+
+    def shares(self) -> Iterator[Figure]:
+        fp8 = {"quantization": "fp8"} if has_fp8(self.device) else {}  # as one device would run it
+        steps, lengths = self._blueprint().defaults.diff_infer_steps, Lengths(**self.lengths)
+        for options in self.layouts():
+            yield from share(self.model, fp8 | options, lambda engine: Workload(engine, lengths).whole(), steps)
 
     def _with_layers(self, layers: int) -> dict[str, Any]:
         return {

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from diptych.bench.figures import Figure, peak_memory, reset_peak_memory
+from diptych.bench.figures import Figure, reset_peak_memory
+from diptych.bench.shares import share
 from diptych.bench.startup import first_image
 from diptych.bench.suite import TIMED_STEPS, Suite, filler, step_ms, time_requests
 from diptych.engine import Engine
@@ -28,7 +29,8 @@ _TEMPLATE = 40  # tokens, at most, of the quotation and of what a family wraps a
 
 
 class PipelineSuite(Suite):
-    PARTS = ("request", "fp8", "concurrent", "baseline", "startup")
+    PARTS = ("request", "fp8", "concurrent", "baseline", "startup", "shares")
+    LAYOUTS = ({}, {"gpus": 2}, {"gpus": 4}, {"gpus": 8})
     LENGTHS = {"prompt": 128, "side": 1024}  # noqa: RUF012
 
     def __init__(
@@ -41,7 +43,7 @@ class PipelineSuite(Suite):
 
     def usual_parts(self) -> list[str]:
         both = has_fp8(self.device) and not self.options.keys() & {"quantization", "dtype"}
-        return [part for part in self.PARTS if part != "fp8" or both]
+        return [part for part in super().usual_parts() if part != "fp8" or both]
 
     def request(self) -> Iterator[Figure]:
         yield from self._alone("")
@@ -75,6 +77,11 @@ class PipelineSuite(Suite):
         reset_peak_memory(self.device)
         yield from first_image(self.model, self.options, self._size)
 
+    def shares(self) -> Iterator[Figure]:
+        steps = self._plan.program(request := self._request()).canvas.steps
+        for options in self.layouts():
+            yield from share(self.model, options, lambda engine: request, steps)
+
     def _alone(self, prefix: str, **options: Any) -> Iterator[Figure]:
         with self.open(self.model, **options) as engine:
             first = engine.generate(self._request(num_inference_steps=1))  # compiles the kernels
@@ -85,7 +92,7 @@ class PipelineSuite(Suite):
                 result = engine.generate(self._request(num_inference_steps=1))
                 each = 1e3 * result.timings["decode_seconds"] / len(result.token_ids)
                 yield Figure(f"{prefix}AR token", "ms", [each], self._token_floor(first))
-            yield from peak_memory(f"{prefix}peak memory", self.device)
+            yield from self.peak_memory(f"{prefix}peak memory", engine)
             yield Figure(f"{prefix}extra for a new prompt length and size", "s", list(self._first_times(engine)))
 
     def _first_times(self, engine: Engine) -> Iterator[float]:
@@ -107,10 +114,10 @@ class PipelineSuite(Suite):
             return None
         plan, settings = self._plan, result.settings
         if isinstance(plan, GlmImage):
-            blocks, guided = [plan.networks.dit.transformer_blocks], settings["guidance_scale"] > 1
+            blocks = [plan.networks.dit.transformer_blocks]
         else:
-            dit = plan.networks.transformer
-            blocks, guided = [dit.noise_refiner, dit.layers], settings["guidance_scale"] > 0
+            blocks = [plan.networks.transformer.noise_refiner, plan.networks.transformer.layers]
+        guided = plan.guides(settings["guidance_scale"])
         tokens, fp8 = settings["height"] * settings["width"] // 256, settings["quantization"] == "fp8"
         heads = [module.heads for part in blocks for module in part.modules() if isinstance(module, Attention)]
         width = sum(count * size for count, _, size in heads)

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import wait
 from typing import Any
 
+from diptych.engine.degrees import place
 from diptych.engine.hardware import choose_device
 from diptych.engine.loop import Submission
 from diptych.engine.ranks import wire
@@ -42,6 +43,7 @@ _LONGEST_CHECK = 0.5  # more than this between checks, and it was this process t
 class Cluster:
     def __init__(self, checkpoint: Checkpoint, model: Model, options: Options, degrees: Degrees) -> None:
         """`model` has no storage; it checks requests."""
+        place(degrees, model, options)
         find_tensors(checkpoint, model, options)
         self.model, self._launch = model, find_launch()
         self._own = [self._launch.rank] if self._launch else list(range(degrees.ranks))

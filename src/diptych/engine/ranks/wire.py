@@ -40,7 +40,7 @@ def settle(request: Request) -> tuple[Request, list[str]]:
     """Fix all that ranks could see differently, the seed and the pixels. Also return the warnings of that."""
     warnings, numbers = list[str](), itertools.count(1)
     fields = _with_images(dict(request), lambda source: open_photo(source, next(numbers), warnings.append))
-    return type(request)(**fields | {"seed": given(request.seed, secrets.randbits(32))}), warnings
+    return request.model_validate(fields | {"seed": given(request.seed, secrets.randbits(32))}), warnings
 
 
 def pack(request: Request, warnings: list[str]) -> bytes:
@@ -63,4 +63,4 @@ def unpack(packed: bytes) -> tuple[Request, list[str]]:
     fields, warnings = json.loads(tensors["request"].numpy().tobytes())
     fields = _with_images(fields, lambda name: Image.fromarray(tensors[name].numpy()))
     kind = ScriptedRequest if "script" in fields else Request
-    return kind(**fields | {name: tensors.get(name) for name in _TENSORS}), warnings
+    return kind.model_validate(fields | {name: tensors.get(name) for name in _TENSORS}), warnings

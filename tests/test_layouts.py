@@ -1,0 +1,122 @@
+"""Each parallel mode, and their main combinations, on CPU ranks against the publisher's cases and diffusers."""
+
+import functools
+
+import pytest
+import torch
+
+import tiny_pipelines
+from diptych import Request
+from ranks import run_on_ranks
+from support import Case, levels, relative_error
+from tiny_pipelines import photo
+
+TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
+AR, EP = "ar_tensor_parallel_size", "enable_expert_parallel"
+
+HUNYUAN = {
+    "TP2": ({TP: 2}, ["t2i_think_retokenised", "i2t"]),
+    "EP2": ({TP: 2, EP: True}, ["t2i_drop_think"]),
+    "Ulysses2": ({ULYSSES: 2}, ["t2i_chinese"]),
+    "ring2": ({RING: 2, "vae_use_tiling": True}, ["distil_edit"]),
+    "CFG2, AR2": ({CFG: 2, AR: 2}, ["t2i_budget", "t2i_guidance1"]),
+    "TP4": ({TP: 4}, ["base_t2i"]),
+    "TP2 x Ulysses2, AR4": ({TP: 2, ULYSSES: 2, AR: 4}, ["edit_think_auto", "t2t_chat"]),
+    "EP2 x CFG2, AR4": ({TP: 2, EP: True, CFG: 2, AR: 4, "vae_patch_parallel_size": 2}, ["t2i_think_auto"]),
+    "Ulysses2 x ring2, AR4": ({ULYSSES: 2, RING: 2, AR: 4}, ["edit_align"]),
+    "ring4": ({RING: 4}, ["distil_t2i"]),
+}
+FP8 = {TP: 2, ULYSSES: 2, AR: 4, "quantization": "fp8"}
+
+Z_GUIDED = {"prompt": "a fox", "negative_prompt": "blurred " * 9, "guidance_scale": 4.0, "cfg_truncation": 0.2}
+Z_SMALL = [Z_GUIDED | {"height": 48, "width": 80, "num_inference_steps": 3}]
+Z_TALL, Z_WIDE = (
+    {"prompt": "a", "height": h, "width": w, "num_inference_steps": 1} for h, w in [(1280, 720), (720, 1280)]
+)
+GLM = {"prompt": "join 'them'", "height": 96, "width": 160, "num_inference_steps": 2}
+GLM_EDIT = [GLM | {"images": [photo(96, 64, 1), photo(32, 128, 2)]}]
+GLM_LEAST = GLM_EDIT[0] | {"height": 32, "width": 32, "prompt": "a", "guidance_scale": 1.0}  # five tokens
+PIPELINES = {
+    "z_image, CFG2": ({CFG: 2}, Z_SMALL),
+    "z_image, ring2": ({RING: 2}, Z_SMALL),
+    "z_image, TP4": ({TP: 4}, Z_SMALL),  # six heads
+    "z_image, Ulysses4": ({ULYSSES: 4}, [*Z_SMALL, Z_TALL]),
+    "z_image, TP2 x Ulysses2": ({TP: 2, ULYSSES: 2, "vae_use_tiling": True}, [Z_WIDE]),
+    "glm_image, TP2": ({TP: 2}, [GLM]),
+    "glm_image, TP4": ({TP: 4}, GLM_EDIT),  # two KV heads
+    "glm_image, Ulysses2 x CFG2, AR4": ({"gpus": 4}, GLM_EDIT),
+    "glm_image, TP2 x ring2, AR1": ({TP: 2, RING: 2, AR: 1}, GLM_EDIT),
+    "glm_image, ring4": ({RING: 4}, [*GLM_EDIT, GLM_LEAST]),
+}
+
+
+def ranks_of(options):
+    return (
+        options.get("gpus") or torch.tensor([options.get(name, 1) for name in (TP, ULYSSES, RING, CFG)]).prod().item()
+    )
+
+
+@pytest.fixture(scope="module")
+def pipelines(tmp_path_factory):
+    folders = {family: tmp_path_factory.mktemp(family) for family in ("z_image", "glm_image")}
+    return {family: (folder, getattr(tiny_pipelines, family)(folder)) for family, folder in folders.items()}
+
+
+@pytest.fixture(scope="module")
+def results(checkpoints, pipelines, tmp_path_factory):
+    """`results(name)`: rank 0's, once all ranks are seen to agree to the bit."""
+    jobs = {"FP8": (checkpoints / "tiny-instruct", FP8, [Case("t2i_direct").request()])}
+    for name, (options, cases) in HUNYUAN.items():
+        jobs[name] = checkpoints / Case(cases[0]).checkpoint, options, [Case(case).request() for case in cases]
+    for name, (options, requests) in PIPELINES.items():
+        jobs[name] = pipelines[name.split(",")[0]][0], options, [Request(seed=1, **fields) for fields in requests]
+
+    @functools.cache
+    def run(count):
+        own = {n: ("generate", m, o | {"device": "cpu"}, r) for n, (m, o, r) in jobs.items() if ranks_of(o) == count}
+        return run_on_ranks(count, own, tmp_path_factory.mktemp("ranks"))
+
+    def get(name):
+        first, *others = run(ranks_of(jobs[name][1]))[name]
+        for results in others:
+            assert [(r.token_ids, r.images) for r in results] == [(r.token_ids, r.images) for r in first]
+        return first
+
+    return get
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its CPU generator draws other noise than the cases have")
+@pytest.mark.parametrize("name", HUNYUAN)
+def test_the_publishers_cases(name, results):
+    options, cases = HUNYUAN[name]
+    for case, result in zip(cases, results(name), strict=True):
+        Case(case).check(result)
+        assert {
+            key: value for key, value in options.items() if key != "vae_use_tiling"
+        }.items() <= result.settings.items()
+        assert any("half the devices" in warning for warning in result.warnings) == (case == "t2i_guidance1")
+
+
+@pytest.mark.parametrize("name", ["TP2 x Ulysses2, AR4", "EP2 x CFG2, AR4"])
+def test_the_finer_layouts_keys_are_reused(name, results, engines):
+    alone = engines("tiny-instruct", enable_prefix_caching=False).generate(Case(HUNYUAN[name][1][0]).request())
+    assert results(name)[0].timings["phase_reused_tokens"] == alone.timings["phase_reused_tokens"] > 20
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_pictures_match_diffusers(name, results, pipelines):
+    family = name.split(",")[0]
+    for fields, result in zip(PIPELINES[name][1], results(name), strict=True):
+        theirs = {"image" if key == "images" else key: value for key, value in fields.items()}
+        theirs = {"guidance_scale": 0.0} | theirs if family == "z_image" else theirs
+        expected = pipelines[family][1](**theirs, generator=torch.Generator().manual_seed(1)).images[0]
+        assert levels(result.images[0], expected) <= 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="as above")
+def test_fp8_in_two_layouts_is_as_near_to_float32_as_on_one_device(results, engines):
+    """The two are not near each other: any difference in rounding soon flips roundings to FP8."""
+    case = Case("t2i_direct")
+    both = results("FP8")[0], engines("tiny-instruct", quantization="fp8").generate(case.request())
+    spread, alone = (relative_error(result.latents, case.tensors["final_latents"]) for result in both)
+    assert alone / 1.2 < spread < 1.2 * alone
