@@ -1,4 +1,4 @@
-"""Runs jobs on ranks that are forked from one process, which spares each the seconds of importing.
+"""Runs jobs on ranks. Those on a CPU are forked from one process, which spares each the seconds of importing.
 
 Usage: python ranks.py FILE. The file holds the number of ranks and the jobs, and then each rank's outcomes.
 """
@@ -130,14 +130,14 @@ def _guarded(*arguments):
 
 
 if __name__ == "__main__":
-    import transformers
-
-    assert all((transformers.T5EncoderModel, transformers.GlmImageVisionModel))  # imported on first use
     path = Path(sys.argv[1])
     size, work = pickle.loads(path.read_bytes())
-    ranks = [
-        multiprocessing.get_context("fork").Process(target=_guarded, args=(n, size, work, path)) for n in range(size)
-    ]
+    if on_cpu := all(options["device"] == "cpu" for _, _, options, _ in work.values()):
+        import transformers
+
+        assert all((transformers.T5EncoderModel, transformers.GlmImageVisionModel))  # imported on first use
+    context = multiprocessing.get_context("fork" if on_cpu else "spawn")
+    ranks = [context.Process(target=_guarded, args=(rank, size, work, path)) for rank in range(size)]
     for process in ranks:
         process.start()
     for process in ranks:

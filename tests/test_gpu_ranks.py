@@ -32,7 +32,7 @@ FAMILIES = {
     ),
     GLM: (
         SMALL_VAE | {"transformer": {"num_layers": 2},
-                     "vision_language_encoder": {"text_config": {"num_hidden_layers": 2}, "vision_config": {"depth": 1}}},
+                     "vision_language_encoder": {"text_config": {"num_hidden_layers": 2}}},
         [Request(prompt="'Hi'", height=1280, width=704, prior_token_ids=list(range(880)), **PAINT)],
         [{TP: 4} | FP8, {ULYSSES: 2, CFG: 2, AR: 4}],
     ),
@@ -46,7 +46,7 @@ FAMILIES = {
 
 @pytest.mark.parametrize("model", FAMILIES)
 def test_the_tuned_kernels_under_each_layout(model, tmp_path_factory):
-    """Against one device in bfloat16, FP8 may be off by a fifth more than on one device, and bfloat16 by half as much."""
+    """Against one device in bfloat16, FP8 may be off by a fifth more than alone, and bfloat16 by half as much."""
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8 arithmetic")
     overrides, requests, layouts = FAMILIES[model]
