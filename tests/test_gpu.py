@@ -177,3 +177,13 @@ def test_the_built_in_model_means_the_same_on_every_path():
         with Engine(**setting) as engine:
             results = engine.generate([question.request for question in questions])
         assert sum(judge(result) for (_, judge), result in zip(questions, results, strict=True)) >= 11
+
+
+def test_replayed_steps_equal_eager_ones():
+    requests = [Request(prompt=f"a {colour} circle", seed=1, return_latents=True) for colour in ("red", "large blue")]
+    with Engine(enforce_eager=True, enable_prefix_caching=False) as engine:
+        eager = engine.generate(requests)
+    with Engine(max_num_seqs=2, enable_prefix_caching=False) as engine:
+        for results in (engine.generate(requests), engine.generate(requests[::-1])[::-1]):
+            assert all(torch.equal(a.latents, b.latents) for a, b in zip(results, eager, strict=True))
+        assert engine._loaded.model.networks.replay._memory.latest is not None

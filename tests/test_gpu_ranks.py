@@ -60,7 +60,7 @@ def test_the_tuned_kernels_under_each_layout(model, tmp_path_factory):
             ]
         return {"latents": first.pop("results")[0].latents, **first}
 
-    with ThreadPoolExecutor(6) as threads:
+    with ThreadPoolExecutor(3) as threads:
         folders = [tmp_path_factory.mktemp("ranks") for _ in range(2 + len(layouts))]
         exact, rounded, *spread = threads.map(run, [1, 1, *[4] * len(layouts)], [{}, FP8, *layouts], folders)
     for layout, outputs in zip(layouts, spread, strict=True):

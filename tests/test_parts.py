@@ -158,7 +158,9 @@ def test_the_plain_path_is_differentiable(engines):
     torch.manual_seed(0)
     latents = networks.vae.sample(networks.vae.encode(torch.randn(1, 3, 64, 64)), torch.randn(1, 8, 4, 4))
     row = Row(Tokens((0,) * 17, grids=((1, 4, 4),)).positions(), [(1, 17)])
-    velocity = networks.velocities(latents, torch.tensor([0.5, 0.4]), 1.0, Scene(spread_rows([row], None, CPU), 1))
+    velocity = networks.velocities(
+        latents, torch.tensor([0.5, 0.4]), 1.0, Scene(spread_rows([row], None, CPU), 1, networks.replay)
+    )
     text = networks.backbone(networks.backbone.embed(torch.arange(3)), SpanBatch.pack([Row(np.ones((3, 2), int))], CPU))
     seen = networks.vision(torch.randn(1, 24, 768), (4, 5))
     sum(

@@ -8,10 +8,10 @@ from statistics import median
 from typing import Any
 
 from diptych.bench.figures import Figure
+from diptych.bench.suite import without_replay
 from diptych.engine import Engine
 from diptych.engine.degrees import choose_degrees
 from diptych.engine.startup import Loaded, start
-from diptych.layers.replay import Replay
 from diptych.models import open_family
 from diptych.options import Options
 from diptych.parallel.links import Traffic
@@ -47,28 +47,23 @@ def share(model: str, options: Mapping[str, Any], make: Callable[[Engine], Reque
     ar, writer, tokens = degrees.ar_tensor_parallel_size, loaded.model.transformer, len(event.token_ids)
     name, each = f"{degrees}{f', writing as TP{ar}' * (ar > 1)}:", [b - a for a, b in pairwise(marks)]
     sums = DECODING_SUM_SECONDS * (2 * writer.page_shape.layers + 1) if writer and ar > 1 else 0
-    rest = event.timings["total_seconds"] - event.timings["denoise_seconds"] + _seconds(once) + tokens * sums
+    # The first step stays in the rest, with its capture.
+    rest = event.timings["total_seconds"] - sum(each) + _seconds(once) + _seconds(step) + tokens * sums
     yield Figure(f"{name} a rank's step", "ms", [1e3 * seconds for seconds in each])
     yield Figure(f"{name} sent in a step, in {step.calls} calls", "MB", [step.bytes / 1e6])
     if tokens:
         yield Figure(f"{name} a rank's token", "ms", [1e3 * event.timings["decode_seconds"] / tokens])
     yield Figure(f"{name} a rank's VAE", "ms", [1e3 * event.timings["decode_image_seconds"]])
     yield Figure(f"{name} projected step", "ms", [1e3 * (median(each) + _seconds(step))])
-    yield Figure(f"{name} projected request", "s", [rest + steps * (median(each) + _seconds(step))])
+    yield Figure(f"{name} projected request", "s", [rest + (steps - 1) * (median(each) + _seconds(step))])
 
 
 def _count(engine: Engine, loaded: Loaded, world: World, request: Request) -> tuple[Traffic, Traffic]:
     """What a request sends once, and what it sends in each step. This also compiles the kernels."""
-    replays = [module for module in loaded.model.networks.modules() if isinstance(module, Replay) and module.enabled]
     counts = [replace(world.traffic)]
-    for replay in replays:  # a graph's calls are not counted
-        replay.enabled = False
-    for steps in (1, 2):
-        engine.generate(request.model_copy(update={"num_inference_steps": steps}))
-        counts.append(replace(world.traffic))
-    for replay in replays:
-        replay.enabled = True
-    if replays:
-        engine.generate(request.model_copy(update={"num_inference_steps": 1}))
+    with without_replay(loaded.model):
+        for steps in (1, 2):
+            engine.generate(request.model_copy(update={"num_inference_steps": steps}))
+            counts.append(replace(world.traffic))
     first, second = (later - earlier for earlier, later in pairwise(counts))
     return first - (second - first), second - first

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -12,10 +13,12 @@ from diptych.engine import Engine
 from diptych.engine.hardware import choose_device
 from diptych.engine.ranks.cluster import Cluster
 from diptych.errors import InputError
+from diptych.layers.replay import Replay
 from diptych.models.tokenizer import Tokenizer
 from diptych.options import Options
 from diptych.request import Request
 from diptych.result import Progress
+from diptych.runtime.model import Model
 
 TIMED_STEPS = 12
 
@@ -66,6 +69,19 @@ def filler(tokenizer: Tokenizer, tokens: int, chance: random.Random) -> str:
     ids = tokenizer.encode(" ".join(chance.choices(_WORDS, k=max(tokens, 1))))
     text = tokenizer.decode(ids[: max(tokens, 1)])
     return text[:-1] + "a" if text.endswith(" ") else text  # a system prompt would lose that space
+
+
+@contextmanager
+def without_replay(model: Model) -> Iterator[None]:
+    """For watching a pass from Python, which a graph hides."""
+    replays = [module for module in model.networks.modules() if isinstance(module, Replay) and module.enabled]
+    for replay in replays:
+        replay.enabled = False
+    try:
+        yield
+    finally:
+        for replay in replays:
+            replay.enabled = True
 
 
 def step_ms(engine: Engine, request: Request) -> list[float]:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
 
-_MOST_TOKENS = 6000  # longer passes keep the GPU busy anyway, and their graphs would hold much memory
+# Of a dense network, on one device. Longer passes keep the GPU busy anyway, and their graphs would hold much memory.
+_MOST_TOKENS = 6000
 _KEPT = 16
 _IDLE_CALLS = 256  # before a graph may be replaced, so that many forms in turn do not capture at every call
 
@@ -46,6 +47,14 @@ class _Recording:
     last_call: int
 
 
+@dataclass
+class _Memory:
+    """Graphs that never run at the same time share one pool, which lasts as long as any of them."""
+
+    stream: torch.cuda.Stream | None = None
+    latest: torch.cuda.CUDAGraph | None = None
+
+
 class Replay(nn.Module):
     """Runs one pure function of device tensors, from a graph if it has met arguments of that form before.
 
@@ -56,10 +65,17 @@ class Replay(nn.Module):
         super().__init__()
         self.enabled, self._calls = backend.graphs and backend.layout.captures, 0
         self._recordings: dict[str, _Recording] = {}
-        self._stream: torch.cuda.Stream | None = None
+        self._memory, self._backend = _Memory(), backend
+
+    def fresh(self) -> "Replay":
+        """For a function that holds one request's tensors. Its graphs end with it, and use this one's memory."""
+        own = Replay(self._backend)
+        own.enabled, own._memory = self.enabled, self._memory
+        return own
 
     def forward(self, function: Callable[..., Tensor], *arguments: Any, tokens: int) -> Tensor:
-        if not self.enabled or tokens > _MOST_TOKENS:
+        """`tokens` are those of this rank."""
+        if not self.enabled or tokens > _MOST_TOKENS * self._backend.layout.tensor.size:
             return function(*arguments)
         self._calls += 1
         form = repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), arguments))
@@ -84,11 +100,12 @@ class Replay(nn.Module):
     def _record(self, function: Callable[..., Tensor], arguments: Any) -> _Recording:
         own, inputs = map_tensors(Tensor.clone, arguments), list[Tensor]()
         map_tensors(inputs.append, own)
-        self._stream = self._stream or torch.cuda.Stream()
-        memory = next((recording.graph.pool() for recording in self._recordings.values()), None)
-        graph, output = capture(lambda: function(*own), self._stream, memory)
-        return _Recording(graph, inputs, output, self._calls)
+        memory = self._memory
+        memory.stream = memory.stream or torch.cuda.Stream()
+        memory.latest, output = capture(lambda: function(*own), memory.stream, memory.latest and memory.latest.pool())
+        return _Recording(memory.latest, inputs, output, self._calls)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._recordings.clear()  # the weights are moving, and graphs hold their addresses
+        self._memory = _Memory()
         return self

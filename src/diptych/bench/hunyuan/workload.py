@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from diptych.bench.suite import filler
+from diptych.bench.suite import filler, without_replay
 from diptych.engine import Engine
 from diptych.kernels.experts import route
 from diptych.kernels.norm import normalise
@@ -83,7 +83,8 @@ class Workload:
 
         hooks = [m.register_forward_pre_hook(count) for m in self.model.networks.modules() if isinstance(m, Experts)]
         try:
-            yield loads
+            with without_replay(self.model):
+                yield loads
         finally:
             for hook in hooks:
                 hook.remove()

@@ -1,5 +1,6 @@
 """The diffusion transformer. Each guidance branch is a row: its glyphs, then its picture."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from diptych.layers.attention import UnpackedAttention
 from diptych.layers.backend import Backend
 from diptych.layers.batch import PassBatch, Row, spread_rows
 from diptych.layers.linear import ColumnLinear, RowLinear, Table
+from diptych.layers.replay import Replay
 from diptych.layers.rope import axial_rope
 from diptych.layers.timestep import sinusoids
 from diptych.models.glm_image.config import DitConfig
@@ -40,6 +42,7 @@ class Scene(NamedTuple):
     rotation: Rotation
     batch: PassBatch
     branches: int  # on all ranks; the rest is of this rank's
+    replay: Replay
 
 
 def modulation(vectors: Tensor, kinds: Tensor) -> tuple[Norm, Norm]:
@@ -82,6 +85,7 @@ class Dit(nn.Module):
             config.time_embed_dim,
             4 * config.in_channels,
         )
+        self.replay = Replay(backend)
         self.image_projector = nn.Linear(patch, width)
         self.glyph_projector = _mlp(config.text_embed_dim, width, nn.GELU())
         self.prior_token_embedding = Table(config.prior_vq_quantizer_codebook_size, width, self.dtype)
@@ -134,11 +138,20 @@ class Dit(nn.Module):
             axial_rope(batch.positions, [self.config.attention_head_dim // 4] * 2, 10000.0),
             batch,
             len(branches),
+            self.replay.fresh(),
         )
 
     def forward(self, latents: Tensor, timestep: float, scene: Scene) -> Tensor:
         """For `latents [1, C, H, W]`, a velocity for each branch."""
-        features = sinusoids(torch.full((1,), timestep, device=self.device), self.config.time_embed_dim)
+        run, when = functools.partial(self._pass, scene=scene), torch.full((1,), timestep, device=self.device)
+        if scene.batch.store is not None:  # a source's pass is not repeated
+            return run(latents, when)
+        return self.layout.cfg.collect(
+            scene.replay(run, latents, when, tokens=scene.batch.spread.share), scene.branches
+        )
+
+    def _pass(self, latents: Tensor, timestep: Tensor, scene: Scene) -> Tensor:
+        features = sinusoids(timestep, self.config.time_embed_dim)
         time = F.silu(self.timestep_embedder(features[0].to(self.dtype)) + scene.size)
         patches = F.pixel_unshuffle(latents.to(self.dtype), 2)[0]
         x = scene.tokens.clone()
@@ -149,4 +162,4 @@ class Dit(nn.Module):
         scale, shift = self.final_modulation(time).chunk(2)
         cells = self.proj_out(self.kernels.normalise(x, Norm(1 + scale, _EPS, "layer", shift)))
         cells = scene.batch.spread.whole(cells)[scene.cells]
-        return self.layout.cfg.collect(F.pixel_shuffle(cells.mT.unflatten(2, patches.shape[1:]), 2), scene.branches)
+        return F.pixel_shuffle(cells.mT.unflatten(2, patches.shape[1:]), 2)

@@ -1,5 +1,6 @@
 """All the model's weights, and the one pass that joins them: latents to velocity."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from diptych.layers.backend import Backend
 from diptych.layers.batch import PassBatch, Row, spread_rows
 from diptych.layers.linear import borrow_weights
 from diptych.layers.phases import carry_over, must_copy
+from diptych.layers.replay import Replay
 from diptych.models.hunyuan_image3.backbone import Backbone
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.latent import ScalarEmbedding, ToTokens, ToVelocity
@@ -26,6 +28,7 @@ class Scene(NamedTuple):
 
     batch: PassBatch  # of this rank's branches
     branches: int
+    replay: Replay
 
 
 class Networks(nn.Module):
@@ -40,6 +43,7 @@ class Networks(nn.Module):
         self._views = (
             [Backbone(config, replace(backend, layout=decoding))] if finer else []
         )  # no child: it owns nothing
+        self.replay = Replay(backend)
         self.to_tokens = ToTokens(channels, inner, width, backend).to(backend.dtype)
         self.to_velocity = ToVelocity(channels, inner, width, backend).to(backend.dtype)
         self.timestep_emb = ScalarEmbedding(width).to(backend.dtype)
@@ -69,7 +73,8 @@ class Networks(nn.Module):
     def scene(self, branches: Sequence[Row], pool: Tensor) -> Scene:
         """`pool` is the writer's, and holds the branches' pasts."""
         rows, pool = carry_over(branches, pool, self.layout, self.backbone.page_shape.kv_heads)
-        return Scene(spread_rows(self.layout.cfg.deal(rows), self.layout, self.device, pool), len(rows))
+        batch = spread_rows(self.layout.cfg.deal(rows), self.layout, self.device, pool)
+        return Scene(batch, len(rows), self.replay.fresh())
 
     def carried_bytes(self, pages: int) -> int:
         """The most that a scene holds outside the pool on any rank."""
@@ -86,13 +91,17 @@ class Networks(nn.Module):
 
         `sigmas` holds this step's noise level and the next one's.
         """
-        timesteps = (1000 * sigmas).to(latents.device)
-        tokens = self.embed_noisy(latents, timesteps, guidance)
-        spread = scene.batch.spread
+        run = functools.partial(self._pass, guidance=guidance, batch=scene.batch)
+        tokens = 2 * scene.batch.spread.share  # each is twice the work of a dense DiT's
+        mine = scene.replay(run, latents, (1000 * sigmas).to(latents.device), tokens=tokens)
+        return self.layout.cfg.collect(mine, scene.branches)
+
+    def _pass(self, latents: Tensor, timesteps: Tensor, guidance: float, batch: PassBatch) -> Tensor:
+        tokens, spread = self.embed_noisy(latents, timesteps, guidance), batch.spread
         x = spread.mine(tokens.repeat(spread.tokens // len(tokens), 1))
-        hidden = spread.whole(self.backbone(x, scene.batch)).unflatten(0, (-1, len(tokens)))
+        hidden = spread.whole(self.backbone(x, batch)).unflatten(0, (-1, len(tokens)))
         cells = hidden[:, -latents[0, 0].numel() :].unflatten(1, latents.shape[2:])
-        return self.layout.cfg.collect(self.to_velocity(cells, timesteps[:1]), scene.branches)
+        return self.to_velocity(cells, timesteps[:1])
 
     def embed_noisy(self, latents: Tensor, timesteps: Tensor, guidance: float) -> Tensor:
         """The tokens that a denoising step runs, from `<timestep>` on."""
