@@ -68,7 +68,6 @@ def passes(files, options, world, requests):
     loaded = start(*files, options, world)
     found = {"results": _generate(loaded, world, requests)}
     if (writer := loaded.model.transformer) is not None:
-        assert len(loaded.loop._decoder._graphs) == options.max_num_seqs
         pool, pages = loaded.loop.pool.storage, np.arange(1, 302)
         positions, x = np.arange(301)[:, None].repeat(writer.axes, 1), writer.embed(torch.arange(301).cuda())
         writer(x[:300], SpanBatch.pack([Row(positions[:300])], pool.device, pool, pages[:300]))
@@ -78,11 +77,13 @@ def passes(files, options, world, requests):
         def step():
             return (hidden := writer(x[300:], batch)).float() - x[300:], writer.logits(hidden)
 
-        eager = step()
-        graph, captured = capture(step, torch.cuda.Stream(), None)
-        graph.replay()
-        assert all(map(torch.equal, captured, eager))
-        found |= {"token": captured[0].cpu(), "logits": captured[1].cpu()}
+        added, logits = step()
+        if options.dtype != "float32":
+            assert len(loaded.loop._decoder._graphs) == options.max_num_seqs
+            graph, captured = capture(step, torch.cuda.Stream(), None)
+            graph.replay()
+            assert all(map(torch.equal, captured, (added, logits)))
+        found |= {"token": added.cpu(), "logits": logits.cpu()}
     loaded.free()
     return found
 

@@ -46,52 +46,58 @@ FAMILIES = {
 
 @pytest.mark.parametrize("model", FAMILIES)
 def test_the_tuned_kernels_under_each_layout(model, tmp_path_factory):
-    """Against one device in bfloat16, FP8 may be off by a fifth more than alone, and bfloat16 by half as much."""
+    """A layout may be a fifth further from float32 than one device is in the same precision."""
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8 arithmetic")
     overrides, requests, layouts = FAMILIES[model]
 
-    def run(count, layout, folder):
-        options = SHARED | {"hf_overrides": overrides, "kv_cache_memory_bytes": 2**27, **layout}
-        first, *others = run_on_ranks(count, {"": ("passes", model, options, requests)}, folder)[""]
-        for other in others:
-            assert [(r.token_ids, r.images) for r in other["results"]] == [
-                (r.token_ids, r.images) for r in first["results"]
-            ]
-        return {"latents": first.pop("results")[0].latents, **first}
+    def run(count, settings, folder):
+        common = SHARED | {"hf_overrides": overrides, "kv_cache_memory_bytes": 2**27}
+        jobs = {number: ("passes", model, common | own, requests) for number, own in enumerate(settings)}
+        outputs = []
+        for ranks in run_on_ranks(count, jobs, folder).values():
+            seen = [[(result.token_ids, result.images) for result in rank["results"]] for rank in ranks]
+            assert all(own == seen[0] for own in seen)
+            outputs.append({"latents": ranks[0].pop("results")[0].latents, **ranks[0]})
+        return outputs
 
-    with ThreadPoolExecutor(3) as threads:
-        folders = [tmp_path_factory.mktemp("ranks") for _ in range(2 + len(layouts))]
-        exact, rounded, *spread = threads.map(run, [1, 1, *[4] * len(layouts)], [{}, FP8, *layouts], folders)
-    for layout, outputs in zip(layouts, spread, strict=True):
+    settings = [[{"dtype": "float32"}, {}, FP8], *([layout] for layout in layouts)]
+    with ThreadPoolExecutor(4) as threads:
+        folders = [tmp_path_factory.mktemp("ranks") for _ in settings]
+        (exact, *alone), *spread = threads.map(run, [1, *[4] * len(layouts)], settings, folders)
+    ratios = []
+    for layout, (outputs,) in zip(layouts, spread, strict=True):
         for name, expected in exact.items():
-            error, of_fp8 = relative_error(outputs[name], expected), relative_error(rounded[name], expected)
-            print(f"{model} {layout} {name}: {error:.4f}; FP8 on one device {of_fp8:.4f}")
-            assert error < (1.2 if "quantization" in layout else 0.5) * of_fp8
+            error, single = (
+                relative_error(path[name], expected) for path in (outputs, alone["quantization" in layout])
+            )
+            print(f"{model} {layout} {name}: against float32 {error:.4f}, and one device {single:.4f}")
+            ratios.append(error / single)
+    assert all(ratio < 1.2 for ratio in ratios)
 
 
-def test_the_vaes_activations_fall_with_the_ranks(tmp_path_factory):
-    def run(count, **options):
-        jobs = {model: ("vae_peaks", model, SHARED | {"gpus": count} | options, [1024, 2048]) for model in FAMILIES}
-        return run_on_ranks(count, jobs, tmp_path_factory.mktemp("ranks"))
+@pytest.mark.parametrize(
+    ("model", "sides"),
+    [(TURBO, [1024, 2048]), (GLM, [1024, 2048]), (INSTRUCT, [1024]), (INSTRUCT, [2048])],
+    ids=["Z-Image", "GLM-Image", "Hunyuan-1024", "Hunyuan-2048"],
+)
+def test_the_vaes_activations_fall_with_the_ranks(model, sides, tmp_path_factory):
+    def run(options, folder):
+        return run_on_ranks(options["gpus"], {"": ("vae_peaks", model, SHARED | options, sides)}, folder)[""]
 
-    serial, missed = run(1), []
-    for name, most, outcomes in [
-        ("2 ranks", 0.6, run(2)),
-        ("4 ranks", 0.35, run(4)),
-        ("tiled", 1, run(1, vae_use_tiling=True)),
-    ]:
-        for model, ranks in outcomes.items():
-            for side, (*whole, pixels) in serial[model][0].items():
-                peaks = [max(rank[side][part] for rank in ranks) for part in range(2)]
-                shares = [
-                    f"{own / 2**30:.2f} of {alone / 2**30:.2f} GiB" for own, alone in zip(peaks, whole, strict=True)
-                ]
-                print(f"{model} at {side}, {name}: decoding {shares[0]}, encoding {shares[1]}")
-                missed += [(name, model, side) for own, alone in zip(peaks, whole, strict=True) if own > most * alone]
-                rows = (ranks[0][side][2] - pixels).square().mean((0, 1, 3)).sqrt() / pixels.square().mean().sqrt()
-                assert rows.max() < 0.03  # no row, at a cut or elsewhere, is further off than rounding explains
-    assert not missed
+    settings = [{"gpus": 1}, {"gpus": 2}, {"gpus": 4}, {"gpus": 1, "vae_use_tiling": True}]
+    with ThreadPoolExecutor(4) as threads:
+        (serial,), *others = threads.map(run, settings, [tmp_path_factory.mktemp("ranks") for _ in settings])
+    passed = []
+    for options, most, ranks in zip(settings[1:], (0.6, 0.35, 1), others, strict=True):
+        for side, (*whole, pixels) in serial.items():
+            pairs = [(max(rank[side][part] for rank in ranks) / 2**30, whole[part] / 2**30) for part in range(2)]
+            worst = ((ranks[0][side][2] - pixels).square().mean((0, 1, 3)).max() / pixels.square().mean()).sqrt()
+            shares = [f"{own:.2f} of {alone:.2f} GiB" for own, alone in pairs]
+            print(f"{model} at {side}, {options}: decoding {shares[0]}, encoding {shares[1]}, worst row {worst:.4f}")
+            # No row, at a cut or elsewhere, may be further off than rounding explains.
+            passed += [worst < 0.03, *(own <= most * alone for own, alone in pairs)]
+    assert all(passed)
 
 
 def test_the_built_in_model_means_the_same_on_two_ranks(caplog):

@@ -41,7 +41,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, norm: RMSNorm) -> Tensor:
         """`x + experts(norm(x))`."""
-        return self.group.sum(self.kernels.mixture(x, self.weights, norm.fused, self.group.once(x)))
+        return self.group.sum_onto(x, lambda onto: self.kernels.mixture(x, self.weights, norm.fused, onto))
 
     def expert_destinations(self, first: int, count: int) -> tuple[Destination, Destination]:
         """Where the two matrices go of a network that is `count` experts, from number `first` on.

@@ -119,8 +119,8 @@ class RowLinear(_Linear):
     SPLIT = -1
 
     def forward(self, x: Tensor, residual: Tensor | None = None, activation: Activation | None = None) -> Tensor:
-        once = self.group.once
-        return self.group.sum(self.kernels.linear(x, self.weight.matrix, activation, once(residual), once(self.bias)))
+        weight, bias = self.weight.matrix, self.group.once(self.bias)
+        return self.group.sum_onto(residual, lambda onto: self.kernels.linear(x, weight, activation, onto, bias))
 
     def destinations(self) -> dict[str, Destination]:
         found = {"weight": Destination(self.whole, self.weight.write, Cut((self.weight.held,), 1))}

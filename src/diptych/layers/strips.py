@@ -1,7 +1,7 @@
 """A picture cut into strips of rows, for a convolutional network to work on exactly as on the whole.
 
 Ranks hold a strip each. With tiling a rank has several and works on them in turn, and most of a large
-tensor waits in host memory. On one device without tiling there is one strip, and nothing is copied.
+tensor waits in pinned host memory. On one device without tiling there is one strip, and nothing is copied.
 """
 
 import math
@@ -109,5 +109,6 @@ class Strips:
         parts, held = [], 0
         for x in results:
             held += x.nbytes
-            parts.append(x.cpu() if len(self.parts) > 1 and held > RESIDENT_BYTES else x)
+            waits = x.is_cuda and len(self.parts) > 1 and held > RESIDENT_BYTES
+            parts.append(torch.empty_like(x, device="cpu", pin_memory=True).copy_(x) if waits else x)
         return replace(self, parts=parts)

@@ -47,6 +47,16 @@ class Group:
     def sum(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else self.link.sum(x)
 
+    def sum_onto(self, residual: Tensor | None, compute: Callable[[Tensor | None], Tensor]) -> Tensor:
+        """`residual` plus every rank's term, where `compute(x)` gives this rank's plus `x`.
+
+        The residual comes last: inside the sum, each rank's addition would round it again.
+        """
+        if self.size == 1:
+            return compute(residual)
+        total = self.link.sum(compute(None))
+        return total if residual is None else total.add_(residual)
+
     def sum_columns(self, x: Tensor, count: int) -> Tensor:
         """Join each rank's span of `count` columns. As a sum with zeros, it is as quick to capture as any other."""
         mine = self.span(count)
