@@ -6,6 +6,7 @@ Usage: python ranks.py FILE. The file holds the number of ranks and the jobs, an
 import multiprocessing
 import os
 import pickle
+import queue
 import sys
 import traceback
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from diptych import DiptychError, Result
 from diptych.engine.degrees import choose_degrees
 from diptych.engine.hardware import choose_backend, choose_device
 from diptych.engine.ranks import wire
@@ -26,7 +28,6 @@ from diptych.layers.replay import capture
 from diptych.models import open_family
 from diptych.options import Options
 from diptych.parallel.world import ProcessWorld
-from diptych.result import Progress, TextDelta
 from diptych.runtime.model import blueprint
 from support import pages_in_use, python
 
@@ -47,18 +48,17 @@ def generate(files, options, world, requests):
 
 def _generate(loaded, world, requests):
     """All at once, as an engine's ranks run them."""
-    results = {}
+    results, inbox = {}, queue.SimpleQueue()
 
     def emit(number, event):
-        if not isinstance(event, Progress | TextDelta):
+        if isinstance(event, Result | DiptychError):
             results[number] = event
             if len(results) == len(requests):
-                lockstep.inbox.put(Message(Kind.STOP))
+                inbox.put(Message(Kind.STOP))
 
-    lockstep = Lockstep(loaded, world, emit)
     for number, request in enumerate(requests):
-        lockstep.inbox.put(Message(Kind.SUBMIT, number, wire.pack(*wire.settle(request))))
-    lockstep.run()
+        inbox.put(Message(Kind.SUBMIT, number, wire.pack(*wire.settle(request))))
+    Lockstep(loaded, world, inbox, emit).run()
     assert pages_in_use(loaded.loop) == 0
     return [results[number] for number in range(len(requests))]
 

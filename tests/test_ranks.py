@@ -172,6 +172,10 @@ import os, sys
 from diptych import *
 with Engine(sys.argv[1], device="cpu", tensor_parallel_size=2) as engine:
     print(engine.generate(Request(prompt="Hi", output="text", max_new_tokens=5, temperature=9)).token_ids)
+    try:
+        engine.generate(Request(prompt="Hi", output="text", max_new_tokens=2, seed=int(os.environ["RANK"])))
+    except InputError as error:
+        print(error, file=sys.stderr)
     stream = engine.stream(Request(prompt="a", bot_task="image", aspect_ratio="1:1", num_inference_steps=1000))
     next(stream)
     if os.environ["RANK"] == "1":
@@ -180,6 +184,7 @@ with Engine(sys.argv[1], device="cpu", tensor_parallel_size=2) as engine:
 """
     with launched("-c", code, checkpoints / "tiny-distil") as (first, second):
         assert first[0] == second[0] != ""
+        assert ["differs from rank 0" in err for _, err, _ in (first, second)] == [False, True]
         assert all(
             "Rank 1 stopped the engine. Its process was ended by SIGKILL" in err for _, err, _ in (first, second)
         )
@@ -205,6 +210,19 @@ def test_only_a_rank_that_stands_still_hangs():
     assert watched(35, lambda n: {"progress": (0, int(n > 30))}, lambda n: {}) is None
     assert watched(99, ahead, lambda n: {})[0] == 7
     assert "No rank has moved on for 60 s" in watched(99, ahead, ahead)[1]
+
+
+def test_a_rank_that_waits_for_its_partner_is_not_blamed():
+    def partner(n):
+        return {"progress": (1, 3), "waiting": True}
+
+    def other_branch(n):  # it replays a graph, whose calls are not counted
+        return {"progress": (1, 1), "waiting": True}
+
+    assert "Rank 1 has kept" in watched(9, partner, lambda n: {"progress": (1, 2)}, other_branch, other_branch)[1]
+    assert watched(55, partner, lambda n: {"progress": (1, 2), "compiling": True}, other_branch, other_branch) is None
+    loading = {"state": "starting"}
+    assert "rank 1" in watched(99, lambda n: loading | {"waiting": True}, lambda n: loading)[1]
 
 
 def test_an_echo_waits_for_its_cause():

@@ -152,7 +152,8 @@ def test_a_request_crosses_the_wire_whole():
     settled, _ = wire.settle(request)
     arrived, warnings = wire.unpack(wire.pack(settled, ["a warning"]))
     assert warnings == ["a warning"]
-    assert arrived.seed == settled.seed is not None
+    assert arrived.seed is not None
+    assert wire.fingerprint(wire.pack(settled, [])) == wire.fingerprint(wire.pack(wire.settle(request)[0], []))
     assert torch.equal(arrived.prompt_embeds, request.prompt_embeds[0])
     assert (arrived.prior_token_ids.tolist(), arrived.temperature, arrived.lora) == ([1, 2], 0, str(WIDE))
     assert arrived.images[0].tobytes() == settled.images[0].tobytes()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class DiptychError(Exception):
-    """The base of all our errors. A request that fails with one leaves the engine usable."""
+    """The base of all our errors. A request that fails with one leaves the engine usable, unless a rank failed."""
 
 
 class InputError(DiptychError):

@@ -1,5 +1,6 @@
 """One rank's share of a layout, timed on one device without its peers, and what follows for the whole layout."""
 
+import queue
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -11,13 +12,15 @@ from diptych.bench.figures import Figure
 from diptych.bench.suite import without_replay
 from diptych.engine import Engine
 from diptych.engine.degrees import choose_degrees
+from diptych.engine.loop import Submission
 from diptych.engine.startup import Loaded, start
+from diptych.errors import DiptychError
 from diptych.models import open_family
 from diptych.options import Options
 from diptych.parallel.links import Traffic
 from diptych.parallel.world import World
 from diptych.request import Request
-from diptych.result import Progress, Result
+from diptych.result import Event, Progress, Result
 
 # Assumed for NVLink, and never overlapped with arithmetic.
 BYTES_PER_SECOND = 300e9  # of the 450 GB/s that a Hopper GPU can send
@@ -60,10 +63,13 @@ def share(model: str, options: Mapping[str, Any], make: Callable[[Engine], Reque
 
 def _count(engine: Engine, loaded: Loaded, world: World, request: Request) -> tuple[Traffic, Traffic]:
     """What a request sends once, and what it sends in each step. This also compiles the kernels."""
-    counts = [replace(world.traffic)]
+    before, events = replace(world.traffic), queue.SimpleQueue[tuple[Event | DiptychError, Traffic]]()
+    program, counts = loaded.prepare(request.model_copy(update={"num_inference_steps": 2})), []
     with without_replay(loaded.model):
-        for steps in (1, 2):
-            engine.generate(request.model_copy(update={"num_inference_steps": steps}))
-            counts.append(replace(world.traffic))
-    first, second = (later - earlier for earlier, later in pairwise(counts))
-    return first - (second - first), second - first
+        engine._worker.submit(Submission(program, lambda event: events.put((event, replace(world.traffic)))))
+        while not isinstance((last := events.get())[0], Result):
+            if isinstance(last[0], DiptychError):
+                raise last[0]
+            counts += [last[1]] * isinstance(last[0], Progress)
+    step = counts[1] - counts[0]
+    return last[1] - before - step - step, step

@@ -11,6 +11,7 @@ import typer
 from diptych.cli.bench import bench
 from diptych.cli.generate import generate
 from diptych.errors import DiptychError
+from diptych.launcher import is_follower
 
 app = typer.Typer(
     help="Run image models that write first and paint second.",
@@ -35,7 +36,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     log, notices = logging.getLogger("diptych"), _Notices()
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.ERROR if is_follower() else logging.INFO)
     log.addHandler(notices)
     with contextlib.ExitStack() as stack:
         stack.callback(log.removeHandler, notices)

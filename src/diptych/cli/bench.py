@@ -1,7 +1,7 @@
 """`diptych bench`."""
 
 import json
-import sys
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -122,7 +122,7 @@ def _speed(model: str | None, options: dict[str, Any], only: str | None, repeats
     figures = suite.ceilings.figures() if suite.ceilings else []
     try:
         for part in asked or suite.usual_parts():
-            print(f"Measuring: {part}", file=sys.stderr)
+            logging.getLogger("diptych").info("Measuring: %s", part)
             figures.extend(getattr(suite, part)())
     finally:  # what was measured is worth having, even if a later part failed
         where = machine(Options(**options))

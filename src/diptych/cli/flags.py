@@ -71,5 +71,7 @@ def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
 def for_launch(options: dict[str, Any]) -> dict[str, Any]:
     """Checked. Under a launcher and without a layout, one is chosen for all its processes."""
     if not Options(**options).parallel and (launch := find_launch()):
+        if "gpus" in options:
+            raise InputError(f"--gpus is 1, but the launcher started {launch.ranks} processes; run without it.")
         return options | {"gpus": launch.ranks}
     return options

@@ -60,7 +60,6 @@ def follow(model: str | None, options: Mapping[str, Any]) -> None:
     """Under a launcher, for every process but the first: work on its requests until it is done."""
     from diptych.engine import Engine
 
-    log.setLevel(logging.ERROR)
     Engine(model, **options).close()
 
 

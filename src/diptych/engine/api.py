@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import os
 import queue
 import weakref
@@ -17,6 +18,7 @@ from diptych.engine.startup import Loaded, start
 from diptych.engine.stream import Stream
 from diptych.engine.worker import Host, Worker
 from diptych.errors import DiptychError, InputError, explained
+from diptych.launcher import find_launch
 from diptych.models import open_family
 from diptych.options import Options
 from diptych.parallel import Degrees
@@ -24,6 +26,8 @@ from diptych.parallel.world import World
 from diptych.request import Request
 from diptych.result import Event, Result
 from diptych.runtime.model import Program, blueprint
+
+log = logging.getLogger("diptych")
 
 
 class Engine:
@@ -39,6 +43,8 @@ class Engine:
             checkpoint, build = open_family(model, checked)
             asked = checked.parallel or checked.enable_expert_parallel
             if (degrees := choose_degrees(build, checked) if asked else Degrees()).ranks == 1:
+                if find_launch() and checked.gpus is None:
+                    log.warning("Without a layout this process has an engine of its own; pass gpus to share one.")
                 self._run_on(start(checkpoint, build, checked, World()))
             else:
                 self._run_on(Cluster(checkpoint, blueprint(build), checked, degrees))
@@ -120,8 +126,8 @@ class Engine:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind is not None:  # under a launcher, `close` alone would wait for the other processes
-            self._worker.stop()
+        if kind not in (None, SystemExit) and isinstance(self._worker, Cluster):
+            self._worker.abandon()  # under a launcher, `close` alone would wait for the other processes
         self.close()
 
     def _prepare(self, request: Request) -> Program | bytes:

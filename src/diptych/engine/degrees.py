@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator
 
 import torch
@@ -64,6 +65,12 @@ def choose_degrees(build: Callable[[Backend], Model], options: Options) -> Degre
             chosen = degrees
             if least_bytes(built, backend, options) <= room:
                 break
+    else:
+        if chosen and options.tensor_parallel_size is None and chosen.tensor_parallel_size < ranks:
+            log.warning(
+                "The weights may not fit: with %d ranks and these degrees they can be split only %d ways. "
+                "A power of two for gpus splits them furthest.", ranks, chosen.tensor_parallel_size,
+            )  # fmt: skip
     if chosen is None:
         last = candidates[-1] if given else candidates[0]
         raise InputError(
@@ -136,6 +143,8 @@ def _room(device: torch.device, options: Options, ranks: int) -> float:
 def place(degrees: Degrees, model: Model, options: Options) -> None:
     """Check that there is a device for each rank, and announce the layout."""
     device, ranks = choose_device(options), degrees.ranks
+    if not sys.platform.startswith("linux"):
+        raise InputError("Several ranks need Linux; leave out the layout to run on one device.")
     if launch := find_launch():
         if launch.ranks != ranks:
             raise InputError(

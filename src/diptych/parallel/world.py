@@ -48,7 +48,7 @@ class ProcessWorld(World):
         self._hosts, cards = self._each(host), self._each(str(card))
         self.sharers = max(map(cards.count, cards))
         self._backend = "nccl" if device.type == "cuda" and self.sharers == 1 else "gloo"
-        self._links: dict[str, Link] = {}
+        self._device, self._links = device, dict[str, Link]()
 
     def least(self, values: Sequence[int]) -> list[int]:
         dist.all_reduce(both := torch.tensor(values, dtype=torch.int64), dist.ReduceOp.MIN)
@@ -74,5 +74,8 @@ class ProcessWorld(World):
     def _connect(self, groups: list[list[int]]) -> Link:
         if (key := str(groups)) not in self._links:
             own, _ = dist.new_subgroups_by_enumeration(groups, backend=self._backend)
-            self._links[key] = ProcessLink(own, self.traffic)
+            self._links[key] = link = ProcessLink(own, self.traffic)
+            # NCCL takes its memory at a first call, which must come before the memory plan.
+            ones = [1] * link.size
+            link.swap(link.sum(torch.zeros(link.size, device=self._device)), ones, ones)()
         return self._links[key]

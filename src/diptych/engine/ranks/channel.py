@@ -4,36 +4,46 @@ import contextlib
 import pickle
 import queue
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 
 class Channel:
-    """Sending never blocks and takes no lock, whatever state the other end is in."""
+    """Threads of its own do the waiting, so that no state of the other end can block its user.
 
-    def __init__(self, descriptor: int) -> None:
-        self.connection = Connection(descriptor)
-        self._outbox: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write, name="diptych-channel", daemon=True)
-        self._writer.start()
+    `receive` is called with each message, and with None once the other end is gone.
+    """
 
-    def send(self, *message: Any) -> None:
+    def __init__(self, descriptor: int, receive: Callable[[Any], None]) -> None:
+        self._connection, self._receive = Connection(descriptor), receive
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=job, name="diptych-channel", daemon=True) for job in (self._read, self._write)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def send(self, message: object) -> None:
+        """It takes no lock."""
         self._outbox.put(message)
-
-    def receive(self) -> tuple[Any, ...] | None:
-        """None once the other end is gone."""
-        try:
-            return pickle.loads(self.connection.recv_bytes())
-        except (EOFError, OSError):
-            return None
 
     def close(self) -> None:
         """Call it once the other end is gone."""
         self._outbox.put(None)
-        self._writer.join()
-        self.connection.close()
+        for thread in self._threads:
+            thread.join()
+        self._connection.close()
+
+    def _read(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    self._receive(pickle.loads(self._connection.recv_bytes()))
+        finally:
+            self._receive(None)
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while (message := self._outbox.get()) is not None:
-                self.connection.send_bytes(pickle.dumps(message))  # `send` would put tensors in shared memory
+                self._connection.send_bytes(pickle.dumps(message))  # `send` would put tensors in shared memory

@@ -5,7 +5,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from diptych.engine.ranks.channel import Channel
 from diptych.engine.ranks.process import Assignment
@@ -16,10 +17,12 @@ _MAIN = "import sys; from diptych.engine.ranks.process import main; main(int(sys
 class Child:
     """Start it from a thread that outlives it: Linux ends the process with that thread."""
 
-    def __init__(self, assignment: Assignment, descriptors: Sequence[int], neighbours: int) -> None:
+    def __init__(
+        self, assignment: Assignment, descriptors: Sequence[int], neighbours: int, receive: Callable[[Any], None]
+    ) -> None:
         """`neighbours` is how many ranks this host has."""
         defaults = {
-            "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // neighbours, 1)),
+            "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // neighbours, 1)),
             "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
         }
         if neighbours == assignment.degrees.ranks:
@@ -34,7 +37,7 @@ class Child:
                 pass_fds=[theirs.fileno(), *descriptors],
                 start_new_session=True,  # Ctrl-C is the parent's to handle
             )
-            self.channel = Channel(ours.detach())
+            self.channel = Channel(ours.detach(), receive)
         self.channel.send(assignment)
 
     def cause_of_death(self) -> str:

@@ -2,16 +2,16 @@
 
 It holds no weights, so whatever state a rank is in, requests can be failed and the rank killed.
 Under a launcher each process has one rank. Rank 0's requests are those that run, and another process's
-n-th request gets the events of rank 0's n-th.
+n-th request, which must be the same, gets the events of rank 0's n-th.
 """
 
 import atexit
+import functools
 import logging
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from multiprocessing.connection import wait
 from typing import Any
 
 from diptych.engine.degrees import place
@@ -20,18 +20,18 @@ from diptych.engine.loop import Submission
 from diptych.engine.ranks import wire
 from diptych.engine.ranks.child import Child
 from diptych.engine.ranks.health import Status, Watch
-from diptych.engine.ranks.lockstep import Kind, Message
+from diptych.engine.ranks.lockstep import Kind, Message, Report
 from diptych.engine.ranks.process import Assignment
 from diptych.engine.ranks.rendezvous import LaunchedRendezvous, Rendezvous
 from diptych.engine.startup import find_tensors
 from diptych.engine.worker import CLOSED
-from diptych.errors import DiptychError, explain
+from diptych.errors import DiptychError, InputError, explain
 from diptych.launcher import find_launch
 from diptych.models.checkpoint import Checkpoint
 from diptych.options import Options
 from diptych.parallel import Degrees
 from diptych.request import Request
-from diptych.result import Event, Result
+from diptych.result import Result
 from diptych.runtime.model import Model
 
 log = logging.getLogger("diptych")
@@ -51,11 +51,12 @@ class Cluster:
         self._children: dict[int, Child] = {}
         self._gate, self._started = threading.Lock(), threading.Event()
         self._refusal: DiptychError | None = None
-        self._stopping = self._closing = False
+        self._abandoned = self._closing = False
+        self._heard, self._gone = dict.fromkeys(self._own, Status()), set[int]()
         self._count = 0
         self._numbers: dict[Submission[bytes], int] = {}
         self._open: dict[int, Submission[bytes]] = {}
-        self._early: dict[int, list[Event | DiptychError]] = defaultdict(list)  # of requests not yet made here
+        self._early: dict[int, list[Report]] = defaultdict(list)  # of requests not yet made here
 
         rendezvous = LaunchedRendezvous(self._launch) if self._launch else Rendezvous()
         assignments = [
@@ -74,7 +75,7 @@ class Cluster:
             if self._refusal is not None:
                 raise self._refusal
         except BaseException:
-            self.stop()
+            self.abandon()
             self.close()
             raise
         self.settings: dict[str, Any] = self.statuses[0].loaded["settings"]
@@ -101,16 +102,24 @@ class Cluster:
             self._tell(Message(Kind.CANCEL, number))
 
     def stop(self) -> None:
-        self._stopping = True
+        """Under a launcher the ranks go on until rank 0 stops, and deliver all that came before."""
+        self._closing, self._abandoned = True, self._abandoned or self._launch is None
+        self._tell(Message(Kind.STOP))
+
+    def abandon(self) -> None:
+        """Stop at once, in every process."""
+        self._abandoned = True
 
     def close(self) -> None:
-        """Under a launcher, wait until rank 0 closes and every rank has delivered what came before."""
-        first, self._closing = not self._closing, True
-        self._stopping |= self._launch is None
-        self._tell(Message(Kind.STOP))
-        self._thread.join()
+        first = not self._closing
+        self.stop()
+        try:
+            self._thread.join()
+        except KeyboardInterrupt:
+            self.abandon()
+            raise
         atexit.unregister(self.close)
-        if first and self._count == 0 and not self._stopping and str(self._refusal) != CLOSED:
+        if first and self._count == 0 and not self._abandoned and str(self._refusal) != CLOSED:
             raise DiptychError(str(self._refusal))  # it made no request, so nothing else would tell it
 
     def _placed(self, options: Options, rank: int) -> Options:
@@ -119,13 +128,20 @@ class Cluster:
         return options.model_copy(update={"device": f"cuda:{self._launch.local_rank if self._launch else rank}"})
 
     def _tell(self, message: Message) -> None:
-        if (leader := self._children.get(0)) is not None and not self._stopping:
+        if (leader := self._children.get(0)) is not None and not self._abandoned:
             leader.channel.send(message)
 
-    def _deliver(self, number: int, event: Event | DiptychError) -> None:
+    def _deliver(self, number: int, event: Report) -> None:
         if number >= self._count and not self._closing:
             self._early[number].append(event)
         elif (submission := self._open.get(number)) is not None:
+            if isinstance(event, bytes):
+                if 0 in self._own or event == wire.fingerprint(submission.program):
+                    return
+                event = InputError(
+                    f"Rank {self._own[0]}'s request differs from rank 0's, which is the one that runs. "
+                    "All processes work on each request together: make the same ones in the same order, or none."
+                )
             if isinstance(event, Result | DiptychError):
                 self._open.pop(number, None)
                 self._numbers.pop(submission, None)
@@ -136,7 +152,9 @@ class Cluster:
         try:
             for assignment in assignments:
                 neighbours = self._launch.local_ranks if self._launch else len(assignments)
-                self._children[assignment.rank] = Child(assignment, rendezvous.descriptors, neighbours)
+                self._children[assignment.rank] = Child(
+                    assignment, rendezvous.descriptors, neighbours, functools.partial(self._receive, assignment.rank)
+                )
             self._supervise(rendezvous, Watch(assignments[0].options.rank_timeout))
         except Exception as error:
             refusal = explain(error, "watching the ranks")
@@ -152,37 +170,42 @@ class Cluster:
             rendezvous.close()
             self._started.set()
 
+    def _receive(self, rank: int, message: Any) -> None:
+        match message:
+            case "status", status:
+                self._heard[rank] = status
+            case "event", number, event:
+                with self._gate:
+                    self._deliver(number, event)
+            case "log", level, text:
+                log.log(level, "%s", text)
+            case None:
+                self._gone.add(rank)
+
     def _supervise(self, rendezvous: Rendezvous, watch: Watch) -> None:
-        own, checked = dict.fromkeys(self._own, Status()), time.monotonic()
-        listening = {child.channel.connection: rank for rank, child in self._children.items()}
-        while not self._stopping:
-            for connection in wait(list(listening), _CHECK_SECONDS):
-                child = self._children[rank := listening[connection]]  # type: ignore[index]
-                match child.channel.receive():
-                    case "status", status:
-                        own[rank] = status
-                    case "event", number, event:
-                        with self._gate:
-                            self._deliver(number, event)
-                    case "log", level, text:
-                        log.log(level, "%s", text)
-                    case None:
-                        del listening[child.channel.connection]
-                        own[rank] = Status(state="failed", error=("DiptychError", child.cause_of_death()))
-            if (elapsed := time.monotonic() - checked) < _CHECK_SECONDS:
-                continue
-            checked += elapsed
+        checked = time.monotonic()
+        while not (self._abandoned and self._launch is None):
+            time.sleep(_CHECK_SECONDS)
+            elapsed, checked = time.monotonic() - checked, time.monotonic()
+            for rank in list(self._gone):
+                self._heard[rank] = Status(
+                    state="failed", error=("DiptychError", self._children[rank].cause_of_death())
+                )
             try:
-                self.statuses = rendezvous.trade(own)
+                self.statuses = {**rendezvous.statuses(), **self._heard}
+                if all(status.state == "stopped" for status in self.statuses.values()):
+                    return
+                left = (
+                    DiptychError(f"Rank {self._own[0]}'s caller left on an error.")
+                    if self._abandoned and self._launch
+                    else None
+                )
+                verdict = rendezvous.agree(left or watch.check(self.statuses, min(elapsed, _LONGEST_CHECK)))
             except RuntimeError:  # the launcher's store has ended with another host's work
-                if all(status.state == "stopped" for status in own.values()):
+                if all(status.state == "stopped" for status in self._heard.values()):
                     return
                 raise
-            if all(status.state == "stopped" for status in self.statuses.values()):
-                return
-            if error := watch.check(self.statuses, min(elapsed, _LONGEST_CHECK)):
-                raise error
+            if verdict:
+                raise verdict
             if all(status.state != "starting" for status in self.statuses.values()):
                 self._started.set()
-        if self._launch:
-            rendezvous.trade(dict.fromkeys(own, Status(state="failed", error=("DiptychError", "Its caller left."))))

@@ -20,6 +20,7 @@ class Status(BaseModel):
     stack: int = 0  # a digest of where the loop's thread is
     where: str = ""
     compiling: bool = False
+    waiting: bool = False  # for its peers or its GPU
     error: tuple[str, str] = ("", "")  # its class and its message
     in_transport: bool = False  # such an error is usually the echo of another rank's
     loaded: dict[str, Any] = {}
@@ -27,7 +28,7 @@ class Status(BaseModel):
 
 
 class Watch:
-    """Ranks do the same work in step. So one hangs if it stays in one place while another is ahead of it."""
+    """Ranks work in step, so when one hangs all soon stand still: the others further on, and waiting for it."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -48,22 +49,27 @@ class Watch:
             if echo and lasted("echo", 0, True) < _GRACE:
                 return None
             kind, message = statuses[rank].error
-            return getattr(errors, kind, DiptychError)(f"Rank {rank} stopped the engine. {message}")
+            return as_error(kind, f"Rank {rank} stopped the engine. {message}")
 
-        running = all(status.state == "running" for status in statuses.values())
-        furthest, stalls = max(status.progress for status in statuses.values()), []
+        # One rank's honest delay holds up all the others.
+        patient = any(status.compiling or status.state == "starting" for status in statuses.values())
+        limit, still = self._timeout * (_PATIENCE if patient else 1), True
         for rank, status in statuses.items():
-            before, patient = last.get(rank, status), status.compiling or status.state == "starting"
-            limit = self._timeout * (_PATIENCE if patient else 1)
+            before = last.get(rank, status)
             if lasted("silent", rank, status.beat == before.beat and status.state != "stopped") > limit:
                 return _hang(f"Rank {rank} has not answered for {limit:g} s", status)
-            still = running and (status.progress, status.stack) == (before.progress, before.stack)
-            if lasted("behind", rank, still and status.progress < furthest) > limit:
-                return _hang(f"Rank {rank} has kept the others waiting for {limit:g} s", status)
-            stalls.append(lasted("still", rank, still))
-        if min(stalls) > (limit := _PATIENCE * self._timeout):
-            return _hang(f"No rank has moved on for {limit:g} s", statuses[0])
+            still &= (status.progress, status.stack) == (before.progress, before.stack)
+        rank = min(statuses, key=lambda rank: (statuses[rank].waiting, statuses[rank].progress))
+        behind = len({status.progress for status in statuses.values()}) > 1
+        if lasted("behind", 0, still and behind) > limit:
+            return _hang(f"Rank {rank} has kept the others waiting for {limit:g} s", statuses[rank])
+        if lasted("still", 0, still) > (limit := _PATIENCE * self._timeout):
+            return _hang(f"No rank has moved on for {limit:g} s, not even rank {rank}", statuses[rank])
         return None
+
+
+def as_error(kind: str, message: str) -> DiptychError:
+    return getattr(errors, kind, DiptychError)(message)
 
 
 def _hang(what: str, status: Status) -> DiptychError:

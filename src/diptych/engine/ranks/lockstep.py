@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from diptych.engine.loop import Submission
-from diptych.engine.ranks.wire import unpack
+from diptych.engine.ranks.wire import fingerprint, unpack
 from diptych.engine.startup import Loaded
 from diptych.errors import DiptychError
 from diptych.parallel.world import ProcessWorld
@@ -19,6 +19,8 @@ from diptych.runtime.model import Program
 
 _HEADER = struct.Struct("<BQQ")
 _IDLE_SECONDS = 0.5  # between rounds when there is nothing to do, so that a hang shows even then
+
+Report = bytes | Event | DiptychError  # of a request: its fingerprint, its events, and its result or an error
 
 
 class Kind(IntEnum):
@@ -42,9 +44,14 @@ def _split(data: bytes) -> Iterator[Message]:
 class Lockstep:
     """Only rank 0 reads `inbox`. Each rank prepares a request beside the loop, and it starts once all have."""
 
-    def __init__(self, loaded: Loaded, world: ProcessWorld, emit: Callable[[int, Event | DiptychError], None]) -> None:
-        self.inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._loaded, self._world, self._emit = loaded, world, emit
+    def __init__(
+        self,
+        loaded: Loaded,
+        world: ProcessWorld,
+        inbox: queue.SimpleQueue[Message],
+        emit: Callable[[int, Report], None],
+    ) -> None:
+        self._loaded, self._world, self._inbox, self._emit = loaded, world, inbox, emit
         self._pending: deque[tuple[Message, Future[Program | None]]] = deque()
         self._running: dict[int, Submission[Program]] = {}
         self._rounds = self._calls_before = 0
@@ -81,12 +88,15 @@ class Lockstep:
         messages: list[Message] = []
         try:
             while True:
-                messages.append(self.inbox.get(not (messages or self._running or self._pending), _IDLE_SECONDS))
+                messages.append(self._inbox.get(not (messages or self._running or self._pending), _IDLE_SECONDS))
         except queue.Empty:
             return b"".join(_HEADER.pack(kind, number, len(packed)) + packed for kind, number, packed in messages)
 
     def _prepare(self, message: Message) -> Program | None:
-        return self._loaded.prepare(*unpack(message.packed)) if message.kind == Kind.SUBMIT else None
+        if message.kind != Kind.SUBMIT:
+            return None
+        self._emit(message.number, fingerprint(message.packed))
+        return self._loaded.prepare(*unpack(message.packed))
 
     def _apply(self, message: Message, program: Program | None) -> None:
         if program is not None:

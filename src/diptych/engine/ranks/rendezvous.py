@@ -1,15 +1,18 @@
 """Where ranks find each other: in a file without a name, or in the launcher's store. No port is ours."""
 
+import contextlib
 import itertools
+import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
 import torch.distributed as dist
 
-from diptych.engine.ranks.health import Status
+from diptych.engine.ranks.health import Status, as_error
+from diptych.errors import DiptychError
 from diptych.launcher import Launch
 
 _ENGINES = itertools.count()  # all processes of a launch open their engines in one order
@@ -25,6 +28,17 @@ class Address(NamedTuple):
             return dist.FileStore(self.place)
         return dist.PrefixStore(self.prefix, dist.TCPStore(self.place, self.port))
 
+    def publisher(self, rank: int) -> Callable[[Status], None]:
+        """Under a launcher a rank tells the other processes of itself, since its own parent may be busy."""
+        store = self.open() if self.port else None
+
+        def publish(status: Status) -> None:
+            if store is not None:
+                with contextlib.suppress(RuntimeError):  # the parent notices if the store has gone
+                    store.set(f"status/{rank}", status.model_dump_json())
+
+        return publish
+
 
 class Rendezvous:
     """For ranks that are all children of this process. They inherit the file, which ends with the last of them."""
@@ -34,9 +48,13 @@ class Rendezvous:
         self.descriptors = [self._file.fileno()]
         self.address = Address(f"/dev/fd/{self._file.fileno()}")
 
-    def trade(self, statuses: Mapping[int, Status]) -> Mapping[int, Status]:
-        """From those of this process's children, those of all ranks."""
-        return statuses
+    def statuses(self) -> Mapping[int, Status]:
+        """Those that ranks have published."""
+        return {}
+
+    def agree(self, verdict: DiptychError | None) -> DiptychError | None:
+        """The first reason to stop that any process has found."""
+        return verdict
 
     def close(self) -> None:
         self._file.close()
@@ -48,17 +66,21 @@ class LaunchedRendezvous(Rendezvous):
     def __init__(self, launch: Launch) -> None:
         prefix = f"diptych/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_ENGINES)}"
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(hours=1)))  # another host may be downloading
-        self._store, self._ranks = dist.PrefixStore(f"{prefix}/status", store), launch.ranks
+        self._store, self._keys = dist.PrefixStore(prefix, store), [f"status/{rank}" for rank in range(launch.ranks)]
         self.descriptors = []
         self.address = Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix)
-        self._store.set(str(launch.rank), Status().model_dump_json())
-        self._store.wait([str(rank) for rank in range(launch.ranks)])
+        self._store.set(self._keys[launch.rank], Status().model_dump_json())
+        self._store.wait(self._keys)
         self._store.set_timeout(timedelta(seconds=10))
 
-    def trade(self, statuses: Mapping[int, Status]) -> Mapping[int, Status]:
-        for rank, status in statuses.items():
-            self._store.set(str(rank), status.model_dump_json())
-        return dict(enumerate(map(Status.model_validate_json, self._store.multi_get([*map(str, range(self._ranks))]))))
+    def statuses(self) -> Mapping[int, Status]:
+        return dict(enumerate(map(Status.model_validate_json, self._store.multi_get(self._keys))))
+
+    def agree(self, verdict: DiptychError | None) -> DiptychError | None:
+        first = self._store.compare_set(
+            "verdict", "", json.dumps([type(verdict).__name__, str(verdict)]) if verdict else ""
+        )
+        return as_error(*json.loads(first)) if first else None
 
     def close(self) -> None:
         del self._store

@@ -1,5 +1,6 @@
 """A request as it travels among ranks, perhaps on other machines: JSON and tensors, and never a pickle."""
 
+import hashlib
 import itertools
 import json
 import os
@@ -16,6 +17,7 @@ from diptych.models.painting import as_tensor, given
 from diptych.photos import open_photo
 from diptych.request import Request, ScriptedRequest
 
+_SEED_BYTES = 4
 _TENSORS = ("prior_token_ids", "prompt_embeds")
 
 
@@ -37,14 +39,14 @@ def _with_images(fields: dict[str, Any], change: Callable[[Any], Any]) -> dict[s
 
 
 def settle(request: Request) -> tuple[Request, list[str]]:
-    """Fix all that ranks could see differently, the seed and the pixels. Also return the warnings of that."""
+    """With its images as pixels, since ranks may not have the files. Also return the warnings of reading them."""
     warnings, numbers = list[str](), itertools.count(1)
     fields = _with_images(dict(request), lambda source: open_photo(source, next(numbers), warnings.append))
-    return request.model_validate(fields | {"seed": given(request.seed, secrets.randbits(32))}), warnings
+    return request.model_validate(fields), warnings
 
 
 def pack(request: Request, warnings: list[str]) -> bytes:
-    """`request` is settled."""
+    """`request` is settled. A random seed comes first, for all ranks to use if it has none."""
     fields = dict(request)
     tensors = {
         name: as_tensor(value, name).contiguous() for name in _TENSORS if (value := fields.pop(name)) is not None
@@ -55,12 +57,19 @@ def pack(request: Request, warnings: list[str]) -> bytes:
         return name
 
     text = json.dumps([_with_images(fields, store), warnings], default=os.fspath)
-    return safetensors.torch.save(tensors | {"request": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)})
+    tensors["request"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    return secrets.token_bytes(_SEED_BYTES) + safetensors.torch.save(tensors)
+
+
+def fingerprint(packed: bytes) -> bytes:
+    """Equal for equal requests."""
+    return hashlib.sha256(memoryview(packed)[_SEED_BYTES:]).digest()
 
 
 def unpack(packed: bytes) -> tuple[Request, list[str]]:
-    tensors = safetensors.torch.load(packed)
+    tensors = safetensors.torch.load(packed[_SEED_BYTES:])
     fields, warnings = json.loads(tensors["request"].numpy().tobytes())
     fields = _with_images(fields, lambda name: Image.fromarray(tensors[name].numpy()))
+    fields["seed"] = given(fields["seed"], int.from_bytes(packed[:_SEED_BYTES]))
     kind = ScriptedRequest if "script" in fields else Request
     return kind.model_validate(fields | {name: tensors.get(name) for name in _TENSORS}), warnings
