@@ -1,4 +1,4 @@
-"""Several processes that share one GPU, at the real widths. They want an H200 to themselves; run with -s to see what is measured."""
+"""Several processes that share one H200, at the real widths. Run with -s to see what is measured."""
 
 from concurrent.futures import ThreadPoolExecutor
 
