@@ -44,7 +44,10 @@ def test_alone(case, engines):
 
 @pytest.mark.parametrize("options", [{}, NO_REUSE], ids=["reuse", "no reuse"])
 @pytest.mark.parametrize("checkpoint", ["tiny-base", "tiny-instruct", "tiny-distil"])
-def test_batched(checkpoint, options, engines):
+def test_batched(checkpoint, options, engines, monkeypatch):
+    vae = engines(checkpoint, **options)._loaded.model.networks.vae
+    # The one large picture has no stored pixels to compare with, and would take half of this test's time.
+    monkeypatch.setattr(vae, "decode", lambda z, decode=vae.decode: z[:, :3] if z.shape[2:] == (48, 64) else decode(z))
     cases = [case for case in REQUEST_CASES if case.checkpoint == checkpoint]
     results = engines(checkpoint, **options).generate([case.request() for case in cases])
     for case, result in zip(cases, results, strict=True):
