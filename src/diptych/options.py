@@ -81,6 +81,11 @@ class Options(Checked):
         """Whether any option asks for more than one device."""
         return any((getattr(self, name) or 1) > 1 for name in ("gpus", *DEGREES))
 
+    @property
+    def names_a_gpu(self) -> bool:
+        """Whether `device` is a cuda:N, which every rank of this process then takes."""
+        return ":" in (self.device or "")
+
     @field_validator("device", mode="before")
     @classmethod
     def _name_device(cls, device: object) -> str | None:

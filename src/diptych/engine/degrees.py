@@ -137,7 +137,7 @@ def _room(device: torch.device, options: Options, ranks: int) -> float:
     if device.type == "cpu":
         return available_bytes(device) / ranks
     total = _USABLE * torch.cuda.get_device_properties(device).total_memory
-    return total / ranks if ":" in (options.device or "") and not find_launch() else total
+    return total / ranks if options.names_a_gpu and not find_launch() else total
 
 
 def place(degrees: Degrees, model: Model, options: Options) -> None:
@@ -151,7 +151,7 @@ def place(degrees: Degrees, model: Model, options: Options) -> None:
                 f"The layout has {ranks} ranks, but the launcher started {launch.ranks} processes. "
                 f"Start {ranks}, or pass gpus={launch.ranks}."
             )
-    elif device.type == "cuda" and ":" not in (options.device or "") and (count := torch.cuda.device_count()) < ranks:
+    elif device.type == "cuda" and not options.names_a_gpu and (count := torch.cuda.device_count()) < ranks:
         raise InputError(
             f"The layout has {ranks} ranks, but PyTorch sees {count} GPU{'s' * (count > 1)}. Lower the degrees, or "
             "try the layout with device='cpu', or with all ranks on device='cuda:0'."

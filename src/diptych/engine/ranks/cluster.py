@@ -123,7 +123,7 @@ class Cluster:
             raise DiptychError(str(self._refusal))  # it made no request, so nothing else would tell it
 
     def _placed(self, options: Options, rank: int) -> Options:
-        if (device := choose_device(options)).type == "cpu" or ":" in (options.device or ""):
+        if (device := choose_device(options)).type == "cpu" or options.names_a_gpu:
             return options.model_copy(update={"device": str(device)})
         return options.model_copy(update={"device": f"cuda:{self._launch.local_rank if self._launch else rank}"})
 

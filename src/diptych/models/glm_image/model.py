@@ -11,7 +11,7 @@ from diptych.layers.loading import Destination
 from diptych.models import pipeline
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.networks import Networks
-from diptych.models.glm_image.program import GlmImageProgram
+from diptych.models.glm_image.program import GlmImageProgram, is_guided
 from diptych.models.glm_image.prompt import Grid, Layout, glyph_ids, lay_out, preview_grid
 from diptych.models.glm_image.sources import PIXELS_PER_CODE, Source
 from diptych.models.painting import SIDE, Canvas, Reading, as_tensor, given
@@ -43,7 +43,7 @@ class GlmImage:
         return self.networks.by_checkpoint_name()
 
     def guides(self, scale: float | None = None) -> bool:
-        return given(scale, _GUIDANCE) > 1
+        return is_guided(given(scale, _GUIDANCE))
 
     def program(self, request: Request) -> GlmImageProgram:
         config, reading = self.config, Reading(request, self.family, (*Sampling._fields, "prior_token_ids"))

@@ -23,6 +23,10 @@ from diptych.runtime.sampling import Sampling
 from diptych.runtime.work import Decode, Encode, Prefill, Prefix, Steps
 
 
+def is_guided(scale: float) -> bool:
+    return scale > 1
+
+
 @dataclass(frozen=True)
 class GlmImageProgram:
     config: Config
@@ -101,6 +105,6 @@ class GlmImageProgram:
         """Only the conditional branch sees the sources."""
         encode = self.networks.glyph_encoder
         branches = [Branch(self.glyphs if isinstance(self.glyphs, Tensor) else encode(self.glyphs), codes, past)]
-        if self.canvas.guidance > 1:
+        if is_guided(self.canvas.guidance):
             branches.append(Branch(encode(glyph_ids("", [])), None))
         return self.networks.dit.scene(branches, self.canvas.grid, pool)

@@ -39,10 +39,9 @@ class Networks(nn.Module):
         if decoding.tensor.size % self.layout.tensor.size:
             raise InputError("both phases use one copy of the weights, so decoding must split each rank's further")
         self.backbone = Backbone(config, replace(backend, layout=self.layout))
-        finer = self.layout.twins.size > 1
-        self._views = (
-            [Backbone(config, replace(backend, layout=decoding))] if finer else []
-        )  # no child: it owns nothing
+        self._views: list[Backbone] = []  # a list keeps it from being a child: it owns no weights
+        if self.layout.twins.size > 1:
+            self._views.append(Backbone(config, replace(backend, layout=decoding)))
         self.replay = Replay(backend)
         self.to_tokens = ToTokens(channels, inner, width, backend).to(backend.dtype)
         self.to_velocity = ToVelocity(channels, inner, width, backend).to(backend.dtype)
