@@ -166,5 +166,9 @@ def test_a_ranks_share_is_timed_and_its_bytes_are_counted(checkpoints):
     suite = open_suite(str(checkpoints / "tiny-distil"), options, {"prompt": 100, "reasoning": 20}, 1)
     figures = {figure.name.partition(": ")[2]: figure.samples for figure in suite.shares()}
     layers, tokens, width = 2, 3 + 256, 64
-    assert figures[f"sent in a step, in {2 * layers} calls"] == [2 * layers * tokens * width * 4 / 1e6]
+    config = suite._config
+    normed = 2 * width + 3 * config.patch_embed_hidden_dim  # channels of five norms, each before a convolution
+    strips = normed * (2 * 8 + 16 * 4) + 128 * (width + config.vae.latent_channels) * 4  # moments, halos, gathers
+    sent = 2 * layers * tokens * width * 4 + strips
+    assert figures[f"sent in a step, in {2 * layers + 12} calls"] == [sent / 1e6]
     assert figures["projected step"][0] > min(figures["a rank's step"])

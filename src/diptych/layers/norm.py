@@ -41,9 +41,6 @@ class GroupNormSiLU(nn.Module):
         self.eps, self.groups = eps, groups
         self.kernels = backend.kernels
 
-    def forward(self, x: Tensor, modulation: Tensor | None = None) -> Tensor:
-        return self.fit(Strips([x], x.device), modulation)(x)
-
     def fit(self, x: Strips, modulation: Tensor | None = None) -> Step:
         """What gives `silu(norm(x) * (1 + scale) + shift)` for any rows of `x`. `modulation` is scale, then shift."""
         weight: Tensor = self.weight

@@ -39,13 +39,18 @@ class Strips:
     cells: int = 1
 
     @classmethod
-    def cut(cls, x: Tensor, backend: Backend, cells: int, pixels: int) -> "Strips":
-        """`x` is the whole at any resolution, on every rank; the full-size picture has so many `pixels`."""
-        group = backend.layout.patches if cells >= backend.layout.patches.size else Group()
+    def among(cls, x: Tensor, group: Group, cells: int, tiles: float = 1) -> "Strips":
+        """`x` is the whole at any resolution, on every rank. It is cut into at least `tiles`, if it has the rows."""
+        group = group if cells >= group.size else Group()
         mine, unit = group.span(cells), x.shape[-2] // cells
-        count = min(math.ceil(pixels / group.size / TILE_PIXELS), len(mine)) if backend.vae_tiling else 1
+        count = min(math.ceil(tiles / group.size), len(mine))
         runs = (part(mine, count, number) for number in range(count))
         return cls([_rows(x, run.start * unit, run.stop * unit) for run in runs], x.device, group, cells)
+
+    @classmethod
+    def cut(cls, x: Tensor, backend: Backend, cells: int, pixels: int) -> "Strips":
+        """For a VAE, whose full-size picture has so many `pixels`."""
+        return cls.among(x, backend.layout.patches, cells, pixels / TILE_PIXELS if backend.vae_tiling else 1)
 
     @property
     def positions(self) -> int:
@@ -54,7 +59,7 @@ class Strips:
 
     def whole(self) -> Tensor:
         mine = self.parts[0] if len(self.parts) == 1 else _join(x.to(self.device) for x in self.parts)
-        return self.group.gather(mine, -2, self.cells)
+        return self.group.gather(mine.movedim(1, -1), -3, self.cells).movedim(-1, 1)
 
     def like(self, whole: Tensor) -> "Strips":
         """Cut another tensor of this resolution in the same places."""

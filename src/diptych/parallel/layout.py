@@ -25,6 +25,9 @@ class Layout:
     ring: Group = Group()
     """For attention, passes keys and values round."""
 
+    branch: Group = Group()
+    """Works on the same guidance branches. It is `tensor` times `sequence`."""
+
     cfg: Group = Group()
     """Splits the guidance branches."""
 
@@ -43,7 +46,7 @@ class Layout:
     @property
     def captures(self) -> bool:
         """Whether a CUDA graph can hold a denoising pass."""
-        return all(group.link.captures for group in (self.tensor, self.sequence))
+        return all(group.link.captures for group in (self.tensor, self.sequence, self.branch))
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Degrees:
             sequence=group(ulysses * self.ring_degree, tensor),
             ulysses=group(ulysses, tensor),
             ring=group(self.ring_degree, tensor * ulysses),
+            branch=group(self.ranks // self.cfg_parallel_size),
             cfg=group(self.cfg_parallel_size, self.ranks // self.cfg_parallel_size),
             patches=group(self.vae_patch_parallel_size),
             twins=group(finer, tensor),

@@ -1,10 +1,15 @@
-"""Between latents and tokens: small convolutional networks, conditioned on the timestep."""
+"""Between latents and tokens: small convolutional networks, conditioned on the timestep.
 
+The ranks of a branch take a strip each.
+"""
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
 from diptych.layers.norm import GroupNormSiLU
+from diptych.layers.strips import Strips
 from diptych.layers.timestep import sinusoids
 
 _EPS = 1e-5
@@ -33,30 +38,35 @@ class TimedBlock(nn.Module):
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1)
         self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        return self.skip(x) + self.conv2(self.norm2(self.conv1(self.norm1(x)), self.modulation(F.silu(time))))
+    def forward(self, x: Strips, time: Tensor) -> Strips:
+        y = x.convolve(self.norm1.fit(x), self.conv1)
+        y = y.convolve(self.norm2.fit(y, self.modulation(F.silu(time))), self.conv2)
+        return x.map(lambda x, y: self.skip(x) + y, y)
 
 
 class ToTokens(nn.Module):
     def __init__(self, channels: int, inner: int, width: int, backend: Backend) -> None:
         super().__init__()
-        self.time = ScalarEmbedding(width)
+        self.time, self.group = ScalarEmbedding(width), backend.layout.branch
         self.conv = nn.Conv2d(channels, inner, 3, padding=1)
         self.block = TimedBlock(inner, width, width, backend)
 
     def forward(self, latents: Tensor, timesteps: Tensor) -> Tensor:
         """`[N, channels, rows, columns]` to `[N, rows * columns, width]`."""
-        return self.block(self.conv(latents.to(self.conv.weight.dtype)), self.time(timesteps)).flatten(2).mT
+        x = Strips.among(self.conv(latents.to(self.conv.weight.dtype)), self.group, latents.shape[2])
+        return self.block(x, self.time(timesteps)).whole().flatten(2).mT
 
 
 class ToVelocity(nn.Module):
     def __init__(self, channels: int, inner: int, width: int, backend: Backend) -> None:
         super().__init__()
-        self.time = ScalarEmbedding(width)
+        self.time, self.group = ScalarEmbedding(width), backend.layout.branch
         self.block = TimedBlock(width, inner, width, backend)
         self.norm = GroupNormSiLU(inner, _EPS, backend)
         self.conv = nn.Conv2d(inner, channels, 3, padding=1)
 
     def forward(self, tokens: Tensor, timesteps: Tensor) -> Tensor:
         """`[N, rows, columns, width]` to `[N, channels, rows, columns]`."""
-        return self.conv(self.norm(self.block(tokens.contiguous().movedim(-1, 1), self.time(timesteps))))
+        x = Strips.among(tokens.movedim(-1, 1), self.group, tokens.shape[1])
+        y = self.block(x.map(lambda x: x.contiguous(memory_format=torch.channels_last)), self.time(timesteps))
+        return y.convolve(self.norm.fit(y), self.conv).whole()
