@@ -3,13 +3,16 @@ TORCH ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test soak lint
 
 demo: .venv/.installed
 	$(BIN)/diptych generate "a red circle left of a blue triangle" --seed 7 -o demo.png
 
 test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+soak: .venv/.installed-dev
+	$(BIN)/python tests/soak.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

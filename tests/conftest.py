@@ -63,6 +63,15 @@ def engine(engines, monkeypatch):
     return engines("tiny-instruct")
 
 
+@pytest.fixture(scope="session")
+def server():
+    """With the built-in model."""
+    from servers import Server  # here, so that the GPU tests need none of its clients
+
+    with Server("--no-warmup") as running:
+        yield running.wait_until_ready()
+
+
 @pytest.fixture
 def stored_noise(monkeypatch):
     """Give a case's seed the noise stored with the case, in place of what this device would draw."""

@@ -79,7 +79,7 @@ def passes(files, options, world, requests):
 
         added, logits = step()
         if options.dtype != "float32":
-            assert len(loaded.loop._decoder._graphs) == options.max_num_seqs
+            assert len(loaded.loop._decoder._graphs) == options.max_num_seqs + 1
             graph, captured = capture(step, torch.cuda.Stream(), None)
             graph.replay()
             assert all(map(torch.equal, captured, (added, logits)))

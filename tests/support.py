@@ -1,9 +1,11 @@
 """The reference cases, and small helpers that several test modules share."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +99,21 @@ def skip_vae_decoding(engine, monkeypatch):
     """For tests that look only at latents: the VAE is most of a tiny model's time."""
     vae = engine._loaded.model.networks.vae
     monkeypatch.setattr(vae, "decode", lambda latents: torch.zeros(1, 3, *latents.shape[2:]))
+
+
+def alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def until(condition, seconds=120):
+    """The limit only keeps a broken run from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
 
 
 def python(*arguments, env=None, wait=True, **options):

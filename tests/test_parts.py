@@ -71,6 +71,17 @@ def test_the_scheduler_admits_in_order_within_its_means_and_finishes(jobs):
     assert admitted == list(range(len(jobs)))
 
 
+def test_one_brief_job_at_a_time_goes_ahead_of_the_queue():
+    scheduler = Scheduler(pages=10, seats=1)
+    for job in ("picture 1", "picture 2", "text 1", "text 2"):
+        scheduler.request(job, 9 if job == "picture 2" else 2, brief=job.startswith("text"))
+    assert list(iter(scheduler.admit, None)) == ["picture 1", "text 1"]
+    scheduler.remove("picture 1")
+    assert scheduler.admit() is None
+    scheduler.remove("text 1")
+    assert list(iter(scheduler.admit, None)) == ["picture 2"]
+
+
 def test_a_denoising_step_is_worth_about_fifty_decode_steps():
     scheduler, turns = Scheduler(pages=2, seats=2), []
     for job in ("paint", "write"):

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import socket
-import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from PIL import Image
 from diptych import DiptychError, Engine, InputError, OutOfMemoryError, TextDelta
 from diptych.cli import record
 from diptych.engine.ranks.health import Status, Watch
-from support import FINAL_LATENTS, Case, difference, levels, python, quick
+from support import FINAL_LATENTS, Case, alive, difference, levels, python, quick, until
 
 ENDLESS = quick(num_inference_steps=1000)
 
@@ -38,12 +37,6 @@ def doze():
 signal.signal(signal.SIGUSR1, plant(exhaust))
 signal.signal(signal.SIGUSR2, plant(doze))
 """
-
-
-def alive(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
 
 
 def pids(engine):
@@ -73,7 +66,7 @@ def test_requests_streams_and_cancelling(pair):
     endless.close()
     with pytest.raises(InputError, match="does not exist"):
         pair.generate(quick(images=["nothing.png"]))
-    assert not pair._worker._open
+    until(lambda: not pair._worker._open)
     assert all(listening_addresses(pid) == {"0100007F"} for pid in pids(pair))
 
 
@@ -129,11 +122,7 @@ list(stream)
         parent.send_signal(sent)
         parent.communicate(timeout=60)  # the ranks hold its pipes too
     assert len(children) == 2
-    for _ in range(600):
-        if not any(map(alive, children)):
-            break
-        time.sleep(0.05)
-    assert not any(map(alive, children))
+    until(lambda: not any(map(alive, children)))
     assert [path for path in tmp_path.iterdir() if not path.name.startswith("torchinductor")] == []
 
 
@@ -209,6 +198,8 @@ def test_only_a_rank_that_stands_still_hangs():
     assert watched(55, ahead, lambda n: {"state": "starting", "beat": 0}) is None
     assert watched(35, lambda n: {"progress": (0, int(n > 30))}, lambda n: {}) is None
     assert watched(99, ahead, lambda n: {})[0] == 7
+    assert watched(99, lambda n: {"asleep": True})[0] == 7
+    assert watched(55, lambda n: {"asleep": True}, lambda n: {}) is None
     assert "No rank has moved on for 60 s" in watched(99, ahead, ahead)[1]
 
 

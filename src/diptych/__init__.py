@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from diptych.errors import CheckpointError, DiptychError, InputError, OutOfMemoryError
 from diptych.request import Request
-from diptych.result import Progress, Result, TextDelta
+from diptych.result import Preview, Progress, Result, TextDelta
 
 if TYPE_CHECKING:
     from diptych.engine import Engine
@@ -15,6 +15,7 @@ __all__ = [
     "Engine",
     "InputError",
     "OutOfMemoryError",
+    "Preview",
     "Progress",
     "Request",
     "Result",

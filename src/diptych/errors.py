@@ -20,6 +20,14 @@ class OutOfMemoryError(DiptychError):
     """The model or a request does not fit on the device."""
 
 
+class NotFiniteError(DiptychError):
+    """A request's numbers have overflowed."""
+
+
+class UnavailableError(DiptychError):
+    """No worker can take or finish the request now. The same request may succeed later."""
+
+
 def explain(error: Exception, doing: str) -> DiptychError:
     """`error` as one of ours. `doing` completes "while ...", as in "denoising"."""
     if isinstance(error, DiptychError):

@@ -2,8 +2,8 @@
 
 import io
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
@@ -28,6 +28,20 @@ _TURNS = {
 
 def open_photo(source: PhotoSource, number: int, warn: Callable[[str], None]) -> Image.Image:
     """Decode a whole image by its content, whatever its name. A PIL image is left untouched."""
+    with _opened(source, number, MAX_PIXELS) as (image, name):
+        if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a JPEG and its preview
+            warn(f"{name} has several frames; only one is used.")
+        return _to_rgb(_upright(image), name, warn)
+
+
+def check_header(source: PhotoSource, number: int, most_pixels: int) -> None:
+    """Refuse what is no image, or too large, without decoding it."""
+    with _opened(source, number, most_pixels):
+        pass
+
+
+@contextmanager
+def _opened(source: PhotoSource, number: int, most_pixels: int) -> Iterator[tuple[Image.Image, str]]:
     name = f"Image {number}" + (f" ({os.fspath(source)})" if isinstance(source, str | os.PathLike) else "")
     try:
         with ExitStack() as stack:
@@ -37,10 +51,8 @@ def open_photo(source: PhotoSource, number: int, warn: Callable[[str], None]) ->
                 file = io.BytesIO(source) if isinstance(source, bytes | bytearray) else os.path.expanduser(source)
                 Image.init()
                 image = stack.enter_context(Image.open(file, formats=[f for f in FORMATS if f in Image.OPEN]))
-            _check_size(image, name)
-            if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a JPEG and its preview
-                warn(f"{name} has several frames; only one is used.")
-            return _to_rgb(_upright(image), name, warn)
+            _check_size(image, name, most_pixels)
+            yield image, name
     except (InputError, MemoryError):
         raise
     except FileNotFoundError:
@@ -51,15 +63,15 @@ def open_photo(source: PhotoSource, number: int, warn: Callable[[str], None]) ->
     except UnidentifiedImageError:
         raise InputError(f"{name} is damaged or not an image. These formats work: {', '.join(FORMATS)}.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels; scale it down.") from None
+        raise InputError(f"{name} has more than the limit of {most_pixels:,} pixels; scale it down.") from None
     except Exception as error:  # each of Pillow's decoders has its own way of failing
         raise InputError(f"{name} is truncated or damaged ({error}); save or copy it again.") from error
 
 
-def _check_size(image: Image.Image, name: str) -> None:
+def _check_size(image: Image.Image, name: str, most_pixels: int) -> None:
     size = f"{name} is {image.width} x {image.height}"
-    if image.width * image.height > MAX_PIXELS:
-        raise InputError(f"{size}, more than the limit of {MAX_PIXELS:,} pixels; scale it down.")
+    if image.width * image.height > most_pixels:
+        raise InputError(f"{size}, more than the limit of {most_pixels:,} pixels; scale it down.")
     if not 0 < max(image.size) <= MAX_ASPECT * min(image.size):
         raise InputError(f"{size}; crop it so that one side is at most {MAX_ASPECT} times the other.")
 

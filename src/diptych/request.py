@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -162,6 +162,9 @@ class Request(Checked):
     return_latents: bool = False
     """Also return the final latents."""
 
+    partial_images: int | None = Field(default=None, ge=0, le=8)
+    """How many previews of each picture a stream yields. Each costs a pass of the VAE."""
+
     @field_validator("images", mode="before")
     @classmethod
     def _list_images(cls, images: Any) -> Any:
@@ -189,6 +192,23 @@ class Request(Checked):
             raise ValueError("give either height and width or aspect_ratio")
         if self.output == "text" and (self.n > 1 or self.reasoning is not None):
             raise ValueError("n and reasoning are for painting, but output is 'text'")
+
+
+def with_images(fields: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """A checked request's fields with each image changed, in the order in which a model reads them."""
+
+    def turn(message: dict[str, Any]) -> dict[str, Any]:
+        parts = [
+            {"type": "image", "image": change(p["image"])}
+            if p["type"] == "image"
+            else {"type": "text", "text": p["text"]}
+            for p in message["content"]
+        ]
+        return {**message, "content": parts}
+
+    messages = fields["messages"] or []
+    earlier, images = [turn(message) for message in messages[:-1]], [change(image) for image in fields["images"]]
+    return fields | {"images": images, "messages": [*earlier, *map(turn, messages[-1:])] or None}
 
 
 class ScriptedRequest(Request):

@@ -1,5 +1,6 @@
 """What a caller gets back."""
 
+import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,15 @@ class Progress:
     total: int
 
 
+@dataclass(frozen=True)
+class Preview:
+    """With `partial_images`: where picture number `picture` is heading. `index` counts its previews from 0."""
+
+    image: Image.Image
+    picture: int
+    index: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     images: list[Image.Image]
@@ -46,7 +56,13 @@ class Result:
     warnings: list[str]
 
 
-Event = TextDelta | Progress | Result
+Event = TextDelta | Progress | Preview | Result
+
+
+def revised_prompt(result: Result) -> str | None:
+    """The model's own wording of the prompt, if it wrote one."""
+    found = re.search("<recaption>(.*?)(</recaption>|$)", result.text, re.DOTALL)
+    return found[1].strip() if found else None
 
 
 def wrote_codes(result: Result) -> bool:

@@ -11,7 +11,7 @@ from diptych.bench.ceilings import Ceilings
 from diptych.bench.figures import Figure, memory_figures, peak_memory, reset_peak_memory
 from diptych.engine import Engine
 from diptych.engine.hardware import choose_device
-from diptych.engine.ranks.cluster import Cluster
+from diptych.engine.remote import Remote
 from diptych.errors import InputError
 from diptych.layers.replay import Replay
 from diptych.models.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ from diptych.runtime.model import Model
 TIMED_STEPS = 12
 
 _FOR_A_LAYOUT = {"request", "distil", "fp8", "concurrent"}
-_WORDS = "the a red green blue fox boat tree moon sea snow light warm dark small tall near on in and".split()  # noqa: SIM905
+WORDS = "the a red green blue fox boat tree moon sea snow light warm dark small tall near on in and".split()  # noqa: SIM905
 
 
 class Suite:
@@ -53,10 +53,10 @@ class Suite:
         )
 
     def peak_memory(self, name: str, engine: Engine) -> Iterator[Figure]:
-        if not isinstance(engine._loaded, Cluster):
+        if not isinstance(engine._loaded, Remote):
             yield from peak_memory(name, self.device)
         elif self.device.type == "cuda":
-            used, reserved = zip(*(status.peak_bytes for status in engine._loaded.statuses.values()), strict=True)
+            used, reserved = zip(*(status.peak_bytes for status in engine._loaded.host.statuses.values()), strict=True)
             yield from memory_figures(f"{name} of a rank", used, reserved)
 
     def open(self, model: str, **options: Any) -> Engine:
@@ -66,7 +66,7 @@ class Suite:
 
 def filler(tokenizer: Tokenizer, tokens: int, chance: random.Random) -> str:
     """Plain words, `tokens` long."""
-    ids = tokenizer.encode(" ".join(chance.choices(_WORDS, k=max(tokens, 1))))
+    ids = tokenizer.encode(" ".join(chance.choices(WORDS, k=max(tokens, 1))))
     text = tokenizer.decode(ids[: max(tokens, 1)])
     return text[:-1] + "a" if text.endswith(" ") else text  # a system prompt would lose that space
 

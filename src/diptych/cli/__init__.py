@@ -10,6 +10,8 @@ import typer
 
 from diptych.cli.bench import bench
 from diptych.cli.generate import generate
+from diptych.cli.logs import Notices
+from diptych.cli.serve import serve
 from diptych.errors import DiptychError
 from diptych.launcher import is_follower
 
@@ -22,12 +24,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate)
+app.command()(serve)
 app.command()(bench)
-
-
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
 
 
 def main() -> None:
@@ -35,13 +33,13 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    log, notices = logging.getLogger("diptych"), _Notices()
+    log, notices = logging.getLogger("diptych"), Notices()
     log.setLevel(logging.ERROR if is_follower() else logging.INFO)
     log.addHandler(notices)
     with contextlib.ExitStack() as stack:
         stack.callback(log.removeHandler, notices)
         try:
-            app(prog_name="diptych")
+            app(prog_name="diptych", obj=notices)
         except DiptychError as error:
-            print(f"error: {error}", file=sys.stderr)
+            log.error("%s", error)
             sys.exit(1)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,23 +58,28 @@ def bench(
         bool, typer.Option("--check", help="Measure each layer's error on the tuned and FP8 paths, in place of speed.")
     ] = False,
     prompt: Annotated[str | None, typer.Option(help="With --check: the prompt that goes through the layers.")] = None,
+    url: Annotated[str | None, typer.Option(help="Load the server at this address, in place of an engine.")] = None,
+    concurrency: Annotated[str | None, typer.Option(help="With --url: clients at once, with commas (1,8).")] = None,
     **flags: Any,
 ) -> None:
     """Measure speed and memory, or quality. Prints JSON, and a table on standard error."""
-    if quality and check:
-        raise InputError("Give either --quality or --check.")
+    if quality + check + bool(url) > 1:
+        raise InputError("Give either --quality or --check or --url.")
     lengths = {"prompt": prompt_tokens, "reasoning": reasoning_tokens, "context": context_tokens}
     own: dict[str, dict[str, object]] = {
         "speed": {"only": only, "repeats": repeats, "side": side}
         | {f"{name}-tokens": count for name, count in lengths.items()},
         "--quality": {"samples": samples, "sheet": sheet},
         "--check": {"prompt": prompt},
+        "--url": {"concurrency": concurrency, "repeats": repeats, "reasoning-tokens": reasoning_tokens},
     }
-    mode = "--quality" if quality else "--check" if check else "speed"
+    mode = "--quality" if quality else "--check" if check else "--url" if url else "speed"
     for owner, values in own.items():
-        if owner != mode and (stray := [name for name, value in values.items() if value is not None]):
+        if stray := [name for name, value in values.items() if value is not None and name not in own[mode]]:
             raise InputError(f"--{stray[0]} is for measuring {owner}; leave it out.")
     options = for_launch(given(Options, flags))
+    if url and (model or options):
+        raise InputError("With --url the model and its options are the server's; leave them out.")
     if check and Options(**options).parallel:
         raise InputError("--check runs on one device; leave out the layout.")
     if mode != "speed" and (fixed := options.keys() & {"dtype", "quantization"}):
@@ -82,6 +88,8 @@ def bench(
     with explained("running the benchmark"):
         if quality:
             _quality(model, options, samples, sheet or Path("quality.png"))
+        elif url:
+            _server(url, concurrency or "1,8", repeats or 3, reasoning_tokens or 400)
         elif check:
             from diptych.bench.hunyuan.check import check_layers
 
@@ -107,6 +115,18 @@ def _quality(model: str | None, options: dict[str, Any], samples: int | None, sh
     _print(report | {"sheet": str(sheet)}, table)
     if not is_follower():
         write_atomically(sheet, True, lambda file: picture.save(file, "PNG"))
+
+
+def _server(url: str, concurrency: str, repeats: int, reasoning_tokens: int) -> None:
+    if not re.fullmatch(r"[1-9]\d{0,2}(,[1-9]\d{0,2})*", concurrency):
+        raise InputError(f"--concurrency is {concurrency!r}, but it should be numbers from 1 to 999, as in 1,8.")
+    from diptych.bench.figures import table
+    from diptych.bench.server import ServerLoad
+
+    load = ServerLoad(url, reasoning_tokens)
+    figures = list(load.figures([int(clients) for clients in concurrency.split(",")], repeats))
+    report = {"url": url, "settings": load.settings, "figures": [figure.as_json() for figure in figures]}
+    _print(report, table(figures, load.card["id"]))
 
 
 def _speed(model: str | None, options: dict[str, Any], only: str | None, repeats: int, lengths: dict[str, int]) -> None:

@@ -21,12 +21,13 @@ log = logging.getLogger("diptych")
 
 Modality = Literal["text2img", "img2img", "img2text", "text2text"]
 
+_NOT_FLAGS = ("prompt", "images", "output", "return_latents", "partial_images", "prior_token_ids", "prompt_embeds")
 _FOR_WRITING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
 _FOR_ANY_FAMILY = ("prompt", "messages", "images", "height", "width", "seed")
 
 
 @with_flags(Options)
-@with_flags(Request, skip=("prompt", "images", "output", "return_latents", "prior_token_ids", "prompt_embeds"))
+@with_flags(Request, skip=_NOT_FLAGS)
 def generate(
     prompts: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Prompts, or files of them.")] = None,
     model: Annotated[

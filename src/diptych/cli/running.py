@@ -102,8 +102,10 @@ def _follow(events: Iterable[Event], label: str, answers: bool) -> Result:
             if line_open:
                 print(file=text_file, flush=True)
                 line_open = False
-            if not isinstance(event, Progress):
+            if isinstance(event, Result):
                 return event
+            if not isinstance(event, Progress):
+                continue
             if bar is None:
                 bar = stack.enter_context(progress_bar(MofNCompleteColumn()))
                 bar.add_task(label, total=event.total)

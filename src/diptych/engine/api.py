@@ -13,7 +13,7 @@ from typing import Any, Self, overload
 from diptych.engine.degrees import choose_degrees
 from diptych.engine.hardware import choose_device
 from diptych.engine.loop import Submission
-from diptych.engine.ranks.cluster import Cluster
+from diptych.engine.remote import Remote, start_remote
 from diptych.engine.startup import Loaded, start
 from diptych.engine.stream import Stream
 from diptych.engine.worker import Host, Worker
@@ -25,7 +25,7 @@ from diptych.parallel import Degrees
 from diptych.parallel.world import World
 from diptych.request import Request
 from diptych.result import Event, Result
-from diptych.runtime.model import Program, blueprint
+from diptych.runtime.model import Program
 
 log = logging.getLogger("diptych")
 
@@ -38,22 +38,36 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._open(model, options)
+        self._wait_until_started()
+
+    def _open(
+        self, model: str | os.PathLike[str] | None, options: dict[str, Any], warm_up_seconds: float | None = None
+    ) -> None:
         with explained("loading the model"):
             choose_device(checked := Options(**options))
             checkpoint, build = open_family(model, checked)
             asked = checked.parallel or checked.enable_expert_parallel
-            if (degrees := choose_degrees(build, checked) if asked else Degrees()).ranks == 1:
+            degrees = choose_degrees(build, checked) if asked else Degrees()
+            if degrees.ranks == 1 and warm_up_seconds is None:
                 if find_launch() and checked.gpus is None:
                     log.warning("Without a layout this process has an engine of its own; pass gpus to share one.")
                 self._run_on(start(checkpoint, build, checked, World()))
             else:
-                self._run_on(Cluster(checkpoint, blueprint(build), checked, degrees))
+                self._run_on(start_remote(checkpoint, build, checked, degrees, warm_up_seconds))
 
-    def _run_on(self, loaded: Loaded | Cluster) -> Self:
-        self._loaded: Loaded | Cluster | None = loaded
-        self._worker: Host = loaded if isinstance(loaded, Cluster) else Worker(loaded.loop)
+    def _run_on(self, loaded: Loaded | Remote) -> Self:
+        self._loaded: Loaded | Remote | None = loaded
+        self._worker: Host = loaded.host if isinstance(loaded, Remote) else Worker(loaded.loop)
         weakref.finalize(self, self._worker.stop)
         return self
+
+    def _wait_until_started(self) -> None:
+        if isinstance(remote := self._loaded, Remote):
+            with contextlib.ExitStack() as on_failure:
+                on_failure.push(self)
+                remote.host.wait_until_started()
+                on_failure.pop_all()
 
     @overload
     def generate(self, requests: Request) -> Result: ...
@@ -126,8 +140,8 @@ class Engine:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind not in (None, SystemExit) and isinstance(self._worker, Cluster):
-            self._worker.abandon()  # under a launcher, `close` alone would wait for the other processes
+        if kind not in (None, SystemExit) and isinstance(self._loaded, Remote):
+            self._loaded.host.abandon()  # under a launcher, `close` alone would wait for the other processes
         self.close()
 
     def _prepare(self, request: Request) -> Program | bytes:

@@ -144,7 +144,7 @@ def place(degrees: Degrees, model: Model, options: Options) -> None:
     """Check that there is a device for each rank, and announce the layout."""
     device, ranks = choose_device(options), degrees.ranks
     if not sys.platform.startswith("linux"):
-        raise InputError("Several ranks need Linux; leave out the layout to run on one device.")
+        raise InputError("Worker processes need Linux: run on one device, and without the server.")
     if launch := find_launch():
         if launch.ranks != ranks:
             raise InputError(
@@ -156,4 +156,6 @@ def place(degrees: Degrees, model: Model, options: Options) -> None:
             f"The layout has {ranks} ranks, but PyTorch sees {count} GPU{'s' * (count > 1)}. Lower the degrees, or "
             "try the layout with device='cpu', or with all ranks on device='cuda:0'."
         )
-    log.info("Layout on %d %s: %s.", ranks, "GPUs" if device.type == "cuda" else "CPU ranks", _describe(degrees, model))
+    if ranks > 1:
+        kind = "GPUs" if device.type == "cuda" else "CPU ranks"
+        log.info("Layout on %d %s: %s.", ranks, kind, _describe(degrees, model))

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -43,6 +43,14 @@ class _Running:
     work: Work | None = None
 
 
+class Load(NamedTuple):
+    waiting: int = 0
+    running: int = 0
+    pages: int = 0
+    used_pages: int = 0
+    cached_pages: int = 0  # of the used ones; the prefix cache gives them up to any request
+
+
 class StepLoop:
     """Not thread-safe: one thread submits, ends and ticks.
 
@@ -62,7 +70,7 @@ class StepLoop:
         self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
         self._transformer, self._kv_reuse = model.transformer, options.kv_reuse
         self._decoder = model.transformer and Decoder(
-            model.transformer, pool, self.cache, options.max_num_seqs, model.max_length, graphs
+            model.transformer, pool, self.cache, options.max_num_seqs + 1, model.max_length, graphs
         )
         self._scheduler = Scheduler[Submission[Program]](pool.capacity, options.max_num_seqs, spare_bytes)
         self._running: dict[Submission[Program], _Running] = {}
@@ -70,6 +78,13 @@ class StepLoop:
     @property
     def submissions(self) -> list[Submission[Program]]:
         return list(self._running)
+
+    @property
+    def load(self) -> Load:
+        """Any thread may look."""
+        waiting, pool = self._scheduler.waiting, self.pool
+        running = max(len(self._running) - waiting, 0)
+        return Load(waiting, running, pool.capacity, pool.capacity - pool.free, self.cache.pages)
 
     def submit(self, submission: Submission[Program]) -> None:
         job = Job(self.pool, submission.send, self._kv_reuse)
@@ -166,7 +181,7 @@ class StepLoop:
             if not isinstance(work, Reserve):
                 self._scheduler.set_decoding(submission, isinstance(work, Decode))
             elif work.pages <= self.pool.capacity:
-                self._scheduler.request(submission, work.pages, work.bytes)
+                self._scheduler.request(submission, work.pages, work.bytes, work.brief)
             else:
                 message = (
                     f"This request may need keys and values for {work.pages} tokens, and the pool holds "

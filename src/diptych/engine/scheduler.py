@@ -19,6 +19,8 @@ class Scheduler(Generic[Key]):
 
     Each admitted job has a clock that advances by the cost of its work, and the job whose clock is
     earliest goes next. If that job is decoding, all that are decoding go with it.
+
+    While no brief job runs, the first that waits may go ahead of the queue, on a seat beyond `seats`.
     """
 
     def __init__(self, pages: int, seats: int, bytes: float = math.inf) -> None:
@@ -28,23 +30,38 @@ class Scheduler(Generic[Key]):
         self._reserved: dict[Key, int] = {}
         self._clocks: dict[Key, float] = {}
         self._decoding: set[Key] = set()
+        self._brief: set[Key] = set()
 
-    def request(self, job: Key, pages: int, bytes: int = 0) -> None:
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def request(self, job: Key, pages: int, bytes: int = 0, brief: bool = False) -> None:
         """Queue `job` for `pages` and `bytes`, in place of any that it was promised before."""
         self.remove(job)
         self._waiting[job], self._sizes[job] = pages, bytes
+        if brief:
+            self._brief.add(job)
 
     def admit(self) -> Key | None:
-        """The job that has waited longest, if it fits now."""
-        job, pages = next(iter(self._waiting.items()), (None, 0))
-        if job is None or len(self._reserved) == self._seats or sum(self._reserved.values()) + pages > self._pages:
-            return None
-        held = sum(self._sizes[other] for other in self._reserved)
-        if held and self._sizes[job] and held + self._sizes[job] > self._bytes:  # an estimate, so alone it may try
-            return None
-        self._reserved[job] = self._waiting.pop(job)
-        self._clocks[job] = min(self._clocks.values(), default=0.0)
+        """The job whose turn it is, if it fits now."""
+        job = next(iter(self._waiting), None)
+        if job is not None and not self._fits(job, self._seats):
+            job = next((job for job in self._waiting if job in self._brief), None)
+            if job is None or self._brief & self._reserved.keys() or not self._fits(job, self._seats + 1):
+                return None
+        if job is not None:
+            self._reserved[job] = self._waiting.pop(job)
+            self._clocks[job] = min(self._clocks.values(), default=0.0)
         return job
+
+    def _fits(self, job: Key, seats: int) -> bool:
+        if len(self._reserved) >= seats or sum(self._reserved.values()) + self._waiting[job] > self._pages:
+            return False
+        held = sum(self._sizes[other] for other in self._reserved)
+        return not (
+            held and self._sizes[job] and held + self._sizes[job] > self._bytes
+        )  # an estimate: alone it may try
 
     def set_decoding(self, job: Key, decoding: bool) -> None:
         (self._decoding.add if decoding else self._decoding.discard)(job)
@@ -64,3 +81,4 @@ class Scheduler(Generic[Key]):
         for table in (self._waiting, self._reserved, self._sizes, self._clocks):
             table.pop(job, None)
         self._decoding.discard(job)
+        self._brief.discard(job)

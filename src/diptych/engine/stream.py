@@ -35,8 +35,8 @@ class Stream:
 
     def close(self) -> None:
         """Cancel the request, from any thread. Its pages are free before the next tick."""
-        self._cancel()
         self._events.put(None)
+        self._cancel()
 
     def __enter__(self) -> Self:
         return self

@@ -3,9 +3,11 @@
 import atexit
 import queue
 import threading
+from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
 from diptych.engine.loop import StepLoop, Submission
+from diptych.engine.ranks.health import Status
 from diptych.errors import DiptychError, explain
 from diptych.runtime.model import Program
 
@@ -21,6 +23,23 @@ class Host(Protocol):
 
     def stop(self) -> None: ...
     def close(self) -> None: ...
+
+
+class Processes(Host, Protocol):
+    """A host in other processes. It takes packed requests, and ends each, even a cancelled one, with one outcome."""
+
+    refusal: DiptychError | None  # why it has ended
+
+    @property
+    def statuses(self) -> Mapping[int, Status]: ...
+    @property
+    def settings(self) -> dict[str, Any]: ...
+    @property
+    def load_seconds(self) -> float: ...
+    def wait_until_started(self) -> None: ...
+    def wait_until_ended(self) -> None: ...
+    def abandon(self) -> None:
+        """Stop at once, even under a launcher."""
 
 
 class Worker:

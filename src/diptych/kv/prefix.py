@@ -1,5 +1,7 @@
 """Prefixes that outlive their requests, for later ones to fork."""
 
+import numpy as np
+
 from diptych.kv.pool import Integers, Lease, PagePool
 
 
@@ -13,6 +15,13 @@ class PrefixCache:
         self._pool = pool
         self._most_entries = most_entries
         self._entries: list[Lease] = []
+
+    @property
+    def pages(self) -> int:
+        held = np.zeros(self._pool.capacity + 1, np.bool_)
+        for entry in list(self._entries):
+            held[entry.pages] = True
+        return int(np.count_nonzero(held))
 
     def nearest(self, labels: Integers) -> Lease:
         """The entry that shares the longest prefix with `labels`; empty if there is none."""

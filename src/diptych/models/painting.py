@@ -1,6 +1,5 @@
 """What families share: reading a request, and going from noise to a result."""
 
-import functools
 import math
 import reprlib
 import secrets
@@ -16,15 +15,22 @@ from diptych.errors import InputError
 from diptych.kv.pool import Integers
 from diptych.photos import PhotoSource
 from diptych.request import MAX_SIDE, Request, parse_aspect_ratio
-from diptych.result import Progress, Result
+from diptych.result import Result
 from diptych.runtime import flow
 from diptych.runtime.job import Job
-from diptych.runtime.work import DecodeImage, Steps
+from diptych.runtime.work import Steps
 
 SIDE = 1024
 
 _ALWAYS_USED = {"prompt", "messages", "images", "output", "height", "width", "aspect_ratio", "seed", "n"}
-_ALWAYS_USED |= {"num_inference_steps", "guidance_scale", "flow_shift", "prompt_embeds", "return_latents"}
+_ALWAYS_USED |= {
+    "num_inference_steps",
+    "guidance_scale",
+    "flow_shift",
+    "prompt_embeds",
+    "return_latents",
+    "partial_images",
+}
 _NEVER_IGNORED = ("reasoning", "prior_token_ids", "lora")
 
 Value = TypeVar("Value")
@@ -114,7 +120,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
         values = values[0]
     try:
         return torch.as_tensor(values).detach().to("cpu", copy=True)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         raise InputError(f"{name} is {reprlib.repr(values)}, but it should be a tensor, or lists of numbers.") from None
 
 
@@ -172,16 +178,16 @@ class Canvas:
         settings: dict[str, Any],
     ) -> Steps[Result]:
         """Denoise and decode each picture. `draw` gives the noise for a size in latents and a seed."""
-        request, pictures, latents = self.request, [], []
+        request, painted = self.request, []
         for number in range(request.n):
             noise = draw((self.height // 8, self.width // 8), self.seed + number)
-            report = functools.partial(self._report, job, number)
-            latents.append((yield from flow.denoise(noise, sigmas, velocity, tokens, report)))
-            pictures.append((yield DecodeImage(lambda: flow.to_picture(decode(latents[-1])[0]), tokens)))
+            picture = flow.Picture(request, number, tokens, lambda latents: flow.to_picture(decode(latents)[0]))
+            painted.append((yield from flow.paint(job, picture, noise, sigmas, velocity)))
+        latents, pictures = zip(*painted, strict=True)
         used = {"output": "image", "seed": self.seed, "height": self.height, "width": self.width, "n": request.n}
         used |= {"num_inference_steps": self.steps, "guidance_scale": self.guidance, "flow_shift": self.shift}
         return Result(
-            images=pictures,
+            images=list(pictures),
             text="",
             token_ids=[],
             latents=torch.cat(latents).contiguous().cpu() if request.return_latents else None,
@@ -190,6 +196,3 @@ class Canvas:
             timings=job.timings,
             warnings=self.warnings,
         )
-
-    def _report(self, job: Job, number: int, step: int) -> None:
-        job.emit(Progress(number * self.steps + step, self.request.n * self.steps))

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from diptych.errors import DiptychError
+from diptych.errors import DiptychError, NotFiniteError
 from diptych.kernels.attention import PageTables
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix import PrefixCache
@@ -120,7 +120,7 @@ class Decoder:
             if (seat := self._seats.get(work)) is None:
                 continue
             if token == NOT_FINITE:
-                ended[work] = DiptychError(
+                ended[work] = NotFiniteError(
                     "The model's logits are not finite. Check that the checkpoint is intact, or try higher precision."
                 )
             else:

@@ -1,14 +1,19 @@
 """Flow matching: the noise schedule, guidance, and the Euler loop."""
 
 import functools
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from diptych.errors import DiptychError
-from diptych.runtime.work import Denoise, Steps
+from diptych.errors import NotFiniteError
+from diptych.request import Request
+from diptych.result import Preview, Progress
+from diptych.runtime.job import Job
+from diptych.runtime.work import DecodeImage, Denoise, Steps
 
 
 def shifted(levels: Tensor, shift: float) -> Tensor:
@@ -29,29 +34,40 @@ def guide(velocities: Tensor, scale: float) -> Tensor:
     return unconditional + scale * (conditional - unconditional)
 
 
-def denoise(
-    noise: Tensor,
-    sigmas: Tensor,
-    velocity: Callable[[Tensor, int], Tensor],
-    tokens: int,
-    on_step: Callable[[int], None],
-) -> Steps[Tensor]:
-    """Follow `velocity(x, step)` from the noise to the latents, a tick a step."""
+class Picture(NamedTuple):
+    """Number `number` of a request's."""
 
-    def euler(x: Tensor, step: int) -> Tensor:
-        x = x + (sigmas[step + 1] - sigmas[step]) * velocity(x, step)
-        return require_finite(x, f"The latents after denoising step {step + 1}")
+    request: Request
+    number: int
+    tokens: int  # the cost of a step
+    decode: Callable[[Tensor], Image.Image]
+
+
+def paint(
+    job: Job, picture: Picture, noise: Tensor, sigmas: Tensor, velocity: Callable[[Tensor, int], Tensor]
+) -> Steps[tuple[Tensor, Image.Image]]:
+    """Follow `velocity(x, step)` from the noise to the latents, a tick a step, and decode them."""
+    request, number, tokens, decode = picture
+    steps, count = len(sigmas) - 1, request.partial_images or 0
+    previews = sorted({math.ceil(steps * (index + 1) / (count + 1)) for index in range(count)})
+
+    def euler(x: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        x = x + (sigmas[step + 1] - sigmas[step]) * (way := velocity(x, step))
+        return require_finite(x, f"The latents after denoising step {step + 1}"), way
 
     x = noise.float()
-    for step in range(len(sigmas) - 1):
-        x = yield Denoise(functools.partial(euler, x, step), tokens)
-        on_step(step + 1)
-    return x
+    for step in range(1, steps + 1):
+        x, way = yield Denoise(functools.partial(euler, x, step - 1), tokens)
+        job.emit(Progress(number * steps + step, request.n * steps))
+        if step in previews:  # where this velocity would lead in one step
+            image = yield DecodeImage(functools.partial(decode, x - sigmas[step] * way), tokens)
+            job.emit(Preview(image, number, previews.index(step)))
+    return x, (yield DecodeImage(functools.partial(decode, x), tokens))
 
 
 def require_finite(values: Tensor, what: str) -> Tensor:
     if not values.isfinite().all():
-        raise DiptychError(
+        raise NotFiniteError(
             f"{what} are not finite. Lower guidance_scale, use higher precision, "
             "or check that the checkpoint is intact."
         )

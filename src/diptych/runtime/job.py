@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from diptych.kv.pool import Lease, PagePool
-from diptych.result import Progress, TextDelta
+from diptych.result import Event
 from diptych.runtime.work import Reserve, Steps
 
 _SECONDS = ("encode", "prefill", "decode", "denoise", "decode_image", "total")
@@ -13,7 +13,7 @@ _TOKENS = ("prefill", "reused", "phase_reused", "branch_reused", "cache_reused")
 class Job:
     """What a program is given: a way to lease pages, and a way to report."""
 
-    def __init__(self, pool: PagePool, emit: Callable[[TextDelta | Progress], None], kv_reuse: bool) -> None:
+    def __init__(self, pool: PagePool, emit: Callable[[Event], None], kv_reuse: bool) -> None:
         self.emit, self.kv_reuse = emit, kv_reuse
         self.timings: dict[str, float] = {f"{name}_seconds": 0.0 for name in _SECONDS}
         self.timings |= {f"{name}_tokens": 0 for name in _TOKENS}
@@ -26,11 +26,11 @@ class Job:
         self._leases.append(Lease(self._pool))
         return self._leases[-1]
 
-    def reserve(self, pages: int, bytes: int = 0) -> Steps[None]:
+    def reserve(self, pages: int, bytes: int = 0, brief: bool = False) -> Steps[None]:
         """Be sure of `pages` and `bytes` in all. To get more, a job waits empty-handed, so none can block another."""
         if pages > self._reserved.pages or bytes > self._reserved.bytes:
             self.release()
-            yield (wanted := Reserve(pages, bytes))
+            yield (wanted := Reserve(pages, bytes, brief))
             self._reserved = wanted
 
     def release(self) -> None:

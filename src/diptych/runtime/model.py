@@ -34,6 +34,8 @@ class Model(Protocol):
     """It is built on the meta device; the engine then allocates `networks` and fills them."""
 
     family: str
+    answers: bool  # whether it reads a conversation, and can answer in text
+    reads_images: bool
 
     @property
     def networks(self) -> nn.Module: ...

@@ -19,6 +19,7 @@ class Reserve:
 
     pages: int
     bytes: int = 0  # of the device's memory that it will hold outside the pool, from step to step
+    brief: bool = False  # it paints nothing, so it should not queue behind pictures
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from diptych.engine.degrees import place
 from diptych.engine.hardware import choose_device
 from diptych.engine.loop import Submission
 from diptych.engine.ranks import wire
@@ -23,16 +22,12 @@ from diptych.engine.ranks.health import Status, Watch
 from diptych.engine.ranks.lockstep import Kind, Message, Report
 from diptych.engine.ranks.process import Assignment
 from diptych.engine.ranks.rendezvous import LaunchedRendezvous, Rendezvous
-from diptych.engine.startup import find_tensors
 from diptych.engine.worker import CLOSED
 from diptych.errors import DiptychError, InputError, explain
 from diptych.launcher import find_launch
-from diptych.models.checkpoint import Checkpoint
 from diptych.options import Options
 from diptych.parallel import Degrees
-from diptych.request import Request
 from diptych.result import Result
-from diptych.runtime.model import Model
 
 log = logging.getLogger("diptych")
 
@@ -41,16 +36,14 @@ _LONGEST_CHECK = 0.5  # more than this between checks, and it was this process t
 
 
 class Cluster:
-    def __init__(self, checkpoint: Checkpoint, model: Model, options: Options, degrees: Degrees) -> None:
-        """`model` has no storage; it checks requests."""
-        place(degrees, model, options)
-        find_tensors(checkpoint, model, options)
-        self.model, self._launch = model, find_launch()
+    def __init__(self, model: str, options: Options, degrees: Degrees) -> None:
+        """It returns at once."""
+        self._launch = find_launch()
         self._own = [self._launch.rank] if self._launch else list(range(degrees.ranks))
         self.statuses: Mapping[int, Status] = {}
         self._children: dict[int, Child] = {}
         self._gate, self._started = threading.Lock(), threading.Event()
-        self._refusal: DiptychError | None = None
+        self.refusal: DiptychError | None = None
         self._abandoned = self._closing = False
         self._heard, self._gone = dict.fromkeys(self._own, Status()), set[int]()
         self._count = 0
@@ -60,9 +53,7 @@ class Cluster:
 
         rendezvous = LaunchedRendezvous(self._launch) if self._launch else Rendezvous()
         assignments = [
-            Assignment(
-                checkpoint.name, self._placed(options, rank), degrees, rank, rendezvous.address, rank == self._own[0]
-            )
+            Assignment(model, self._placed(options, rank), degrees, rank, rendezvous.address, rank == self._own[0])
             for rank in self._own
         ]
         self._thread = threading.Thread(
@@ -70,35 +61,36 @@ class Cluster:
         )
         self._thread.start()
         atexit.register(self.close)
-        try:
-            self._started.wait()
-            if self._refusal is not None:
-                raise self._refusal
-        except BaseException:
-            self.abandon()
-            self.close()
-            raise
-        self.settings: dict[str, Any] = self.statuses[0].loaded["settings"]
-        self.load_seconds: float = self.statuses[0].loaded["seconds"]
 
-    def prepare(self, request: Request) -> bytes:
-        settled, warnings = wire.settle(request)
-        self.model.program(settled)
-        return wire.pack(settled, warnings)
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.statuses[0].loaded["settings"]
+
+    @property
+    def load_seconds(self) -> float:
+        return self.statuses[0].loaded["seconds"]
+
+    def wait_until_started(self) -> None:
+        self._started.wait()
+        if self.refusal is not None:
+            raise self.refusal
+
+    def wait_until_ended(self) -> None:
+        self._thread.join()
 
     def submit(self, submission: Submission[bytes]) -> None:
         with self._gate:
             number, self._count = self._count, self._count + 1
-            if self._refusal is not None and number not in self._early:
-                raise type(self._refusal)(str(self._refusal))
+            if self.refusal is not None and number not in self._early:
+                raise type(self.refusal)(str(self.refusal))
             self._numbers[submission], self._open[number] = number, submission
             self._tell(Message(Kind.SUBMIT, number, submission.program))
-            for event in [*self._early.pop(number, ()), *filter(None, [self._refusal])]:
+            for event in [*self._early.pop(number, ()), *filter(None, [self.refusal])]:
                 self._deliver(number, event)
 
     def cancel(self, submission: Submission[bytes]) -> None:
+        """The submission gets an error once the ranks have let go of it."""
         if (number := self._numbers.pop(submission, None)) is not None:
-            self._open.pop(number, None)
             self._tell(Message(Kind.CANCEL, number))
 
     def stop(self) -> None:
@@ -119,8 +111,8 @@ class Cluster:
             self.abandon()
             raise
         atexit.unregister(self.close)
-        if first and self._count == 0 and not self._abandoned and str(self._refusal) != CLOSED:
-            raise DiptychError(str(self._refusal))  # it made no request, so nothing else would tell it
+        if first and self._count == 0 and self._launch and not self._abandoned and str(self.refusal) != CLOSED:
+            raise DiptychError(str(self.refusal))  # it made no request, so nothing else would tell it
 
     def _placed(self, options: Options, rank: int) -> Options:
         if (device := choose_device(options)).type == "cpu" or options.names_a_gpu:
@@ -162,7 +154,7 @@ class Cluster:
             for child in self._children.values():
                 child.kill()
             with self._gate:
-                self._refusal = refusal
+                self.refusal = refusal
                 for number in list(self._open):
                     self._deliver(number, refusal)
             for child in self._children.values():

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from diptych import errors
+from diptych.engine.loop import Load
 from diptych.errors import DiptychError
 
 _PATIENCE = 10  # timeouts, where a long wait can be honest: starting, compiling, or all ranks at one piece of work
@@ -21,10 +22,14 @@ class Status(BaseModel):
     where: str = ""
     compiling: bool = False
     waiting: bool = False  # for its peers or its GPU
+    asleep: bool = False  # its loop's thread has neither computed nor waited for a GPU since the last beat
     error: tuple[str, str] = ("", "")  # its class and its message
     in_transport: bool = False  # such an error is usually the echo of another rank's
     loaded: dict[str, Any] = {}
     peak_bytes: tuple[int, int] = (0, 0)  # in use, and reserved
+    held_bytes: tuple[int, int] = (0, 0)  # now: on the GPU, and of the host's memory
+    load: Load = Load()
+    leads: bool = False  # it is rank 0, whose load stands for all
 
 
 class Watch:
@@ -63,6 +68,8 @@ class Watch:
         behind = len({status.progress for status in statuses.values()}) > 1
         if lasted("behind", 0, still and behind) > limit:
             return _hang(f"Rank {rank} has kept the others waiting for {limit:g} s", statuses[rank])
+        if lasted("asleep", 0, still and all(status.asleep for status in statuses.values())) > limit:
+            return _hang(f"Rank {rank} has done nothing for {limit:g} s", statuses[rank])
         if lasted("still", 0, still) > (limit := _PATIENCE * self._timeout):
             return _hang(f"No rank has moved on for {limit:g} s, not even rank {rank}", statuses[rank])
         return None
@@ -74,4 +81,4 @@ def as_error(kind: str, message: str) -> DiptychError:
 
 def _hang(what: str, status: Status) -> DiptychError:
     place = f", last seen at {status.where}" if status.where else ""
-    return DiptychError(f"{what}{place}, so the engine has stopped. If this machine is only slow, raise rank_timeout.")
+    return DiptychError(f"{what}{place}, so the ranks were ended. If this machine is only slow, raise rank_timeout.")

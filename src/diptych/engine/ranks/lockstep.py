@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from enum import IntEnum
 from typing import NamedTuple
 
-from diptych.engine.loop import Submission
+from diptych.engine.loop import Load, Submission
 from diptych.engine.ranks.wire import fingerprint, unpack
 from diptych.engine.startup import Loaded
 from diptych.errors import DiptychError
@@ -59,6 +59,10 @@ class Lockstep:
     @property
     def progress(self) -> tuple[int, int]:
         return self._rounds, self._world.traffic.calls - self._calls_before
+
+    @property
+    def load(self) -> Load:
+        return self._loaded.loop.load
 
     def run(self) -> None:
         """Until the message to stop."""

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from diptych.engine.hardware import choose_device
+from diptych.engine.loop import Load
 from diptych.engine.ranks.channel import Channel
 from diptych.engine.ranks.health import Status
 from diptych.engine.ranks.lockstep import Lockstep, Report
@@ -59,13 +61,27 @@ def _bytes_read() -> int:
     return 0
 
 
+def _memory(device: str | None) -> dict[str, tuple[int, int]]:
+    with open("/proc/self/statm") as pages:
+        resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    counts = defaultdict(int, torch.cuda.memory_stats(device) if device != "cpu" else {})
+    return {
+        "peak_bytes": (counts["allocated_bytes.all.peak"], counts["reserved_bytes.all.peak"]),
+        "held_bytes": (counts["allocated_bytes.all.current"], resident),
+    }
+
+
 class _Rank(logging.Handler):
     def __init__(self, channel: Channel, inbox: queue.SimpleQueue[Any], assignment: Assignment) -> None:
         super().__init__()
         self._channel, self._inbox, self._assignment = channel, inbox, assignment
         self._publish = assignment.address.publisher(assignment.rank)
         self._lockstep: Lockstep | None = None
-        self._status, self._beats, self._reporting = Status(), itertools.count(1), threading.Lock()
+        self._status, self._beats, self._reporting = (
+            Status(leads=assignment.rank == 0),
+            itertools.count(1),
+            threading.Lock(),
+        )
 
     def run(self) -> None:
         threading.Thread(target=self._beat, daemon=True).start()
@@ -102,18 +118,20 @@ class _Rank(logging.Handler):
     def _beat(self) -> None:
         main = threading.main_thread().ident
         assert main is not None
+        clock, worked = time.pthread_getcpuclockid(main), 0.0
         while True:
+            before, worked = worked, time.clock_gettime(clock)
             stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._current_frames()[main])]
             code, line = stack[0]
             self._report(
                 progress=self._lockstep.progress if self._lockstep else (0, 0),
                 stack=hash((*stack, self._lockstep is None and _bytes_read())),
                 waiting=_in_transport(code.co_filename, code.co_name) or code.co_name == "synchronize",
+                asleep=worked == before and code.co_name != "synchronize",
+                load=self._lockstep.load if self._lockstep else Load(),
                 where=f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}",
                 compiling=any(code.co_name in ("compile", "compile_module_from_src") for code, _ in stack),
-                peak_bytes=(torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device))
-                if (device := self._assignment.options.device) != "cpu"
-                else (0, 0),
+                **_memory(self._assignment.options.device),
             )
             time.sleep(_BEAT_SECONDS)
 

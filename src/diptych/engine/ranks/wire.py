@@ -5,8 +5,6 @@ import itertools
 import json
 import os
 import secrets
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -15,33 +13,16 @@ from PIL import Image
 
 from diptych.models.painting import as_tensor, given
 from diptych.photos import open_photo
-from diptych.request import Request, ScriptedRequest
+from diptych.request import Request, ScriptedRequest, with_images
 
 _SEED_BYTES = 4
 _TENSORS = ("prior_token_ids", "prompt_embeds")
 
 
-def _with_images(fields: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    """In the order in which a model reads them: `images` open the last turn."""
-
-    def turn(message: dict[str, Any]) -> dict[str, Any]:
-        parts = [
-            {"type": "image", "image": change(p["image"])}
-            if p["type"] == "image"
-            else {"type": "text", "text": p["text"]}
-            for p in message["content"]
-        ]
-        return {**message, "content": parts}
-
-    messages = fields["messages"] or []
-    earlier, images = [turn(message) for message in messages[:-1]], [change(image) for image in fields["images"]]
-    return fields | {"images": images, "messages": [*earlier, *map(turn, messages[-1:])] or None}
-
-
 def settle(request: Request) -> tuple[Request, list[str]]:
     """With its images as pixels, since ranks may not have the files. Also return the warnings of reading them."""
     warnings, numbers = list[str](), itertools.count(1)
-    fields = _with_images(dict(request), lambda source: open_photo(source, next(numbers), warnings.append))
+    fields = with_images(dict(request), lambda source: open_photo(source, next(numbers), warnings.append))
     return request.model_validate(fields), warnings
 
 
@@ -56,7 +37,7 @@ def pack(request: Request, warnings: list[str]) -> bytes:
         tensors[name := f"image {len(tensors)}"] = torch.from_numpy(np.array(image))
         return name
 
-    text = json.dumps([_with_images(fields, store), warnings], default=os.fspath)
+    text = json.dumps([with_images(fields, store), warnings], default=os.fspath)
     tensors["request"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     return secrets.token_bytes(_SEED_BYTES) + safetensors.torch.save(tensors)
 
@@ -69,7 +50,7 @@ def fingerprint(packed: bytes) -> bytes:
 def unpack(packed: bytes) -> tuple[Request, list[str]]:
     tensors = safetensors.torch.load(packed[_SEED_BYTES:])
     fields, warnings = json.loads(tensors["request"].numpy().tobytes())
-    fields = _with_images(fields, lambda name: Image.fromarray(tensors[name].numpy()))
+    fields = with_images(fields, lambda name: Image.fromarray(tensors[name].numpy()))
     fields["seed"] = given(fields["seed"], int.from_bytes(packed[:_SEED_BYTES]))
     kind = ScriptedRequest if "script" in fields else Request
     return kind.model_validate(fields | {name: tensors.get(name) for name in _TENSORS}), warnings

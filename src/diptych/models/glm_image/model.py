@@ -26,7 +26,7 @@ _GUIDANCE = 1.5
 
 
 class GlmImage:
-    family = "GLM-Image"
+    family, answers, reads_images = "GLM-Image", False, True
     usual_pages = 1536  # a prompt, and the 1,280 codes of 1024 x 1024
     random_weight = staticmethod(pipeline.random_weight)
 

@@ -22,6 +22,7 @@ WRITING_TASKS = ("think", "recaption", "think_recaption")
 _DYNAMIC = {"think": "en_think_recaption", "recaption": "en_recaption", "image": "en_vanilla"}
 _PAINTING_FIELDS = (
     "height", "width", "aspect_ratio", "num_inference_steps", "guidance_scale", "flow_shift", "drop_think",
+    "partial_images",
 )  # fmt: skip
 _FOREIGN_FIELDS = ("cfg_normalization", "cfg_truncation", "lora_scale")
 _HANDOVER_TOKENS = 16  # kept free for the tags around the reasoning, and for its being encoded afresh

@@ -17,10 +17,10 @@ from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.sizes import Bucket
 from diptych.models.hunyuan_image3.template import Template, complete_pair, recaption_alone
 from diptych.models.hunyuan_image3.writing import Writer, Written
-from diptych.result import Progress, Result, TextDelta
+from diptych.result import Result, TextDelta
 from diptych.runtime import flow
 from diptych.runtime.job import Job
-from diptych.runtime.work import DecodeImage, Denoise, Prefill, Steps
+from diptych.runtime.work import Denoise, Prefill, Steps
 
 _TAG_ROOM = 8  # for the tags that open a reasoning, wrap it, and lead to the picture
 
@@ -59,9 +59,9 @@ class HunyuanProgram:
             yield from self._reserve(job, handoff.prefix, len(handoff.prefix))
             for number in range(request.n):
                 conditioning = Conditioning(self.networks, inputs, plan.seed + number)
-                latents.append((yield from self._paint(job, handoff, conditioning, lease, number)))
-                decode = functools.partial(self._decode, latents[-1], handoff.bucket)
-                pictures.append((yield DecodeImage(decode, 2 * handoff.bucket.tokens)))
+                final, picture = yield from self._paint(job, handoff, conditioning, lease, number)
+                latents.append(final)
+                pictures.append(picture)
         return Result(
             images=pictures,
             text=written.text,
@@ -76,7 +76,8 @@ class HunyuanProgram:
     def _reserve(self, job: Job, tokens: Tokens, length: int) -> Steps[None]:
         """For a sequence that starts with `tokens` and grows to `length`, in every branch."""
         pages = length + self.plan.guided * (length - job.kv_reuse * tokens.shared_by_branches)
-        return job.reserve(pages, self.networks.carried_bytes(pages) if self.plan.request.output == "image" else 0)
+        paints = self.plan.request.output == "image"
+        return job.reserve(pages, paints * self.networks.carried_bytes(pages), brief=not paints)
 
     def _write(self, job: Job, writer: Writer) -> Steps[Written]:
         plan = self.plan
@@ -120,7 +121,7 @@ class HunyuanProgram:
 
     def _paint(
         self, job: Job, handoff: Handoff, conditioning: Conditioning, lease: Lease, number: int
-    ) -> Steps[Tensor]:
+    ) -> Steps[tuple[Tensor, Image.Image]]:
         plan, prefix = self.plan, handoff.prefix
         branches = [lease]
         yield Prefill(lease, conditioning.prefix(prefix))
@@ -136,16 +137,14 @@ class HunyuanProgram:
         def velocity(x: Tensor, step: int) -> Tensor:
             return flow.guide(self.networks.velocities(x, sigmas[step : step + 2], plan.guidance, scene), plan.guidance)
 
-        latents = yield from flow.denoise(
-            conditioning.picture_noise(handoff.bucket.grid),
-            sigmas,
-            velocity,
-            sum(len(row.positions) for row in rows),
-            lambda step: job.emit(Progress(number * plan.steps + step, plan.request.n * plan.steps)),
+        tokens, decode = sum(len(row.positions) for row in rows), functools.partial(self._decode, bucket=handoff.bucket)
+        noise = conditioning.picture_noise(handoff.bucket.grid)
+        painted = yield from flow.paint(
+            job, flow.Picture(plan.request, number, tokens, decode), noise, sigmas, velocity
         )
         for branch in branches[1:]:
             branch.release()
-        return latents
+        return painted
 
     def _decode(self, latents: Tensor, bucket: Bucket) -> Image.Image:
         picture = flow.to_picture(self.networks.vae.decode(latents)[0])

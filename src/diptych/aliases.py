@@ -1,0 +1,75 @@
+"""Request fields as vLLM-Omni and OpenAI name them."""
+
+import re
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from diptych.errors import InputError
+
+ALIASES = {
+    "sys_type": "use_system_prompt",
+    "num_outputs_per_prompt": "n",
+    "num_images_per_prompt": "n",
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "cfg_normalize": "cfg_normalization",
+}
+
+_NESTS = ("extra_body", "extra_args", "extra_params")
+_OF_OTHER_MODELS = "it is for other models"
+
+WITHOUT_EFFECT = {
+    **dict.fromkeys(("true_cfg_scale", "cfg_scale"), "vLLM-Omni ignores it too for these models; use guidance_scale"),
+    **dict.fromkeys(("guidance_scale_2", "guidance_rescale", "strength", "layers", "resolution"), _OF_OTHER_MODELS),
+    **dict.fromkeys(("vae_use_slicing", "vae_use_tiling"), "the VAE is set up with the engine"),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), "use repetition_penalty"),
+    **dict.fromkeys(("stop_token_ids", "include_stop_str_in_output"), "the task decides where writing ends"),
+    **dict.fromkeys(("detokenize", "skip_special_tokens"), "a result has both the text and its ids"),
+    "generator_device": "noise is drawn on the model's device",
+    "max_sequence_length": "prompts are read to the model's own length",
+}
+
+
+def flatten(given: Mapping[str, Any]) -> dict[str, Any]:
+    """With nested extras at the top, under our names, and without None."""
+    found: dict[str, Any] = {}
+    waiting = list(given.items())
+    for name, value in waiting:  # it grows
+        if value is None:
+            continue
+        if name not in _NESTS:
+            _put(found, ALIASES.get(name, name), value)
+        elif isinstance(value, Mapping):
+            waiting += value.items()
+        else:
+            raise InputError(f"{name} is {reprlib.repr(value)}, but it should be an object of request fields.")
+    return found
+
+
+def translate(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str, Any]:
+    """Fields of `Request`. Names that are nobody's stay, for the caller to judge."""
+    fields = flatten(given)
+    for name in [name for name in fields if name in WITHOUT_EFFECT]:
+        if fields.pop(name):
+            warn(f"{name} has no effect: {WITHOUT_EFFECT[name]}.")
+    if (size := fields.pop("size", "auto")) != "auto":
+        if not (sides := re.fullmatch(r"\s*(\d{1,9})\s*[xX]\s*(\d{1,9})\s*", str(size))):
+            raise InputError(f"size is {reprlib.repr(size)}, but it should be 'auto' or width x height, as '1024x768'.")
+        for name, side in zip(("width", "height"), sides.groups(), strict=True):
+            if str(fields.setdefault(name, side)) != side:
+                warn(f"{name} takes the place of the {side} in size.")
+    if (modalities := fields.pop("modalities", None)) is not None:
+        if not modalities or not isinstance(modalities, list) or any(m not in ("image", "text") for m in modalities):
+            raise InputError(f"modalities is {reprlib.repr(modalities)}, but it should list 'image' or 'text'.")
+        _put(fields, "output", "image" if "image" in modalities else "text")
+    if fields.get("bot_task") in ("none", "vanilla"):
+        if fields["bot_task"] == "vanilla" and "system_prompt" not in fields:
+            fields.setdefault("use_system_prompt", "en_vanilla")
+        fields["bot_task"] = "auto" if fields.get("output") == "text" else "image"
+    return fields
+
+
+def _put(fields: dict[str, Any], name: str, value: Any) -> None:
+    if fields.setdefault(name, value) is not value and fields[name] != value:
+        raise InputError(f"{name} is given twice, as {reprlib.repr(fields[name])} and {reprlib.repr(value)}; keep one.")

@@ -1,0 +1,35 @@
+"""The engine as a server needs it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from diptych.engine.api import Engine
+from diptych.engine.remote import Remote
+from diptych.engine.replicas import Replica, Replicas
+from diptych.options import Options
+from diptych.request import Request
+from diptych.result import Event
+
+
+class Service(Engine):
+    """Its weights are always in other processes, which are replaced if they fail. It opens before they have loaded."""
+
+    def __init__(self, model: str | None, options: dict[str, Any], warm_up_seconds: float) -> None:
+        self._open(model, options, warm_up_seconds)
+        assert isinstance(self._loaded, Remote)
+        self.model, self.host = self._loaded.model, self._loaded.host
+        self.outputs = ["image", "text"] if self.model.answers else ["image"]
+        self.seats = Options(**options).max_num_seqs
+
+    @property
+    def replicas(self) -> Sequence[Replica]:
+        """Under a launcher there is one, and to replace it is the launcher's job."""
+        if isinstance(self.host, Replicas):
+            return self.host.replicas
+        running = [status.state == "running" for status in self.host.statuses.values()]
+        return [Replica(0, self.host, "ready" if running and all(running) else "loading")]
+
+    async def accept(self, request: Request) -> AsyncGenerator[Event, None]:
+        """`astream`, but bad input is refused here, before a reply has begun."""
+        return self._events(await asyncio.to_thread(self._prepare, request))

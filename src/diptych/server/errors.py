@@ -1,0 +1,49 @@
+"""Errors in OpenAI's form."""
+
+import json
+from typing import Any
+
+from fastapi import Response
+
+from diptych.errors import DiptychError, InputError, NotFiniteError, OutOfMemoryError, UnavailableError
+
+_RETRY_SECONDS = 5
+_KINDS = {
+    InputError: (400, "invalid_value"),
+    OutOfMemoryError: (422, "out_of_memory"),
+    NotFiniteError: (422, "not_finite"),
+    UnavailableError: (503, "unavailable"),
+}
+
+
+class HttpError(DiptychError):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+    @classmethod
+    def of(cls, error: DiptychError) -> "HttpError":
+        if isinstance(error, HttpError):
+            return error
+        return cls(*_KINDS.get(type(error), (500, "internal_error")), str(error))
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status)
+        kind = kind or ("invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+    def response(self) -> Response:
+        response = json_response(self.body, self.status)
+        if self.status in (429, 503):
+            response.headers["Retry-After"] = str(_RETRY_SECONDS)
+        elif self.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        elif self.code == "deadline_exceeded":  # OpenAI's clients would send it twice more
+            response.headers["X-Should-Retry"] = "false"
+        return response
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    """In ASCII, since a message may quote text that is not valid Unicode."""
+    return Response(json.dumps(body), status, media_type="application/json")

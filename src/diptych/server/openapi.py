@@ -1,0 +1,60 @@
+"""The routes' descriptions, made from the fields that `reading` takes."""
+
+from typing import Any
+
+from diptych.request import Request
+from diptych.server.metrics import CHAT, EDITS, GENERATIONS
+from diptych.server.reading import Delivery
+
+_STRING = {"type": "string"}
+_IMAGE = _STRING | {"description": "A data: URL or base64; or a path or URL that the operator has allowed."}
+_NUMBERS = {"type": "array", "items": {"type": "number"}}
+_EXAMPLES: dict[str, dict[str, Any]] = {
+    GENERATIONS: {"prompt": "a red circle", "seed": 7, "num_inference_steps": 8},
+    CHAT: {"messages": [{"role": "user", "content": "what can you draw?"}]},
+}
+
+
+def _object(properties: dict[str, Any], *required: str) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def _fields() -> dict[str, Any]:
+    fields = {**Request.model_json_schema()["properties"], **Delivery.model_json_schema()["properties"]}
+    text = _object({"type": {"const": "text"}, "text": _STRING}, "type", "text")
+    image = _object({"type": {"const": "image_url"}, "image_url": _object({"url": _IMAGE}, "url")}, "type", "image_url")
+    content = {"anyOf": [_STRING, {"type": "array", "items": {"anyOf": [text, image]}}]}
+    message = _object({"role": {"enum": ["system", "user", "assistant"]}, "content": content}, "role", "content")
+    ours: dict[str, dict[str, Any]] = {
+        "messages": {"type": "array", "items": message},
+        "images": {"type": "array", "items": _IMAGE},
+        "prior_token_ids": {"type": "array", "items": {"type": "integer"}},
+        "prompt_embeds": {"type": "array", "items": _NUMBERS},
+        "lora": _STRING,
+    }
+    fields |= {name: schema | {"description": fields[name]["description"]} for name, schema in ours.items()}
+    return fields | {
+        "size": _STRING | {"pattern": r"^(auto|[0-9]+x[0-9]+)$", "description": "Width x height, as in 1024x768."},
+        "modalities": {"type": "array", "items": {"enum": ["text", "image"]}, "description": "Another form of output."},
+    }
+
+
+def describe(route: str) -> dict[str, Any]:
+    fields, main = _fields(), "messages" if route == CHAT else "prompt"
+    content: dict[str, Any] = {"application/json": {"schema": _object(fields, main)}}
+    if route == EDITS:
+        flat = {name: schema for name, schema in fields.items() if schema.get("type") not in ("array", "object")}
+        upload = {"image": _STRING | {"format": "binary"}}
+        content = {"multipart/form-data": {"schema": _object(upload | flat, main, "image")}} | content
+    else:
+        content["application/json"]["example"] = _EXAMPLES[route]
+    error = _object({"error": _object(dict.fromkeys(("message", "type", "code"), _STRING), "message")}, "error")
+    done = {"application/json": {"schema": {"type": "object"}}, "text/event-stream": {}}
+    return {
+        "requestBody": {"required": True, "content": content},
+        "security": [{"key": []}, {}],
+        "responses": {
+            "200": {"description": "OpenAI's reply, with seed, settings, timings and warnings.", "content": done},
+            "default": {"description": "An error.", "content": {"application/json": {"schema": error}}},
+        },
+    }

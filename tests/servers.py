@@ -1,0 +1,83 @@
+"""A real server in a process of its own."""
+
+import base64
+import contextlib
+import io
+import json
+import os
+import re
+import signal
+import threading
+from pathlib import Path
+
+import httpx
+import openai
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from support import python, until
+
+
+def picture(text):
+    """From base64 or a data: URL."""
+    return Image.open(io.BytesIO(base64.b64decode(text.rpartition(",")[2]))).convert("RGB")
+
+
+def as_url(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def events(response):
+    """Of a stream, as they come."""
+    return (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+
+class Server:
+    def __init__(self, *flags, key=None, env=None):
+        flags = [*flags, *(["--api-key", key] if key else [])]
+        self.process = python("-m", "diptych", "serve", "--port", 0, "--device", "cpu", *flags, env=env, wait=False)
+        self.log = []
+        self._reader = threading.Thread(target=lambda: [self.log.append(line) for line in self.process.stderr])
+        self._reader.start()
+        self.url = self._until(lambda: re.search(r"Listening on (http://[\d.:]+)", "".join(self.log)))[1]
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
+
+    def _until(self, condition):
+        def checked():
+            assert self.process.poll() is None, "".join(self.log)
+            return condition()
+
+        return until(checked)
+
+    def wait_until_ready(self):
+        self._until(lambda: self.http.get("/health").status_code == 200)
+        return self
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def wait_until_idle(self):
+        names = "requests_in_flight", "queue_running", "queue_waiting", "kv_pages_used"
+        self._until(lambda: not any(self.metric(f"diptych_{name}") for name in names))
+
+    def workers(self):
+        found = []
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                if int(path.read_text().rpartition(")")[2].split()[1]) == self.process.pid:
+                    found.append(int(path.parent.name))
+        return sorted(found)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        if self.process.poll() is None:
+            os.kill(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._reader.join()
