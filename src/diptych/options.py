@@ -1,11 +1,14 @@
 """How an engine is set up. Each field is a keyword of `Engine` and a flag of the command line."""
 
 import re
+from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, NonNegativeInt, field_validator
 
 from diptych.validation import Checked
+
+Phase = Literal["ar", "denoise"]
 
 MOST_RANKS = 64
 DENOISE_DEGREES = ("tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size")
@@ -76,6 +79,48 @@ class Options(Checked):
     rank_timeout: float = Field(default=6, ge=2)
     """With several devices: the seconds that one may keep the others waiting without moving on."""
 
+    devices: tuple[NonNegativeInt, ...] | None = None
+    """Which of the visible GPUs, as in 0,1. By default the first."""
+
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    """The share of each GPU's memory to plan for. By default what is free."""
+
+    data_parallel_size: int = Field(default=1, ge=1, le=MOST_RANKS)
+    """Replicas, each on devices of its own. The least loaded takes a request."""
+
+    distributed_executor_backend: Literal["mp", "ray"] = "mp"
+    """What starts the ranks: this process, or Ray."""
+
+    ray_address: str | None = None
+    """The Ray cluster. By default a running one, or else a new local one."""
+
+    mode: Literal["text-to-image", "image-editing", "image-to-text", "text-to-text"] | None = None
+    """Run only the stages that this needs."""
+
+    stage_configs_path: Path | None = None
+    """A YAML file of stage_args. It beats other options."""
+
+    deploy_config: Path | None = None
+    """A YAML file of stages, or LightX2V's JSON. Other options beat it."""
+
+    stage_overrides: dict[int | str, dict[str, Any]] = Field(default_factory=dict)
+    """Options by stage, as in {"0": {"devices": "0,1"}}. They beat the others, and a deploy_config."""
+
+    default_sampling_params: dict[int | str, dict[str, Any]] = Field(default_factory=dict)
+    """Request fields by stage, for requests that leave them out."""
+
+    connector: Literal["auto", "shared_memory", "cuda_ipc", "mooncake", "nixl"] | None = None
+    """Run writing and painting apart, and pass the handoff this way."""
+
+    connector_config: dict[str, Any] = Field(default_factory=dict)
+    """For Mooncake: host, protocol, device_name. For NIXL: backends."""
+
+    max_inflight: int | None = Field(default=None, ge=1)
+    """With stages apart: the most pictures begun but not yet taken over by denoising. By default max_num_seqs."""
+
+    transfer_timeout: float = Field(default=30, gt=0)
+    """With stages apart: the seconds after which a handoff is computed again instead."""
+
     @property
     def parallel(self) -> bool:
         """Whether any option asks for more than one device."""
@@ -92,6 +137,13 @@ class Options(Checked):
         if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
             raise ValueError("it should be 'cpu', 'cuda' or 'cuda:N'")
         return None if device is None else str(device)
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _list_devices(cls, devices: object) -> object:
+        if isinstance(devices, str):
+            return devices.strip("[] ").replace(",", " ").split()
+        return [devices] if isinstance(devices, int) else devices
 
     @field_validator("dtype", mode="before")
     @classmethod
