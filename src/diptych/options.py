@@ -79,7 +79,7 @@ class Options(Checked):
     rank_timeout: float = Field(default=6, ge=2)
     """With several devices: the seconds that one may keep the others waiting without moving on."""
 
-    devices: tuple[NonNegativeInt, ...] | None = None
+    devices: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     """Which of the visible GPUs, as in 0,1. By default the first."""
 
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)

@@ -1,23 +1,16 @@
 """Files of prompts: plain text with one a line, or JSON Lines of request fields."""
 
-import codecs
 import json
 import os
 import re
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from diptych.errors import InputError
+from diptych.text_files import read_text
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (".txt", *_JSON_SUFFIXES)
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Entry(NamedTuple):
@@ -27,7 +20,7 @@ class Entry(NamedTuple):
 
 def read_prompts(path: Path) -> list[Entry]:
     """`-` is standard input. Blank lines are skipped, and images are found relative to the file."""
-    text = _read_text(path)
+    text = read_text(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         raise InputError(f"{path} looks like a table. Save one prompt a line as .txt, or request fields as .jsonl.")
     if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*[\[{][\s{]*"', text):
@@ -38,24 +31,6 @@ def read_prompts(path: Path) -> list[Entry]:
     if not entries:
         raise InputError(f"{path} holds no prompts; write one a line.")
     return entries
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else Path(os.path.expanduser(path)).read_bytes()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Windows-1252, GBK and Shift JIS cannot be told apart with certainty, and a wrong guess paints nonsense.
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not {encoding.upper()} text; save the file as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{path} is binary, or UTF-16 without a byte order mark; save it as UTF-8 text.")
-    # Joined files have marks in the middle, and DOS tools end a file with Ctrl-Z.
-    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
 
 
 def _parse_json(text: str, path: Path) -> list[Entry]:
