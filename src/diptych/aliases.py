@@ -14,6 +14,8 @@ ALIASES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
     "cfg_normalize": "cfg_normalization",
+    "steps": "num_inference_steps",
+    "lora_path": "lora",
 }
 
 _NESTS = ("extra_body", "extra_args", "extra_params")
@@ -22,6 +24,8 @@ _OF_OTHER_MODELS = "it is for other models"
 WITHOUT_EFFECT = {
     **dict.fromkeys(("true_cfg_scale", "cfg_scale"), "vLLM-Omni ignores it too for these models; use guidance_scale"),
     **dict.fromkeys(("guidance_scale_2", "guidance_rescale", "strength", "layers", "resolution"), _OF_OTHER_MODELS),
+    **dict.fromkeys(("cfg_text_scale", "cfg_schedule", "use_norm", "color_format"), _OF_OTHER_MODELS),
+    **dict.fromkeys(("timestep_shift", "timesteps_shift"), f"{_OF_OTHER_MODELS}; use flow_shift"),
     **dict.fromkeys(("vae_use_slicing", "vae_use_tiling"), "the VAE is set up with the engine"),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), "use repetition_penalty"),
     **dict.fromkeys(("stop_token_ids", "include_stop_str_in_output"), "the task decides where writing ends"),
@@ -29,6 +33,7 @@ WITHOUT_EFFECT = {
     "generator_device": "noise is drawn on the model's device",
     "max_sequence_length": "prompts are read to the model's own length",
 }
+_NEUTRAL = {"timestep_shift": 1, "timesteps_shift": 1, "cfg_schedule": "constant", "color_format": "RGB"}
 
 
 def flatten(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,7 +56,7 @@ def translate(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str
     """Fields of `Request`. Names that are nobody's stay, for the caller to judge."""
     fields = flatten(given)
     for name in [name for name in fields if name in WITHOUT_EFFECT]:
-        if fields.pop(name):
+        if (value := fields.pop(name)) and value != _NEUTRAL.get(name):
             warn(f"{name} has no effect: {WITHOUT_EFFECT[name]}.")
     if (size := fields.pop("size", "auto")) != "auto":
         if not (sides := re.fullmatch(r"\s*(\d{1,9})\s*[xX]\s*(\d{1,9})\s*", str(size))):

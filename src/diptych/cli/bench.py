@@ -12,6 +12,8 @@ from rich.table import Table
 
 from diptych.cli.flags import for_launch, given, with_flags
 from diptych.cli.outputs import prove_writable, write_atomically
+from diptych.cli.record import OF_THE_DEPLOYMENT
+from diptych.deployment.keys import FOREIGN
 from diptych.errors import InputError, explained
 from diptych.launcher import is_follower
 from diptych.options import Options
@@ -20,7 +22,7 @@ from diptych.validation import suggest
 PARTS = ("request", "distil", "bf16", "fp8", "concurrent", "baseline", "startup", "load", "shares")
 
 
-@with_flags(Options)
+@with_flags(Options, skip=FOREIGN)
 def bench(
     model: Annotated[
         str | None,
@@ -80,7 +82,7 @@ def bench(
     options = for_launch(given(Options, flags))
     if url and (model or options):
         raise InputError("With --url the model and its options are the server's; leave them out.")
-    if check and Options(**options).parallel:
+    if check and (Options(**options).parallel or options.keys() & OF_THE_DEPLOYMENT):
         raise InputError("--check runs on one device; leave out the layout.")
     if mode != "speed" and (fixed := options.keys() & {"dtype", "quantization"}):
         raise InputError(f"{mode} compares the precisions itself; leave out --{min(fixed)}.")

@@ -1,20 +1,34 @@
-"""Flags made from the fields of `Request` and `Options`, so that the two cannot drift apart."""
+"""Flags made from the fields of `Request` and `Options`, so that the two cannot drift apart.
+
+Other spellings, and vLLM-Omni's names, are hidden flags beside them.
+"""
 
 import inspect
 import json
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 from pydantic import BaseModel
 
+from diptych.cli import foreign as theirs
+from diptych.deployment import resolve
 from diptych.errors import InputError
 from diptych.launcher import find_launch
-from diptych.options import Options
 
 Command = Callable[..., None]
+
+
+class Flag(NamedTuple):
+    parameter: str  # the command's
+    name: str  # what its value is passed on as
+    spellings: list[str]
+    kind: Any
+    help: str | None = None
+    hidden: bool = True
 
 
 def _plain(annotation: Any) -> Any:
@@ -24,31 +38,49 @@ def _plain(annotation: Any) -> Any:
     return annotation
 
 
-def _is_json(annotation: Any) -> bool:
-    kind = _plain(annotation)
-    return kind not in (bool, int, float, str) and typing.get_origin(kind) is not Literal
+def _form(kind: Any) -> tuple[type, str | None]:
+    """The type that Typer reads, and what --help calls the value."""
+    if kind in (bool, int, float, str):
+        return kind, None
+    if (origin := typing.get_origin(kind)) is Literal:
+        return type(typing.get_args(kind)[0]), "|".join(map(str, typing.get_args(kind)))
+    return str, "PATH" if kind is Path else "LIST" if origin in (tuple, list) else "JSON"
+
+
+def _spellings(name: str) -> list[str]:
+    return list(dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]))
+
+
+def _flags(model: type[BaseModel]) -> Iterator[Flag]:
+    kinds = {name: _plain(field.annotation) for name, field in model.model_fields.items()}
+    for name, field in model.model_fields.items():
+        shown, *others = _spellings(name)
+        yield Flag(name, name, [shown], kinds[name], field.description, hidden=False)
+        if others := others + theirs.SHORT.get(name, []):
+            yield Flag(f"{model.__name__}__{name}", name, others, kinds[name])
+    for name, kind in theirs.NAMES.get(model, {}).items():
+        if name not in kinds:
+            yield Flag(f"{model.__name__}__{name}", name, _spellings(name) + theirs.SHORT.get(name, []), kind)
+
+
+def _parameter(flag: Flag) -> inspect.Parameter:
+    (kind, metavar), names = _form(flag.kind), flag.spellings
+    if kind is bool:
+        names = [f"{name}/--no-{name[2:]}" if name.startswith("--") else name for name in names]
+        names += [f" /--no_{flag.name}"] * flag.hidden
+    option = typer.Option(*names, help=flag.help, metavar=metavar, show_default=False, hidden=flag.hidden)
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(flag.parameter, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def with_flags(model: type[BaseModel], skip: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Give a command that takes `**flags` a flag for each field. A flag that is left out is None."""
+    """Give a command that takes `**flags` a flag for each field, but for names that it has. One left out is None."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        for name, field in model.model_fields.items():
-            if name in skip:
-                continue
-            kind, flag, metavar = _plain(field.annotation), name.replace("_", "-"), None
-            if typing.get_origin(kind) is Literal:
-                kind, metavar = str, "|".join(typing.get_args(kind))
-            elif _is_json(kind):
-                kind, metavar = str, "JSON"
-            names = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
-            option = typer.Option(names, help=field.description, metavar=metavar, show_default=False)
-            annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-            )
+        taken = {*skip, *(parameter.name.rpartition("__")[2] for parameter in parameters)}
+        parameters += [_parameter(flag) for flag in _flags(model) if flag.name not in taken]
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -57,21 +89,31 @@ def with_flags(model: type[BaseModel], skip: Collection[str] = ()) -> Callable[[
 
 
 def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `model` that the user really gave."""
-    values = {name: value for name, value in flags.items() if name in model.model_fields and value is not None}
-    for name, text in values.items():
-        if _is_json(model.model_fields[name].annotation):
-            try:
-                values[name] = json.loads(text)
-            except ValueError as error:
-                raise InputError(f"--{name.replace('_', '-')} should be JSON: {error}") from None
+    """The fields of `model` that the user really gave, and vLLM-Omni's names that belong with them."""
+    values: dict[str, Any] = {}
+    for flag in _flags(model):
+        if (text := flags.get(flag.parameter)) is not None:
+            value = _read(flag, text)
+            if values.setdefault(flag.name, value) is not value and values[flag.name] != value:
+                raise InputError(f"{_spellings(flag.name)[0]} is given twice, in two spellings; keep one.")
     return values
+
+
+def _read(flag: Flag, text: Any) -> Any:
+    form = _form(flag.kind)[1]
+    if form == "LIST" and not text.lstrip().startswith("["):
+        return text.replace(",", " ").split()
+    try:
+        return json.loads(text) if form in ("JSON", "LIST") else text
+    except ValueError as error:
+        raise InputError(f"{_spellings(flag.name)[0]} should be JSON: {error}") from None
 
 
 def for_launch(options: dict[str, Any]) -> dict[str, Any]:
     """Checked. Under a launcher and without a layout, one is chosen for all its processes."""
-    if not Options(**options).parallel and (launch := find_launch()):
-        if "gpus" in options:
+    first, *others = (stage.options for stage in resolve(options).stages)
+    if not (others or first.parallel or first.data_parallel_size > 1) and (launch := find_launch()):
+        if options.keys() & {"gpus", "num_gpus"}:
             raise InputError(f"--gpus is 1, but the launcher started {launch.ranks} processes; run without it.")
         return options | {"gpus": launch.ranks}
     return options

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from diptych.cli import outputs, record
+from diptych.cli import foreign, outputs, record
 from diptych.cli.flags import for_launch, given, with_flags
 from diptych.cli.prompt_files import SUFFIXES, Entry, image_parts, read_prompts
 from diptych.cli.running import Task, follow, run_tasks
+from diptych.deployment import resolve
 from diptych.errors import InputError
 from diptych.launcher import is_follower
 from diptych.options import Options
@@ -27,6 +28,7 @@ _FOR_ANY_FAMILY = ("prompt", "messages", "images", "height", "width", "seed")
 
 
 @with_flags(Options)
+@with_flags(foreign.Script)
 @with_flags(Request, skip=_NOT_FLAGS)
 def generate(
     prompts: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Prompts, or files of them.")] = None,
@@ -46,6 +48,8 @@ def generate(
     prompt: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="A prompt, even if a file has that name.")
     ] = None,
+    literal: Annotated[bool, typer.Option("--prompts", hidden=True)] = False,  # the arguments after it are prompts
+    prompts_file_too: Annotated[Path | None, typer.Option("--prompts_file", hidden=True)] = None,
     prompts_file: Annotated[
         Path | None, typer.Option("--prompts-file", "-f", help="A prompt a line, or JSON Lines; - is standard input.")
     ] = None,
@@ -54,12 +58,27 @@ def generate(
     **flags: Any,
 ) -> None:
     """Paint, edit or answer."""
-    entries = _entries(prompts or [], prompt or [], prompts_file)
-    fields, options = given(Request, flags), given(Options, flags)
-    if image:
+    script, arguments, image = given(foreign.Script, flags), prompts or [], image or []
+    fields, options = given(Request, flags), foreign.engine_options(script, given(Options, flags))
+    if model and script.get("model_path", model) != model:
+        raise InputError(f"Two models are named, {model} and {script['model_path']}; keep one.")
+    model = model or script.get("model_path")
+    if image and prompt and not literal and all(_is_photo(argument) for argument in arguments):  # --image A B
+        image, arguments = [*image, *map(Path, arguments)], []
+    if literal:
+        prompt, arguments = [*arguments, *(prompt or [])], []
+        if output and not Path(output).suffix:  # the script with this flag always takes a folder
+            output += os.sep
+    entries = _entries(arguments, prompt or [], prompts_file or prompts_file_too)
+    if (repeats := script.get("num_prompts", 1)) < 1:
+        raise InputError(f"--num-prompts is {repeats}, but it should be at least 1.")
+    if image := image + foreign.photos(script):
         fields["images"] = image
     if modality or Path(output or "").suffix.lower() in outputs.TEXT_SUFFIXES:
         fields["output"] = "image" if modality and modality.endswith("img") else "text"
+    elif list(resolve(options).settings) == ["ar"]:
+        fields["output"] = "text"
+    fields = foreign.request_fields(fields)
     if repaint:
         if entries:
             raise InputError("--repaint takes its prompt from the picture; leave out either it or the prompts.")
@@ -71,7 +90,7 @@ def generate(
     if is_follower():
         follow(model, options)
         return
-    entries = entries or [Entry("", {})]
+    entries = (entries or [Entry("", {})]) * repeats
     origins = ["" if len(entries) == 1 and entry.origin == "Prompt 1" else entry.origin for entry in entries]
     opened: set[Any] = set()
     requests = [_request(o, fields, entry.fields, modality, opened) for o, entry in zip(origins, entries, strict=True)]
@@ -80,6 +99,10 @@ def generate(
         log.warning("Only a PNG records its prompt, seed and settings; --json prints them.")
     if not run_tasks([Task(*parts) for parts in zip(origins, requests, targets, strict=True)], model, options, as_json):
         raise typer.Exit(1)
+
+
+def _is_photo(argument: str) -> bool:
+    return os.path.isfile(argument) and Path(argument).suffix.lower() not in ("", *SUFFIXES)
 
 
 def _entries(arguments: list[str], prompts: list[str], file: Path | None) -> list[Entry]:
@@ -125,7 +148,7 @@ def _family(model: str, options: dict[str, Any]) -> str:
     from diptych.models import open_family
     from diptych.runtime.model import blueprint
 
-    return blueprint(open_family(model, Options(**options))[1]).family
+    return blueprint(open_family(model, resolve(options).stages[-1].options)[1]).family
 
 
 def _request(

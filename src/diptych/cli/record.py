@@ -15,7 +15,13 @@ from diptych.result import Result, wrote_codes
 
 KEY, VERSION = "diptych", 1
 
-_OF_THE_PICTURE = Options.model_fields.keys() - {*DEGREES, "enable_expert_parallel"}  # any layout paints it again
+OF_THE_DEPLOYMENT = (
+    "devices", "gpu_memory_utilization", "data_parallel_size", "distributed_executor_backend", "ray_address", "mode",
+    "stage_configs_path", "deploy_config", "stage_overrides", "default_sampling_params", "connector",
+    "connector_config", "max_inflight", "transfer_timeout",
+)  # fmt: skip
+_OF_THE_LAYOUT = (*DEGREES, "gpus", "enable_expert_parallel", "rank_timeout")
+_OF_THE_PICTURE = Options.model_fields.keys() - {*OF_THE_DEPLOYMENT, *_OF_THE_LAYOUT}  # any of those paints it again
 
 
 def describe(request: Request, result: Result, number: int) -> PngImagePlugin.PngInfo:

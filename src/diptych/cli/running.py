@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from rich.progress import MofNCompleteColumn
 
 from diptych.cli import outputs
+from diptych.deployment import resolve
 from diptych.errors import DiptychError
-from diptych.options import Options
 from diptych.progress import progress_bar
 from diptych.request import Request
 from diptych.result import Event, Progress, Result, TextDelta
@@ -33,7 +33,8 @@ def run_tasks(tasks: Sequence[Task], model: str | None, options: Mapping[str, An
     """Return whether all succeeded. One that fails does not stop the others."""
     from diptych.engine import Engine
 
-    succeeded, at_once = True, Options(**options).max_num_seqs
+    succeeded = True
+    at_once = sum(stage.options.max_num_seqs * stage.options.data_parallel_size for stage in resolve(options).stages)
     with Engine(model, **options) as engine:
         # As many as can run at once are started ahead, and followed in order.
         waiting, started = deque(tasks), deque[tuple[Task, Iterable[Event] | DiptychError]]()

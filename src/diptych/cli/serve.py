@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from diptych.cli import foreign
 from diptych.cli.flags import for_launch, given, with_flags
 from diptych.cli.running import follow
 from diptych.errors import InputError
@@ -29,9 +30,11 @@ def serve(
     """Serve OpenAI's routes for images and chat, and a page to try them."""
     if name and model and name != model:
         raise InputError(f"Two models are named, {name} and {model}; keep one.")
-    settings = Settings.model_validate({"api_key": os.environ.get("DIPTYCH_API_KEY") or None} | given(Settings, flags))
+    own, key = given(Settings, flags), os.environ.get("DIPTYCH_API_KEY") or None
+    settings = Settings.model_validate({"api_key": key} | foreign.server_settings(own))
     context.obj.as_json = settings.json_logs
     logging.getLogger("uvicorn").addHandler(context.obj)
+    foreign.warn_of_server_flags(own)
     options = for_launch(given(Options, flags))
     if is_follower():
         follow(name or model, options)
