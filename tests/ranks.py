@@ -19,7 +19,8 @@ from diptych import DiptychError, Result
 from diptych.engine.degrees import choose_degrees
 from diptych.engine.hardware import choose_backend, choose_device
 from diptych.engine.ranks import wire
-from diptych.engine.ranks.lockstep import Kind, Lockstep, Message
+from diptych.engine.ranks.lockstep import Lockstep
+from diptych.engine.ranks.messages import Kind, Message
 from diptych.engine.startup import start
 from diptych.kernels.attention import PageTables
 from diptych.layers.batch import PagedBatch, Row, SpanBatch

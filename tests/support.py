@@ -107,6 +107,18 @@ def alive(pid):
     return False
 
 
+def pids(engine):
+    """Of its ranks, by replica and stage."""
+
+    def below(host):
+        if hasattr(host, "_children"):
+            return [child.process.pid for child in host._children.values()]
+        hosts = getattr(host, "_hosts", None) or [replica.host for replica in host.replicas]
+        return [pid for inner in hosts for pid in below(inner)]
+
+    return below(engine._worker)
+
+
 def until(condition, seconds=120):
     """The limit only keeps a broken run from hanging."""
     deadline = time.monotonic() + seconds

@@ -14,7 +14,7 @@ from PIL import Image
 from diptych import DiptychError, Engine, InputError, OutOfMemoryError, TextDelta
 from diptych.cli import record
 from diptych.engine.ranks.health import Status, Watch
-from support import FINAL_LATENTS, Case, alive, difference, levels, python, quick, until
+from support import FINAL_LATENTS, Case, alive, difference, levels, pids, python, quick, until
 
 ENDLESS = quick(num_inference_steps=1000)
 
@@ -37,10 +37,6 @@ def doze():
 signal.signal(signal.SIGUSR1, plant(exhaust))
 signal.signal(signal.SIGUSR2, plant(doze))
 """
-
-
-def pids(engine):
-    return [child.process.pid for child in engine._worker._children.values()]
 
 
 def listening_addresses(pid):

@@ -10,22 +10,20 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self, overload
 
-from diptych.engine.degrees import choose_degrees
-from diptych.engine.hardware import choose_device
+from diptych.deployment import resolve, with_defaults
+from diptych.engine.hardware import on_device
 from diptych.engine.loop import Submission
+from diptych.engine.placement import announce, check_devices, count_ranks, lay_out
 from diptych.engine.remote import Remote, start_remote
 from diptych.engine.startup import Loaded, start
 from diptych.engine.stream import Stream
 from diptych.engine.worker import Host, Worker
 from diptych.errors import DiptychError, InputError, explained
 from diptych.launcher import find_launch
-from diptych.models import open_family
-from diptych.options import Options
-from diptych.parallel import Degrees
 from diptych.parallel.world import World
 from diptych.request import Request
 from diptych.result import Event, Result
-from diptych.runtime.model import Program
+from diptych.runtime.model import Model, Program
 
 log = logging.getLogger("diptych")
 
@@ -37,24 +35,39 @@ class Engine:
     `options` are the fields of `diptych.options.Options`.
     """
 
+    _deployment = resolve({})
+
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._open(model, options)
         self._wait_until_started()
 
     def _open(
-        self, model: str | os.PathLike[str] | None, options: dict[str, Any], warm_up_seconds: float | None = None
+        self, name: str | os.PathLike[str] | None, given: dict[str, Any], supervised: bool = False, warm_up: float = 0
     ) -> None:
+        """`warm_up` is in seconds."""
         with explained("loading the model"):
-            choose_device(checked := Options(**options))
-            checkpoint, build = open_family(model, checked)
-            asked = checked.parallel or checked.enable_expert_parallel
-            degrees = choose_degrees(build, checked) if asked else Degrees()
-            if degrees.ranks == 1 and warm_up_seconds is None:
-                if find_launch() and checked.gpus is None:
-                    log.warning("Without a layout this process has an engine of its own; pass gpus to share one.")
-                self._run_on(start(checkpoint, build, checked, World()))
+            self._deployment = deployment = resolve(given)
+            checkpoint, build, model, placed = lay_out(name, deployment)
+            check_devices(placed)
+            announce(placed, model)
+            options, device = placed[0].options, placed[0].devices[0][0]
+            if supervised or count_ranks(placed) > 1 or options.distributed_executor_backend == "ray":
+                trial = (self._complete(_trial(self._paints), model), warm_up) if warm_up else None
+                self._run_on(start_remote(checkpoint, model, placed, supervised, trial))
             else:
-                self._run_on(start_remote(checkpoint, build, checked, degrees, warm_up_seconds))
+                if find_launch() and options.gpus is None:
+                    log.warning("Without a layout this process has an engine of its own; pass gpus to share one.")
+                named = deployment.stages[-1].devices is not None
+                self._run_on(start(checkpoint, build, on_device(options, device) if named else options, World()))
+
+    @property
+    def _paints(self) -> bool:
+        return self._deployment.stages[-1].phase != "ar"
+
+    def _complete(self, request: Request, model: Model) -> Request:
+        if request.output == "image" and not self._paints:
+            raise InputError("This engine runs only the AR stage, so it cannot paint; ask for output='text'.")
+        return with_defaults(request, self._deployment, model.transformer is not None)
 
     def _run_on(self, loaded: Loaded | Remote) -> Self:
         self._loaded: Loaded | Remote | None = loaded
@@ -150,7 +163,7 @@ class Engine:
         if self._loaded is None:
             raise DiptychError("The engine is closed; create a new one.")
         with explained("preparing the request"):
-            return self._loaded.prepare(request)
+            return self._loaded.prepare(self._complete(request, self._loaded.model))
 
     async def _events(self, program: Program | bytes) -> AsyncGenerator[Event, None]:
         events: asyncio.Queue[Event | DiptychError] = asyncio.Queue()
@@ -170,6 +183,12 @@ class Engine:
                 yield event
         finally:
             self._worker.cancel(submission)
+
+
+def _trial(paints: bool) -> Request:
+    """Long enough for the kernels of both phases, at the usual size."""
+    picture: dict[str, Any] = {"num_inference_steps": 2, "aspect_ratio": "1:1"} if paints else {"output": "text"}
+    return Request(prompt="a red circle", max_new_tokens=8, seed=0, **picture)
 
 
 def _as_list(requests: Request | Iterable[Request]) -> list[Any]:

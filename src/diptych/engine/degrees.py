@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import logging
 import math
-import sys
 from collections.abc import Callable, Iterator
 
 import torch
@@ -74,7 +73,7 @@ def choose_degrees(build: Callable[[Backend], Model], options: Options) -> Degre
     if chosen is None:
         last = candidates[-1] if given else candidates[0]
         raise InputError(
-            f"{model.family} cannot run as {_describe(last, model)}: {rank_zero(last)}. {_advice(last, rank_zero)}"
+            f"{model.family} cannot run as {describe(last, model)}: {rank_zero(last)}. {_advice(last, rank_zero)}"
         )
 
     if options.enable_expert_parallel and not chosen.enable_expert_parallel:
@@ -110,7 +109,7 @@ def _candidates(
             )
 
 
-def _describe(degrees: Degrees, model: Model) -> str:
+def describe(degrees: Degrees, model: Model) -> str:
     ar = degrees.ar_tensor_parallel_size
     writing = "" if model.transformer is None else f", writing as {f'TP{ar}' if ar > 1 else 'one device'}"
     return f"{degrees} for denoising{writing}, the VAE in {degrees.vae_patch_parallel_size}"
@@ -138,24 +137,3 @@ def _room(device: torch.device, options: Options, ranks: int) -> float:
         return available_bytes(device) / ranks
     total = _USABLE * torch.cuda.get_device_properties(device).total_memory
     return total / ranks if options.names_a_gpu and not find_launch() else total
-
-
-def place(degrees: Degrees, model: Model, options: Options) -> None:
-    """Check that there is a device for each rank, and announce the layout."""
-    device, ranks = choose_device(options), degrees.ranks
-    if not sys.platform.startswith("linux"):
-        raise InputError("Worker processes need Linux: run on one device, and without the server.")
-    if launch := find_launch():
-        if launch.ranks != ranks:
-            raise InputError(
-                f"The layout has {ranks} ranks, but the launcher started {launch.ranks} processes. "
-                f"Start {ranks}, or pass gpus={launch.ranks}."
-            )
-    elif device.type == "cuda" and not options.names_a_gpu and (count := torch.cuda.device_count()) < ranks:
-        raise InputError(
-            f"The layout has {ranks} ranks, but PyTorch sees {count} GPU{'s' * (count > 1)}. Lower the degrees, or "
-            "try the layout with device='cpu', or with all ranks on device='cuda:0'."
-        )
-    if ranks > 1:
-        kind = "GPUs" if device.type == "cuda" else "CPU ranks"
-        log.info("Layout on %d %s: %s.", ranks, kind, _describe(degrees, model))

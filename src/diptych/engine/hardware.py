@@ -25,6 +25,13 @@ def choose_device(options: Options) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
+def on_device(options: Options, number: int) -> Options:
+    """For the rank that is given GPU `number`, unless the options name a CPU or another GPU."""
+    device = choose_device(options)
+    name = str(device) if device.type == "cpu" or options.names_a_gpu else f"cuda:{number}"
+    return options.model_copy(update={"device": name})
+
+
 def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 

@@ -15,12 +15,12 @@ from diptych.errors import DiptychError, OutOfMemoryError, explain
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix import PrefixCache
 from diptych.options import Options
-from diptych.result import Event, Result
+from diptych.result import Result
 from diptych.runtime.decoding import Decoder
 from diptych.runtime.job import Job
 from diptych.runtime.model import Model, Program
 from diptych.runtime.prefill import prefill
-from diptych.runtime.work import Compute, Decode, Prefill, Reserve, Steps, Work
+from diptych.runtime.work import Compute, Decode, Hold, Prefill, Reserve, Steps, Work
 
 _CACHED_PREFIXES = 64
 
@@ -32,7 +32,7 @@ class Submission(Generic[Prepared]):
     """`send` gets the events in order and, last, the result or an error. It must not block or raise."""
 
     program: Prepared
-    send: Callable[[Event | DiptychError], None]
+    send: Callable[[Any], None]
     arrived: float = field(default_factory=time.perf_counter)
 
 
@@ -122,11 +122,12 @@ class StepLoop:
                     stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
             yield
 
-    def tick(self) -> None:
+    def tick(self) -> bool:
+        """False if there is nothing to do until the next submission or cancellation."""
         while (admitted := self._scheduler.admit()) is not None:
             self._resume(admitted, None)
         if not (batch := self._scheduler.choose()):
-            return
+            return False
         work = self._running[batch[0]].work
         assert isinstance(work, Prefill | Decode | Compute)
         began = time.perf_counter()
@@ -143,6 +144,7 @@ class StepLoop:
                 self.end(submission, outcome)
             else:
                 self._resume(submission, outcome)
+        return True
 
     def _explain(self, error: Exception, doing: str) -> DiptychError:
         """Our own errors follow from values that all ranks hold alike."""
@@ -178,7 +180,9 @@ class StepLoop:
         except Exception as error:
             self.end(submission, self._explain(error, "running the request"))
         else:
-            if not isinstance(work, Reserve):
+            if isinstance(work, Hold):
+                self._scheduler.hold(submission)
+            elif not isinstance(work, Reserve):
                 self._scheduler.set_decoding(submission, isinstance(work, Decode))
             elif work.pages <= self.pool.capacity:
                 self._scheduler.request(submission, work.pages, work.bytes, work.brief)

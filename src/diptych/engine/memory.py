@@ -51,7 +51,10 @@ def plan_memory(
     Also return the pool's pages, and the bytes that are left for requests to hold. All ranks plan for the
     one with the least room and the one with the largest share, so that their schedulers agree.
     """
-    (available,) = world.least([available_bytes(device) // world.sharers])
+    available = available_bytes(device)
+    if options.gpu_memory_utilization and device.type == "cuda":
+        available = min(available, int(options.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1]))
+    (available,) = world.least([available // world.sharers])
     candidates = [asked]
     if not asked.fp8 and has_fp8(device):
         candidates.append(dataclasses.replace(asked, fp8=True))

@@ -1,21 +1,23 @@
 """A model whose weights are in other processes."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from diptych.engine.degrees import place
+from diptych.engine.hardware import choose_device
+from diptych.engine.placement import Placed, choose_connector, count_ranks, with_shares
 from diptych.engine.ranks import wire
 from diptych.engine.ranks.cluster import Cluster
+from diptych.engine.ranks.site import Site
 from diptych.engine.replicas import Replicas, WarmUp
+from diptych.engine.stages import Stages
 from diptych.engine.startup import find_tensors
 from diptych.engine.worker import Processes
+from diptych.errors import InputError
 from diptych.launcher import find_launch
-from diptych.layers.backend import Backend
 from diptych.models.checkpoint import Checkpoint
-from diptych.options import Options
-from diptych.parallel import Degrees
 from diptych.request import Request
-from diptych.runtime.model import Model, blueprint
+from diptych.runtime.model import Model
 
 
 class Remote(NamedTuple):
@@ -42,18 +44,44 @@ def _pack(model: Model, request: Request) -> bytes:
 
 def start_remote(
     checkpoint: Checkpoint,
-    build: Callable[[Backend], Model],
-    options: Options,
-    degrees: Degrees,
-    warm_up_seconds: float | None = None,
+    model: Model,
+    placed: Sequence[Placed],
+    supervised: bool,
+    warm_up: tuple[Request, float] | None,
 ) -> Remote:
-    """It returns before the weights are loaded. With `warm_up_seconds`, even 0, workers that fail are replaced."""
-    model = blueprint(build)
-    place(degrees, model, options)
+    """It returns before the weights are loaded. Replicas are always `supervised`: if one fails, it is replaced."""
+    if not sys.platform.startswith("linux"):
+        raise InputError("Worker processes need Linux: run on one device, and without the server.")
+    options, site = placed[0].options, _sites(placed)
     find_tensors(checkpoint, model, options)
-    if warm_up_seconds is None or find_launch():
-        return Remote(model, Cluster(checkpoint.name, options, degrees))
-    # Long enough for the kernels of both phases, at the usual size.
-    request = Request(prompt="a red circle", num_inference_steps=2, max_new_tokens=8, aspect_ratio="1:1", seed=0)
-    warm_up = WarmUp(_pack(model, request), warm_up_seconds) if warm_up_seconds else None
-    return Remote(model, Replicas(lambda number: Cluster(checkpoint.name, options, degrees), 1, warm_up))
+    placed, shared = with_shares(placed), {}
+    if len(placed) > 1:
+        shared = {"connector": choose_connector(placed)}
+
+    def launch(replica: int) -> Processes:
+        first, *second = (
+            Cluster(checkpoint.name, own.model_copy(update=shared), degrees, phase, site(devices[replica]))
+            for phase, own, degrees, devices in placed
+        )
+        if not second:
+            return first
+        settings = shared | {"ar_tensor_parallel_size": placed[0].degrees.ranks}
+        return Stages(first, second[0], options.max_inflight or options.max_num_seqs, settings)
+
+    replicas = options.data_parallel_size
+    if find_launch() or not (supervised or replicas > 1 or options.distributed_executor_backend == "ray"):
+        return Remote(model, launch(0))
+    return Remote(model, Replicas(launch, replicas, warm_up and WarmUp(_pack(model, warm_up[0]), warm_up[1])))
+
+
+def _sites(placed: Sequence[Placed]) -> Callable[[Sequence[int]], Site]:
+    options, ranks = placed[0].options, count_ranks(placed)
+    if options.distributed_executor_backend == "mp":
+        return lambda devices: Site(devices, ranks)
+    try:
+        from diptych.engine.ranks import on_ray
+    except ImportError as error:
+        raise InputError(f"Ray cannot be loaded ({error}); install the extra 'ray', or use the backend 'mp'.") from None
+    on_ray.connect(options.ray_address)
+    on_gpus = choose_device(options).type == "cuda" and not options.names_a_gpu
+    return lambda devices: on_ray.RaySite(len(devices), ranks, on_gpus)

@@ -63,6 +63,10 @@ class Scheduler(Generic[Key]):
             held and self._sizes[job] and held + self._sizes[job] > self._bytes
         )  # an estimate: alone it may try
 
+    def hold(self, job: Key) -> None:
+        """It keeps its seat, and is never chosen again."""
+        del self._clocks[job]
+
     def set_decoding(self, job: Key, decoding: bool) -> None:
         (self._decoding.add if decoding else self._decoding.discard)(job)
 

@@ -7,7 +7,6 @@ from typing import Any
 from diptych.engine.api import Engine
 from diptych.engine.remote import Remote
 from diptych.engine.replicas import Replica, Replicas
-from diptych.options import Options
 from diptych.request import Request
 from diptych.result import Event
 
@@ -16,11 +15,13 @@ class Service(Engine):
     """Its weights are always in other processes, which are replaced if they fail. It opens before they have loaded."""
 
     def __init__(self, model: str | None, options: dict[str, Any], warm_up_seconds: float) -> None:
-        self._open(model, options, warm_up_seconds)
+        self._open(model, options, supervised=True, warm_up=warm_up_seconds)
         assert isinstance(self._loaded, Remote)
         self.model, self.host = self._loaded.model, self._loaded.host
-        self.outputs = ["image", "text"] if self.model.answers else ["image"]
-        self.seats = Options(**options).max_num_seqs
+        self.outputs = ["image"] * self._paints + ["text"] * self.model.answers
+        self.seats = sum(
+            stage.options.max_num_seqs * stage.options.data_parallel_size for stage in self._deployment.stages
+        )
 
     @property
     def replicas(self) -> Sequence[Replica]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import logging
 import time
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from diptych.engine.ferry import Ferry, Parcel
 from diptych.engine.hardware import choose_backend, choose_device
 from diptych.engine.loop import StepLoop
 from diptych.engine.memory import plan_memory
@@ -18,12 +20,14 @@ from diptych.layers.backend import Backend
 from diptych.layers.loading import check_tensors, load, randomise
 from diptych.layers.shards import StoredTensor
 from diptych.models.checkpoint import Checkpoint
-from diptych.options import Options
+from diptych.options import Options, Phase
+from diptych.parallel.connectors import CONNECTORS
 from diptych.parallel.world import World
 from diptych.request import Request
 from diptych.result import Result
+from diptych.runtime.handoff import Halves
 from diptych.runtime.job import Job
-from diptych.runtime.model import Model, Program, page_shape
+from diptych.runtime.model import Model, Program, for_phase, page_shape
 from diptych.runtime.prefill import warm_up
 from diptych.runtime.work import Steps
 
@@ -35,10 +39,15 @@ class Loaded(NamedTuple):
     loop: StepLoop
     settings: dict[str, Any]  # the options that shape a result, as really used
     load_seconds: float
+    ferry: Ferry | None = None  # if these ranks run only one phase
 
-    def prepare(self, request: Request, warnings: Sequence[str] = ()) -> Program:
-        """`warnings` are those that the request has already caused."""
+    def prepare(self, request: Request, warnings: Sequence[str] = (), parcels: Sequence[Parcel] = ()) -> Program:
+        """`warnings` are those that the request has already caused, and `parcels` its AR stage's."""
         model, program, settings = self.model, self.model.program(request), self.settings
+        if self.ferry is not None:
+            assert isinstance(program, Halves)
+            half = functools.partial(self.ferry.receive, program, parcels)
+            program = half if parcels else functools.partial(self.ferry.send, program)
 
         def with_engine_settings(job: Job) -> Steps[Result]:
             result = yield from program(job)
@@ -73,9 +82,17 @@ def find_tensors(checkpoint: Checkpoint, model: Model, options: Options) -> list
     return stored
 
 
-def start(checkpoint: Checkpoint, build: Callable[[Backend], Model], options: Options, world: World) -> Loaded:
+def start(
+    checkpoint: Checkpoint,
+    build: Callable[[Backend], Model],
+    options: Options,
+    world: World,
+    phase: Phase | None = None,
+) -> Loaded:
     """This rank's share. Whatever can be refused is refused before any weight is downloaded or read."""
-    device = choose_device(options)
+    device, build, connector = choose_device(options), for_phase(build, phase), None
+    if phase is not None:
+        connector = CONNECTORS[str(options.connector)](device, options.connector_config, options.transfer_timeout)
     model, backend, pages, spare = plan_memory(build, choose_backend(options, device, world), options, device, world)
     stored = find_tensors(checkpoint, model, options)
 
@@ -113,4 +130,5 @@ def start(checkpoint: Checkpoint, build: Callable[[Backend], Model], options: Op
     settings |= options.model_dump(include={"load_format", "revision", "hf_overrides"}, exclude_defaults=True)
     if world.degrees.ranks > 1:
         settings |= dataclasses.asdict(world.degrees)
-    return Loaded(model, loop, settings, seconds)
+    heads = model.transformer.kv_head_numbers if model.transformer else ()
+    return Loaded(model, loop, settings, seconds, Ferry(connector, world, loop.cache, heads) if connector else None)

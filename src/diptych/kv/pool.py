@@ -5,6 +5,7 @@ written while shared.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -104,4 +105,15 @@ class Lease:
 
     def export(self) -> torch.Tensor:
         """A copy of the keys and values, `[layers, tokens, 2, kv_heads, head_dim]`."""
-        return self.pool.storage[:, torch.from_numpy(self.pages[: len(self)])]
+        return self.pool.storage.index_select(1, self._index(self.pages[: len(self)]))
+
+    def adopt(self, labels: Integers, heads: Sequence[torch.Tensor]) -> None:
+        """Become `labels`, from each of the pool's heads as another exported it: `[layers, tokens, 2, head_dim]`."""
+        self.release()
+        storage, pages = self.pool.storage, self._index(self.grow(len(labels)))
+        for number, head in enumerate(heads):
+            storage[:, :, :, number].index_copy_(1, pages, head.to(storage))
+        self.commit(labels)
+
+    def _index(self, pages: Integers) -> torch.Tensor:
+        return torch.from_numpy(pages).to(self.pool.storage.device)

@@ -43,6 +43,7 @@ class Attention(Loadable):
         queries, kv_heads, head_dim = heads
         self.kv_heads = repeated_kv_heads(queries, kv_heads, backend.layout.head_parts)
         self.held = backend.layout.tensor.span(self.kv_heads)
+        self.kv_head_numbers = [head * kv_heads // self.kv_heads for head in self.held]  # the checkpoint's
         inward, outward = ((queries // self.kv_heads + more) * head_dim for more in (2, 0))  # for each KV head
         self.qkv_proj = ColumnLinear(width, self.kv_heads * inward, backend, biases[0], scaled(self.held, inward))
         self.o_proj = RowLinear(queries * head_dim, width, backend, biases[1], scaled(self.held, outward))
@@ -90,8 +91,8 @@ class Attention(Loadable):
 
     def _slots(self) -> tuple[list[Integers], list[Integers]]:
         """For queries, keys and values: the checkpoint's numbers of this rank's heads, and their slots here."""
-        (queries, kv_heads, _), held = self.heads, np.array(self.held)[:, None]
-        group, original = queries // self.kv_heads, held * kv_heads // self.kv_heads
+        queries, held = self.heads[0], np.array(self.held)[:, None]
+        group, original = queries // self.kv_heads, np.array(self.kv_head_numbers)[:, None]
         slots = np.arange(len(held) * (group + 2)).reshape(len(held), -1)
         return [held * group + np.arange(group), original, original], np.hsplit(slots, [group, group + 1])
 

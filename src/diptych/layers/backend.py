@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from diptych.kernels import Kernels
+from diptych.options import Phase
 from diptych.parallel import Layout
 
 
@@ -20,6 +21,7 @@ class Backend:
     graphs: bool = False
     ar_layout: Layout = field(default_factory=Layout)
     vae_tiling: bool = False
+    phase: Phase | None = None  # the only one that these ranks run
 
     def for_decoding(self) -> "Backend":
         """For the network that writes. `layout` is otherwise that of denoising."""

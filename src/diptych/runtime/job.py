@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from diptych.kv.pool import Lease, PagePool
-from diptych.result import Event
 from diptych.runtime.work import Reserve, Steps
 
 _SECONDS = ("encode", "prefill", "decode", "denoise", "decode_image", "total")
@@ -13,7 +12,7 @@ _TOKENS = ("prefill", "reused", "phase_reused", "branch_reused", "cache_reused")
 class Job:
     """What a program is given: a way to lease pages, and a way to report."""
 
-    def __init__(self, pool: PagePool, emit: Callable[[Event], None], kv_reuse: bool) -> None:
+    def __init__(self, pool: PagePool, emit: Callable[[object], None], kv_reuse: bool) -> None:
         self.emit, self.kv_reuse = emit, kv_reuse
         self.timings: dict[str, float] = {f"{name}_seconds": 0.0 for name in _SECONDS}
         self.timings |= {f"{name}_tokens": 0 for name in _TOKENS}

@@ -1,6 +1,7 @@
 """What the engine needs of a model family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -10,6 +11,7 @@ from diptych.kv.pool import PageShape
 from diptych.layers.backend import Backend
 from diptych.layers.batch import Batch
 from diptych.layers.loading import Destination
+from diptych.options import Phase
 from diptych.request import Request
 from diptych.result import Result
 from diptych.runtime.job import Job
@@ -22,6 +24,7 @@ class Transformer(Protocol):
     """A network whose keys and values live in the pool."""
 
     page_shape: PageShape
+    kv_head_numbers: Sequence[int]  # the checkpoint's, of the heads in this rank's pages
     vocab_size: int  # of its logits
     axes: int  # of a position while it decodes
 
@@ -36,6 +39,7 @@ class Model(Protocol):
     family: str
     answers: bool  # whether it reads a conversation, and can answer in text
     reads_images: bool
+    shares_weights: bool  # whether one network both writes and paints
 
     @property
     def networks(self) -> nn.Module: ...
@@ -70,6 +74,10 @@ def blueprint(build: Callable[[Backend], Model], backend: Backend | None = None)
     """The model without storage."""
     with torch.device("meta"):
         return build(backend or Backend())
+
+
+def for_phase(build: Callable[[Backend], Model], phase: Phase | None) -> Callable[[Backend], Model]:
+    return lambda backend: build(replace(backend, phase=phase))
 
 
 def page_shape(model: Model, dtype: torch.dtype) -> PageShape:

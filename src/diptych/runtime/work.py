@@ -22,6 +22,10 @@ class Reserve:
     brief: bool = False  # it paints nothing, so it should not queue behind pictures
 
 
+class Hold:
+    """Do nothing, and keep what was reserved, until the request is cancelled."""
+
+
 @dataclass(frozen=True)
 class Prefix:
     """The start of a sequence, in the form that a network takes."""
@@ -88,7 +92,11 @@ class DecodeImage(Compute):
     name, doing = "decode_image", "decoding the picture"
 
 
-Work = Reserve | Prefill | Decode | Compute
+class Transfer(Compute):
+    name, doing = "handoff", "passing the handoff between stages"
+
+
+Work = Reserve | Hold | Prefill | Decode | Compute
 
 Outcome = TypeVar("Outcome")
 Steps = Generator[Work, Any, Outcome]

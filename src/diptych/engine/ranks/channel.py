@@ -1,12 +1,13 @@
 """The private socket between a caller's process and a rank that it started."""
 
 import contextlib
-import pickle
 import queue
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
+
+from diptych.engine.ranks import codec
 
 
 class Channel:
@@ -39,11 +40,11 @@ class Channel:
         try:
             with contextlib.suppress(EOFError, OSError):
                 while True:
-                    self._receive(pickle.loads(self._connection.recv_bytes()))
+                    self._receive(codec.loads(self._connection.recv_bytes()))
         finally:
             self._receive(None)
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while (message := self._outbox.get()) is not None:
-                self._connection.send_bytes(pickle.dumps(message))  # `send` would put tensors in shared memory
+                self._connection.send_bytes(codec.dumps(message))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from diptych.engine.ranks.channel import Channel
-from diptych.engine.ranks.process import Assignment
+from diptych.engine.ranks.messages import Assignment
 
 _MAIN = "import sys; from diptych.engine.ranks.process import main; main(int(sys.argv[2]))"
 
@@ -18,14 +18,19 @@ class Child:
     """Start it from a thread that outlives it: Linux ends the process with that thread."""
 
     def __init__(
-        self, assignment: Assignment, descriptors: Sequence[int], neighbours: int, receive: Callable[[Any], None]
+        self,
+        assignment: Assignment,
+        descriptors: Sequence[int],
+        neighbours: int,
+        one_host: bool,
+        receive: Callable[[Any], None],
     ) -> None:
-        """`neighbours` is how many ranks this host has."""
+        """`neighbours` is how many ranks share this host's cores; `one_host`, whether all its peers are here."""
         defaults = {
             "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // neighbours, 1)),
             "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
         }
-        if neighbours == assignment.degrees.ranks:
+        if one_host:
             defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -39,6 +44,9 @@ class Child:
             )
             self.channel = Channel(ours.detach(), receive)
         self.channel.send(assignment)
+
+    def send(self, message: object) -> None:
+        self.channel.send(message)
 
     def cause_of_death(self) -> str:
         if (code := self.process.wait()) >= 0:

@@ -11,21 +11,19 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from diptych.engine.hardware import choose_device
 from diptych.engine.loop import Submission
 from diptych.engine.ranks import wire
-from diptych.engine.ranks.child import Child
 from diptych.engine.ranks.health import Status, Watch
-from diptych.engine.ranks.lockstep import Kind, Message, Report
-from diptych.engine.ranks.process import Assignment
-from diptych.engine.ranks.rendezvous import LaunchedRendezvous, Rendezvous
+from diptych.engine.ranks.messages import Assignment, Kind, Message, Report
+from diptych.engine.ranks.rendezvous import Rendezvous
+from diptych.engine.ranks.site import Rank, Site
 from diptych.engine.worker import CLOSED
 from diptych.errors import DiptychError, InputError, explain
 from diptych.launcher import find_launch
-from diptych.options import Options
+from diptych.options import Options, Phase
 from diptych.parallel import Degrees
 from diptych.result import Result
 
@@ -36,12 +34,12 @@ _LONGEST_CHECK = 0.5  # more than this between checks, and it was this process t
 
 
 class Cluster:
-    def __init__(self, model: str, options: Options, degrees: Degrees) -> None:
+    def __init__(self, model: str, options: Options, degrees: Degrees, phase: Phase | None, site: Site) -> None:
         """It returns at once."""
         self._launch = find_launch()
         self._own = [self._launch.rank] if self._launch else list(range(degrees.ranks))
         self.statuses: Mapping[int, Status] = {}
-        self._children: dict[int, Child] = {}
+        self._children: dict[int, Rank] = {}
         self._gate, self._started = threading.Lock(), threading.Event()
         self.refusal: DiptychError | None = None
         self._abandoned = self._closing = False
@@ -51,13 +49,9 @@ class Cluster:
         self._open: dict[int, Submission[bytes]] = {}
         self._early: dict[int, list[Report]] = defaultdict(list)  # of requests not yet made here
 
-        rendezvous = LaunchedRendezvous(self._launch) if self._launch else Rendezvous()
-        assignments = [
-            Assignment(model, self._placed(options, rank), degrees, rank, rendezvous.address, rank == self._own[0])
-            for rank in self._own
-        ]
+        assign = functools.partial(Assignment, model, options, degrees, phase)
         self._thread = threading.Thread(
-            target=self._run, args=(assignments, rendezvous), name="diptych-ranks", daemon=True
+            target=self._run, args=(assign, site, options.rank_timeout), name="diptych-ranks", daemon=True
         )
         self._thread.start()
         atexit.register(self.close)
@@ -111,17 +105,12 @@ class Cluster:
             self.abandon()
             raise
         atexit.unregister(self.close)
-        if first and self._count == 0 and self._launch and not self._abandoned and str(self.refusal) != CLOSED:
+        if first and self._count == 0 and not self._abandoned and str(self.refusal) != CLOSED:
             raise DiptychError(str(self.refusal))  # it made no request, so nothing else would tell it
-
-    def _placed(self, options: Options, rank: int) -> Options:
-        if (device := choose_device(options)).type == "cpu" or options.names_a_gpu:
-            return options.model_copy(update={"device": str(device)})
-        return options.model_copy(update={"device": f"cuda:{self._launch.local_rank if self._launch else rank}"})
 
     def _tell(self, message: Message) -> None:
         if (leader := self._children.get(0)) is not None and not self._abandoned:
-            leader.channel.send(message)
+            leader.send(message)
 
     def _deliver(self, number: int, event: Report) -> None:
         if number >= self._count and not self._closing:
@@ -139,15 +128,14 @@ class Cluster:
                 self._numbers.pop(submission, None)
             submission.send(event)
 
-    def _run(self, assignments: list[Assignment], rendezvous: Rendezvous) -> None:
+    def _run(self, assign: Callable[..., Assignment], site: Site, timeout: float) -> None:
         refusal = DiptychError(CLOSED)
         try:
-            for assignment in assignments:
-                neighbours = self._launch.local_ranks if self._launch else len(assignments)
-                self._children[assignment.rank] = Child(
-                    assignment, rendezvous.descriptors, neighbours, functools.partial(self._receive, assignment.rank)
-                )
-            self._supervise(rendezvous, Watch(assignments[0].options.rank_timeout))
+            rendezvous = site.open(lambda: self._abandoned)
+            for rank in self._own:
+                assignment = assign(rank, rendezvous.address, rank == self._own[0])
+                self._children[rank] = site.start(assignment, functools.partial(self._receive, rank))
+            self._supervise(rendezvous, Watch(timeout))
         except Exception as error:
             refusal = explain(error, "watching the ranks")
         finally:
@@ -159,7 +147,7 @@ class Cluster:
                     self._deliver(number, refusal)
             for child in self._children.values():
                 child.reap()
-            rendezvous.close()
+            site.close()
             self._started.set()
 
     def _receive(self, rank: int, message: Any) -> None:

@@ -6,10 +6,9 @@ import struct
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from enum import IntEnum
-from typing import NamedTuple
 
 from diptych.engine.loop import Load, Submission
+from diptych.engine.ranks.messages import Kind, Message, Report
 from diptych.engine.ranks.wire import fingerprint, unpack
 from diptych.engine.startup import Loaded
 from diptych.errors import DiptychError
@@ -20,25 +19,13 @@ from diptych.runtime.model import Program
 _HEADER = struct.Struct("<BQQ")
 _IDLE_SECONDS = 0.5  # between rounds when there is nothing to do, so that a hang shows even then
 
-Report = bytes | Event | DiptychError  # of a request: its fingerprint, its events, and its result or an error
-
-
-class Kind(IntEnum):
-    SUBMIT, CANCEL, STOP = range(3)
-
-
-class Message(NamedTuple):
-    kind: Kind
-    number: int = 0  # of the request
-    packed: bytes = b""
-
 
 def _split(data: bytes) -> Iterator[Message]:
     at = 0
     while at < len(data):
         kind, number, length = _HEADER.unpack_from(data, at)
         at += _HEADER.size + length
-        yield Message(Kind(kind), number, data[at - length : at])
+        yield Message(kind, number, data[at - length : at])
 
 
 class Lockstep:
@@ -55,6 +42,7 @@ class Lockstep:
         self._pending: deque[tuple[Message, Future[Program | None]]] = deque()
         self._running: dict[int, Submission[Program]] = {}
         self._rounds = self._calls_before = 0
+        self._busy = False
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -73,11 +61,11 @@ class Lockstep:
                     if message.kind == Kind.STOP:
                         return
                     self._apply(message, program.result())
-                self._loaded.loop.tick()
+                self._busy = self._loaded.loop.tick()
 
     def _agree(self, preparer: ThreadPoolExecutor) -> int:
         """Share out rank 0's new messages. Return how many of the earlier ones every rank is ready for."""
-        if self._pending and not self._running:
+        if self._pending and not self._busy:
             wait([self._pending[0][1]], _IDLE_SECONDS)
         data = self._read_inbox() if self._world.rank == 0 else b""
         ready = next((n for n, (_, program) in enumerate(self._pending) if not program.done()), len(self._pending))
@@ -92,7 +80,7 @@ class Lockstep:
         messages: list[Message] = []
         try:
             while True:
-                messages.append(self._inbox.get(not (messages or self._running or self._pending), _IDLE_SECONDS))
+                messages.append(self._inbox.get(not (messages or self._busy or self._pending), _IDLE_SECONDS))
         except queue.Empty:
             return b"".join(_HEADER.pack(kind, number, len(packed)) + packed for kind, number, packed in messages)
 

@@ -13,22 +13,22 @@ import time
 import traceback
 from collections import defaultdict
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from diptych.engine.ferry import Parcel
 from diptych.engine.hardware import choose_device
 from diptych.engine.loop import Load
 from diptych.engine.ranks.channel import Channel
 from diptych.engine.ranks.health import Status
-from diptych.engine.ranks.lockstep import Lockstep, Report
-from diptych.engine.ranks.rendezvous import Address
+from diptych.engine.ranks.lockstep import Lockstep
+from diptych.engine.ranks.messages import Assignment, Report
 from diptych.engine.startup import start
 from diptych.errors import explain
 from diptych.models import open_family
-from diptych.options import Options
-from diptych.parallel import Degrees, links
+from diptych.parallel import links
 from diptych.parallel.world import ProcessWorld
 
 log = logging.getLogger("diptych")
@@ -37,17 +37,6 @@ _BEAT_SECONDS = 0.25
 _NEVER = timedelta(days=1)  # the parent judges what is a hang
 _TRANSPORT = os.path.join("torch", "distributed")
 _SET_PARENT_DEATH_SIGNAL = 1  # for prctl
-
-
-class Assignment(NamedTuple):
-    """The first message that a rank gets."""
-
-    model: str
-    options: Options  # with this rank's device
-    degrees: Degrees
-    rank: int
-    address: Address
-    reports: bool  # whether its parent wants its events and its log
 
 
 def _in_transport(file: str, function: str) -> bool:
@@ -99,20 +88,20 @@ class _Rank(logging.Handler):
             self._channel.send(("log", record.levelno, record.getMessage()))
 
     def _serve(self) -> None:
-        name, options, degrees, rank, address, _ = self._assignment
+        name, options, degrees, phase, rank, address, _ = self._assignment
         if (device := choose_device(options)).type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("gloo", store=address.open(), rank=rank, world_size=degrees.ranks, timeout=_NEVER)
         world = ProcessWorld(degrees, device)
         if device.type == "cuda" and world.sharers > 1:
             log.warning("%d ranks share one GPU, which tests a layout but is slower than one rank.", world.sharers)
-        loaded = start(*open_family(name, options), options, world)
+        loaded = start(*open_family(name, options), options, world, phase)
         self._lockstep = Lockstep(loaded, world, self._inbox, self._send_event)
         self._report(state="running", loaded={"settings": loaded.settings, "seconds": loaded.load_seconds})
         self._lockstep.run()
 
     def _send_event(self, number: int, event: Report) -> None:
-        if self._assignment.reports:
+        if self._assignment.reports or isinstance(event, Parcel):
             self._channel.send(("event", number, event))
 
     def _beat(self) -> None:

@@ -1,9 +1,10 @@
-"""Where ranks find each other: in a file without a name, or in the launcher's store. No port is ours."""
+"""Where ranks find each other: in a file without a name, or in a store. No port is fixed."""
 
 import contextlib
 import itertools
 import json
 import os
+import socket
 import tempfile
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -21,7 +22,7 @@ _ENGINES = itertools.count()  # all processes of a launch open their engines in 
 class Address(NamedTuple):
     place: str  # a path or a host
     port: int = 0
-    prefix: str = ""
+    prefix: str = ""  # under a launcher
 
     def open(self) -> dist.Store:
         if not self.port:
@@ -30,7 +31,7 @@ class Address(NamedTuple):
 
     def publisher(self, rank: int) -> Callable[[Status], None]:
         """Under a launcher a rank tells the other processes of itself, since its own parent may be busy."""
-        store = self.open() if self.port else None
+        store = self.open() if self.prefix else None
 
         def publish(status: Status) -> None:
             if store is not None:
@@ -58,6 +59,20 @@ class Rendezvous:
 
     def close(self) -> None:
         self._file.close()
+
+
+class HostedRendezvous(Rendezvous):
+    """For ranks on other hosts, which reach this process at `host`, on a port that the system picks."""
+
+    def __init__(self, host: str) -> None:
+        with socket.create_server((host, 0)) as listener:
+            self.descriptors, self.address = [], Address(host, listener.getsockname()[1])
+            self._store = dist.TCPStore(
+                host, self.address.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            )
+
+    def close(self) -> None:
+        del self._store
 
 
 class LaunchedRendezvous(Rendezvous):

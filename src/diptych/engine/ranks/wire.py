@@ -1,21 +1,16 @@
-"""A request as it travels among ranks, perhaps on other machines: JSON and tensors, and never a pickle."""
+"""A request as it travels among ranks, perhaps on other machines."""
 
 import hashlib
 import itertools
-import json
-import os
 import secrets
+from collections.abc import Sequence
 
-import numpy as np
-import safetensors.torch
-import torch
-from PIL import Image
-
+from diptych.engine.ferry import Parcel
+from diptych.engine.ranks import codec
 from diptych.models.painting import as_tensor, given
 from diptych.photos import open_photo
 from diptych.request import Request, ScriptedRequest, with_images
 
-_SEED_BYTES = 4
 _TENSORS = ("prior_token_ids", "prompt_embeds")
 
 
@@ -27,30 +22,28 @@ def settle(request: Request) -> tuple[Request, list[str]]:
 
 
 def pack(request: Request, warnings: list[str]) -> bytes:
-    """`request` is settled. A random seed comes first, for all ranks to use if it has none."""
+    """`request` is settled. A random seed goes with it, for all ranks and stages to use if it has none."""
     fields = dict(request)
-    tensors = {
-        name: as_tensor(value, name).contiguous() for name in _TENSORS if (value := fields.pop(name)) is not None
-    }
+    fields |= {name: as_tensor(fields[name], name) for name in _TENSORS if fields[name] is not None}
+    return codec.dumps([secrets.randbits(32), codec.dumps([fields, warnings]), request.output, []])
 
-    def store(image: Image.Image) -> str:
-        tensors[name := f"image {len(tensors)}"] = torch.from_numpy(np.array(image))
-        return name
 
-    text = json.dumps([with_images(fields, store), warnings], default=os.fspath)
-    tensors["request"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-    return secrets.token_bytes(_SEED_BYTES) + safetensors.torch.save(tensors)
+def paints(packed: bytes) -> bool:
+    return codec.loads(packed)[2] == "image"
+
+
+def with_parcels(packed: bytes, parcels: Sequence[Parcel]) -> bytes:
+    """For the denoising stage."""
+    return codec.dumps([*codec.loads(packed)[:-1], parcels])
 
 
 def fingerprint(packed: bytes) -> bytes:
     """Equal for equal requests."""
-    return hashlib.sha256(memoryview(packed)[_SEED_BYTES:]).digest()
+    return hashlib.sha256(codec.loads(packed)[1]).digest()
 
 
-def unpack(packed: bytes) -> tuple[Request, list[str]]:
-    tensors = safetensors.torch.load(packed[_SEED_BYTES:])
-    fields, warnings = json.loads(tensors["request"].numpy().tobytes())
-    fields = with_images(fields, lambda name: Image.fromarray(tensors[name].numpy()))
-    fields["seed"] = given(fields["seed"], int.from_bytes(packed[:_SEED_BYTES]))
+def unpack(packed: bytes) -> tuple[Request, list[str], list[Parcel]]:
+    seed, body, _, parcels = codec.loads(packed)
+    fields, warnings = codec.loads(body)
     kind = ScriptedRequest if "script" in fields else Request
-    return kind.model_validate(fields | {name: tensors.get(name) for name in _TENSORS}), warnings
+    return kind.model_validate(fields | {"seed": given(fields["seed"], seed)}), warnings, parcels

@@ -26,7 +26,8 @@ _GUIDANCE = 1.5
 
 
 class GlmImage:
-    family, answers, reads_images = "GLM-Image", False, True
+    family = "GLM-Image"
+    answers, reads_images, shares_weights = False, True, False
     usual_pages = 1536  # a prompt, and the 1,280 codes of 1024 x 1024
     random_weight = staticmethod(pipeline.random_weight)
 
@@ -35,9 +36,10 @@ class GlmImage:
         tokenizer.check_fits(writer.vocab_size)
         self.config, self.tokenizer = config, tokenizer
         self.networks = Networks(config, backend)
-        self.transformer = self.networks.writer
+        self.transformer = None if backend.phase == "denoise" else self.networks.writer
         self.max_length = min(writer.max_position_embeddings, _CONTEXT)
         self.activation_bytes = self.networks.vae.activation_bytes(SIDE * SIDE)
+        self.networks.keep_for(backend.phase)
 
     def destinations(self) -> dict[str, Destination]:
         return self.networks.by_checkpoint_name()

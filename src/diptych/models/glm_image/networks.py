@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
-from diptych.layers.loading import Destination, find_destinations, rename
+from diptych.layers.loading import Destination, find_destinations, nest, rename, unused
 from diptych.models.autoencoder import Autoencoder
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.dit import Dit
 from diptych.models.glm_image.encoders import CodeEncoder, GlyphEncoder
 from diptych.models.glm_image.writer import Writer
+from diptych.options import Phase
 
 # Ours to theirs, applied in order.
 _RENAMES = (
@@ -38,9 +39,18 @@ class Networks(nn.Module):
         self.glyph_encoder = GlyphEncoder(config.text_encoder, backend.dtype)
         self.dit = Dit(config.transformer, backend)
         self.vae = Autoencoder(config.vae, backend, encodes=True)
+        self._left_out: dict[str, Destination] = {}
+
+    def keep_for(self, phase: Phase | None) -> None:
+        """Drop the networks of the other phase."""
+        for name, child in list(self.named_children()):
+            if phase not in (None, "ar" if name in ("writer", "code_encoder") else "denoise"):
+                self._left_out |= unused(nest({name: find_destinations(child)}))
+                delattr(self, name)
 
     def by_checkpoint_name(self) -> dict[str, Destination]:
-        return {rename(ours, _RENAMES): destination for ours, destination in find_destinations(self).items()}
+        found = self._left_out | find_destinations(self)
+        return {rename(ours, _RENAMES): destination for ours, destination in found.items()}
 
     def encode(self, pixels: Tensor) -> Tensor:
         mean, deviation = self._statistics()

@@ -18,6 +18,7 @@ from diptych.models.glm_image.sources import Source
 from diptych.models.painting import Canvas, draw_noise
 from diptych.result import Result
 from diptych.runtime import flow
+from diptych.runtime.handoff import Halves, Handoff
 from diptych.runtime.job import Job
 from diptych.runtime.sampling import Sampling
 from diptych.runtime.work import Decode, Encode, Prefill, Prefix, Steps
@@ -28,7 +29,7 @@ def is_guided(scale: float) -> bool:
 
 
 @dataclass(frozen=True)
-class GlmImageProgram:
+class GlmImageProgram(Halves):
     config: Config
     networks: Networks
     canvas: Canvas
@@ -37,16 +38,20 @@ class GlmImageProgram:
     sampling: Sampling
     glyphs: list[list[int]] | Tensor  # ids or features
 
-    def __call__(self, job: Job) -> Steps[Result]:
-        canvas, dit, prior = self.canvas, self.networks.dit, self.prior
-        held = dit.pool_bytes(sum(4 * rows * columns for rows, columns in (source.grid for source in self.sources)))
-        yield from job.reserve(len(prior.positions) if isinstance(prior, Layout) else 0, held)
-        source_codes = []
+    def write(self, job: Job) -> Steps[Handoff]:
+        prior, source_codes = self.prior, []
+        yield from job.reserve(len(prior.positions) if isinstance(prior, Layout) else 0)
         for source in self.sources:
             encode = functools.partial(self.networks.code_encoder, source.view)
             source_codes.append((yield Encode(encode, source.grid[0] * source.grid[1])))
         written = (yield from self._write(job, prior, source_codes)) if isinstance(prior, Layout) else prior
+        return Handoff({"written": written, "sources": [codes.tolist() for codes in source_codes]})
 
+    def paint(self, job: Job, handoff: Handoff) -> Steps[Result]:
+        canvas, dit, prior = self.canvas, self.networks.dit, self.prior
+        written, source_codes = handoff.facts["written"], [torch.tensor(codes) for codes in handoff.facts["sources"]]
+        yield from job.reserve(0, dit.pool_bytes(sum(4 * codes.numel() for codes in source_codes)))
+        yield from handoff.collect(job, 0)
         pool, past = yield from self._read_sources(source_codes)
         rows, columns = canvas.grid
         codes = torch.tensor(written[-(rows * columns // 4) :]).view(rows // 2, columns // 2)
@@ -73,7 +78,7 @@ class GlmImageProgram:
         held = len(ids) - 1
 
         def embed() -> Tensor:
-            return writer.embed(torch.from_numpy(ids[:held]).to(self.networks.dit.device))
+            return writer.embed(torch.from_numpy(ids[:held]).to(lease.pool.storage.device))
 
         yield Prefill(lease, Prefix(layout.labels(ids[:held]), layout.positions[:held], (), embed))
         draws = np.random.default_rng(self.canvas.seed).random(layout.to_write).tolist()

@@ -53,7 +53,8 @@ class Writer(nn.Module):
         self.layers = nn.ModuleList(layers := [Layer(config, n, backend) for n in range(config.num_hidden_layers)])
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
         self.lm_head = OutputHead(config.hidden_size, self.vocab_size, backend)
-        kv_heads = len(layers[0].self_attn.held)
+        self.kv_head_numbers: Sequence[int] = layers[0].self_attn.kv_head_numbers
+        kv_heads = len(self.kv_head_numbers)
         self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.head_dim, backend.dtype)
 
     def embed(self, ids: Tensor) -> Tensor:

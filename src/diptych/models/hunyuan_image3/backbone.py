@@ -1,5 +1,7 @@
 """The transformer that both writes and paints."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
 from diptych.kernels.attention import Rotation
@@ -58,7 +60,9 @@ class Backbone(nn.Module):
         self.layers = nn.ModuleList(layers := [Layer(config, n, backend) for n in range(config.num_hidden_layers)])
         self.ln_f = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
         self.lm_head = OutputHead(config.hidden_size, config.vocab_size, backend)
-        self.kv_heads, kv_heads = layers[0].self_attn.kv_heads, len(layers[0].self_attn.held)  # in all, and here
+        self.kv_heads = layers[0].self_attn.kv_heads  # on all ranks
+        self.kv_head_numbers: Sequence[int] = layers[0].self_attn.kv_head_numbers
+        kv_heads = len(self.kv_head_numbers)
         self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.attention_head_dim, backend.dtype)
 
     def embed(self, ids: Tensor) -> Tensor:

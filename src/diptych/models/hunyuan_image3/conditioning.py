@@ -1,7 +1,7 @@
 """Input images as embeddings, and a token sequence as the prefix that the backbone reads."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.runtime.flow import require_finite
 from diptych.runtime.work import Encode, Prefix, Steps
 
+_PARTS = ("mean", "log variance", "vision")
+
 
 class EncodedImage(NamedTuple):
     """All that is known of an input image before a seed is."""
@@ -23,7 +25,19 @@ class EncodedImage(NamedTuple):
     vision: Tensor  # [rows, width]
 
 
-def encode_images(networks: Networks, inputs: Sequence[InputImage]) -> Steps[list[EncodedImage]]:
+def as_tensors(images: Sequence[EncodedImage]) -> dict[str, Tensor]:
+    return {
+        f"{part} {number}": tensor
+        for number, image in enumerate(images)
+        for part, tensor in zip(_PARTS, (*image.posterior, image.vision), strict=True)
+    }
+
+
+def encode_images(
+    networks: Networks, inputs: Sequence[InputImage], known: Mapping[str, Tensor] | None = None
+) -> Steps[list[EncodedImage]]:
+    """`known` is from `as_tensors`, and spares the work."""
+
     def encode(image: InputImage) -> EncodedImage:
         posterior = networks.vae.encode(image.pixels().to(networks.device))
         require_finite(posterior[0], "The latents of an input image")
@@ -31,8 +45,12 @@ def encode_images(networks: Networks, inputs: Sequence[InputImage]) -> Steps[lis
         return EncodedImage(image, posterior, networks.vision(patches.to(networks.device), image.vision_grid)[0])
 
     encoded = []
-    for image in inputs:
-        encoded.append((yield Encode(functools.partial(encode, image), 2 * image.bucket.tokens)))
+    for number, image in enumerate(inputs):
+        if known:
+            mean, log_variance, vision = (known[f"{part} {number}"] for part in _PARTS)
+            encoded.append(EncodedImage(image, (mean, log_variance), vision))
+        else:
+            encoded.append((yield Encode(functools.partial(encode, image), 2 * image.bucket.tokens)))
     return encoded
 
 

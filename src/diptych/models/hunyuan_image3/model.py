@@ -19,7 +19,8 @@ _LIVE_VAE_TENSORS = 8  # at full resolution, with the convolutions' workspace an
 
 
 class HunyuanImage3:
-    family, answers, reads_images = "HunyuanImage-3.0", True, True
+    family = "HunyuanImage-3.0"
+    answers = reads_images = shares_weights = True
     random_weight = staticmethod(weights.random_weight)
 
     def __init__(

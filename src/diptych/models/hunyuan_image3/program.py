@@ -1,6 +1,7 @@
 """One request from end to end: encode, write, then for each picture prefill, denoise and decode."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from diptych.kv.pool import Lease
 from diptych.layers.batch import Row
-from diptych.models.hunyuan_image3.conditioning import Conditioning, encode_images
+from diptych.models.hunyuan_image3.conditioning import Conditioning, as_tensors, encode_images
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.plan import Plan, Planner
 from diptych.models.hunyuan_image3.preprocess import align
@@ -19,6 +20,7 @@ from diptych.models.hunyuan_image3.template import Template, complete_pair, reca
 from diptych.models.hunyuan_image3.writing import Writer, Written
 from diptych.result import Result, TextDelta
 from diptych.runtime import flow
+from diptych.runtime.handoff import Halves, Handoff
 from diptych.runtime.job import Job
 from diptych.runtime.work import Denoise, Prefill, Steps
 
@@ -26,47 +28,54 @@ _TAG_ROOM = 8  # for the tags that open a reasoning, wrap it, and lead to the pi
 
 
 @dataclass(frozen=True)
-class Handoff:
-    """All that painting takes from writing, besides the keys and values that it can reuse."""
-
+class Setting:
     prefix: Tokens  # everything before the picture's <timestep> token
     bucket: Bucket
 
 
 @dataclass(frozen=True)
-class HunyuanProgram:
+class HunyuanProgram(Halves):
     networks: Networks
     template: Template
     planner: Planner
     plan: Plan
 
-    def __call__(self, job: Job) -> Steps[Result]:
+    def write(self, job: Job) -> Steps[Handoff | Result]:
         plan, request = self.plan, self.plan.request
         given = len(self.template.reasoning(request.reasoning or ""))
         yield from self._reserve(job, plan.head, len(plan.head) + given + plan.budget + _TAG_ROOM)
         inputs = yield from encode_images(self.networks, plan.inputs)
-        lease = job.lease()
-        conditioning = Conditioning(self.networks, inputs, plan.seed)
+        conditioning, lease = Conditioning(self.networks, inputs, plan.seed), job.lease()
         writer = Writer(plan, self.template, self.planner.max_length, conditioning, lease)
         written = yield from self._write(job, writer)
-        reasoning = self._leave_room(written) if request.output == "image" else ""
-        if request.output == "image" and written.bucket is None:
+        if request.output == "text":
+            return self._result(job, written, [], [])
+        reasoning = self._leave_room(written)
+        if written.bucket is None:
             written = yield from self._choose_size(job, writer, written, reasoning)
+        facts = written._asdict() | {"reasoning": reasoning, "warnings": list(plan.warnings)}
+        return Handoff(facts, as_tensors(inputs), lease)
 
-        pictures, latents = [], []
-        if written.bucket is not None:
-            handoff = self._hand_over(reasoning, written.bucket)
-            yield from self._reserve(job, handoff.prefix, len(handoff.prefix))
-            for number in range(request.n):
-                conditioning = Conditioning(self.networks, inputs, plan.seed + number)
-                final, picture = yield from self._paint(job, handoff, conditioning, lease, number)
-                latents.append(final)
-                pictures.append(picture)
+    def paint(self, job: Job, handoff: Handoff) -> Steps[Result]:
+        plan, facts = self.plan, handoff.facts
+        plan.warnings[:] = facts["warnings"]
+        setting = self._set_up(facts["reasoning"], Bucket(*facts["bucket"]))
+        yield from self._reserve(job, setting.prefix, len(setting.prefix))
+        yield from handoff.collect(job, len(setting.prefix))
+        inputs = yield from encode_images(self.networks, plan.inputs, handoff.tensors)
+        lease, painted = job.lease() if handoff.lease is None else handoff.lease, []
+        for number in range(plan.request.n):
+            conditioning = Conditioning(self.networks, inputs, plan.seed + number)
+            painted.append((yield from self._paint(job, setting, conditioning, lease, number)))
+        return self._result(job, Written(facts["text"], facts["ids"], setting.bucket), *zip(*painted, strict=True))
+
+    def _result(self, job: Job, written: Written, latents: Sequence[Tensor], pictures: Sequence[Image.Image]) -> Result:
+        plan = self.plan
         return Result(
-            images=pictures,
+            images=list(pictures),
             text=written.text,
             token_ids=written.ids,
-            latents=torch.cat(latents).contiguous().cpu() if latents and request.return_latents else None,
+            latents=torch.cat(list(latents)).contiguous().cpu() if latents and plan.request.return_latents else None,
             seed=plan.seed,
             settings=plan.settings(written.bucket),
             timings=job.timings,
@@ -105,7 +114,7 @@ class HunyuanProgram:
             self.plan.warnings.append("The end of the reasoning was dropped, to leave the picture room in the context.")
         return text
 
-    def _hand_over(self, reasoning: str, bucket: Bucket) -> Handoff:
+    def _set_up(self, reasoning: str, bucket: Bucket) -> Setting:
         """By text, as the publisher does: the reasoning is encoded afresh, and may split differently."""
         plan, head = self.plan, self.plan.head
         if reasoning and complete_pair(reasoning) is None:
@@ -117,19 +126,19 @@ class HunyuanProgram:
                 plan.warnings.append("drop_think has no effect: it needs both a thought and a recaption.")
         tokens = head + self.template.reasoning(reasoning)
         self.planner.check_length(len(tokens), self.template.picture_length(bucket))
-        return Handoff(tokens + self.template.before_picture(bucket), bucket)
+        return Setting(tokens + self.template.before_picture(bucket), bucket)
 
     def _paint(
-        self, job: Job, handoff: Handoff, conditioning: Conditioning, lease: Lease, number: int
+        self, job: Job, setting: Setting, conditioning: Conditioning, lease: Lease, number: int
     ) -> Steps[tuple[Tensor, Image.Image]]:
-        plan, prefix = self.plan, handoff.prefix
+        plan, prefix = self.plan, setting.prefix
         branches = [lease]
         yield Prefill(lease, conditioning.prefix(prefix))
         if plan.guided:
             branches.append(job.lease())
             yield Prefill(branches[1], conditioning.prefix(prefix.unconditional(self.template.blank)), sibling=lease)
 
-        whole = prefix + self.template.picture(handoff.bucket)
+        whole = prefix + self.template.picture(setting.bucket)
         rows = [Row(whole.positions()[len(prefix) :], whole.spans, branch.pages) for branch in branches]
         scene = yield Denoise(functools.partial(self.networks.scene, rows, lease.pool.storage), 0)
         sigmas = flow.shifted_sigmas(plan.steps, plan.flow_shift)
@@ -137,8 +146,8 @@ class HunyuanProgram:
         def velocity(x: Tensor, step: int) -> Tensor:
             return flow.guide(self.networks.velocities(x, sigmas[step : step + 2], plan.guidance, scene), plan.guidance)
 
-        tokens, decode = sum(len(row.positions) for row in rows), functools.partial(self._decode, bucket=handoff.bucket)
-        noise = conditioning.picture_noise(handoff.bucket.grid)
+        tokens, decode = sum(len(row.positions) for row in rows), functools.partial(self._decode, bucket=setting.bucket)
+        noise = conditioning.picture_noise(setting.bucket.grid)
         painted = yield from flow.paint(
             job, flow.Picture(plan.request, number, tokens, decode), noise, sigmas, velocity
         )

@@ -20,7 +20,8 @@ _FOR_GUIDANCE = ("negative_prompt", "cfg_normalization", "cfg_truncation")
 
 
 class ZImage:
-    family, answers, reads_images = "Z-Image", False, False
+    family = "Z-Image"
+    answers = reads_images = shares_weights = False
     transformer, max_length, usual_pages = None, 0, 0
     random_weight = staticmethod(pipeline.random_weight)
 
