@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from diptych.deployment.layer import STAGE_CONFIGS, Entries, Entry
+from diptych.deployment.layer import OPTION, STAGE_CONFIGS, Entries, Entry
 from diptych.deployment.notes import Notes
 from diptych.deployment.precedence import AR_TENSOR, overrule
 from diptych.deployment.stages import least_ranks, replicas
@@ -110,13 +110,14 @@ def _strength(entry: Entry) -> float:
 
 
 def _common(stages: Sequence[Entries], name: str) -> Entry | None:
-    """Take out the entry that was given for the whole, unless one stage has its own."""
+    """Take out the entry that was given for the whole. Devices are a stage's if the other has its own."""
     one, other = (stage.get(name) for stage in stages)
-    if one is not other:
-        return None
+    options = (entry for entry in (one, other) if entry and entry.strength == OPTION and name == "gpus")
+    whole = one if one is other else next(options, None)
     for stage in stages:
-        stage.pop(name, None)
-    return one
+        if stage.get(name) is whole:
+            stage.pop(name, None)
+    return whole
 
 
 def _keep_listed(entries: Entries, notes: Notes) -> None:
@@ -141,7 +142,8 @@ def _per_replica(gpus: Entry, copies: int) -> int:
 
 def _fit_gpus(entries: Entries, gpus: Entry, notes: Notes) -> None:
     """If they are equally strong, the engine says which degrees would work."""
-    each = _per_replica(gpus, replicas(entries))
+    copies = entries.get("data_parallel_size")
+    each = gpus.value if copies and gpus.strength < OPTION <= copies.strength else _per_replica(gpus, replicas(entries))
     entries["gpus"] = gpus._replace(value=each)
     degrees = {name: entries[name] for name in DENOISE_DEGREES if name in entries}
     least = least_ranks(degrees) or 1
@@ -154,7 +156,7 @@ def _fit_gpus(entries: Entries, gpus: Entry, notes: Notes) -> None:
         notes.warn(f"{entries.pop(name)} gives way to {gpus}, for which the degrees are chosen anew.")
     if not weaker and firm.strength > gpus.strength:
         del entries["gpus"]
-        notes.warn(f"{gpus} is overruled by {firm}, which cannot fill so many devices.")
+        notes.warn(f"{gpus} is overruled by {firm}, as the degrees multiply to another number.")
 
 
 def _divide(stages: Sequence[Entries], total: int, whole: Entry, fill: bool) -> tuple[list[int], bool]:

@@ -40,7 +40,7 @@ _IDLE = [
     *_family("flashinfer_autotune_", "mode cache cache_by_phase round_up"),
     *_family("taylor_cache_", "interval order enable_first_enhance first_enhance_steps enable_tailing_enhance"),
     *_family("taylor_cache_", "tailing_enhance_steps low_freqs_order high_freqs_order"),
-    *_family("hunyuan_image3_", "pipeline_layout repo_path pipeline_devices vae_device vision_device"),
+    *_family("hunyuan_image3_", "pipeline_layout repo_path pipeline_devices vae_device vision_device vision_dtype"),
     *_family("ar_", "kv_page_size flash_attn_max_num_splits decode_attn_impl decode_overlap_shared_expert"),
     *_family("ar_decode_use_", "triton_rms_norm fused_qk_rms_norm compact_moe_router"),
     *_family("ar_cuda_graph_", "kv_bucket_size capture_q_lens mode required"),
@@ -98,7 +98,10 @@ def _read_sampling(document: Section, layer: Layer) -> None:
         if document.get(key) is not None:
             default(name, key, document[key])
     for key in _SIZES:
-        if (size := document.get(key)) in (None, "", "auto"):
+        if (size := document.get(key)) == "auto":
+            for side in [layer.sampling.pop(name) for name in ("height", "width") if name in layer.sampling]:
+                layer.notes.warn(f"{side} has no effect: {key} ({document.where(key)}) is 'auto'.")
+        if size in (None, "", "auto"):
             continue
         if not (sides := re.fullmatch(r"\[?'?(\d+)'?\s*([x:,])\s*'?(\d+)'?\]?", str(size))):
             raise error_at(document.where(key), f"{key} is {size!r}, but it should be 'auto' or [height, width].")

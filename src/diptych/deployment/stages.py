@@ -45,7 +45,8 @@ def difference(ar: Entries, denoise: Entries) -> str | None:
         return None
     ranks = least_ranks(denoise) or writing.value
     if (gpus := denoise.get("gpus")) and gpus.strength <= writing.strength:
-        ranks = max(gpus.value // replicas(denoise), 1)
+        each = max(gpus.value // replicas(denoise), 1)
+        ranks = each if gpus.strength == writing.strength or each % ranks == 0 else ranks
     if ranks % writing.value or (tensor and writing.value % tensor.value):
         return f"{writing} for writing, which should divide denoising's {ranks} ranks and be a multiple of its own"
     return None

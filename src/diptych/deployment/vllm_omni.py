@@ -188,7 +188,9 @@ def _read_connector(document: Section, name: str, source: str, layer: Layer) -> 
         raise error_at(source, f"no connector is named {name!r}; {advice}")
     connector = declared.section(name)
     connector.allow(("name", "extra"))
-    kind, extra = str(connector.get("name")), connector.section("extra")
+    if connector.get("name") is None:
+        raise error_at(declared.where(name), f"{name} has no name; give one of {', '.join(_CONNECTORS)}.")
+    kind, extra = str(connector["name"]), connector.section("extra")
     layer.set("connector", "connector", _CONNECTORS.get(kind, kind), connector.where("name"))
     if kind not in _CONNECTORS:  # an error, unless an option names another
         return
