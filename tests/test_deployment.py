@@ -171,6 +171,7 @@ def test_no_foreign_name_is_dropped_in_silence(name):
         ({"deploy_config": "a.yaml", "stage_configs_path": "b.yaml"}, "not both"),
         ({"deploy_config": "missing.yaml"}, "missing.yaml cannot be read"),
         ({"devices": "0", "tensor_parallel_size": 2}, "needs 2 devices"),
+        ({"devices": "0", "gpus": 2, "connector": "auto"}, "needs 2 devices"),
         ({"devices": "0,0"}, "twice"),
         ({"gpus": 3, "data_parallel_size": 2}, "should divide it"),
         ({"gpus": 3, "tensor_parallel_size": 2, "connector": "auto"}, "Give 4"),

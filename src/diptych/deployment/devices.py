@@ -51,6 +51,8 @@ def fit_apart(ar: Entries, denoise: Entries, notes: Notes) -> list[Entries]:
             overrule(gpus, firm, notes)
             return [fit(stage, notes) for stage in stages]
 
+    if gpus and devices and len(devices.value) < gpus.value:
+        raise InputError(f"{gpus} needs {gpus.value} devices, but there is {devices}. List them all, or leave it out.")
     whole, copies = gpus or devices, replicas(ar)
     assert whole
     each = _per_replica(gpus, copies) if gpus else max(len(whole.value) // copies, 1)
@@ -95,7 +97,7 @@ def _judge(devices: Entry, stage: Entries, lists: list[list[int]], notes: Notes)
     if len(used) < len(devices.value):
         notes.warn(f"With {because}, the stage uses only the first of {devices}: {listed}.")
     elif len(used) > len(devices.value):
-        if max(map(_strength, sizes)) <= devices.strength:
+        if max(map(_strength, sizes), default=0) <= devices.strength:
             raise InputError(
                 f"With {because}, the stage needs {len(used)} devices, but there is {devices}. List {len(used)}, or "
                 "lower the degrees."

@@ -29,6 +29,8 @@ def weigh(layers: Sequence[Layer], notes: Notes) -> dict[Phase, Entries]:
                 _share(shared, name, entry, layer.phase is not None, notes)
             elif name == AR_TENSOR:
                 _put(ar, TENSOR, entry, notes)
+            elif name == "gpus" and layer.phase and ar.get(name) is denoise.get(name):
+                (ar if layer.phase == "ar" else denoise)[name] = entry  # a count for the whole lives on in the other
             else:
                 if layer.phase != "ar":
                     _put(denoise, name, entry, notes)

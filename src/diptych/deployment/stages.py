@@ -8,7 +8,7 @@ from diptych.deployment.precedence import AR_TENSOR, DENOISE_ONLY, HANDOFF, TENS
 from diptych.options import DENOISE_DEGREES, Options
 
 _OF_THE_WEIGHTS = ("device", "dtype", "quantization", "load_format", "revision", "hf_overrides")
-_OF_A_PHASE = (TENSOR, "devices", "gpus", "gpu_memory_utilization")
+_OF_A_PHASE = (TENSOR, "devices", "gpu_memory_utilization")
 
 
 def least_ranks(entries: Entries) -> int | None:
