@@ -15,6 +15,7 @@ from diptych.kernels import launch_triton
 from diptych.kernels.attention import HeadNorm, HeadStyle, PageTables, Rotation
 from diptych.kernels.experts import ExpertWeights
 from diptych.kernels.fp8 import FP8, Matrix
+from diptych.kernels.fp8_triton import round_heads
 from diptych.kernels.norm import Norm
 from diptych.kernels.tuned import TunedKernels
 
@@ -35,11 +36,12 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def matrix(fp8, *shape):
-    return Matrix(empty(*shape, dtype=FP8), torch.empty(shape[:-1])) if fp8 else Matrix(empty(*shape))
+    dtype = FP8 if capability >= 89 else torch.uint8
+    return Matrix(empty(*shape, dtype=dtype), torch.empty(shape[:-1])) if fp8 else Matrix(empty(*shape))
 
 
 kernels, norm = TunedKernels(), Norm(empty(4096), 1e-5)
-for fp8 in {False, capability >= 89}:
+for fp8 in (False, True):
     experts = ExpertWeights(torch.empty(64, 4096), matrix(fp8, 65, 6144, 4096), matrix(fp8, 65, 4096, 3072), 8)
     for x in (empty(1, 4096), empty(17, 4096)):
         kernels.linear(x, matrix(fp8, 6144, 4096), norm)
@@ -53,6 +55,8 @@ for style in typing.get_args(HeadStyle):
     head_norm = HeadNorm(style, 1e-5, *[empty(128)] * 2 * ("rms" in style))
     q = kernels.rotate(empty(1, 6144), Rotation(angles, angles), head_norm, kv, index)
 kernels.attend_paged(q, kv, PageTables(empty(1, 9, dtype=torch.int32), index, index))
+if capability == 90:
+    round_heads(kv, 16)
 kernels.moments(video := empty(1, 128, 4, 8, 8))
 kernels.affine_silu(video, *torch.empty(2, 1, 128))
 print(max(kernel.metadata.shared for kernel in compiled))

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from diptych import Engine
 from diptych.models.hunyuan_image3.conditioning import Conditioning
-from support import FIXTURES, REQUEST_CASES, skip_vae_decoding
+from support import FIXTURES, REQUEST_CASES, Case, skip_vae_decoding
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -64,6 +64,24 @@ def engine(engines, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def pipelines(tmp_path_factory):
+    """`pipelines(family)`: the folder of a tiny pipeline, and diffusers' own."""
+    import tiny_pipelines
+
+    @functools.cache
+    def get(family):
+        return (folder := tmp_path_factory.mktemp(family)), getattr(tiny_pipelines, family)(folder)
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def models(checkpoints, pipelines):
+    """`models(name)`: the folder of a tiny model of any family."""
+    return lambda name: checkpoints / name if name.startswith("tiny") else pipelines(name)[0]
+
+
+@pytest.fixture(scope="session")
 def server():
     """With the built-in model."""
     from servers import Server  # here, so that the GPU tests need none of its clients
@@ -75,7 +93,10 @@ def server():
 @pytest.fixture
 def stored_noise(monkeypatch):
     """Give a case's seed the noise stored with the case, in place of what this device would draw."""
-    cases, original = {case.spec["request"].get("seed"): case for case in REQUEST_CASES}, Conditioning._draw
+    cases, original = (
+        {case.spec["request"].get("seed"): case for case in [*REQUEST_CASES, Case("t2i_taylor")]},
+        Conditioning._draw,
+    )
 
     def draw(self, grid, dtype):
         drawn, case = original(self, grid, dtype), cases.get(self._generator.initial_seed())

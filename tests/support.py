@@ -19,6 +19,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 CASES = FIXTURES / "cases"
 WIDE, TALL, SQUARE = (CASES / "inputs" / f"{name}.png" for name in ("wide", "tall", "square"))
 
+FAMILIES = ("tiny-instruct", "glm_image", "z_image")
+
 # Largest absolute differences in float32; fixtures/README.md says where they come from.
 INTERMEDIATE, FINAL_LATENTS, LEVELS = 2e-4, 5e-4, 1
 
@@ -36,9 +38,15 @@ class Case:
     def tensors(self):
         return load_file(CASES / self.spec["tensors"])
 
+    @property
+    def options(self):
+        config = {name: value for name, value in self.spec["request"].items() if name.startswith("taylor")}
+        return {"cache_backend": "taylor", "cache_config": config} if config else {}
+
     def request(self, **changes):
         """The publisher's options under our names."""
         fields = {_RENAMED.get(name, name): value for name, value in self.spec["request"].items()}
+        fields = {name: value for name, value in fields.items() if "taylor" not in name}
         if fields.pop("do_sample", None) is False:
             fields["temperature"] = 0
         size = fields.pop("image_size", "auto")
@@ -62,7 +70,7 @@ class Case:
             assert levels(result.images[0], Image.open(CASES / self.spec["output"]["png"])) <= LEVELS
 
 
-# Not among them: the VAE alone, which is no request, and the Taylor cache, which the engine lacks.
+# Not among them: the VAE alone, which is no request, and the Taylor cache, which takes an engine of its own.
 REQUEST_CASES = [
     Case(path.stem) for path in sorted(CASES.glob("*.json")) if not path.stem.startswith(("vae", "t2i_taylor"))
 ]
@@ -87,6 +95,14 @@ def quick(prompt="a red fox", **changes):
     """The cheapest request that paints."""
     fields = {"bot_task": "image", "height": 128, "width": 384, "num_inference_steps": 2, "seed": 1}
     return Request(prompt=prompt, **fields | {"return_latents": True} | changes)
+
+
+def small_request(model, **changes):
+    """For any family: it writes, if the model can, and is guided."""
+    fields = {"seed": 1, "num_inference_steps": 2, "return_latents": True, "height": 64, "width": 96}
+    if model.startswith("tiny"):
+        fields |= {"bot_task": "think", "max_new_tokens": 5, "temperature": 0, "height": 128, "width": 384}
+    return Request(prompt="a 'red' fox", guidance_scale=2, **fields | changes)
 
 
 def pages_in_use(loop):

@@ -50,7 +50,7 @@ def test_every_field_is_a_flag(diptych):
     missing = {
         name for name in [*Request.model_fields, *Options.model_fields] if f"--{name.replace('_', '-')}" not in text
     }
-    assert missing == {"images", "return_latents", "prior_token_ids", "prompt_embeds"}  # --image, and tensors
+    assert missing == {"images", "return_latents", "partial_images", "prior_token_ids", "prompt_embeds"}
 
 
 def test_an_edit_matches_its_case_and_can_be_painted_again(diptych):

@@ -128,7 +128,6 @@ def test_foreign_names():
             "quantization_config": {"method": "fp8"},
             "diffusion_load_format": "dummy",
             "worker_backend": "multi_process",
-            "cache_backend": "none",
             "flow_shift": 3,
             "log_stats": False,
             "init_timeout": 600,
@@ -420,3 +419,18 @@ def test_the_examples():
     assert not any(deployment.warnings for deployment in examples.values())
     hybrid = examples["four-gpus"].settings
     assert [hybrid[phase]["tensor_parallel_size"].value for phase in hybrid] == [4, 2]
+
+
+def test_offloading_and_caches_under_other_engines_names(tmp_path):
+    theirs = {"cache_backend": "tea_cache", "diffusion_offload_config": {"mode": "layer", "components": ["dit"]}}
+    deployment = resolve(theirs | {"lora_path": "style", "lora_scale": 0.5})
+    options = deployment.stages[0].options
+    assert (options.cache_backend, options.enable_layerwise_offload) == ("residual", True)
+    assert deployment.sampling["denoise"] == {"lora": "style", "lora_scale": 0.5}
+    assert ["'residual'" in (warnings := " ".join(deployment.warnings)), "components" in warnings] == [True, True]
+    (path := tmp_path / "a.json").write_text(
+        '{"use_taylor_cache": true, "taylor_cache_interval": 3, "cpu_offload": true}'
+    )
+    options = resolve({"deploy_config": path}).stages[0].options
+    assert (options.cache_backend, options.cache_config) == ("taylor", {"taylor_cache_interval": 3})
+    assert options.enable_layerwise_offload

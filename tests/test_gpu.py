@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import adapters
 from diptych import Engine, OutOfMemoryError, Request
 from diptych.bench import exam
 from diptych.engine import memory
@@ -21,7 +22,7 @@ from diptych.models.hunyuan_image3.backbone import Backbone
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.vae import Vae
-from support import REQUEST_CASES, WIDE, Case, pages_in_use, quick, relative_error
+from support import REQUEST_CASES, WIDE, Case, pages_in_use, quick, relative_error, small_request
 
 pytestmark = pytest.mark.gpu
 
@@ -147,8 +148,8 @@ def test_reuse_changes_only_rounding_at_real_size():
 
 def test_turns_to_fp8_only_where_bfloat16_does_not_fit(monkeypatch, caplog):
     monkeypatch.setattr(memory, "available_bytes", lambda device: 21 * 2**30)
-    with pytest.raises(OutOfMemoryError, match="Use quantization='fp8'"):
-        Engine(INSTRUCT, quantization="none", **TWO_LAYERS)
+    with Engine(INSTRUCT, quantization="none", max_num_seqs=1, **TWO_LAYERS):
+        assert "weights on the host" in caplog.text
     with caplog.at_level(logging.WARNING), Engine(INSTRUCT, max_num_seqs=1, **TWO_LAYERS) as engine:
         assert engine.generate(Request(prompt="Hi", output="text", max_new_tokens=2)).settings["quantization"] == "fp8"
     assert "using FP8" in caplog.text
@@ -187,3 +188,43 @@ def test_replayed_steps_equal_eager_ones():
         for results in (engine.generate(requests), engine.generate(requests[::-1])[::-1]):
             assert all(torch.equal(a.latents, b.latents) for a, b in zip(results, eager, strict=True))
         assert engine._loaded.model.networks.replay._memory.latest is not None
+
+
+def test_experts_that_stream_give_the_resident_results_at_real_size():
+    options = TWO_LAYERS | {"quantization": "fp8", "hf_overrides": {"num_hidden_layers": 3}}
+    requests = [quick(bot_task="think", max_new_tokens=6, height=1024, width=1024, num_inference_steps=3)]
+    requests += [Request(prompt=f"{n}?", output="text", max_new_tokens=40, seed=n) for n in range(16)]
+    found = []
+    for more in ({}, {"enable_layerwise_offload": True}):
+        with Engine(INSTRUCT, enable_prefix_caching=False, **options | more) as engine:
+            found.append([engine.generate(requests[0]), engine.generate(requests[1:])])
+    (painted, answers), (streamed, their_answers) = found
+    assert (painted.token_ids, painted.images) == (streamed.token_ids, streamed.images)
+    assert [result.token_ids for result in answers] == [result.token_ids for result in their_answers]
+
+
+@precisions
+def test_an_adapter_on_the_tuned_path(quantization, checkpoints, tmp_path):
+    pairs, request = adapters.for_every_layer(model := checkpoints / "tiny-instruct"), small_request("tiny")
+    lora, merged = adapters.save(pairs, tmp_path), adapters.merged(model, pairs, 1, tmp_path / "merged")
+    fixed = request.model_copy(update={"reasoning": "<think>a</think>", "max_new_tokens": None})
+    with Engine(merged, dtype="float32") as exact, Engine(merged, quantization=quantization) as tuned:
+        expected, near = exact.generate(fixed).latents, tuned.generate(fixed).latents
+    with Engine(model, quantization=quantization) as engine:
+        before = engine.generate(request)
+        adapted, _, beside = engine.generate(
+            [*(r.model_copy(update={"lora": lora}) for r in (fixed, request)), request]
+        )
+    assert relative_error(adapted.latents, expected) < 1.5 * relative_error(near, expected)
+    assert beside.token_ids == before.token_ids
+    assert relative_error(beside.latents, before.latents) < relative_error(near, expected)
+
+
+def test_stages_hand_over_within_one_gpu(checkpoints):
+    request = small_request("tiny", images=[WIDE])
+    with Engine(checkpoints / "tiny-instruct") as engine:
+        expected = engine.generate(request)
+    with Engine(checkpoints / "tiny-instruct", connector="auto", gpus=1) as engine:
+        result = engine.generate(request)
+    assert (result.settings["connector"], result.warnings) == ("cuda_ipc", expected.warnings)
+    assert torch.equal(result.latents, expected.latents)

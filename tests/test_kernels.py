@@ -187,6 +187,33 @@ def test_shares_of_a_mixture(fp8, tokens, width, inner, routed):
         assert error(actual, expected) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "width", "inner"), [(3, 72, 40), (40, 72, 40), real(1, 4096, 3072), real(999, 4096, 3072)]
+)
+def test_weights_that_are_only_stored_in_fp8(tokens, width, inner):
+    def stored(matrix):
+        values, scale = quantize(matrix.values)
+        return Matrix(values.view(torch.uint8), scale)
+
+    x, weights, layer_norm = randn(tokens, width), make_experts(False, width, inner, 4, 2, 1), make_norm(width)
+    weights = weights._replace(up=stored(weights.up), down=stored(weights.down))
+    assert error(experts_triton.mixture(x, weights, layer_norm), experts.mixture(x, weights, layer_norm)) < 2 * CLOSE
+    arguments = x, weights.up.select(1), layer_norm
+    assert error(linear_triton.linear(*arguments), linear.linear(*arguments)) < CLOSE
+
+
+@gpu
+def test_attention_in_fp8():
+    if reason := flash.why_no_fp8():
+        pytest.skip(reason)
+    q, kv = randn(4097, 32, 128), randn(5697, 2, 8, 128) * randn(2, 8, 1).mul(0.5).exp()
+    values, scales = flash.round_heads(kv, 16)
+    assert torch.equal((values.float() * scales.view(2, 8, 1)).to(DTYPE), attention.round_heads(kv, 16))
+    segments = [attention.Segment(slice(1), slice(1601), True), attention.Segment(slice(1, 4097), slice(5697), False)]
+    # The kernel also rounds the probabilities, and one rounding to FP8 is 0.027.
+    assert error(flash.attend(q, kv, segments, True), attention.attend(q, kv, segments, True)) < 0.04
+
+
 @gpu
 @formats
 def test_mixture_without_hopper_features(fp8, monkeypatch):

@@ -5,10 +5,10 @@ import functools
 import pytest
 import torch
 
-import tiny_pipelines
-from diptych import Request
+import adapters
+from diptych import Engine, Request
 from ranks import run_on_ranks
-from support import Case, levels, relative_error
+from support import FINAL_LATENTS, Case, difference, levels, quick, relative_error
 from tiny_pipelines import photo
 
 TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
@@ -56,20 +56,43 @@ def ranks_of(options):
     )
 
 
-@pytest.fixture(scope="module")
-def pipelines(tmp_path_factory):
-    folders = {family: tmp_path_factory.mktemp(family) for family in ("z_image", "glm_image")}
-    return {family: (folder, getattr(tiny_pipelines, family)(folder)) for family, folder in folders.items()}
+# Features that must not depend on the layout: the model, the options of both, the layout, and the request.
+RESIDUAL = {"cache_backend": "residual", "cache_config": {"threshold": 0.9, "max_warmup_steps": 1}}
+THINKS = dict(quick(bot_task="think", max_new_tokens=4, temperature=0)) | {"lora": True}
+FEATURES = {
+    "Taylor": ("tiny-instruct", Case("t2i_taylor").options, {ULYSSES: 2, CFG: 2}, dict(Case("t2i_taylor").request())),
+    "residual": (
+        "z_image",
+        RESIDUAL,
+        {RING: 2, CFG: 2},
+        Z_SMALL[0] | {"num_inference_steps": 12, "cfg_truncation": 0.6},
+    ),
+    "LoRA, offloaded": ("tiny-instruct", {"enable_layerwise_offload": True}, {TP: 2, ULYSSES: 2, AR: 4}, THINKS),
+    "LoRA, EP": ("tiny-instruct", {}, {TP: 2, EP: True}, THINKS),
+    "LoRA, z_image": ("z_image", {}, {TP: 4}, Z_SMALL[0] | {"lora": True}),
+}
 
 
 @pytest.fixture(scope="module")
-def results(checkpoints, pipelines, tmp_path_factory):
+def features(models, tmp_path_factory):
+    found = {}
+    for name, (model, options, layout, fields) in FEATURES.items():
+        lora = fields.get("lora") and adapters.save(
+            adapters.for_every_layer(models(model)), tmp_path_factory.mktemp("lora")
+        )
+        request = Request(**{"seed": 1} | fields | {"lora": lora, "return_latents": True})
+        found[name] = models(model), options | layout, [request]
+    return found
+
+
+@pytest.fixture(scope="module")
+def results(checkpoints, pipelines, features, tmp_path_factory):
     """`results(name)`: rank 0's, once all ranks are seen to agree to the bit."""
-    jobs = {"FP8": (checkpoints / "tiny-instruct", FP8, [Case("t2i_direct").request()])}
+    jobs = {"FP8": (checkpoints / "tiny-instruct", FP8, [Case("t2i_direct").request()]), **features}
     for name, (options, cases) in HUNYUAN.items():
         jobs[name] = checkpoints / Case(cases[0]).checkpoint, options, [Case(case).request() for case in cases]
     for name, (options, requests) in PIPELINES.items():
-        jobs[name] = pipelines[name.split(",")[0]][0], options, [Request(seed=1, **fields) for fields in requests]
+        jobs[name] = pipelines(name.split(",")[0])[0], options, [Request(seed=1, **fields) for fields in requests]
 
     @functools.cache
     def run(count):
@@ -103,13 +126,26 @@ def test_the_finer_layouts_keys_are_reused(name, results, engines):
     assert results(name)[0].timings["phase_reused_tokens"] == alone.timings["phase_reused_tokens"] > 20
 
 
+@pytest.mark.parametrize("name", FEATURES)
+def test_features_give_what_they_give_on_one_device(name, results, features):
+    (result,), (model, _, (request,)) = results(name), features[name]
+    with Engine(model, device="cpu", **FEATURES[name][1]) as engine:
+        alone = engine.generate(request)
+    assert difference(result.latents, alone.latents) <= FINAL_LATENTS
+    assert (result.token_ids, result.timings.get("cached_steps")) == (
+        alone.token_ids,
+        alone.timings.get("cached_steps"),
+    )
+    assert result.timings.get("cached_steps") != 0
+
+
 @pytest.mark.parametrize("name", PIPELINES)
 def test_pictures_match_diffusers(name, results, pipelines):
     family = name.split(",")[0]
     for fields, result in zip(PIPELINES[name][1], results(name), strict=True):
         theirs = {"image" if key == "images" else key: value for key, value in fields.items()}
         theirs = {"guidance_scale": 0.0} | theirs if family == "z_image" else theirs
-        expected = pipelines[family][1](**theirs, generator=torch.Generator().manual_seed(1)).images[0]
+        expected = pipelines(family)[1](**theirs, generator=torch.Generator().manual_seed(1)).images[0]
         assert levels(result.images[0], expected) <= 1
 
 

@@ -9,13 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from diptych import CheckpointError, Engine, InputError, OutOfMemoryError, Request
-from diptych.engine import memory
+from diptych import CheckpointError, Engine, InputError, Request
 from diptych.kernels.fp8 import quantize
 from diptych.layers.backend import Backend
 from diptych.models.hunyuan_image3 import PRESETS, from_preset
-from diptych.options import Options
-from diptych.parallel.world import World
 from support import Case, quick
 
 INDEX, SHARD = "model.safetensors.index.json", "model-0001-of-0004.safetensors"
@@ -135,7 +132,7 @@ def test_a_hub_id_fetches_the_weights_last_and_from_one_commit(copy, tmp_path, m
     ("options", "message"),
     [
         ({"quantisation": "fp8"}, "did you mean 'quantization'"),
-        ({"quantization": "int4"}, "'fp8' or 'none'"),
+        ({"quantization": "int4"}, "'fp8_weights' or 'none'"),
         ({"dtype": "float16"}, "'float32' or 'bfloat16'"),
         ({"device": "tpu"}, "'cpu', 'cuda' or 'cuda:N'"),
         ({"device": "cuda:99"}, "sees no device cuda:99"),
@@ -168,29 +165,6 @@ def test_presets_have_the_published_size(name, tensors, parameters):
     with torch.device("meta"):
         shapes = [destination.shape for destination in build(Backend()).destinations().values()]
     assert (len(shapes), sum(map(math.prod, shapes))) == (tensors, parameters)
-
-
-@pytest.mark.parametrize(
-    ("gib", "quantization", "expected"),
-    [
-        (180, None, False),
-        (139, None, True),
-        (180, "fp8", True),
-        (139, "none", "Use quantization='fp8'"),
-        (79, None, "91"),
-    ],
-)
-def test_precision_follows_memory(gib, quantization, expected, monkeypatch, caplog):
-    monkeypatch.setattr(memory, "available_bytes", lambda device: gib * 2**30)
-    monkeypatch.setattr(memory, "has_fp8", lambda device: True)
-    backend = Backend(torch.bfloat16, quantization == "fp8", vae_dtype=torch.float16)
-    arguments = from_preset(INSTRUCT, {}), backend, Options(quantization=quantization), torch.device("cuda"), World()
-    if isinstance(expected, str):
-        with pytest.raises(OutOfMemoryError, match=expected):
-            memory.plan_memory(*arguments)
-    else:
-        assert memory.plan_memory(*arguments)[1].fp8 == expected
-    assert ("using FP8" in caplog.text) == (expected is True and quantization is None)
 
 
 def test_fp8_is_made_tensor_by_tensor_and_only_for_the_layers(engines, checkpoints):

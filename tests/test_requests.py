@@ -66,7 +66,7 @@ def test_bad_fields_are_refused_at_once(fields, message):
         ({"reasoning": "<think>" + " fox" * 5000 + "</think>"}, "too long"),
         ({"images": [WIDE] * 4}, "at most 3"),
         ({"use_system_prompt": "custom"}, "give the text as system_prompt"),
-        ({"lora": "style.safetensors"}, "lora cannot be used"),
+        ({"lora": "style.safetensors"}, "style.safetensors does not exist"),
         ({"prompt_embeds": torch.zeros(3, 8)}, "prompt_embeds cannot be used"),
         ({"output": "text"}, "bot_task is 'image'"),
     ],

@@ -13,6 +13,7 @@ import openai
 import pytest
 import torch
 
+import adapters
 import tiny_pipelines
 from diptych import InputError
 from diptych.server.media import read_image
@@ -26,10 +27,12 @@ ENDLESS = {"prompt": "a", "size": "512x512", "num_inference_steps": 200, "n": 10
 
 
 @pytest.fixture(scope="module")
-def small(tmp_path_factory):
+def small(pipelines, tmp_path_factory):
     """Z-Image, with room for two requests. The tests share it, and the last one stops it."""
-    pipeline = tiny_pipelines.z_image(folder := tmp_path_factory.mktemp("z_image"))
+    folder, pipeline = pipelines("z_image")
+    lora = adapters.save(adapters.for_every_layer(folder), tmp_path_factory.mktemp("lora"))
     flags = ["--max-num-seqs", 1, "--max-queue", 1, "--max-body-bytes", 10_000, "--rank-timeout", 2, "--json-logs"]
+    flags += ["--lora-modules", f"style={lora}"]
     with Server(folder, *flags, "--warmup-timeout", 0.01, "--drain-timeout", 3, key="secret") as server:
         assert server.http.get("/health/live").status_code == 200
         server.expected = pipeline(
@@ -60,6 +63,15 @@ def test_a_model_without_conversation_gets_the_users_turns(small):
     reply = small.http.post("/v1/chat/completions", json=SMALL | {"prompt": None, "messages": turns}).json()
     assert levels(picture(reply["choices"][0]["message"]["content"][0]["image_url"]["url"]), small.expected) <= 1
     assert "joined" in reply["warnings"][0]
+
+
+def test_only_named_adapters_are_offered(small):
+    def distance(lora):
+        reply = small.http.post(GENERATIONS, json=SMALL | {"lora": lora}).json()
+        return levels(picture(reply["data"][0]["b64_json"]), small.expected)
+
+    assert distance({"name": "style", "scale": 0}) <= 1 < distance("style")
+    assert "offers the adapters style" in small.http.post(GENERATIONS, json=SMALL | {"lora": {"path": "."}}).text
 
 
 def test_a_taken_port_is_refused_at_once(small):
@@ -108,9 +120,9 @@ def test_sigterm_drains_and_leaves_nothing(small):
     assert not any(map(alive, workers))
 
 
-def test_glm_image_on_two_ranks(tmp_path):
-    pipeline = tiny_pipelines.glm_image(tmp_path)
-    with Server(tmp_path, "--gpus", 2, "--no-warmup") as server:
+def test_glm_image_on_two_ranks(pipelines):
+    folder, pipeline = pipelines("glm_image")
+    with Server(folder, "--gpus", 2, "--no-warmup") as server:
         source, fields = tiny_pipelines.photo(96, 64, 1), {"prompt": "join 'them'", "num_inference_steps": 2}
         expected = pipeline(**fields, image=[source], height=96, width=160, generator=torch.Generator().manual_seed(1))
         body = fields | {"url": as_url(source), "size": "160x96", "seed": 1}

@@ -150,7 +150,7 @@ def test_a_request_crosses_the_wire_whole():
         temperature=0,
     )
     settled, _ = wire.settle(request)
-    arrived, warnings = wire.unpack(wire.pack(settled, ["a warning"]))
+    arrived, warnings, _ = wire.unpack(wire.pack(settled, ["a warning"]))
     assert warnings == ["a warning"]
     assert arrived.seed is not None
     assert wire.fingerprint(wire.pack(settled, [])) == wire.fingerprint(wire.pack(wire.settle(request)[0], []))

@@ -117,10 +117,10 @@ def test_what_does_not_arrive_is_computed_again(method, fault, cause, checkpoint
     assert result.timings["phase_reused_tokens"] == 0
 
 
-def test_glm_images_stages_hold_only_their_own_networks(tmp_path):
-    pipeline, source = tiny_pipelines.glm_image(tmp_path), tiny_pipelines.photo(96, 64, 1)
+def test_glm_images_stages_hold_only_their_own_networks(pipelines):
+    (folder, pipeline), source = pipelines("glm_image"), tiny_pipelines.photo(96, 64, 1)
     fields = {"prompt": "join 'them'", "height": 96, "width": 160, "num_inference_steps": 2}
-    result, stages = through_stages(tmp_path, Request(**fields, images=[source], seed=1))
+    result, stages = through_stages(folder, Request(**fields, images=[source], seed=1))
     expected = pipeline(**fields, image=[source], generator=torch.Generator().manual_seed(1)).images[0]
     assert levels(result.images[0], expected) <= 1
     held = [{name for name, _ in stage.model.networks.named_children()} for stage in stages]

@@ -146,7 +146,7 @@ def test_no_setting_is_dropped_in_silence(fields, message, engine):
         ({"images": [photo(32, 32)]}, "reads no images"),
         ({"output": "text"}, "only paints"),
         ({"prior_token_ids": [1]}, "prior_token_ids cannot be used"),
-        ({"lora": "style.safetensors"}, "lora cannot be used"),
+        ({"lora": "style.safetensors"}, "style.safetensors does not exist"),
         ({"prompt_embeds": torch.zeros(3, 7)}, r"\[3, 7\], but Z-Image takes \[tokens, 32\]"),
         ({"prompt_embeds": torch.full((3, 32), torch.nan)}, "NaN"),
         ({"prompt_embeds": "a fox"}, "should be a tensor"),

@@ -11,6 +11,7 @@ from diptych.validation import Checked
 Phase = Literal["ar", "denoise"]
 
 MOST_RANKS = 64
+LOSSY = ("cache_backend", "cache_config", "diffusion_kv_cache_dtype")
 DENOISE_DEGREES = ("tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size")
 DEGREES = (*DENOISE_DEGREES, "ar_tensor_parallel_size", "vae_patch_parallel_size")
 
@@ -22,8 +23,8 @@ class Options(Checked):
     dtype: Literal["float32", "bfloat16"] | None = None
     """By default bfloat16 on a GPU and float32 on a CPU."""
 
-    quantization: Literal["fp8", "none"] | None = None
-    """By default none where the model fits, else fp8."""
+    quantization: Literal["fp8", "fp8_weights", "none"] | None = None
+    """By default none where the model fits, else fp8. fp8_weights only stores in FP8, and computes in dtype."""
 
     load_format: Literal["auto", "dummy"] = "auto"
     """dummy makes random weights, and needs no files for a published model's hub id."""
@@ -75,6 +76,21 @@ class Options(Checked):
 
     vae_use_tiling: bool = False
     """Run the VAE strip by strip, exactly, in bounded device memory. It is slower."""
+
+    enable_cpu_offload: bool = False
+    """Keep on the GPU only the networks at work. By default weights move only as far as they must."""
+
+    enable_layerwise_offload: bool = False
+    """Keep the denoiser's layers, or the experts, in the host's memory, and stream them in."""
+
+    cache_backend: Literal["none", "taylor", "residual"] = "none"
+    """Skip most of the network on some denoising steps. It changes the picture."""
+
+    cache_config: dict[str, Any] = Field(default_factory=dict)
+    """The step cache's settings, such as {"interval": 5} or {"threshold": 0.1}."""
+
+    diffusion_kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """fp8 runs the denoiser's attention in FP8. It changes the picture."""
 
     rank_timeout: float = Field(default=6, ge=2)
     """With several devices: the seconds that one may keep the others waiting without moving on."""

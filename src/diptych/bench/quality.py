@@ -16,8 +16,9 @@ from rich.table import Table
 from diptych.bench import exam
 from diptych.bench.exam import Question
 from diptych.bench.figures import machine
+from diptych.bench.suite import LOSSY
 from diptych.engine import Engine
-from diptych.engine.hardware import choose_device, has_fp8
+from diptych.engine.hardware import choose_device
 from diptych.errors import OutOfMemoryError
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
@@ -34,6 +35,7 @@ SETTINGS = {
     "bfloat16": {"dtype": "bfloat16", "quantization": "none"},
     "fp8": {"dtype": "bfloat16", "quantization": "fp8"},
 }
+CHOICES = [*SETTINGS, *LOSSY]
 PROMPTS = (
     "A red fox asleep on fresh snow at dawn",
     'A shop window with a sign that reads "Open all night"',
@@ -62,7 +64,7 @@ def ssim(a: Image.Image, b: Image.Image) -> float:
 
 
 def measure_quality(
-    model: str | None, options: Mapping[str, Any], samples: int | None
+    model: str | None, options: Mapping[str, Any], samples: int | None, only: Sequence[str] = ()
 ) -> tuple[dict[str, Any], Table, Image.Image]:
     """The report, its table, and a contact sheet."""
     device, (checkpoint, build) = choose_device(Options(**options)), open_family(model, Options(**options))
@@ -80,16 +82,16 @@ def measure_quality(
     rows: dict[str, dict[str, float]] = {}
     pictures: dict[str, list[Image.Image]] = {}
     exact: list[Result] = []
-    for name, setting in SETTINGS.items():
-        if name == "fp8" and device.type == "cuda" and not has_fp8(device):
-            log.warning("Leaving out fp8: this GPU has no FP8 arithmetic.")
-            continue
-        if name == "fp8" and not exact:
+    precision: Mapping[str, Any] = {}  # the other choices are tried in that of the exact run
+    for name in only or SETTINGS:
+        setting = SETTINGS.get(name) or {**precision, **LOSSY[name]}
+        precision = precision if exact else setting
+        if name == "fp8" and not exact and not only:
             raise OutOfMemoryError(
                 "No exact run fits on this device to compare with. Use --check, which needs little memory."
             )
         try:
-            engine = Engine(model, **options, **setting)
+            engine = Engine(model, **{**options, **setting})
         except OutOfMemoryError as error:
             log.warning("Leaving out %s. %s", name, error)
             continue
@@ -98,6 +100,12 @@ def measure_quality(
             exact = exact or results
             pictures[name] = _from_the_same_reasoning(engine, requests, results, exact)
         rows[name] = _scores(tasks, results)
+        if cached := [
+            r.timings["cached_steps"] / r.settings["num_inference_steps"]
+            for r in results
+            if "cached_steps" in r.timings
+        ]:
+            rows[name]["cached steps"] = 100 * statistics.fmean(cached)
         if results is not exact:
             pairs = list(zip(next(iter(pictures.values())), pictures[name], strict=True))
             rows[name] |= {
@@ -113,7 +121,7 @@ def measure_quality(
     }
     table = Table("", *rows, title=f"{samples} samples a task; shares in %, PSNR in dB")
     for key in dict.fromkeys(key for row in rows.values() for key in row):
-        table.add_row(key, *(f"{row[key]:g}" if key in row else "exact" for row in rows.values()))
+        table.add_row(key, *(f"{row[key]:g}" if key in row else "" for row in rows.values()))
     report = {"machine": machine(Options(**options)), "model": checkpoint.name, "samples": samples}
     captions = [request.prompt or "" for request in requests if request.output == "image"]
     return report | {"exact": next(iter(rows)), "settings": rows}, table, _contact_sheet(pictures, captions)

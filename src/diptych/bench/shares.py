@@ -9,12 +9,12 @@ from statistics import median
 from typing import Any
 
 from diptych.bench.figures import Figure
-from diptych.bench.suite import without_replay
 from diptych.engine import Engine
 from diptych.engine.degrees import choose_degrees
 from diptych.engine.loop import Submission
 from diptych.engine.startup import Loaded, start
 from diptych.errors import DiptychError
+from diptych.layers.replay import without_replay
 from diptych.models import open_family
 from diptych.options import Options
 from diptych.parallel.links import Traffic
@@ -65,7 +65,7 @@ def _count(engine: Engine, loaded: Loaded, world: World, request: Request) -> tu
     """What a request sends once, and what it sends in each step. This also compiles the kernels."""
     before, events = replace(world.traffic), queue.SimpleQueue[tuple[Event | DiptychError, Traffic]]()
     program, counts = loaded.prepare(request.model_copy(update={"num_inference_steps": 2})), []
-    with without_replay(loaded.model):
+    with without_replay(loaded.model.networks):
         engine._worker.submit(Submission(program, lambda event: events.put((event, replace(world.traffic)))))
         while not isinstance((last := events.get())[0], Result):
             if isinstance(last[0], DiptychError):

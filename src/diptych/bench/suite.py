@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -13,17 +12,24 @@ from diptych.engine import Engine
 from diptych.engine.hardware import choose_device
 from diptych.engine.remote import Remote
 from diptych.errors import InputError
-from diptych.layers.replay import Replay
 from diptych.models.tokenizer import Tokenizer
 from diptych.options import Options
 from diptych.request import Request
 from diptych.result import Progress
-from diptych.runtime.model import Model
 
 TIMED_STEPS = 12
 
 _FOR_A_LAYOUT = {"request", "distil", "fp8", "concurrent"}
+_ON_REQUEST = {"shares", "lossy", "handoff", "small"}
 WORDS = "the a red green blue fox boat tree moon sea snow light warm dark small tall near on in and".split()  # noqa: SIM905
+
+LOSSY: Mapping[str, Mapping[str, Any]] = {
+    "taylor": {"cache_backend": "taylor"},
+    "taylor-3": {"cache_backend": "taylor", "cache_config": {"interval": 3}},
+    "residual": {"cache_backend": "residual"},
+    "fp8-attention": {"diffusion_kv_cache_dtype": "fp8"},
+    "fp8-weights": {"quantization": "fp8_weights"},
+}
 
 
 class Suite:
@@ -44,7 +50,7 @@ class Suite:
 
     def usual_parts(self) -> list[str]:
         """With a layout, those that it bears on."""
-        wanted = _FOR_A_LAYOUT if Options(**self.options).parallel else set(self.PARTS) - {"shares"}
+        wanted = _FOR_A_LAYOUT if Options(**self.options).parallel else set(self.PARTS) - _ON_REQUEST
         return [part for part in self.PARTS if part in wanted]
 
     def layouts(self) -> list[dict[str, Any]]:
@@ -55,6 +61,8 @@ class Suite:
     def peak_memory(self, name: str, engine: Engine) -> Iterator[Figure]:
         if not isinstance(engine._loaded, Remote):
             yield from peak_memory(name, self.device)
+            if self.device.type == "cuda" and engine._loaded:
+                yield Figure(f"{name}, planned", "GiB", [engine._loaded.planned_bytes / 2**30])
         elif self.device.type == "cuda":
             used, reserved = zip(*(status.peak_bytes for status in engine._loaded.host.statuses.values()), strict=True)
             yield from memory_figures(f"{name} of a rank", used, reserved)
@@ -69,19 +77,6 @@ def filler(tokenizer: Tokenizer, tokens: int, chance: random.Random) -> str:
     ids = tokenizer.encode(" ".join(chance.choices(WORDS, k=max(tokens, 1))))
     text = tokenizer.decode(ids[: max(tokens, 1)])
     return text[:-1] + "a" if text.endswith(" ") else text  # a system prompt would lose that space
-
-
-@contextmanager
-def without_replay(model: Model) -> Iterator[None]:
-    """For watching a pass from Python, which a graph hides."""
-    replays = [module for module in model.networks.modules() if isinstance(module, Replay) and module.enabled]
-    for replay in replays:
-        replay.enabled = False
-    try:
-        yield
-    finally:
-        for replay in replays:
-            replay.enabled = True
 
 
 def step_ms(engine: Engine, request: Request) -> list[float]:

@@ -11,6 +11,8 @@ import typer
 from diptych.cli.bench import bench
 from diptych.cli.generate import generate
 from diptych.cli.logs import Notices
+from diptych.cli.plan import plan
+from diptych.cli.quantize import quantize
 from diptych.cli.serve import serve
 from diptych.errors import DiptychError
 from diptych.launcher import is_follower
@@ -25,6 +27,8 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(serve)
+app.command()(plan)
+app.command()(quantize)
 app.command()(bench)
 
 

@@ -19,7 +19,20 @@ from diptych.launcher import is_follower
 from diptych.options import Options
 from diptych.validation import suggest
 
-PARTS = ("request", "distil", "bf16", "fp8", "concurrent", "baseline", "startup", "load", "shares")
+PARTS = (
+    "request",
+    "distil",
+    "bf16",
+    "fp8",
+    "concurrent",
+    "baseline",
+    "startup",
+    "load",
+    "shares",
+    "lossy",
+    "handoff",
+    "small",
+)
 
 
 @with_flags(Options, skip=FOREIGN)
@@ -32,7 +45,10 @@ def bench(
             help="A folder or hub id. By default the built-in model; for speed, random weights of real size.",
         ),
     ] = None,
-    only: Annotated[str | None, typer.Option(help=f"Some of these parts, with commas: {','.join(PARTS)}.")] = None,
+    only: Annotated[
+        str | None,
+        typer.Option(help=f"Some of these parts, with commas: {', '.join(PARTS)}. With --quality, settings."),
+    ] = None,
     repeats: Annotated[int | None, typer.Option(min=1, help="How often each request is timed (3).")] = None,
     prompt_tokens: Annotated[
         int | None, typer.Option(min=64, help="The prompt of a whole request (1250, or 128 for GLM-Image and Z-Image).")
@@ -71,7 +87,7 @@ def bench(
     own: dict[str, dict[str, object]] = {
         "speed": {"only": only, "repeats": repeats, "side": side}
         | {f"{name}-tokens": count for name, count in lengths.items()},
-        "--quality": {"samples": samples, "sheet": sheet},
+        "--quality": {"samples": samples, "sheet": sheet, "only": only},
         "--check": {"prompt": prompt},
         "--url": {"concurrency": concurrency, "repeats": repeats, "reasoning-tokens": reasoning_tokens},
     }
@@ -89,7 +105,7 @@ def bench(
 
     with explained("running the benchmark"):
         if quality:
-            _quality(model, options, samples, sheet or Path("quality.png"))
+            _quality(model, options, samples, sheet or Path("quality.png"), only)
         elif url:
             _server(url, concurrency or "1,8", repeats or 3, reasoning_tokens or 400)
         elif check:
@@ -107,13 +123,16 @@ def _print(report: dict[str, Any], table: Table) -> None:
         print(json.dumps(report, indent=1))
 
 
-def _quality(model: str | None, options: dict[str, Any], samples: int | None, sheet: Path) -> None:
+def _quality(model: str | None, options: dict[str, Any], samples: int | None, sheet: Path, only: str | None) -> None:
     if sheet.suffix.lower() != ".png":
         raise InputError(f"--sheet is {sheet}, but it should end in .png.")
     prove_writable(sheet)
-    from diptych.bench.quality import measure_quality
+    from diptych.bench.quality import CHOICES, measure_quality
 
-    report, table, picture = measure_quality(model, options, samples)
+    asked = only.split(",") if only else []
+    if unknown := [name for name in asked if name not in CHOICES]:
+        raise InputError(f"--only has {unknown[0]!r}; {suggest(unknown[0], CHOICES)}")
+    report, table, picture = measure_quality(model, options, samples, asked)
     _print(report | {"sheet": str(sheet)}, table)
     if not is_follower():
         write_atomically(sheet, True, lambda file: picture.save(file, "PNG"))

@@ -49,6 +49,10 @@ _TRANSLATED = {
     "diffusion_load_format": Key(str, "load_format"),
     "worker_backend": Key(str, "distributed_executor_backend"),
     "flow_shift": Key(float, "flow_shift"),
+    "lora_path": Key(str, "lora_path"),
+    "lora_scale": Key(float, "lora_scale"),
+    "enable_distributed_layerwise_offload": Key(bool, "enable_layerwise_offload"),
+    "diffusion_offload_config": Key(dict, "diffusion_offload_config"),
 }
 
 # Their words for our values, in lower case.
@@ -56,33 +60,18 @@ VALUES: Mapping[str, Mapping[str, str]] = {
     "load_format": {"default": "auto", "safetensors": "auto", "diffusers": "auto"},
     "distributed_executor_backend": {"multi_process": "mp", "uni": "mp"},
     "quantization": {"none": "none"},
+    "cache_backend": {"none": "none", "taylor_cache": "taylor"},
+    "diffusion_kv_cache_dtype": {"fp8_e4m3": "fp8"},
 }
-
-_NO_CACHE = "steps are not cached; lower num_inference_steps instead"
-_NO_OFFLOAD = "weights stay on the device; use quantization='fp8' or more gpus"
-
-REFUSED_WHEN_ON = {
-    **_refused(str, "cache_backend", _NO_CACHE),
-    **_idle(dict, "cache_config"),
-    **_refused(bool, "enable_cpu_offload enable_layerwise_offload", _NO_OFFLOAD),
-    **_refused(bool, "enable_distributed_layerwise_offload", _NO_OFFLOAD),
-    **_refused(dict, "diffusion_offload_config", _NO_OFFLOAD),
-    **_refused(str, "lora_path", "adapters are not loaded; merge it into the weights"),
-    **_idle(float, "lora_scale", 1, 1.0),
-    **_idle(str, "lora_backend", "peft"),
-    # LightX2V's
-    **_refused(bool, "use_taylor_cache", _NO_CACHE),
-    **_refused(str, "feature_caching", _NO_CACHE, "NoCaching"),
-    **_refused(bool, "cpu_offload lazy_load shared_cpu_weights", _NO_OFFLOAD),
-}
+RESIDUAL_CACHES = ("tea_cache", "cache_dit")
 
 _NEVER = {
     **_refused(int, "pipeline_parallel_size", "layers are not split among devices; use tensor_parallel_size", 1),
+    **_refused(str, "lora_backend", "only PEFT's kind of adapter is loaded; leave it out", "peft"),
+    **_refused(str, "feature_caching", "use use_taylor_cache, or cache_backend='residual'", "NoCaching"),
     **_refused(bool, "use_hsdp", "weights are split only by tensor_parallel_size; use that"),
     **_refused(str, "ignored_layers", "each model fixes which layers are quantized; leave it out"),
-    **_refused(
-        str, "diffusion_kv_cache_dtype kv_cache_dtype", "keys and values are kept in dtype; leave it out", "auto"
-    ),
+    **_refused(str, "kv_cache_dtype", "keys and values are kept in dtype; leave it out", "auto"),
     **_refused(str, "auxiliary_text_encoder", "these models have none; leave it out"),
     **_refused(str, "strategy_config", "such files are not read; give the degrees as options or in deploy_config"),
     **_refused(str, "stage_configs", "stages are read from a file; give its path as stage_configs_path"),
@@ -96,7 +85,7 @@ _WITHOUT_EFFECT = {
     **_idle(bool, "dlo_use_allgather dlo_no_use_allgather disable_multithread_weight_load"),
     **_idle(bool, "enable_multithread_weight_load enable_broadcast_weight_load disable_custom_all_reduce"),
     **_idle(bool, "log_stats log_requests disable_log_stats enable_diffusion_pipeline_profiler enable_ar_profiler"),
-    **_idle(bool, "enable_orch_monitor skip_mm_profiling"),
+    **_idle(bool, "lazy_load shared_cpu_weights enable_orch_monitor skip_mm_profiling"),
     **_idle(bool, "process requires_multimodal_data is_comprehension final_output"),
     **_idle(int, "init_timeout stage_init_timeout batch_timeout num_weight_load_threads dlo_resident_layers"),
     **_idle(int, "max_num_batched_tokens max_model_len max_generated_image_size shm_threshold_bytes omni_master_port"),
@@ -117,9 +106,7 @@ _WITHOUT_EFFECT = {
 }
 
 KEYS: Mapping[str, Key] = {
-    name: key
-    for name, key in (_TRANSLATED | REFUSED_WHEN_ON | _NEVER | _WITHOUT_EFFECT).items()
-    if name not in Options.model_fields
+    name: key for name, key in (_TRANSLATED | _NEVER | _WITHOUT_EFFECT).items() if name not in Options.model_fields
 }
 
 FOREIGN: Mapping[str, type] = {name: key.kind for name, key in KEYS.items()}

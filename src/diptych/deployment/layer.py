@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from diptych.deployment import sampling
 from diptych.deployment.documents import Section, error_at
-from diptych.deployment.keys import KEYS, NESTS, VALUES
+from diptych.deployment.keys import KEYS, NESTS, RESIDUAL_CACHES, VALUES
 from diptych.deployment.notes import Notes
 from diptych.errors import InputError
 from diptych.options import Options, Phase
@@ -20,6 +20,7 @@ DEPLOY_CONFIG, OPTION, OVERRIDE, STAGE_CONFIGS = 1, 2, 3, 4
 
 OF_THE_CALL = ("stage_configs_path", "deploy_config", "stage_overrides", "default_sampling_params")
 _MOST_SEQS = 64
+_OFFLOADS: Mapping[Any, str] = {"module": "enable_cpu_offload", "layer": "enable_layerwise_offload"}
 
 
 class Entry(NamedTuple):
@@ -52,6 +53,9 @@ class Layer:
 
     def set(self, name: str, key: str, value: Any, source: str) -> None:
         value = VALUES.get(name, {}).get(value.lower(), value) if isinstance(value, str) else value
+        if name == "cache_backend" and value in RESIDUAL_CACHES:
+            self.notes.warn(f"{key}={value} ({source}) is run as the cache 'residual', which may skip other steps.")
+            value = "residual"
         if name in Options.model_fields:
             with contextlib.suppress(InputError):  # it is reported if nothing beats it
                 value = getattr(Options(**{name: value}), name)
@@ -108,6 +112,8 @@ class Layer:
         known = KEYS[key]
         if known.means == "quantization_config":
             self._read_quantization(key, value, source)
+        elif known.means == "diffusion_offload_config":
+            self._read_offload(key, value, source)
         elif known.means in sampling.NAMES:
             self.read_sampling(Section({key: value}, source))
         elif known.means or known.refusal:
@@ -129,6 +135,14 @@ class Layer:
                 self.set(name if name in KEYS else "quantization", f"{key}.{name}", own, section.where(name))
             elif own not in (None, "dynamic"):
                 raise error_at(section.where(name), f"{name} is {own!r}, but only 'dynamic' scales are computed.")
+
+    def _read_offload(self, key: str, value: Any, source: str) -> None:
+        mode = value.get("mode") if isinstance(value, Mapping) else None
+        if mode not in _OFFLOADS:
+            raise error_at(source, f"{key} should have the mode {' or '.join(map(repr, _OFFLOADS))}.")
+        self.set(_OFFLOADS[mode], key, True, source)
+        for name in value.keys() - {"mode"}:
+            self.notes.idle(f"{key}.{name}", source)
 
     def _split_sequence(self) -> None:
         """sequence_parallel_size is the product of the two degrees, and so sets both."""

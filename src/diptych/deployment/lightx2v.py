@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from diptych.cache_settings import Taylor
 from diptych.deployment.documents import Section, error_at
 from diptych.deployment.keys import KEYS
 from diptych.deployment.layer import Entry, File, Layer, count
@@ -25,21 +26,20 @@ _SAMPLING = {
 }
 _SIZES = ("hunyuan_image_size", "image_size", "size")
 _OTHERS = [*_SIZES, "enable_cfg", "text_do_sample", "parallel", "pipeline_parallel", "enable_ar_cuda_graph"]
-_OTHERS += ["dit_quantized", "dit_quant_scheme"]
+_OTHERS += ["dit_quantized", "dit_quant_scheme", "use_taylor_cache", "cpu_offload"]
 
 
 def _family(prefix: str, names: str) -> list[str]:
     return [prefix + name for name in names.split()]
 
 
+_TAYLOR = [f"taylor_cache_{name}" for name in Taylor.model_fields]
 _IDLE = [
     *_family("", "attn_impl denoise_attn_impl moe_impl text_stream_output text_sampling_impl hunyuan_cfg_mode"),
     *_family("", "offload_granularity guidance_rescale use_meanflow reproduce rewrite sys_deepseek_prompt"),
     *_family("enable_", "kv_cache text_kv_cache ar_custom_all_reduce auto_image_size"),
     *_family("flashinfer_", "tune_max_num_tokens tuning_buckets multi_micro multi_micro_backend"),
     *_family("flashinfer_autotune_", "mode cache cache_by_phase round_up"),
-    *_family("taylor_cache_", "interval order enable_first_enhance first_enhance_steps enable_tailing_enhance"),
-    *_family("taylor_cache_", "tailing_enhance_steps low_freqs_order high_freqs_order"),
     *_family("hunyuan_image3_", "pipeline_layout repo_path pipeline_devices vae_device vision_device vision_dtype"),
     *_family("ar_", "kv_page_size flash_attn_max_num_splits decode_attn_impl decode_overlap_shared_expert"),
     *_family("ar_decode_use_", "triton_rms_norm fused_qk_rms_norm compact_moe_router"),
@@ -47,7 +47,7 @@ _IDLE = [
     *_family("ar_custom_all_reduce_", "max_size_bytes skip_p2p_check graph_mode backend required"),
     *_family("shared_cpu_weight_", "scope backend strict_numa register_chunk_mb"),
 ]
-_OWN = {*_SAMPLING, *_OTHERS, *_IDLE}
+_OWN = {*_SAMPLING, *_OTHERS, *_IDLE, *_TAYLOR}
 _DEGREES = ("tensor_p_size", "seq_p_size")
 _IDLE_PARALLEL = ("cfg_mode", "storage_tensor_p_size")
 _SEQUENCE = {"ulysses": "ulysses_degree", "kv_all_gather": "ring_degree", "ring": "ring_degree"}
@@ -77,6 +77,15 @@ def read(document: Section, strength: float, notes: Notes) -> File:
         layer.set("quantization", "dit_quant_scheme", scheme.partition("-")[0], document.where("dit_quantized"))
     elif document.get("dit_quant_scheme"):
         notes.idle("dit_quant_scheme", document.source)
+    if _switch(document, "cpu_offload"):
+        layer.set("enable_layerwise_offload", "cpu_offload", True, document.where("cpu_offload"))
+    taylor = {key: document[key] for key in _TAYLOR if key in document}
+    if _switch(document, "use_taylor_cache"):
+        for name, value in (("cache_backend", "taylor"), ("cache_config", taylor)):
+            layer.set(name, "use_taylor_cache", value, document.where("use_taylor_cache"))
+    else:
+        for key in taylor:
+            layer.notes.idle(key, document.where(key))
     return File([layer], {"0": None})
 
 

@@ -13,7 +13,7 @@ from typing import Any, Self, overload
 from diptych.deployment import resolve, with_defaults
 from diptych.engine.hardware import on_device
 from diptych.engine.loop import Submission
-from diptych.engine.placement import announce, check_devices, count_ranks, lay_out
+from diptych.engine.placement import announce, arrange, check_devices, count_ranks
 from diptych.engine.remote import Remote, start_remote
 from diptych.engine.startup import Loaded, start
 from diptych.engine.stream import Stream
@@ -46,8 +46,7 @@ class Engine:
     ) -> None:
         """`warm_up` is in seconds."""
         with explained("loading the model"):
-            self._deployment = deployment = resolve(given)
-            checkpoint, build, model, placed = lay_out(name, deployment)
+            self._deployment, checkpoint, build, model, placed = arrange(name, given)
             check_devices(placed)
             announce(placed, model)
             options, device = placed[0].options, placed[0].devices[0][0]
@@ -57,7 +56,7 @@ class Engine:
             else:
                 if find_launch() and options.gpus is None:
                     log.warning("Without a layout this process has an engine of its own; pass gpus to share one.")
-                named = deployment.stages[-1].devices is not None
+                named = self._deployment.stages[-1].devices is not None
                 self._run_on(start(checkpoint, build, on_device(options, device) if named else options, World()))
 
     @property
@@ -67,7 +66,9 @@ class Engine:
     def _complete(self, request: Request, model: Model) -> Request:
         if request.output == "image" and not self._paints:
             raise InputError("This engine runs only the AR stage, so it cannot paint; ask for output='text'.")
-        return with_defaults(request, self._deployment, model.transformer is not None)
+        return with_defaults(
+            request, self._deployment, model.transformer is not None, () if model.answers else ["max_new_tokens"]
+        )
 
     def _run_on(self, loaded: Loaded | Remote) -> Self:
         self._loaded: Loaded | Remote | None = loaded

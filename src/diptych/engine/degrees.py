@@ -6,10 +6,8 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 
-import torch
-
-from diptych.engine.hardware import asked_backend, choose_device
-from diptych.engine.memory import available_bytes, least_bytes
+from diptych.engine.hardware import Machine, asked_backend
+from diptych.engine.memory import least_bytes
 from diptych.errors import InputError
 from diptych.launcher import find_launch
 from diptych.layers.backend import Backend
@@ -25,10 +23,10 @@ _WIDEST_SUM = 8  # GPUs on one board; to decode on more would lose more in its s
 _USABLE = 0.95  # of a GPU's memory, beside CUDA's and NCCL's own
 
 
-def choose_degrees(build: Callable[[Backend], Model], options: Options) -> Degrees:
+def choose_degrees(build: Callable[[Backend], Model], options: Options, machine: Machine | None = None) -> Degrees:
     """Degrees that are left open go to CFG, then to Ulysses. Weights are split only as far as memory demands."""
-    device, launch = choose_device(options), find_launch()
-    backend = asked_backend(options, device)
+    machine, launch = machine or Machine.find(options), find_launch()
+    backend = asked_backend(options, machine)
     model = blueprint(build, backend)
     if model.transformer is None and options.ar_tensor_parallel_size:
         log.warning("ar_tensor_parallel_size has no effect: %s writes nothing.", model.family)
@@ -56,7 +54,7 @@ def choose_degrees(build: Callable[[Backend], Model], options: Options) -> Degre
     if not candidates:
         named = " x ".join(f"{name}={degree}" for name, degree in given.items())
         raise InputError(f"gpus is {ranks}, which {named} cannot fill: the degrees of denoising must multiply to it.")
-    room, chosen = _room(device, options, ranks), None
+    room, chosen = _room(machine, options, ranks), None
     for degrees in candidates:
         if chosen and chosen.tensor_parallel_size == degrees.tensor_parallel_size:
             continue  # it would need as much memory
@@ -131,9 +129,9 @@ def _advice(refused: Degrees, rank_zero: Callable[[Degrees], Model | InputError]
     )
 
 
-def _room(device: torch.device, options: Options, ranks: int) -> float:
+def _room(machine: Machine, options: Options, ranks: int) -> float:
     """For one rank. The ranks measure what is really free once they have started."""
-    if device.type == "cpu":
-        return available_bytes(device) / ranks
-    total = _USABLE * torch.cuda.get_device_properties(device).total_memory
+    if not machine.on_gpu:
+        return machine.bytes / ranks
+    total = min(_USABLE, options.gpu_memory_utilization or 1) * machine.bytes
     return total / ranks if options.names_a_gpu and not find_launch() else total

@@ -1,10 +1,15 @@
 """The device, and the fastest kernels that it can run. A slower path is always announced."""
 
+import contextlib
 import logging
+import os
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from diptych.cache_settings import read_cache_settings
 from diptych.errors import InputError
 from diptych.kernels import Kernels
 from diptych.layers.backend import Backend
@@ -36,27 +41,64 @@ def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def asked_backend(options: Options, device: torch.device) -> Backend:
+def host_bytes() -> int:
+    """The host's memory, or a container's share of it."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+class Machine(NamedTuple):
+    """What a plan is made for. It need not be this one."""
+
+    device: torch.device
+    bytes: int  # of one device
+    host_bytes: int
+    has_fp8: bool
+    gpus: int
+
+    @classmethod
+    def find(cls, options: Options) -> "Machine":
+        if (device := choose_device(options)).type == "cpu":
+            return cls(device, host_bytes(), host_bytes(), False, 0)
+        total = torch.cuda.get_device_properties(device).total_memory
+        return cls(device, total, host_bytes(), has_fp8(device), torch.cuda.device_count())
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+
+def asked_backend(options: Options, machine: Machine) -> Backend:
     """The precision alone. The memory plan may still turn to FP8."""
-    on_gpu, fp8 = device.type == "cuda", options.quantization == "fp8"
-    dtype = getattr(torch, options.dtype or ("bfloat16" if on_gpu else "float32"))
-    if fp8 and on_gpu and not has_fp8(device):
-        raise InputError(
-            f"{torch.cuda.get_device_name(device)} has no FP8 arithmetic, which needs Ada, Hopper or later. "
-            "Use quantization='none'."
-        )
-    vae_dtype = torch.float16 if on_gpu and dtype == torch.bfloat16 else torch.float32  # as the publishers run theirs
-    return Backend(dtype, fp8, vae_dtype=vae_dtype, vae_tiling=options.vae_use_tiling)
+    dtype = getattr(torch, options.dtype or ("bfloat16" if machine.on_gpu else "float32"))
+    return Backend(
+        dtype,
+        fp8=options.quantization in ("fp8", "fp8_weights"),
+        widens=options.quantization == "fp8_weights" or (machine.on_gpu and not machine.has_fp8),
+        fp8_attention=options.diffusion_kv_cache_dtype == "fp8",
+        vae_dtype=torch.float16 if machine.on_gpu and dtype == torch.bfloat16 else torch.float32,  # as the publishers'
+        vae_tiling=options.vae_use_tiling,
+        cache=read_cache_settings(options.cache_backend, options.cache_config, lambda warning: None),
+    )
 
 
 def choose_backend(options: Options, device: torch.device, world: World | None = None) -> Backend:
     layout, ar_layout = (world or World()).layouts()
-    backend = replace(asked_backend(options, device), layout=layout, ar_layout=ar_layout)
+    backend = replace(asked_backend(options, Machine.find(options)), layout=layout, ar_layout=ar_layout)
+    if backend.widens and options.quantization == "fp8":
+        log.warning("This GPU has no FP8 arithmetic: weights are stored in FP8, and widened for each product.")
+    if backend.fp8_attention and layout.ring.size > 1:
+        raise InputError("diffusion_kv_cache_dtype='fp8' does not work in a ring; use ulysses_degree, or leave it out.")
     if device.type == "cpu":
         if backend.fp8:
             log.warning("FP8 is emulated on a CPU: it saves memory, but is slower than no quantization.")
         return backend
     kernels = _choose_kernels(backend.dtype, device)
+    if backend.fp8_attention and (reason := kernels.why_no_fp8_attention()):
+        raise InputError(f"diffusion_kv_cache_dtype='fp8' cannot be used: {reason}. Leave it out.")
     graphs, link = kernels.tuned and not options.enforce_eager, ar_layout.tensor.link
     if world and kernels.tuned and link.size > 1 and (reason := world.speed_up_sums(link, device)):
         graphs &= link.captures_small_sums

@@ -4,7 +4,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,8 +12,11 @@ import torch
 
 from diptych.engine.scheduler import DECODE_COST, Scheduler, cost_of
 from diptych.errors import DiptychError, OutOfMemoryError, explain
+from diptych.kernels import MANY_TOKENS
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix import PrefixCache
+from diptych.layers.parts import DECODE, WORKS
+from diptych.layers.residence import Residence
 from diptych.options import Options
 from diptych.result import Result
 from diptych.runtime.decoding import Decoder
@@ -65,13 +68,16 @@ class StepLoop:
         graphs: bool,
         spare_bytes: float = math.inf,
         alone: bool = True,
+        residence: Residence | None = None,
     ) -> None:
-        self.pool, self._alone = pool, alone
+        self.pool, self._alone, self._residence = pool, alone, residence
         self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
         self._transformer, self._kv_reuse = model.transformer, options.kv_reuse
         self._decoder = model.transformer and Decoder(
             model.transformer, pool, self.cache, options.max_num_seqs + 1, model.max_length, graphs
         )
+        if residence and self._decoder:
+            residence.on_move = self._decoder.forget_graphs
         self._scheduler = Scheduler[Submission[Program]](pool.capacity, options.max_num_seqs, spare_bytes)
         self._running: dict[Submission[Program], _Running] = {}
 
@@ -110,6 +116,8 @@ class StepLoop:
         """Drop the pool and the graphs. The loop cannot run afterwards."""
         self.pool.storage = torch.empty(0)
         self._decoder = None
+        if self._residence is not None:
+            self._residence.close()
 
     @contextmanager
     def modes(self) -> Iterator[None]:
@@ -132,6 +140,7 @@ class StepLoop:
         assert isinstance(work, Prefill | Decode | Compute)
         began = time.perf_counter()
         try:
+            self._bring_weights(work)
             outcomes, cost = self._decode(batch) if isinstance(work, Decode) else self._compute(batch[0], work)
         except Exception as error:
             # A failed decode step takes the step in flight with it, so its whole batch fails.
@@ -146,6 +155,15 @@ class StepLoop:
                 self._resume(submission, outcome)
         return True
 
+    def _bring_weights(self, work: Prefill | Decode | Compute) -> None:
+        if self._residence is None or work.name not in WORKS:
+            return
+        name, tokens = work.name, work.tokens if isinstance(work, Compute) else 0
+        if isinstance(work, Prefill):
+            tokens = len(work.prefix.labels) - work.lease.common(work.prefix.labels)
+            name = DECODE if tokens < MANY_TOKENS else name  # a few tokens need only a few experts
+        self._residence.prepare(name, tokens, self._scheduler.held_bytes)
+
     def _explain(self, error: Exception, doing: str) -> DiptychError:
         """Our own errors follow from values that all ranks hold alike."""
         if self._alone or isinstance(error, DiptychError):
@@ -155,16 +173,19 @@ class StepLoop:
     def _decode(self, batch: list[Submission[Program]]) -> tuple[dict[Submission[Program], Any], float]:
         assert self._decoder
         owners = {work: owner for owner in batch if isinstance(work := self._running[owner].work, Decode)}
-        return {owners[work]: outcome for work, outcome in self._decoder.step(list(owners)).items()}, DECODE_COST
+        adapters = {work: self._running[owner].job.adapter for work, owner in owners.items()}
+        return {owners[work]: outcome for work, outcome in self._decoder.step(adapters).items()}, DECODE_COST
 
     def _compute(
         self, submission: Submission[Program], work: Prefill | Compute
     ) -> tuple[dict[Submission[Program], Any], float]:
-        if isinstance(work, Prefill):
-            assert self._transformer
-            outcome, tokens = None, prefill(work, self._running[submission].job, self._transformer, self.cache)
-        else:
-            outcome, tokens = work.run(), work.tokens
+        job = self._running[submission].job
+        with job.adapter.applied(self.pool.storage.device) if job.adapter else nullcontext():
+            if isinstance(work, Prefill):
+                assert self._transformer
+                outcome, tokens = None, prefill(work, job, self._transformer, self.cache)
+            else:
+                outcome, tokens = work.run(), work.tokens
         if self.pool.storage.is_cuda:  # so that this work answers for its own time and its own errors
             torch.cuda.current_stream().synchronize()
         return {submission: outcome}, cost_of(tokens)

@@ -1,15 +1,19 @@
-"""The memory plan: which precision fits, and how many pages the KV pool gets."""
+"""The memory plan: the precision, which weights live on the host, and the size of the KV pool."""
 
 import dataclasses
 import logging
-import os
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from diptych.engine.hardware import has_fp8
+from diptych.engine.hardware import Machine
 from diptych.errors import InputError, OutOfMemoryError
+from diptych.launcher import find_launch
 from diptych.layers.backend import Backend
+from diptych.layers.parts import WORKS, Part, Policy, choose
 from diptych.options import Options
 from diptych.parallel.world import World
 from diptych.runtime.model import Model, blueprint, page_shape
@@ -17,69 +21,167 @@ from diptych.runtime.model import Model, blueprint, page_shape
 log = logging.getLogger("diptych")
 
 GIB = 2**30
+CONTEXT_BYTES = int(0.6 * GIB)  # CUDA's own, in each process
+
 _LARGEST_DEFAULT_POOL = 12 * GIB
+_UNCOUNTED = 0.01  # of a device that is filled to the brim: kernels' code, workspaces, the allocator's slack
+_LEAST_UNCOUNTED = GIB // 2
+_HELD_BY_REQUESTS = 2 * GIB  # for which offloaded weights can make way
+_USABLE_OF_HOST = 0.9
 
 
-def available_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Of one rank, in bytes."""
+
+    model: Model  # without storage
+    backend: Backend
+    available: int
+    pages: int
+    pool: int
+    peak: int
+    spare: int  # for requests to hold outside the pool
+    hosted: Sequence[Part] = ()
+    room: int = 0  # for the hosted parts and the activations together
+    policy: Policy = Policy()  # noqa: RUF009
+
+    def room_for(self, work: str, tokens: int) -> int:
+        return self.room - self.model.activation_bytes(work, tokens)
+
+
+def available_bytes(machine: Machine) -> int:
+    if not machine.on_gpu:
+        return machine.bytes
+    cached = torch.cuda.memory_reserved(machine.device) - torch.cuda.memory_allocated(machine.device)
+    return torch.cuda.mem_get_info(machine.device)[0] + cached
 
 
 def weight_bytes(model: Model) -> int:
-    return sum(tensor.nbytes for tensor in model.networks.state_dict().values())
+    return Part(model.networks, ()).bytes
 
 
-def _needs(model: Model, backend: Backend, options: Options) -> tuple[int, int, int]:
-    """The bytes of weights and activations, of a page, and of the smallest pool."""
+def activation_bytes(model: Model) -> int:
+    return max(map(model.activation_bytes, WORKS))
+
+
+def _pool_needs(model: Model, backend: Backend, options: Options) -> tuple[int, int]:
+    """The bytes of a page, and of the smallest pool."""
     page = page_shape(model, backend.dtype).bytes
-    least_pool = page and (options.kv_cache_memory_bytes or page * model.max_length)
-    return weight_bytes(model) + model.activation_bytes, page, least_pool
+    return page, page and (options.kv_cache_memory_bytes or page * model.max_length)
 
 
 def least_bytes(model: Model, backend: Backend, options: Options) -> int:
-    fixed, _, least_pool = _needs(model, backend, options)
-    return fixed + least_pool
+    """With all weights resident."""
+    return weight_bytes(model) + activation_bytes(model) + _pool_needs(model, backend, options)[1]
 
 
 def plan_memory(
-    build: Callable[[Backend], Model], asked: Backend, options: Options, device: torch.device, world: World
-) -> tuple[Model, Backend, int, int]:
-    """Build the model, without storage, in the best precision that fits.
+    build: Callable[[Backend], Model], asked: Backend, options: Options, machine: Machine, world: World, free: int
+) -> MemoryPlan:
+    """The first that fits of: as asked, FP8, and FP8 with weights on the host. A precision that was named is kept.
 
-    Also return the pool's pages, and the bytes that are left for requests to hold. All ranks plan for the
-    one with the least room and the one with the largest share, so that their schedulers agree.
+    All ranks plan for the one with the least room and the one with the largest share, so that their schedulers agree.
     """
-    available = available_bytes(device)
-    if options.gpu_memory_utilization and device.type == "cuda":
-        available = min(available, int(options.gpu_memory_utilization * torch.cuda.mem_get_info(device)[1]))
-    (available,) = world.least([available // world.sharers])
-    candidates = [asked]
-    if not asked.fp8 and has_fp8(device):
+    if options.gpu_memory_utilization and machine.on_gpu:
+        free = min(free, int(options.gpu_memory_utilization * machine.bytes) - CONTEXT_BYTES)
+    (available,) = world.least([free // world.sharers])
+    candidates, needs = [asked], list[str]()
+    if options.quantization is None and machine.on_gpu:
         candidates.append(dataclasses.replace(asked, fp8=True))
-    needs = []
-    for backend in candidates:
-        model = blueprint(build, backend)
-        fixed, page, least_pool = (-need for need in world.least([-need for need in _needs(model, backend, options)]))
-        needs.append(f"{(fixed + least_pool) / GIB:.1f} GiB {'in FP8' if backend.fp8 else 'unquantised'}")
-        summary = f"The model needs {' or '.join(needs)}, and {device} has {available / GIB:.1f} GiB available"
-        if fixed + least_pool > available:
-            continue
-        if backend is not asked:
-            if options.quantization == "none":
-                raise OutOfMemoryError(f"{summary}. Use quantization='fp8', or leave it out.")
-            log.warning("%s: using FP8. Pass quantization='fp8' to choose it yourself.", summary)
-        if not page:
-            if options.kv_cache_memory_bytes:
-                log.warning("kv_cache_memory_bytes has no effect: this model keeps no keys and values.")
-            return model, backend, 0, available - fixed
-        if least_pool < page:
-            raise InputError(f"kv_cache_memory_bytes is {least_pool}, but one token takes {page} bytes.")
-        useful = max(options.max_num_seqs * model.usual_pages, model.max_length) * page
-        pool = options.kv_cache_memory_bytes or min(available - fixed, useful, _LARGEST_DEFAULT_POOL)
-        return model, backend, pool // page, available - fixed - pool
-    raise OutOfMemoryError(
-        f"{summary}. That counts weights, activations and the KV pool. Use a device with more free memory; "
-        "FP8 (quantization='fp8') about halves bfloat16 weights, and tensor_parallel_size splits them among GPUs."
+    policy = Policy(options.enable_cpu_offload, options.enable_layerwise_offload)
+    tries = [(backend, False) for backend in candidates] * (not any(policy))
+    tries += [(backend, True) for backend in (candidates if any(policy) else candidates[-1:] * machine.on_gpu)]
+    for backend, offloads in tries:
+        model = blueprint(build, backend := dataclasses.replace(backend, offloads=offloads))
+        planner = _Planner(model, backend, options, machine, world, available)
+        found = planner.offloaded(policy) if offloads else planner.resident()
+        if isinstance(found, MemoryPlan):
+            _announce(found, needs, machine, options)
+            return found
+        needs.append(found.format("in FP8" if backend.fp8 else "unquantised"))
+    advice = ["more GPUs (gpus), which split the weights" if machine.on_gpu else "a GPU"]
+    advice += ["quantization='fp8'"] * (not backend.fp8) + ["vae_use_tiling"] * (
+        machine.on_gpu and not asked.vae_tiling
     )
+    host = f", beside {machine.host_bytes / GIB:.0f} GiB on the host" * machine.on_gpu
+    raise OutOfMemoryError(
+        f"The model needs {', or '.join(needs)}, and {machine.device} has {available / GIB:.1f} GiB available{host}. "
+        f"That counts weights, activations and the KV pool. Use more memory, or {', or '.join(advice)}."
+    )
+
+
+def _announce(plan: MemoryPlan, needs: Sequence[str], machine: Machine, options: Options) -> None:
+    hosted, turns = sum(part.bytes for part in plan.hosted), plan.backend.fp8 and options.quantization is None
+    choices = ["using FP8"] * turns + [f"keeping {hosted / GIB:.1f} GiB of weights on the host"] * bool(hosted)
+    if needs:
+        log.warning(
+            "The model needs %s, and %s has %.1f GiB available: %s.%s",
+            " or ".join(needs), machine.device, plan.available / GIB, " and ".join(choices),
+            " Pass quantization='fp8' to choose it yourself." * turns,
+        )  # fmt: skip
+    elif hosted:
+        log.info("Offloading: %s.", choices[-1])
+    if options.kv_cache_memory_bytes and not plan.pages:
+        log.warning("kv_cache_memory_bytes has no effect: this model keeps no keys and values.")
+
+
+@dataclass
+class _Planner:
+    """Each method gives a plan, or else says what one would need, with a place for the precision."""
+
+    model: Model
+    backend: Backend
+    options: Options
+    machine: Machine
+    world: World
+    available: int
+
+    def __post_init__(self) -> None:
+        self._page, self._least_pool = self._most(*_pool_needs(self.model, self.backend, self.options))
+        if self._least_pool < self._page:
+            raise InputError(f"kv_cache_memory_bytes is {self._least_pool}, but one token takes {self._page} bytes.")
+
+    def resident(self) -> MemoryPlan | str:
+        (fixed,) = self._most(weight_bytes(self.model) + activation_bytes(self.model))
+        if fixed + self._least_pool > self.available:
+            return f"{(fixed + self._least_pool) / GIB:.1f} GiB {{}}"
+        useful = max(self.options.max_num_seqs * self.model.usual_pages, self.model.max_length) * self._page
+        pool = min(self.available - fixed, useful, _LARGEST_DEFAULT_POOL)
+        pool = self._least_pool if self.options.kv_cache_memory_bytes else pool
+        return self._plan(pool, fixed + pool, self.available - fixed - pool)
+
+    def offloaded(self, policy: Policy) -> MemoryPlan | str:
+        """The pool is the smallest, since every byte of it is one of weights to be streamed."""
+        model, parts = self.model, [part for part in self.model.parts() if part.bytes]
+        sizes = [part.bytes for part in parts]
+        fixed = weight_bytes(model) - sum(sizes) + self._least_pool
+        uncounted = max(int(_UNCOUNTED * self.available), _LEAST_UNCOUNTED)
+
+        def choices(room: int) -> list[tuple[frozenset[int], int]]:
+            found = [choose(parts, sizes, work, room - model.activation_bytes(work), policy) for work in WORKS]
+            return [
+                (c.resident, fixed + c.bytes + model.activation_bytes(w)) for c, w in zip(found, WORKS, strict=True)
+            ]
+
+        room = self.available - uncounted - fixed
+        staying = frozenset.intersection(*(resident for resident, _ in choices(room - _HELD_BY_REQUESTS)))
+        hosted = [part for number, part in enumerate(parts) if number not in staying]
+        least, peak, on_host = self._most(
+            uncounted + max(need for _, need in choices(0)),
+            max(need for _, need in choices(room)),
+            sum(part.bytes for part in hosted) * self._ranks_on_host(),
+        )
+        if least > self.available or on_host > _USABLE_OF_HOST * self.machine.host_bytes:
+            return f"{least / GIB:.1f} GiB {{}} with {math.ceil(on_host / _USABLE_OF_HOST / GIB)} GiB on the host"
+        room -= sum(sizes[number] for number in staying)
+        return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), hosted, room, policy)
+
+    def _ranks_on_host(self) -> int:
+        launch = find_launch()
+        return launch.local_ranks if launch else self.world.degrees.ranks * self.options.data_parallel_size
+
+    def _plan(self, pool: int, *rest: Any) -> MemoryPlan:
+        return MemoryPlan(self.model, self.backend, self.available, self._page and pool // self._page, pool, *rest)
+
+    def _most(self, *values: int) -> list[int]:
+        return [-value for value in self.world.least([-value for value in values])]

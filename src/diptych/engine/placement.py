@@ -4,14 +4,16 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
-from diptych.deployment import Deployment, Stage
+from diptych.cache_settings import Taylor, read_cache_settings
+from diptych.deployment import Deployment, Stage, resolve
 from diptych.engine.degrees import choose_degrees, describe
-from diptych.engine.hardware import choose_device
+from diptych.engine.hardware import Machine
 from diptych.errors import InputError
 from diptych.launcher import find_launch
 from diptych.layers.backend import Backend
@@ -29,22 +31,51 @@ class Placed(NamedTuple):
     options: Options
     degrees: Degrees
     devices: Sequence[Sequence[int]]  # for each replica
+    machine: Machine
 
 
-def lay_out(
-    name: str | os.PathLike[str] | None, deployment: Deployment
-) -> tuple[Checkpoint, Callable[[Backend], Model], Model, list[Placed]]:
-    """The model's files, what builds it, the model without storage, and its stages."""
+class Arrangement(NamedTuple):
+    deployment: Deployment
+    checkpoint: Checkpoint
+    build: Callable[[Backend], Model]
+    model: Model  # without storage
+    stages: list[Placed]
+
+
+def arrange(
+    name: str | os.PathLike[str] | None, given: Mapping[str, Any], find: Callable[[Options], Machine] = Machine.find
+) -> Arrangement:
+    deployment = resolve(given)
+    find(options := deployment.stages[-1].options)
+    checkpoint, build = open_family(name, options)
+    if (model := blueprint(build)).transformer is None:
+        deployment = resolve(given, writes=False)
     for warning in deployment.warnings:
         log.warning("%s", warning)
-    choose_device(options := deployment.stages[-1].options)
-    checkpoint, build = open_family(name, options)
-    return checkpoint, build, (model := blueprint(build)), _arrange(deployment, build, model)
+    if (
+        isinstance(read_cache_settings(options.cache_backend, options.cache_config, log.warning), Taylor)
+        and not model.shares_weights
+    ):
+        raise InputError(f"The cache 'taylor' is HunyuanImage-3.0's; for {model.family} use cache_backend='residual'.")
+    if options.load_format != "dummy" and checkpoint.is_quantised():
+        deployment = _in_fp8(deployment, checkpoint.name)
+    return Arrangement(deployment, checkpoint, build, model, _place(deployment, build, model, find))
 
 
-def _arrange(deployment: Deployment, build: Callable[[Backend], Model], model: Model) -> list[Placed]:
+def _in_fp8(deployment: Deployment, name: str) -> Deployment:
+    stages = []
+    for stage in deployment.stages:
+        if (asked := stage.options.quantization) == "none":
+            raise InputError(f"quantization is 'none', but {name} is stored in FP8; use the published weights.")
+        stages.append(replace(stage, options=stage.options.model_copy(update={"quantization": asked or "fp8"})))
+    return replace(deployment, stages=stages)
+
+
+def _place(
+    deployment: Deployment, build: Callable[[Backend], Model], model: Model, find: Callable[[Options], Machine]
+) -> list[Placed]:
     stages = _stages_of(model, deployment.stages)
-    layouts = [_degrees(build, stage, len(stages) > 1) for stage in stages]
+    layouts = [_degrees(build, stage, len(stages) > 1, find(stage.options)) for stage in stages]
     named = {device for stage in stages for devices in stage.devices or () for device in devices}
     free = (device for device in itertools.count() if device not in named)
     placed = []
@@ -54,7 +85,9 @@ def _arrange(deployment: Deployment, build: Callable[[Backend], Model], model: M
         if len(devices[0]) < degrees.ranks:
             raise InputError(f"The layout has {degrees.ranks} ranks, but devices names {len(devices[0])}; add more.")
         own = [list(each[: degrees.ranks]) for each in devices]
-        placed.append(Placed(stage.phase if len(stages) > 1 else None, stage.options, degrees, own))
+        placed.append(
+            Placed(stage.phase if len(stages) > 1 else None, stage.options, degrees, own, find(stage.options))
+        )
     if len(placed) > 1 and model.shares_weights:
         ranks = len({device for stage in placed for device in stage.devices[0]})
         log.warning(
@@ -76,14 +109,14 @@ def _stages_of(model: Model, stages: Sequence[Stage]) -> Sequence[Stage]:
     return stages
 
 
-def _degrees(build: Callable[[Backend], Model], stage: Stage, apart: bool) -> Degrees:
+def _degrees(build: Callable[[Backend], Model], stage: Stage, apart: bool, machine: Machine) -> Degrees:
     options = stage.options
     if stage.phase == "ar":
         ranks = options.tensor_parallel_size or options.ar_tensor_parallel_size or options.gpus
         options = options.model_copy(update={"tensor_parallel_size": ranks})
     if not (options.parallel or options.enable_expert_parallel):
         return Degrees()
-    return choose_degrees(for_phase(build, stage.phase if apart else None), options)
+    return choose_degrees(for_phase(build, stage.phase if apart else None), options, machine)
 
 
 def count_ranks(placed: Sequence[Placed]) -> int:
@@ -100,9 +133,9 @@ def check_devices(placed: Sequence[Placed]) -> None:
                 f"The layout has {ranks} ranks, but the launcher started {launch.ranks} processes. "
                 f"Start {ranks}, or pass gpus={launch.ranks}."
             )
-    elif _takes_gpus(options) and options.distributed_executor_backend == "mp":
+    elif _takes_gpus(placed[0]) and options.distributed_executor_backend == "mp":
         needed = 1 + max(device for stage in placed for devices in stage.devices for device in devices)
-        if (count := torch.cuda.device_count()) < needed:
+        if (count := placed[0].machine.gpus) < needed:
             wish = f"The layout has {ranks} ranks" if needed == ranks else f"The layout names device {needed - 1}"
             raise InputError(
                 f"{wish}, but PyTorch sees {count} GPU{'s' * (count > 1)}. Lower the degrees, or "
@@ -111,8 +144,8 @@ def check_devices(placed: Sequence[Placed]) -> None:
 
 
 def announce(placed: Sequence[Placed], model: Model) -> None:
-    for phase, options, degrees, devices in placed if count_ranks(placed) > 1 else ():
-        kind = "GPUs" if choose_device(options).type == "cuda" else "CPU ranks"
+    for phase, _, degrees, devices, machine in placed if count_ranks(placed) > 1 else ():
+        kind = "GPUs" if machine.on_gpu else "CPU ranks"
         if len(placed) == len(devices) == 1:
             log.info("Layout on %d %s: %s.", degrees.ranks, kind, describe(degrees, model))
         else:
@@ -120,19 +153,19 @@ def announce(placed: Sequence[Placed], model: Model) -> None:
             log.info("%s runs as %s, on the %s %s.", name, degrees, kind, " and ".join(map(str, devices)))
 
 
-def _takes_gpus(options: Options) -> bool:
-    return choose_device(options).type == "cuda" and not options.names_a_gpu
+def _takes_gpus(stage: Placed) -> bool:
+    return stage.machine.on_gpu and not stage.options.names_a_gpu
 
 
 def with_shares(placed: Sequence[Placed]) -> list[Placed]:
     """Stages and replicas on one GPU load at the same time, so each plans for its share of the memory."""
-    if choose_device(placed[0].options).type == "cpu":
+    if not placed[0].machine.on_gpu:
         return list(placed)
     users = Counter(
         device
         for stage in placed
         for devices in stage.devices
-        for device in ({*devices} if _takes_gpus(stage.options) else [stage.options.device])
+        for device in ({*devices} if _takes_gpus(stage) else [stage.options.device])
     )
     if (most := max(users.values())) == 1:
         return list(placed)
@@ -144,9 +177,9 @@ def choose_connector(placed: Sequence[Placed]) -> str:
     options = placed[0].options
     if options.connector not in (None, "auto"):
         return options.connector
-    if any(choose_device(stage.options).type == "cpu" for stage in placed):
+    if not all(stage.machine.on_gpu for stage in placed):
         return "shared_memory"
-    if not _takes_gpus(options):
+    if not _takes_gpus(placed[0]):
         return "cuda_ipc"
     writers, painters = ({device for devices in stage.devices for device in devices} for stage in placed)
     known = options.distributed_executor_backend == "mp" and max(writers | painters) < torch.cuda.device_count()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from diptych.engine.hardware import choose_device
+from diptych.engine.adapting import check_adapter
 from diptych.engine.placement import Placed, choose_connector, count_ranks, with_shares
 from diptych.engine.ranks import wire
 from diptych.engine.ranks.cluster import Cluster
@@ -39,6 +39,7 @@ class Remote(NamedTuple):
 def _pack(model: Model, request: Request) -> bytes:
     settled, warnings = wire.settle(request)
     model.program(settled)
+    check_adapter(model, settled)
     return wire.pack(settled, warnings)
 
 
@@ -61,7 +62,7 @@ def start_remote(
     def launch(replica: int) -> Processes:
         first, *second = (
             Cluster(checkpoint.name, own.model_copy(update=shared), degrees, phase, site(devices[replica]))
-            for phase, own, degrees, devices in placed
+            for phase, own, degrees, devices, _ in placed
         )
         if not second:
             return first
@@ -83,5 +84,5 @@ def _sites(placed: Sequence[Placed]) -> Callable[[Sequence[int]], Site]:
     except ImportError as error:
         raise InputError(f"Ray cannot be loaded ({error}); install the extra 'ray', or use the backend 'mp'.") from None
     on_ray.connect(options.ray_address)
-    on_gpus = choose_device(options).type == "cuda" and not options.names_a_gpu
+    on_gpus = placed[0].machine.on_gpu and not options.names_a_gpu
     return lambda devices: on_ray.RaySite(len(devices), ranks, on_gpus)

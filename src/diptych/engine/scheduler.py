@@ -36,6 +36,10 @@ class Scheduler(Generic[Key]):
     def waiting(self) -> int:
         return len(self._waiting)
 
+    @property
+    def held_bytes(self) -> int:
+        return sum(self._sizes[job] for job in self._reserved)
+
     def request(self, job: Key, pages: int, bytes: int = 0, brief: bool = False) -> None:
         """Queue `job` for `pages` and `bytes`, in place of any that it was promised before."""
         self.remove(job)
@@ -58,7 +62,7 @@ class Scheduler(Generic[Key]):
     def _fits(self, job: Key, seats: int) -> bool:
         if len(self._reserved) >= seats or sum(self._reserved.values()) + self._waiting[job] > self._pages:
             return False
-        held = sum(self._sizes[other] for other in self._reserved)
+        held = self.held_bytes
         return not (
             held and self._sizes[job] and held + self._sizes[job] > self._bytes
         )  # an estimate: alone it may try

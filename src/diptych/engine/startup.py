@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from diptych.engine import memory
+from diptych.engine.adapting import with_adapter
 from diptych.engine.ferry import Ferry, Parcel
-from diptych.engine.hardware import choose_backend, choose_device
+from diptych.engine.hardware import Machine, choose_backend, choose_device
 from diptych.engine.loop import StepLoop
-from diptych.engine.memory import plan_memory
 from diptych.kv.pool import PagePool
 from diptych.layers.backend import Backend
 from diptych.layers.loading import check_tensors, load, randomise
+from diptych.layers.residence import Residence
 from diptych.layers.shards import StoredTensor
 from diptych.models.checkpoint import Checkpoint
-from diptych.options import Options, Phase
+from diptych.options import LOSSY, Options, Phase
 from diptych.parallel.connectors import CONNECTORS
 from diptych.parallel.world import World
 from diptych.request import Request
@@ -36,9 +38,11 @@ log = logging.getLogger("diptych")
 
 class Loaded(NamedTuple):
     model: Model
+    backend: Backend
     loop: StepLoop
     settings: dict[str, Any]  # the options that shape a result, as really used
     load_seconds: float
+    planned_bytes: int
     ferry: Ferry | None = None  # if these ranks run only one phase
 
     def prepare(self, request: Request, warnings: Sequence[str] = (), parcels: Sequence[Parcel] = ()) -> Program:
@@ -48,6 +52,8 @@ class Loaded(NamedTuple):
             assert isinstance(program, Halves)
             half = functools.partial(self.ferry.receive, program, parcels)
             program = half if parcels else functools.partial(self.ferry.send, program)
+
+        program = with_adapter(program, model, self.backend, request)
 
         def with_engine_settings(job: Job) -> Steps[Result]:
             result = yield from program(job)
@@ -66,8 +72,8 @@ class Loaded(NamedTuple):
     def free(self) -> None:
         """Give up the device's memory, even if a kept error or stream still refers to the model."""
         on_gpu = self.loop.pool.storage.is_cuda
-        self.model.networks.to_empty(device="meta")
         self.loop.free()
+        self.model.networks.to_empty(device="meta")
         if on_gpu:
             gc.collect()
             torch.cuda.empty_cache()
@@ -93,7 +99,9 @@ def start(
     device, build, connector = choose_device(options), for_phase(build, phase), None
     if phase is not None:
         connector = CONNECTORS[str(options.connector)](device, options.connector_config, options.transfer_timeout)
-    model, backend, pages, spare = plan_memory(build, choose_backend(options, device, world), options, device, world)
+    asked, machine = choose_backend(options, device, world), Machine.find(options)
+    plan = memory.plan_memory(build, asked, options, machine, world, memory.available_bytes(machine))
+    model, backend = plan.model, plan.backend
     stored = find_tensors(checkpoint, model, options)
 
     with contextlib.ExitStack() as stack:
@@ -107,7 +115,8 @@ def start(
         on_failure = stack.enter_context(contextlib.ExitStack())
         on_failure.callback(model.networks.to_empty, device="meta")  # or the traceback would hold the weights
         began = time.perf_counter()
-        model.networks.requires_grad_(False).to_empty(device=device)
+        residence = Residence(plan.hosted, plan.room_for, plan.policy, device) if plan.hosted else None
+        model.networks.requires_grad_(False)._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)
         if stored is None:
             randomise(model.destinations(), model.random_weight, device)
         else:
@@ -116,8 +125,8 @@ def start(
             torch.cuda.synchronize()
         world.least([0])  # wait here for the slowest, and not inside a kernel
         seconds = time.perf_counter() - began
-        pool = PagePool(page_shape(model, backend.dtype), pages, device)
-        loop = StepLoop(model, pool, options, backend.graphs, spare, alone=world.degrees.ranks == 1)
+        pool = PagePool(page_shape(model, backend.dtype), plan.pages, device)
+        loop = StepLoop(model, pool, options, backend.graphs, plan.spare, world.degrees.ranks == 1, residence)
         if backend.kernels.tuned and model.transformer is not None:
             warm_up(model.transformer, device)
         on_failure.pop_all()
@@ -126,9 +135,17 @@ def start(
     precision = f"{dtype} with FP8 weights" if backend.fp8 else dtype
     log.info("Loaded %s in %.1f s: %s, %s, %s.", checkpoint.name, seconds, device, precision, backend.kernels)
     settings = {"model": checkpoint.name, "family": model.family, "device": str(device), "dtype": dtype}
-    settings |= {"quantization": "fp8" if backend.fp8 else "none"}
-    settings |= options.model_dump(include={"load_format", "revision", "hf_overrides"}, exclude_defaults=True)
+    settings |= {"quantization": backend.quantization}
+    settings |= options.model_dump(include={"load_format", "revision", "hf_overrides", *LOSSY}, exclude_defaults=True)
     if world.degrees.ranks > 1:
         settings |= dataclasses.asdict(world.degrees)
     heads = model.transformer.kv_head_numbers if model.transformer else ()
-    return Loaded(model, loop, settings, seconds, Ferry(connector, world, loop.cache, heads) if connector else None)
+    return Loaded(
+        model,
+        backend,
+        loop,
+        settings,
+        seconds,
+        plan.peak,
+        Ferry(connector, world, loop.cache, heads) if connector else None,
+    )

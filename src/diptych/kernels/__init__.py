@@ -4,9 +4,15 @@ Each is defined by a plain, differentiable PyTorch function in `NAME.py`, and ma
 function of the same name in a `*_triton.py`. Layers call them through a `Kernels` value.
 """
 
+from collections.abc import Callable
+
+from torch import Tensor
+
 from diptych.kernels import attention, experts, linear, norm
 
 MANY_TOKENS = 17  # from this many on, the tuned path uses other kernels than for decoding
+
+Mixture = Callable[[Tensor, experts.ExpertWeights, norm.Norm, Tensor | None], Tensor]
 
 
 class Kernels:
@@ -18,11 +24,14 @@ class Kernels:
     affine_silu = staticmethod(norm.affine_silu)
     normalise = staticmethod(norm.normalise)
     linear = staticmethod(linear.linear)
-    mixture = staticmethod(experts.mixture)
+    mixture: Mixture = staticmethod(experts.mixture)
     rotate = staticmethod(attention.rotate)
     attend = staticmethod(attention.attend)
     attend_part = staticmethod(attention.attend_part)
     attend_paged = staticmethod(attention.attend_paged)
+
+    def why_no_fp8_attention(self) -> str | None:
+        return None
 
     def __str__(self) -> str:
         return "plain PyTorch"

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diptych.kernels.fp8 import quantize
 from diptych.kernels.norm import Norm, normalise
 
 
@@ -79,11 +80,19 @@ def sdpa(q: Tensor, kv: Tensor, mask: Tensor | None = None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
 
 
-def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment]) -> Tensor:
-    """Attention for segments that cover the queries in order."""
+def round_heads(x: Tensor, groups: int) -> Tensor:
+    """`x [tokens, ...]` rounded to FP8, with one scale for each of so many `groups` of its channels."""
+    grouped = x.reshape(len(x), groups, -1).transpose(0, 1)
+    return quantize(grouped.flatten(1)).to_float().view_as(grouped).transpose(0, 1).reshape(x.shape).to(x.dtype)
+
+
+def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment], fp8: bool = False) -> Tensor:
+    """Attention for segments that cover the queries in order. With `fp8`, the full ones take rounded operands."""
+    full = (round_heads(q, kv.shape[2]), round_heads(kv, 2 * kv.shape[2])) if fp8 else (q, kv)
     parts = []
     for segment in segments:
-        queries, seen = q[segment.queries], kv[segment.keys]
+        queries, seen = (q, kv) if segment.causal else full
+        queries, seen = queries[segment.queries], seen[segment.keys]
         mask = None
         if segment.causal:
             mask = q.new_ones(len(queries), len(seen), dtype=torch.bool).tril(len(seen) - len(queries))

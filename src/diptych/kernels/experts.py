@@ -1,5 +1,6 @@
 """A mixture of SwiGLU experts, as plain PyTorch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -43,14 +44,20 @@ def route(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor]:
     return torch.cat([choices, shared], 1), F.pad(logits.softmax(-1), (0, weights.shared), value=1.0)
 
 
-def mixture(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | None = None) -> Tensor:
+def mixture(
+    x: Tensor,
+    weights: ExpertWeights,
+    norm: Norm,
+    residual: Tensor | None = None,
+    multiply: Callable[[Tensor, Matrix, tuple[str, int]], Tensor] = lambda x, matrix, key: product(x, matrix),
+) -> Tensor:
     """`residual` plus the weighted sum of each token's experts on `norm(x)`. No token is dropped."""
     normed = normalise(x, norm)
     choices, shares = route(normed, weights)
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in choices[choices >= 0].unique().tolist():
         tokens, places = torch.where(choices == expert)
-        inner = swiglu(product(normed[tokens], weights.up.select(expert)))
-        update = product(inner, weights.down.select(expert)).to(x.dtype)
+        inner = swiglu(multiply(normed[tokens], weights.up.select(expert), ("up", expert)))
+        update = multiply(inner, weights.down.select(expert), ("down", expert)).to(x.dtype)
         total.index_add_(0, tokens, update * shares[tokens, places, None])
     return (total if residual is None else residual + total).to(x.dtype)

@@ -11,6 +11,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from diptych.kernels import attention
 from diptych.kernels.attention import Segment, sdpa
+from diptych.kernels.fp8_triton import round_heads
 
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
@@ -34,12 +35,25 @@ def describe() -> str:
     return "FlashAttention 3" if reason is None else f"cuDNN attention ({reason})"
 
 
-def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment]) -> Tensor:
-    use_fa3 = why_no_fa3() is None and _has_kernels(q)
+def why_no_fp8() -> str | None:
+    return "it needs a Hopper GPU" if torch.cuda.get_device_capability()[0] != 9 else why_no_fa3()
+
+
+def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment], fp8: bool = False) -> Tensor:
+    if fp8 and q.shape[-1] % 16:
+        return attention.attend(q, kv, segments, fp8)
+    run = _with_fa3 if why_no_fa3() is None and _has_kernels(q) else _with_sdpa
     out = torch.empty_like(q)
-    for segment in segments:
-        run = _with_fa3 if use_fa3 else _with_sdpa
-        run(q[segment.queries], kv[segment.keys], segment.causal, out[segment.queries])
+    if fp8:
+        (q8, q_scale), (kv8, kv_scale) = round_heads(q, kv.shape[2]), round_heads(kv, 2 * kv.shape[2])
+        scales = dict(
+            zip(("q_descale", "k_descale", "v_descale"), (q_scale[None], *kv_scale.view(2, 1, -1)), strict=True)
+        )
+    for queries, keys, causal in segments:
+        if fp8 and not causal:
+            _with_fa3(q8[queries], kv8[keys], causal, out[queries], **scales)
+        else:
+            run(q[queries], kv[keys], causal, out[queries])
     return out
 
 
@@ -58,9 +72,9 @@ def _has_kernels(q: Tensor) -> bool:
     return q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
 
 
-def _with_fa3(q: Tensor, kv: Tensor, causal: bool, out: Tensor) -> None:
+def _with_fa3(q: Tensor, kv: Tensor, causal: bool, out: Tensor, **scales: Tensor) -> None:
     # The operator itself, since the package's Python functions cannot write into a slice.
-    torch.ops.fa3_fwd.fwd(q[None], kv[None, :, 0], kv[None, :, 1], out=out[None], is_causal=causal)
+    torch.ops.fa3_fwd.fwd(q[None], kv[None, :, 0], kv[None, :, 1], out=out[None], is_causal=causal, **scales)
 
 
 def _with_sdpa(q: Tensor, kv: Tensor, causal: bool, out: Tensor) -> None:

@@ -11,13 +11,21 @@ SMALLEST_PEAK = 1e-20  # keeps the scale of an all-zero row above zero
 
 
 class Matrix(NamedTuple):
-    """Rows of numbers, `[..., rows, columns]`. In FP8 each row has a float32 scale."""
+    """Rows of numbers, `[..., rows, columns]`. In FP8 each row has a float32 scale.
+
+    FP8 weights seen as bytes are only stored so: they are widened to the type of what they multiply.
+    """
 
     values: Tensor
     scale: Tensor | None = None
 
+    @property
+    def rounds(self) -> bool:
+        """Whether what it multiplies is rounded to FP8 too."""
+        return self.values.dtype == FP8
+
     def to_float(self) -> Tensor:
-        values = self.values.float()
+        values = (self.values.view(FP8) if self.values.dtype == torch.uint8 else self.values).float()
         return values if self.scale is None else values * self.scale[..., None]
 
     @property
@@ -31,13 +39,14 @@ class Matrix(NamedTuple):
         return Matrix(self.values[number], None if self.scale is None else self.scale[number])
 
 
-def quantize(x: Tensor) -> Matrix:
+def quantize(x: Tensor, peaks: Tensor | None = None) -> Matrix:
     """Round each row to FP8, under the smallest power of two that brings it into range.
 
     A floating-point format loses no precision to a power-of-two scale, and such a scale can be
-    changed afterwards without rounding again. The expert kernels rely on that.
+    changed afterwards without rounding again. The expert kernels rely on that. Give `peaks` if `x` has only
+    some of each row.
     """
-    peak = x.abs().amax(-1).float().clamp_min(SMALLEST_PEAK)
+    peak = (x.abs().amax(-1).float() if peaks is None else peaks).clamp_min(SMALLEST_PEAK)
     bits = (peak * (1 / FP8_MAX)).view(torch.int32)
     scale = ((bits + 0x007FFFFF) & 0x7F800000).view(torch.float32)
     return Matrix((x / scale[..., None]).to(FP8), scale)

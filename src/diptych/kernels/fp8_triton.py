@@ -1,5 +1,6 @@
 """The pieces of `fp8.quantize` that Triton kernels fuse with their own work."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,6 +16,17 @@ SMALLEST_PEAK = tl.constexpr(fp8.SMALLEST_PEAK)
 def scale_for(peak: tl.tensor) -> tl.tensor:
     bits = (tl.maximum(peak, SMALLEST_PEAK) * (1 / FP8_MAX)).to(tl.int32, bitcast=True)
     return ((bits + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(weights: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """FP8 given as bytes, exactly, on GPUs that lack the type. Its bits in a float16's places make a 256th of it."""
+    if weights.dtype == tl.uint8:
+        bits = weights.to(tl.uint16)
+        half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+        return (half.to(tl.float32) * 256).to(like.dtype)
+    else:  # noqa: RET505
+        return weights
 
 
 @triton.jit
@@ -44,3 +56,37 @@ def align(values: Tensor, block_scales: Tensor, block: int, tile_count: Tensor, 
     blocks = triton.next_power_of_2(block_scales.shape[1])
     _align[(rows,)](values, block_scales, scales, tile_count, width, block, blocks, tile_rows, num_warps=2)
     return Matrix(values, scales)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _round_heads(
+    x: tl.tensor, peaks: tl.tensor, out: tl.tensor, scales: tl.tensor, tokens: int, GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr, BT: tl.constexpr, BW: tl.constexpr,
+) -> None:  # fmt: skip
+    """Without `out`, it finds the peaks."""
+    group, rows, columns = tl.program_id(0), tl.program_id(1) * BT + tl.arange(0, BT), tl.arange(0, BW)
+    at = (rows[:, None].to(tl.int64) * GROUPS + group) * WIDTH + columns[None, :]
+    inside = (rows < tokens)[:, None] & (columns < WIDTH)[None, :]
+    value = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if out is None:
+        tl.atomic_max(peaks + group, tl.max(tl.abs(value)).to(tl.int32, bitcast=True), sem="relaxed")
+    else:
+        scale = scale_for(tl.load(peaks + group).to(tl.float32, bitcast=True))
+        tl.store(out + at, (value * (1 / scale)).to(tl.float8e4nv), inside)
+        if tl.program_id(1) == 0:
+            tl.store(scales + group, scale)
+
+
+def round_heads(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """`attention.round_heads`, as FP8 values and their scales."""
+    width, peaks = x[0].numel() // groups, x.new_zeros(groups, dtype=torch.int32)
+    block = triton.next_power_of_2(width)
+    rows, found = (
+        max(16384 // block, 1),
+        (torch.empty_like(x, dtype=fp8.FP8), peaks.new_empty(groups, dtype=torch.float32)),
+    )
+    for outputs in ((None, None), found):
+        _round_heads[(groups, triton.cdiv(len(x), rows))](
+            x, peaks, *outputs, len(x), groups, width, rows, block, num_warps=8
+        )
+    return found

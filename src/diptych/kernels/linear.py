@@ -18,21 +18,22 @@ def swiglu(paired: Tensor) -> Tensor:
     return paired[..., 0::2] * F.silu(paired[..., 1::2])
 
 
+def activate(x: Tensor, activation: Activation | None) -> Tensor:
+    return x if activation is None else swiglu(x) if activation == "swiglu" else F.gelu(x, approximate="tanh")
+
+
 def product(x: Tensor, weight: Matrix) -> Tensor:
-    """`x @ weight.T`. Against FP8 weights, `x` is rounded to FP8 too and the result is float32."""
+    """`x @ weight.T`. Against FP8 weights the result is float32."""
     if weight.scale is None:
         return F.linear(x, weight.values)
-    return F.linear(quantize(x).to_float(), weight.to_float())
+    return F.linear(quantize(x).to_float() if weight.rounds else x.float(), weight.to_float())
 
 
 def linear(
     x: Tensor, weight: Matrix, prologue: Prologue = None, residual: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """`residual + prologue(x) @ weight.T + bias` for `x [tokens, in]`."""
-    if isinstance(prologue, Norm):
-        x = normalise(x, prologue)
-    elif prologue is not None:
-        x = swiglu(x) if prologue == "swiglu" else F.gelu(x, approximate="tanh")
+    x = normalise(x, prologue) if isinstance(prologue, Norm) else activate(x, prologue)
     y = product(x, weight)
     y = y if bias is None else y + bias
     return (y if residual is None else residual + y).to(x.dtype)

@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from diptych.kernels import launch_triton
 from diptych.kernels.fp8 import FP8, Matrix
-from diptych.kernels.fp8_triton import align, scale_for
+from diptych.kernels.fp8_triton import align, scale_for, widen
 
 TILE_ROWS = 128
 _BAND = 8  # tiles of rows
@@ -77,10 +77,11 @@ def _matmul(
                 right = b.load([first, k])
             else:
                 right = _load(b, first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, k, K, BK, ROW_STEP)
-            total = tl.dot(left, right.T, total)
+            total = tl.dot(left, widen(right, left).T, total)
 
         if a_scale is not None:
             total *= tl.load(a_scale + tokens, tokens >= 0, 0.0)[:, None]
+        if b_scale is not None:
             total *= tl.load(b_scale + first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, 0.0)[None, :]
         if SWIGLU:
             linear, gate = total.reshape(BM, HALF, 2).split()
@@ -123,7 +124,12 @@ def matmul(
     m = len(a) if groups is None else len(groups.sources)
     block_k = 128 // a.element_size()
     processors, hopper = launch_triton.chip(a.device)
-    tma = hopper and n % 128 == 0 and not (k | row_step | int(b.storage_offset())) * b.element_size() % 16
+    tma = (
+        hopper
+        and a.dtype == b.dtype
+        and n % 128 == 0
+        and not (k | row_step | int(b.storage_offset())) * b.element_size() % 16
+    )
     block_n = 256 if tma else 128
     quantized = up and x.scale is not None
     out = a.new_empty(m, n // 2 if up else n, dtype=FP8 if quantized else dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from diptych.kernels import MANY_TOKENS, launch_triton
 from diptych.kernels.fp8 import Matrix
+from diptych.kernels.fp8_triton import widen
 from diptych.kernels.launch_triton import early, take_turn
 
 MOST_TOKENS = MANY_TOKENS - 1
@@ -45,11 +46,12 @@ def _matvec(
         columns = k + tl.arange(0, BK)[None, :]
         left = tl.load(w + weights[:, None] * ROW_STEP + columns, (outputs < N)[:, None] & (columns < K), 0.0)
         right = tl.load(x + inputs[:, None] * K + columns, live[:, None] & (columns < K), 0.0)
-        total = tl.dot(left, right.T, total)
+        total = tl.dot(widen(left, right), right.T, total)
 
     value = total.T
     if x_scale is not None:
         value *= tl.load(x_scale + inputs, live, 0.0)[:, None]
+    if w_scale is not None:
         value *= tl.load(w_scale + weights, outputs < N, 0.0)[None, :]
     if bias is not None:
         value += tl.load(bias + outputs, outputs < N, 0.0).to(tl.float32)[None, :]

@@ -100,7 +100,7 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 def prepare(x: Tensor, weight: Matrix, prologue: Prologue = None, keep: Tensor | None = None) -> Matrix:
     """`prologue(x)` in the format of the weight that it will meet. `keep` receives it unquantised."""
     shape = len(x), weight.values.shape[-1]
-    if weight.scale is not None:
+    if weight.rounds:
         rounded = Matrix(x.new_empty(shape, dtype=FP8), x.new_empty(len(x), dtype=torch.float32))
         _launch(x, shape[1], prologue, None, keep, rounded)
         return rounded

@@ -26,5 +26,8 @@ class TunedKernels(Kernels):
     attend_part = staticmethod(flash.attend_part)
     attend_paged = staticmethod(attention_triton.attend_paged)
 
+    def why_no_fp8_attention(self) -> str | None:
+        return flash.why_no_fp8()
+
     def __str__(self) -> str:
         return f"Triton and {flash.describe()}"

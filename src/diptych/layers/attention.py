@@ -41,6 +41,7 @@ class Attention(Loadable):
         super().__init__()
         self.layer, self.kernels, self.heads, self.style, self.eps = layer, backend.kernels, heads, style, eps
         queries, kv_heads, head_dim = heads
+        self.fp8 = backend.fp8_attention  # only in passes that paint
         self.kv_heads = repeated_kv_heads(queries, kv_heads, backend.layout.head_parts)
         self.held = backend.layout.tensor.span(self.kv_heads)
         self.kv_head_numbers = [head * kv_heads // self.kv_heads for head in self.held]  # the checkpoint's
@@ -72,7 +73,8 @@ class Attention(Loadable):
                 context = qkv.new_empty(len(batch.context), *kv_shape)
             else:
                 context = batch.pool[self.layer].index_select(0, batch.context)
-            mixed = self.kernels.attend(queries(context), context, batch.segments)
+            fp8 = self.fp8 and batch.store is None and not all(segment.causal for segment in batch.segments)
+            mixed = self.kernels.attend(queries(context), context, batch.segments, fp8)
             if batch.pool is not None and batch.store is not None:
                 batch.pool[self.layer, batch.store] = context[batch.places]
         else:

@@ -69,6 +69,7 @@ class PagedBatch:
     tables: PageTables
     places: Tensor  # for each token, its page
     pool: Tensor
+    spread: Spread = Spread(0)
 
 
 class Sight(NamedTuple):

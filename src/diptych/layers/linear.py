@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from diptych.kernels.fp8 import FP8, Matrix, quantize
-from diptych.kernels.linear import Activation
+from diptych.kernels.linear import Activation, activate
 from diptych.kernels.norm import Norm
 from diptych.kv.pool import Integers
 from diptych.layers.backend import Backend
-from diptych.layers.loading import Destination, Loadable
+from diptych.layers.loading import Change, Changes, Destination, Loadable, LowRank
 from diptych.layers.shards import Cut
+from diptych.parallel import Group
 
 
 def scaled(run: range, unit: int) -> range:
@@ -27,7 +28,7 @@ class Weight(nn.Module):
 
     def __init__(self, whole: tuple[int, ...], dim: Literal[-2, -1], held: range, backend: Backend) -> None:
         super().__init__()
-        self.dim, self.held, shape = dim, held, list(whole)
+        self.dim, self.held, shape, self._widens = dim, held, list(whole), backend.fp8 and backend.widens
         shape[dim] = len(held)
         dtype = FP8 if backend.fp8 else backend.dtype
         self.values = nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=not backend.fp8)
@@ -35,14 +36,20 @@ class Weight(nn.Module):
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.values, self.scale)
+        return Matrix(self.values.view(torch.uint8) if self._widens else self.values, self.scale)
 
-    def write(self, source: Tensor, index: Any = ...) -> None:
+    def peaks(self, columns: Tensor, sharers: Group) -> Tensor | None:
+        """For quantising: each whole row's, where `sharers` split the columns. So no layout changes a weight."""
+        if self.scale is None:
+            return None
+        return sharers.gather(columns.abs().amax(-1).float()[None], 0, sharers.size).amax(0)
+
+    def write(self, source: Tensor, index: Any = ..., peaks: Tensor | None = None) -> None:
         """Fill `self[index]`, quantising on the way if need be."""
         if self.scale is None:
             self.values[index] = source.to(self.values.dtype)
         else:
-            source, self.scale[index] = quantize(source)  # type: ignore[assignment]
+            source, self.scale[index] = quantize(source, peaks)  # type: ignore[assignment]
             self.values.view(torch.uint8)[index] = source.view(torch.uint8)
 
     def within(self, owner: Self) -> tuple[int, int]:
@@ -88,8 +95,9 @@ class ColumnLinear(_Linear):
 
     SPLIT = -2
 
-    def forward(self, x: Tensor, norm: Norm) -> Tensor:
-        return self.kernels.linear(x, self.weight.matrix, norm, None, self.bias)
+    def forward(self, x: Tensor, norm: Norm, changes: Changes | None = None) -> Tensor:
+        y = self.kernels.linear(x, self.weight.matrix, norm, None, self.bias)
+        return changes[None].add_to(y, self.kernels.normalise(x, norm)) if changes else y
 
     def destinations(self) -> dict[str, Destination]:
         return self._destinations(self.whole[0], Cut((self.weight.held,)), ..., ...)
@@ -107,9 +115,15 @@ class ColumnLinear(_Linear):
             assert self.bias is not None
             self.bias[ours] = values[order].to(self.bias.dtype)
 
-        found = {
-            "weight": Destination((outputs, self.whole[1]), lambda rows: self.weight.write(rows[order], ours), cut)
-        }
+        def write(rows: Tensor) -> None:
+            self.weight.write(rows[order], ours)
+
+        def adapt(change: LowRank) -> list[Change]:
+            up = change.up.new_zeros(len(self.weight.held), len(change.down))
+            up[ours] = cut.of(change.up)[order]
+            return [(self, None, change._replace(up=up))]
+
+        found = {"weight": Destination((outputs, self.whole[1]), write, cut, adapt, self.weight.scale is not None)}
         return found if self.bias is None else found | {"bias": Destination((outputs,), write_bias, cut)}
 
 
@@ -118,12 +132,29 @@ class RowLinear(_Linear):
 
     SPLIT = -1
 
-    def forward(self, x: Tensor, residual: Tensor | None = None, activation: Activation | None = None) -> Tensor:
-        weight, bias = self.weight.matrix, self.group.once(self.bias)
-        return self.group.sum_onto(residual, lambda onto: self.kernels.linear(x, weight, activation, onto, bias))
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        activation: Activation | None = None,
+        changes: Changes | None = None,
+    ) -> Tensor:
+        def term(onto: Tensor | None) -> Tensor:
+            y = self.kernels.linear(x, self.weight.matrix, activation, onto, self.group.once(self.bias))
+            return changes[None].add_to(y, activate(x, activation)) if changes else y
+
+        return self.group.sum_onto(residual, term)
 
     def destinations(self) -> dict[str, Destination]:
-        found = {"weight": Destination(self.whole, self.weight.write, Cut((self.weight.held,), 1))}
+        weight, cut = self.weight, Cut((self.weight.held,), 1)
+
+        def write(columns: Tensor) -> None:
+            weight.write(columns, ..., weight.peaks(columns, self.group))
+
+        def adapt(change: LowRank) -> list[Change]:
+            return [(self, None, change._replace(down=cut.of(change.down)))]
+
+        found = {"weight": Destination(self.whole, write, cut, adapt, weight.scale is not None)}
         return found if self.bias is None else found | {"bias": Destination.of(self.bias)}
 
 
@@ -133,8 +164,8 @@ class OutputHead(ColumnLinear):
     def __init__(self, width: int, vocab_size: int, backend: Backend) -> None:
         super().__init__(width, vocab_size, replace(backend, fp8=False), held=backend.layout.tensor.span(vocab_size))
 
-    def forward(self, x: Tensor, norm: Norm) -> Tensor:
-        return self.group.sum_columns(super().forward(x, norm), self.whole[0])
+    def forward(self, x: Tensor, norm: Norm, changes: Changes | None = None) -> Tensor:
+        return self.group.sum_columns(super().forward(x, norm, changes), self.whole[0])
 
 
 class Table(nn.Module):

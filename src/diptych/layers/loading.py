@@ -2,10 +2,11 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from rich.progress import DownloadColumn, TransferSpeedColumn
 from torch import Tensor, nn
 
@@ -14,12 +15,29 @@ from diptych.layers.shards import Cut, StoredTensor, read_tensors
 from diptych.progress import progress_bar
 
 
+class LowRank(NamedTuple):
+    """The change `up @ down` to a matrix."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+
+    def add_to(self, y: Tensor, x: Tensor) -> Tensor:
+        """For `y`, the product of `x` with the matrix."""
+        return y + F.linear(F.linear(x.to(self.down.dtype), self.down), self.up).to(y.dtype)
+
+
+Changes = Mapping[Hashable, LowRank]  # to a module, by the key of its matrix; None if it has only one
+Change = tuple[nn.Module, Hashable, LowRank]  # to this rank's part of the module's matrix of that key
+
+
 class Destination(NamedTuple):
     """The shape that a tensor has in the checkpoint, and what takes it; None if it is never used."""
 
     shape: tuple[int, ...]
     write: Callable[[Tensor], object] | None
     cut: Cut | None = None  # the only part that is read, and given to `write`
+    adapt: Callable[[LowRank], list[Change]] | None = None  # given a change to the whole tensor
+    in_fp8: bool = False
 
     @classmethod
     def of(cls, parameter: Tensor) -> "Destination":
@@ -38,6 +56,8 @@ def find_destinations(module: nn.Module) -> dict[str, Destination]:
     if isinstance(module, Loadable):
         return module.destinations()
     found = {name: Destination.of(parameter) for name, parameter in module.named_parameters(recurse=False)}
+    if isinstance(module, nn.Linear):
+        found["weight"] = found["weight"]._replace(adapt=lambda change: [(module, None, change)])
     return found | child_destinations(module)
 
 
@@ -58,7 +78,7 @@ def nest(parts: Mapping[str, Mapping[str, Destination]]) -> dict[str, Destinatio
 
 def unused(destinations: Mapping[str, Destination]) -> dict[str, Destination]:
     """For tensors that a checkpoint must have, but that are never read."""
-    return {name: destination._replace(write=None) for name, destination in destinations.items()}
+    return {name: destination._replace(write=None, in_fp8=False) for name, destination in destinations.items()}
 
 
 def check_tensors(destinations: Mapping[str, Destination], shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -96,7 +116,7 @@ def load(
     bar.disable |= not show_progress
     with bar:
         task = bar.add_task("Loading", total=sum(entry.bytes for entry, _ in entries))
-        for (entry, (_, write, _)), tensor in zip(wanted, read_tensors(entries, device), strict=True):
+        for (entry, (_, write, *_)), tensor in zip(wanted, read_tensors(entries, device), strict=True):
             assert write is not None
             write(tensor)
             bar.advance(task, entry.bytes)
@@ -108,7 +128,7 @@ def randomise(
 ) -> None:
     """Fill the destinations with `draw(name, unit normal noise)`, the same on every run and in any layout."""
     generator = torch.Generator(device)
-    for name, (shape, write, cut) in destinations.items():
+    for name, (shape, write, cut, *_) in destinations.items():
         if write is not None:
             generator.manual_seed(zlib.crc32(name.encode()))
             whole = draw(name, torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16))

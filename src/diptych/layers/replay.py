@@ -1,13 +1,15 @@
 """CUDA graphs, for passes that the GPU finishes sooner than Python can launch them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from diptych.cache_settings import Residual
 from diptych.layers.backend import Backend
 
 # Of a dense network, on one device. Longer passes keep the GPU busy anyway, and their graphs would hold much memory.
@@ -63,7 +65,8 @@ class Replay(nn.Module):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self.enabled, self._calls = backend.graphs and backend.layout.captures, 0
+        varies = backend.offloads or isinstance(backend.cache, Residual)  # where weights are, or which blocks run
+        self.enabled, self._calls = backend.graphs and backend.layout.captures and not varies, 0
         self._recordings: dict[str, _Recording] = {}
         self._memory, self._backend = _Memory(), backend
 
@@ -109,3 +112,16 @@ class Replay(nn.Module):
         self._recordings.clear()  # the weights are moving, and graphs hold their addresses
         self._memory = _Memory()
         return self
+
+
+@contextmanager
+def without_replay(networks: nn.Module) -> Iterator[None]:
+    """For hooks, which a graph would not run."""
+    replays = [module for module in networks.modules() if isinstance(module, Replay) and module.enabled]
+    for replay in replays:
+        replay.enabled = False
+    try:
+        yield
+    finally:
+        for replay in replays:
+            replay.enabled = True

@@ -17,7 +17,20 @@ from torch import Tensor
 
 from diptych.errors import CheckpointError
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+FORMAT_KEY, FORMAT, VERSION = "quant_method", "diptych_fp8", 1  # in a shard's metadata, and in config.json
+SCALE_SUFFIX = "_scale"
+
+_SIGNS = {  # in a tensor's name
+    "qweight": "GPTQ or AWQ",
+    "absmax": "bitsandbytes",
+    "SCB": "bitsandbytes",
+    "weight_packed": "compressed-tensors",
+    "weight_scale_inv": "block-scaled FP8",
+    "scale_weight": "ComfyUI's scaled FP8",
+    "comfy_quant": "ComfyUI's quantisation",
+    "wscales": "Nunchaku",
+}
 _READERS = 8
 
 
@@ -28,6 +41,7 @@ class StoredTensor(NamedTuple):
     bytes: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+    scale: "StoredTensor | None" = None  # of each row, if it is in FP8
 
 
 class Cut(NamedTuple):
@@ -45,6 +59,13 @@ class Cut(NamedTuple):
         return torch.cat([whole.narrow(self.dim, run.start, len(run)) for run in self.runs], self.dim)
 
 
+def foreign_format(where: object, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} is quantised already, as {name}, which cannot be loaded. Use the unquantised checkpoint: "
+        "quantization='fp8' converts it while loading, and `diptych quantize` once and for all."
+    )
+
+
 def list_tensors(path: Path) -> list[StoredTensor]:
     """The tensors of one file, in the order in which they lie."""
     try:
@@ -58,18 +79,20 @@ def list_tensors(path: Path) -> list[StoredTensor]:
             f"The shard {path} is truncated or damaged ({error}); download it again. "
             "If it has only a few bytes, it is a Git LFS pointer: run `git lfs pull`."
         ) from None
-    header.pop("__metadata__", None)
-    tensors = []
+    ours, tensors = (header.pop("__metadata__", None) or {}).get(FORMAT_KEY) == FORMAT, {}
+    if kind := next((kind for sign, kind in _SIGNS.items() for name in header if sign in name.split(".")), None):
+        raise foreign_format(path, kind)
     for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise CheckpointError(
-                f"{name} in {path} is {entry['dtype']}, but only {', '.join(_DTYPES)} can be loaded. "
-                "Use the unquantised checkpoint; quantization='fp8' converts it while loading."
-            )
+        if entry["dtype"] not in DTYPES or (entry["dtype"] == "F8_E4M3" and not ours):
+            raise foreign_format(f"{name} in {path}", entry["dtype"])
         start, stop = entry["data_offsets"]
-        shape, dtype = tuple(entry["shape"]), _DTYPES[entry["dtype"]]
-        tensors.append(StoredTensor(name, path, 8 + length + start, stop - start, shape, dtype))
-    return sorted(tensors, key=lambda tensor: tensor.offset)
+        shape, dtype = tuple(entry["shape"]), DTYPES[entry["dtype"]]
+        tensors[name] = StoredTensor(name, path, 8 + length + start, stop - start, shape, dtype)
+    for name in [name for name, tensor in tensors.items() if tensor.dtype.itemsize == 1]:
+        if (scale := tensors.pop(name + SCALE_SUFFIX, None)) is None or scale.shape != tensors[name].shape[:1]:
+            raise CheckpointError(f"{name} in {path} lacks its scales; run `diptych quantize` again.")
+        tensors[name] = tensors[name]._replace(scale=scale)
+    return sorted(tensors.values(), key=lambda tensor: tensor.offset)
 
 
 def read_tensors(entries: Sequence[tuple[StoredTensor, Cut | None]], device: torch.device) -> Iterator[Tensor]:
@@ -99,7 +122,11 @@ def _read(entry: StoredTensor, cut: Cut | None, device: torch.device) -> Tensor:
         else:  # a call for each row would be slow, so this tensor alone is mapped
             whole = np.memmap(file, np.uint8, "r", entry.offset, (*entry.shape, entry.dtype.itemsize))
             np.concatenate([whole[:, run.start : run.stop] for run in cut.runs], 1, buffer.numpy().reshape(*shape, -1))
-        return buffer.view(entry.dtype).view(shape).to(device)
+        values = buffer.view(entry.dtype).view(shape).to(device)
+        if entry.scale is None:
+            return values
+        # Exactly, since scales are powers of two; and quantising this again changes no value.
+        return values.bfloat16() * _read(entry.scale, cut if cut and cut.dim == 0 else None, device).bfloat16()[:, None]
 
 
 def _fill(target: NDArray[np.uint8], file: FileIO, offset: int) -> None:

@@ -18,6 +18,13 @@ Step = Callable[[Tensor], Tensor]
 
 TILE_PIXELS = 2**17  # of the full-size picture, in one strip
 RESIDENT_BYTES = 2**29  # of one tiled tensor, on the device
+_TILED_PEAK = 7 * RESIDENT_BYTES
+
+
+def strip_bytes(whole: int, backend: Backend) -> int:
+    """A rank's activations in a VAE that needs `whole` on one device."""
+    share = whole // backend.layout.patches.size
+    return min(share, _TILED_PEAK) if backend.vae_tiling else share
 
 
 def _rows(x: Tensor, start: int | None, stop: int | None) -> Tensor:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination, Loadable, child_destinations, find_destinations, nest, unused
 from diptych.layers.norm import GroupNormSiLU
-from diptych.layers.strips import Strips
+from diptych.layers.strips import Strips, strip_bytes
 from diptych.models.config import Section
 
 _EPS = 1e-6
-_LIVE_TENSORS = 6  # at full resolution, with the convolutions' workspace
+_LIVE_TENSORS = 4.5  # at full resolution, with the convolutions' workspace and the allocator's slack
 
 
 class AutoencoderConfig(Section):
@@ -169,7 +169,8 @@ class Autoencoder(Loadable):
         return self._left_out | child_destinations(self)
 
     def activation_bytes(self, pixels: int) -> int:
-        return _LIVE_TENSORS * pixels * self.config.block_out_channels[1] * self.dtype.itemsize
+        largest = pixels * self.config.block_out_channels[1] * self.dtype.itemsize
+        return strip_bytes(int(_LIVE_TENSORS * largest), self.backend)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """The posterior's mode, unscaled."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diptych.errors import CheckpointError, InputError
-from diptych.layers.shards import StoredTensor, list_tensors
+from diptych.layers.shards import FORMAT, FORMAT_KEY, SCALE_SUFFIX, VERSION, StoredTensor, foreign_format, list_tensors
 
 BUILT_IN = "builtin"  # the name of the folder that ships in this package
 
@@ -22,6 +22,8 @@ class Checkpoint:
         self.is_local = self._path.is_dir()
         if self.is_local and revision is not None:
             raise InputError(f"revision is for models on the hub, but {self.name} is a folder.")
+        if self._path.suffix == ".gguf":
+            raise foreign_format(self.name, "GGUF")
         if not self.is_local and (self._path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name)):
             raise CheckpointError(
                 f"{self.name} is neither a folder nor a hub id. Name the folder that holds config.json or "
@@ -50,6 +52,23 @@ class Checkpoint:
             raise CheckpointError(f"{self.folder / name} should hold a JSON object; download it again.")
         return content
 
+    def is_quantised(self) -> bool:
+        """By `diptych quantize`. Any other quantisation is refused by name."""
+        folder, found = self.folder, False
+        if other := next(folder.glob("*.gguf"), None) or next(folder.glob("hf_quant_config.json"), None):
+            raise foreign_format(self.name, "GGUF" if other.suffix == ".gguf" else "ModelOpt")
+        for path in (*folder.glob("config.json"), *folder.glob("*/config.json")):
+            if not (config := self.json(str(path.relative_to(folder))).get("quantization_config")):
+                continue
+            if (
+                method := config.get(FORMAT_KEY, "an unnamed format") if isinstance(config, dict) else config
+            ) != FORMAT:
+                raise foreign_format(path, method)
+            if config.get("version") != VERSION:
+                raise CheckpointError(f"{path} has version {config.get('version')} of {FORMAT}; upgrade Diptych.")
+            found = True
+        return found
+
     def tensors(self) -> list[StoredTensor]:
         return self._tensors_in("", "model")
 
@@ -75,7 +94,8 @@ class Checkpoint:
         for tensor in (tensor for shard in shards for tensor in list_tensors(folder / shard)):
             if (first := found.setdefault(tensor.name, tensor)) is not tensor:
                 raise CheckpointError(f"{tensor.name} is in both {first.path} and {tensor.path}; keep one.")
-        if index is not None and (disputed := sorted(index.keys() ^ found.keys())):
+        scales = {name + SCALE_SUFFIX for name, tensor in found.items() if tensor.scale}
+        if index is not None and (disputed := sorted((index.keys() - scales) ^ found.keys())):
             where = "missing from the shards" if disputed[0] in index else f"not listed in {index_file}"
             raise CheckpointError(f"The tensor {disputed[0]} is {where}. Use the unmodified files of one model.")
         return list(found.values())

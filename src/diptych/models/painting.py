@@ -13,15 +13,18 @@ from torch import Tensor
 
 from diptych.errors import InputError
 from diptych.kv.pool import Integers
+from diptych.layers.parts import DECODE_IMAGE, ENCODE
+from diptych.models.autoencoder import Autoencoder
 from diptych.photos import PhotoSource
 from diptych.request import MAX_SIDE, Request, parse_aspect_ratio
 from diptych.result import Result
 from diptych.runtime import flow
 from diptych.runtime.job import Job
-from diptych.runtime.work import Steps
+from diptych.runtime.work import PIXELS_PER_COST, Steps
 
 SIDE = 1024
 
+_LIVE_TENSORS = 20  # in a pass, as wide as the model
 _ALWAYS_USED = {"prompt", "messages", "images", "output", "height", "width", "aspect_ratio", "seed", "n"}
 _ALWAYS_USED |= {
     "num_inference_steps",
@@ -31,7 +34,8 @@ _ALWAYS_USED |= {
     "return_latents",
     "partial_images",
 }
-_NEVER_IGNORED = ("reasoning", "prior_token_ids", "lora")
+_ALWAYS_USED |= {"lora", "lora_scale"}
+_NEVER_IGNORED = ("reasoning", "prior_token_ids")
 
 Value = TypeVar("Value")
 
@@ -124,6 +128,13 @@ def as_tensor(values: Any, name: str) -> Tensor:
         raise InputError(f"{name} is {reprlib.repr(values)}, but it should be a tensor, or lists of numbers.") from None
 
 
+def activation_bytes(vae: Autoencoder, width: int, work: str, tokens: int) -> int:
+    """Of a dense DiT that is so wide, and its VAE. Encoding may run both."""
+    of_vae = vae.activation_bytes(max(SIDE * SIDE, tokens * PIXELS_PER_COST))
+    of_pass = max(tokens, 2 * SIDE * SIDE // 256) * _LIVE_TENSORS * width * vae.dtype.itemsize
+    return {DECODE_IMAGE: of_vae, ENCODE: max(of_vae, of_pass)}.get(work, of_pass)
+
+
 def draw_noise(channels: int, dtype: torch.dtype, device: torch.device, size: tuple[int, int], seed: int) -> Tensor:
     """As diffusers does, given a generator of that device."""
     generator = torch.Generator(device).manual_seed(seed)
@@ -172,17 +183,22 @@ class Canvas:
         job: Job,
         draw: Callable[[tuple[int, int], int], Tensor],
         sigmas: Tensor,
-        velocity: Callable[[Tensor, int], Tensor],
+        follow: Callable[[], Callable[[Tensor, int], Tensor]],
         tokens: int,
         decode: Callable[[Tensor], Tensor],
         settings: dict[str, Any],
     ) -> Steps[Result]:
-        """Denoise and decode each picture. `draw` gives the noise for a size in latents and a seed."""
+        """Denoise and decode each picture. `draw` gives the noise for a size in latents and a seed.
+
+        `follow` gives a picture's `velocity(x, step)`, which may keep a cache.
+        """
         request, painted = self.request, []
         for number in range(request.n):
             noise = draw((self.height // 8, self.width // 8), self.seed + number)
-            picture = flow.Picture(request, number, tokens, lambda latents: flow.to_picture(decode(latents)[0]))
-            painted.append((yield from flow.paint(job, picture, noise, sigmas, velocity)))
+            picture = flow.Picture(
+                request, number, tokens, self.height * self.width, lambda latents: flow.to_picture(decode(latents)[0])
+            )
+            painted.append((yield from flow.paint(job, picture, noise, sigmas, follow())))
         latents, pictures = zip(*painted, strict=True)
         used = {"output": "image", "seed": self.seed, "height": self.height, "width": self.width, "n": request.n}
         used |= {"num_inference_steps": self.steps, "guidance_scale": self.guidance, "flow_shift": self.shift}

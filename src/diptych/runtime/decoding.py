@@ -6,7 +6,8 @@ waits, and the price is one discarded step after a stop token.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,7 @@ from diptych.errors import DiptychError, NotFiniteError
 from diptych.kernels.attention import PageTables
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix import PrefixCache
+from diptych.layers.adapter import Adapter
 from diptych.layers.batch import PagedBatch
 from diptych.layers.replay import capture
 from diptych.runtime.model import Transformer
@@ -30,6 +32,7 @@ _OPEN = -1  # a place on the tape that the sampler is to fill
 @dataclass
 class _Seat:
     number: int
+    adapter: Adapter | None = None
     launched: int = 0
     tokens: list[int] = field(default_factory=list)
 
@@ -56,14 +59,18 @@ class Decoder:
 
         self._seats: dict[Decode, _Seat] = {}
         self._order: list[int] = []
-        self._in_flight: tuple[Sequence[Decode], Tensor, torch.cuda.Event | None] | None = None
-        self._graphs = self._capture(seats) if graphs else {}
+        self._in_flight: tuple[Sequence[Decode], list[Tensor], torch.cuda.Event | None] | None = None
+        self._stream = torch.cuda.Stream() if graphs else None
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        if self._stream:
+            self._compile(self._stream)
 
-    def step(self, works: Sequence[Decode]) -> dict[Decode, list[int] | DiptychError]:
+    def step(self, works: Mapping[Decode, Adapter | None]) -> dict[Decode, list[int] | DiptychError]:
         """Launch a step for `works`. Return the outcome of each work that the step before ended."""
-        for work in works:
+        for work, adapter in works.items():
             if work not in self._seats:
                 self._sit(work)
+                self._seats[work].adapter = adapter if adapter and adapter.touches(self._transformer) else None
         earlier, self._in_flight = self._in_flight, None
         if batch := [work for work in works if self._seats[work].launched < len(work.draws)]:
             self._launch(batch)
@@ -72,6 +79,10 @@ class Decoder:
     def leave(self, work: Decode) -> None:
         """Free the work's seat, if it has one. A token of its that is still in flight is ignored."""
         self._seats.pop(work, None)
+
+    def forget_graphs(self) -> None:
+        """For when weights have moved. Each is captured again when it is next needed."""
+        self._graphs.clear()
 
     def _sit(self, work: Decode) -> None:
         number = min(set(range(len(self._cursor))) - {seat.number for seat in self._seats.values()})
@@ -97,26 +108,32 @@ class Decoder:
         self._seats[work] = _Seat(number)
 
     def _launch(self, batch: Sequence[Decode]) -> None:
-        order = [self._seats[work].number for work in batch]
-        if order != self._order:
-            self._members[: len(order)].copy_(torch.tensor(order), non_blocking=True)
-            self._order = order
-        if self._graphs:
-            self._graphs[len(batch)].replay()
-        else:
-            self._advance(len(batch))
+        """Those without an adapter go together, and each other one alone."""
+        groups: dict[Adapter | None, list[Decode]] = {}
         for work in batch:
+            groups.setdefault(self._seats[work].adapter, []).append(work)
             self._seats[work].launched += 1
-        tokens = self._written[: len(batch)].to("cpu", non_blocking=True, copy=True)
-        self._in_flight = batch, tokens, torch.cuda.current_stream().record_event() if self._written.is_cuda else None
+        tokens = []
+        for adapter, group in groups.items():
+            if (order := [self._seats[work].number for work in group]) != self._order:
+                self._members[: len(order)].copy_(torch.tensor(order), non_blocking=True)
+                self._order = order
+            if self._stream and not adapter:
+                self._graph(len(group), self._stream).replay()
+            else:
+                with adapter.applied(self._device) if adapter else nullcontext():
+                    self._advance(len(group))
+            tokens.append(self._written[: len(group)].to("cpu", non_blocking=True, copy=True))
+        arrived = torch.cuda.current_stream().record_event() if self._written.is_cuda else None
+        self._in_flight = [work for group in groups.values() for work in group], tokens, arrived
 
     def _collect(
-        self, batch: Sequence[Decode], tokens: Tensor, arrived: torch.cuda.Event | None
+        self, batch: Sequence[Decode], tokens: list[Tensor], arrived: torch.cuda.Event | None
     ) -> dict[Decode, list[int] | DiptychError]:
         if arrived is not None:
             arrived.synchronize()
         ended: dict[Decode, list[int] | DiptychError] = {}
-        for work, token in zip(batch, tokens.tolist(), strict=True):
+        for work, token in zip(batch, torch.cat(tokens).tolist(), strict=True):
             if (seat := self._seats.get(work)) is None:
                 continue
             if token == NOT_FINITE:
@@ -152,14 +169,18 @@ class Decoder:
         self._seen[seats, token] = token >= 0
         self._cursor[seats] = after
 
-    def _capture(self, seats: int) -> dict[int, torch.cuda.CUDAGraph]:
+    def _compile(self, stream: torch.cuda.Stream) -> None:
         """A graph for every batch size, so that nothing is padded; largest first, into one memory pool."""
-        graphs, memory, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            for size in range(seats, 0, -1):
+            for size in range(len(self._members), 0, -1):
                 self._cursor.zero_()
                 self._advance(size)  # compiles the kernels; it touches only the spare page
-                graphs[size], _ = capture(functools.partial(self._advance, size), stream, memory)
+                self._graph(size, stream)
         stream.synchronize()
-        return graphs
+
+    def _graph(self, size: int, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+        if size not in self._graphs:
+            memory = next((graph.pool() for graph in self._graphs.values()), None)
+            self._graphs[size], _ = capture(functools.partial(self._advance, size), stream, memory)
+        return self._graphs[size]

@@ -13,7 +13,7 @@ from diptych.errors import NotFiniteError
 from diptych.request import Request
 from diptych.result import Preview, Progress
 from diptych.runtime.job import Job
-from diptych.runtime.work import DecodeImage, Denoise, Steps
+from diptych.runtime.work import PIXELS_PER_COST, DecodeImage, Denoise, Steps
 
 
 def shifted(levels: Tensor, shift: float) -> Tensor:
@@ -40,6 +40,7 @@ class Picture(NamedTuple):
     request: Request
     number: int
     tokens: int  # the cost of a step
+    pixels: int
     decode: Callable[[Tensor], Image.Image]
 
 
@@ -47,7 +48,7 @@ def paint(
     job: Job, picture: Picture, noise: Tensor, sigmas: Tensor, velocity: Callable[[Tensor, int], Tensor]
 ) -> Steps[tuple[Tensor, Image.Image]]:
     """Follow `velocity(x, step)` from the noise to the latents, a tick a step, and decode them."""
-    request, number, tokens, decode = picture
+    request, number, tokens, pixels, decode = picture
     steps, count = len(sigmas) - 1, request.partial_images or 0
     previews = sorted({math.ceil(steps * (index + 1) / (count + 1)) for index in range(count)})
 
@@ -60,9 +61,9 @@ def paint(
         x, way = yield Denoise(functools.partial(euler, x, step - 1), tokens)
         job.emit(Progress(number * steps + step, request.n * steps))
         if step in previews:  # where this velocity would lead in one step
-            image = yield DecodeImage(functools.partial(decode, x - sigmas[step] * way), tokens)
+            image = yield DecodeImage(functools.partial(decode, x - sigmas[step] * way), pixels // PIXELS_PER_COST)
             job.emit(Preview(image, number, previews.index(step)))
-    return x, (yield DecodeImage(functools.partial(decode, x), tokens))
+    return x, (yield DecodeImage(functools.partial(decode, x), pixels // PIXELS_PER_COST))
 
 
 def require_finite(values: Tensor, what: str) -> Tensor:

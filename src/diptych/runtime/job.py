@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from diptych.kv.pool import Lease, PagePool
+from diptych.layers.adapter import Adapter
 from diptych.runtime.work import Reserve, Steps
 
 _SECONDS = ("encode", "prefill", "decode", "denoise", "decode_image", "total")
@@ -17,6 +18,7 @@ class Job:
         self.timings: dict[str, float] = {f"{name}_seconds": 0.0 for name in _SECONDS}
         self.timings |= {f"{name}_tokens": 0 for name in _TOKENS}
         self.prefills = 0
+        self.adapter: Adapter | None = None
         self._pool = pool
         self._leases: list[Lease] = []
         self._reserved = Reserve(-1)  # even a job that needs no page must be admitted

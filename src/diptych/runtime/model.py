@@ -11,6 +11,7 @@ from diptych.kv.pool import PageShape
 from diptych.layers.backend import Backend
 from diptych.layers.batch import Batch
 from diptych.layers.loading import Destination
+from diptych.layers.parts import Part
 from diptych.options import Phase
 from diptych.request import Request
 from diptych.result import Result
@@ -53,12 +54,17 @@ class Model(Protocol):
     def usual_pages(self) -> int:
         """What the pool holds for each seat by default, if there is room."""
 
-    @property
-    def activation_bytes(self) -> int:
-        """The most that any one piece of work needs beside the weights and the pool."""
+    def activation_bytes(self, work: str, tokens: int = 0) -> int:
+        """What a kind of work needs beside the weights and the pool: at the usual size, or for more `tokens`."""
+
+    def parts(self) -> list[Part]:
+        """What may be offloaded, in the order of a pass."""
 
     def destinations(self) -> dict[str, Destination]:
         """By the checkpoint's names."""
+
+    def view_destinations(self) -> list[dict[str, Destination]]:
+        """The same for each further layout over these weights, which an adapter must change too."""
 
     def random_weight(self, name: str, noise: Tensor) -> Tensor:
         """Shape unit normal noise into a weight that keeps activations of ordinary size."""

@@ -16,13 +16,14 @@ def prefill(work: Prefill, job: Job, transformer: Transformer, cache: PrefixCach
     """Return how many tokens had to be computed."""
     lease, prefix = work.lease, work.prefix
     sources: dict[str, Lease] = {}
+    shared = PrefixCache(lease.pool, 0) if job.adapter else cache  # an adapter's keys are its request's alone
     if job.kv_reuse and work.sibling is not None:
         # Not the cache: it may hold another copy of their common start, and the job has reserved only one.
         sources["branch"] = work.sibling
     elif job.kv_reuse:
-        sources |= {"phase": lease, "cache": cache.nearest(prefix.labels)}
+        sources |= {"phase": lease, "cache": shared.nearest(prefix.labels)}
     elif not job.prefills:  # later ones would find this job's own first prefix there
-        sources["cache"] = cache.nearest(prefix.labels)
+        sources["cache"] = shared.nearest(prefix.labels)
     job.prefills += 1
 
     held = {name: source.common(prefix.labels) for name, source in sources.items()}
@@ -41,7 +42,7 @@ def prefill(work: Prefill, job: Job, transformer: Transformer, cache: PrefixCach
         transformer(prefix.embed()[start:], SpanBatch.pack([row], storage.device, storage, lease.grow(count)))
         lease.commit(prefix.labels[start:])
     if work.sibling is None:
-        cache.remember(lease)
+        shared.remember(lease)
     return count
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from diptych.kv.pool import Integers, Lease
 from diptych.runtime.sampling import Sampling
 
+PIXELS_PER_COST = 128  # a VAE takes about as long for so many as a network does for a token
+
 
 @dataclass(frozen=True)
 class Reserve:

@@ -59,6 +59,7 @@ def make_app(state: State) -> FastAPI:
             raise UnavailableError("The server is loading. Try again when /health answers 200.")
         model, limits = state.service.model, state.settings.model_dump(include=set(Limits.model_fields))
         found = {"id": state.name, "object": "model", "created": started, "owned_by": "diptych", "limits": limits}
+        found["adapters"] = list(state.settings.adapters)
         return found | {"family": model.family, "outputs": state.service.outputs, "reads_images": model.reads_images}
 
     @app.get("/v1/models")

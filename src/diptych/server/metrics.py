@@ -39,7 +39,7 @@ class Metrics(Collector):
             kind, _, unit = name.rpartition("_")
             if unit == "tokens":
                 self._tokens.labels(kind).inc(value)
-            elif value:
+            elif unit == "seconds" and value:
                 self._phases.labels(kind).observe(value)
 
     def collect(self) -> Iterator[Metric]:

@@ -2,7 +2,7 @@
 
 import itertools
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -82,7 +82,7 @@ def read_order(body: dict[str, Any], route: str, state: State) -> Order:
     fields, warnings, answers = aliases.flatten(body), list[str](), state.ready().model.answers
     if route == CHAT and "modalities" not in fields:
         paints = not answers or _FOR_PAINTING & {*fields, *body} or fields.get("bot_task") in ("image", "vanilla")
-        fields.setdefault("output", "image" if paints else "text")
+        fields.setdefault("output", "image" if paints and "image" in state.ready().outputs else "text")
     fields = aliases.translate(fields, warnings.append)
     delivery = Delivery(**{name: fields.pop(name) for name in Delivery.model_fields if name in fields})
     if delivery.model not in (None, "", state.name):
@@ -91,7 +91,7 @@ def read_order(body: dict[str, Any], route: str, state: State) -> Order:
     if isinstance(fields.get("messages"), list):
         fields["messages"] = [_message(message) for message in fields["messages"]]
     if "lora" in fields:
-        raise InputError("This server offers no adapters; leave out lora.")
+        fields |= _adapter(fields["lora"], state.settings.adapters)
     _drop_foreign(fields, warnings.append)
     _warn_of_unused(fields, delivery, route, warnings.append)
 
@@ -110,7 +110,8 @@ def read_order(body: dict[str, Any], route: str, state: State) -> Order:
         check_header(data, number, state.settings.max_image_pixels)
         return data
 
-    return Order(Request(**with_images(dict(request), load)), delivery, warnings)
+    loaded = with_images(dict(request), load)
+    return Order(request.model_copy(update={name: loaded[name] for name in ("images", "messages")}), delivery, warnings)
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -124,6 +125,17 @@ def _source(image: Any) -> bytes | str:
         case str() | bytes():
             return image
     raise InputError(f"An image is {reprlib.repr(image)}, but it should be a file, base64, or a data: URL.")
+
+
+def _adapter(asked: Any, offered: Mapping[str, str]) -> dict[str, Any]:
+    """By its name, or in vLLM-Omni's form. A path counts only if the operator gave that very one."""
+    keys = {key.removeprefix("lora_"): value for key, value in asked.items()} if isinstance(asked, dict) else {}
+    named = [keys.get(key) for key in ("name", "adapter", "path", "local_path")] if keys else [asked]
+    path = next((path for wish in named for name, path in offered.items() if wish in (name, path)), None)
+    if path is None:
+        choices = f"the adapters {', '.join(offered)}" if offered else "no adapters; see --lora-modules"
+        raise InputError(f"lora is {reprlib.repr(asked)}, but this server offers {choices}.")
+    return {"lora": path} | ({"lora_scale": keys["scale"]} if "scale" in keys else {})
 
 
 def _message(message: Any) -> Any:
@@ -148,7 +160,8 @@ def _as_one_turn(request: Request, warn: Callable[[str], None]) -> Request:
     parts = [part for turn in turns for part in turn]
     prompt = " ".join(part["text"] for part in parts if part["type"] == "text")
     images = [*request.images, *(part["image"] for part in parts if part["type"] == "image")]
-    return Request.model_validate(dict(request) | {"messages": None, "prompt": prompt, "images": images})
+    given = {name: getattr(request, name) for name in request.model_fields_set}
+    return Request.model_validate(given | {"messages": None, "prompt": prompt, "images": images})
 
 
 def _drop_foreign(fields: dict[str, Any], warn: Callable[[str], None]) -> None:

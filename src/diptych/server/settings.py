@@ -1,5 +1,8 @@
 """How a server is set up. Each field is a flag of `diptych serve`."""
 
+import os
+from typing import Any
+
 from pydantic import Field
 
 from diptych.photos import MAX_PIXELS
@@ -66,5 +69,18 @@ class Settings(Limits):
     allowed_local_media_path: str | None = None
     """A folder whose images requests may name."""
 
+    lora_modules: str | None = None
+    """The adapters that requests may ask for: NAME=PATH, with commas between."""
+
     allowed_media_domains: str | None = None
     """Hosts, with commas, from which requests may have images fetched: HOST, or HOST:PORT for an unusual port."""
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        pairs = [entry.strip().partition("=") for entry in (self.lora_modules or "").split(",") if entry.strip()]
+        return {name: path for name, _, path in pairs}
+
+    def model_post_init(self, context: Any) -> None:
+        for name, path in self.adapters.items():
+            if not os.path.exists(os.path.expanduser(path)):
+                raise ValueError(f"lora_modules should be NAME=PATH, but the path of {name!r} does not exist")

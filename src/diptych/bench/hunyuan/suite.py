@@ -14,8 +14,10 @@ from diptych.bench.hunyuan.loading import load_rate
 from diptych.bench.hunyuan.workload import Lengths, Workload
 from diptych.bench.shares import share
 from diptych.bench.startup import first_image
-from diptych.bench.suite import TIMED_STEPS, Suite, step_ms, time_requests
+from diptych.bench.suite import LOSSY, TIMED_STEPS, Suite, step_ms, time_requests
 from diptych.engine.hardware import has_fp8
+from diptych.engine.memory import CONTEXT_BYTES
+from diptych.errors import InputError
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.config import Config, at_layer
 from diptych.models.hunyuan_image3.model import HunyuanImage3
@@ -23,13 +25,15 @@ from diptych.options import Options
 
 INSTRUCT, DISTIL = "tencent/HunyuanImage-3.0-Instruct", "tencent/HunyuanImage-3.0-Instruct-Distil"
 
+_LONG_PROMPT = 5250  # more tokens, as for an input image: 900 MB of keys and values in all
+_SMALL_CARD = 24 * 2**30
 _BF16_LAYERS = 12  # 55 GiB, so that this part runs on an 80 GB card too
 
 
 class HunyuanSuite(Suite):
     """Without a `model`: the published Instruct and Distil, with random weights."""
 
-    PARTS = ("request", "distil", "bf16", "baseline", "startup", "load", "shares")
+    PARTS = ("request", "distil", "bf16", "baseline", "startup", "load", "shares", "lossy", "handoff", "small")
     LAYOUTS = (
         {},
         {"tensor_parallel_size": 2},
@@ -97,6 +101,52 @@ class HunyuanSuite(Suite):
         steps, lengths = self._blueprint().defaults.diff_infer_steps, Lengths(**self.lengths)
         for options in self.layouts():
             yield from share(self.model, fp8 | options, lambda engine: Workload(engine, lengths).whole(), steps)
+
+    def lossy(self) -> Iterator[Figure]:
+        for name, options in LOSSY.items():
+            with self._work(self.model, **{"max_num_seqs": 1, **options}) as work:
+                if "cache_backend" not in options:
+                    yield Figure(f"{name}: denoising step", "ms", step_ms(work.engine, work.picture(TIMED_STEPS // 2)))
+                    yield Figure(f"{name}: AR token", "ms", [work.token_ms(1)])
+                    continue
+                timings = work.engine.generate(work.whole()).timings
+                yield Figure(f"{name}: whole request", "s", [timings["total_seconds"]])
+                yield Figure(f"{name}: cached steps", "steps", [timings["cached_steps"]])
+
+    def handoff(self) -> Iterator[Figure]:
+        """Both stages share the device, with few experts. Their keys and values are of the full size."""
+        few = {"num_experts": self._config.moe_topk, "moe_intermediate_size": 256} if self.device.type == "cuda" else {}
+        options: dict[str, Any] = {
+            "connector": "auto",
+            "gpus": 1,
+            "max_num_seqs": 1,
+            "load_format": "dummy",
+        } | self.options
+        options["hf_overrides"] = self.options.get("hf_overrides", {}) | few
+        with self.open(self.model, **options) as engine:
+            work = Workload(
+                engine,
+                Lengths(prompt=self.lengths["prompt"] + _LONG_PROMPT * bool(few), reasoning=self.lengths["reasoning"]),
+            )
+            _, *results = [engine.generate(work.whole(num_inference_steps=1)) for _ in range(self.repeats + 1)]
+            page = work.model.transformer.page_shape._replace(dtype=getattr(torch, results[0].settings["dtype"])).bytes
+        name, timings = f"handoff by {results[0].settings['connector']}", [result.timings for result in results]
+        yield Figure(f"{name}: keys and values", "MB", [own["phase_reused_tokens"] * page / 1e6 for own in timings])
+        yield Figure(f"{name}: from pool to pool", "ms", [1e3 * own["handoff_seconds"] for own in timings])
+
+    def small(self) -> Iterator[Figure]:
+        """Distil without reasoning, with the allocator held to what a 24 GiB card leaves it."""
+        if self.device.type != "cuda":
+            raise InputError("The part 'small' caps a GPU's memory, and there is none; leave it out.")
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min((_SMALL_CARD - CONTEXT_BYTES) / total, 1), self.device)
+        try:
+            with self._work(self._fast_model, gpu_memory_utilization=min(_SMALL_CARD / total, 1)) as work:
+                requests = [work.picture(work.model.defaults.diff_infer_steps) for _ in range(self.repeats)]
+                yield from time_requests(work.engine, "Distil in 24 GiB", requests)
+                yield from self.peak_memory("peak memory in 24 GiB", work.engine)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0, self.device)
 
     def _with_layers(self, layers: int) -> dict[str, Any]:
         return {

@@ -11,12 +11,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from diptych.bench.suite import filler, without_replay
+from diptych.bench.suite import filler
 from diptych.engine import Engine
 from diptych.kernels.experts import route
 from diptych.kernels.norm import normalise
 from diptych.layers.experts import Experts
 from diptych.layers.norm import RMSNorm
+from diptych.layers.replay import without_replay
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.request import Request, ScriptedRequest
 
@@ -83,7 +84,7 @@ class Workload:
 
         hooks = [m.register_forward_pre_hook(count) for m in self.model.networks.modules() if isinstance(m, Experts)]
         try:
-            with without_replay(self.model):
+            with without_replay(self.model.networks):
                 yield loads
         finally:
             for hook in hooks:

@@ -19,6 +19,7 @@ from diptych.layers.batch import PassBatch, Row, spread_rows
 from diptych.layers.linear import ColumnLinear, RowLinear, Table
 from diptych.layers.replay import Replay
 from diptych.layers.rope import axial_rope
+from diptych.layers.step_caches import StepCache, run_blocks
 from diptych.layers.timestep import sinusoids
 from diptych.models.glm_image.config import DitConfig
 from diptych.models.painting import grid_positions
@@ -85,7 +86,7 @@ class Dit(nn.Module):
             config.time_embed_dim,
             4 * config.in_channels,
         )
-        self.replay = Replay(backend)
+        self.backend, self.replay = backend, Replay(backend)
         self.image_projector = nn.Linear(patch, width)
         self.glyph_projector = _mlp(config.text_embed_dim, width, nn.GELU())
         self.prior_token_embedding = Table(config.prior_vq_quantizer_codebook_size, width, self.dtype)
@@ -141,24 +142,26 @@ class Dit(nn.Module):
             self.replay.fresh(),
         )
 
-    def forward(self, latents: Tensor, timestep: float, scene: Scene) -> Tensor:
+    def forward(self, latents: Tensor, timestep: float, scene: Scene, cache: StepCache | None = None) -> Tensor:
         """For `latents [1, C, H, W]`, a velocity for each branch."""
-        run, when = functools.partial(self._pass, scene=scene), torch.full((1,), timestep, device=self.device)
+        run, when = (
+            functools.partial(self._pass, scene=scene, cache=cache),
+            torch.full((1,), timestep, device=self.device),
+        )
         if scene.batch.store is not None:  # a source's pass is not repeated
             return run(latents, when)
         return self.layout.cfg.collect(
             scene.replay(run, latents, when, tokens=scene.batch.spread.share), scene.branches
         )
 
-    def _pass(self, latents: Tensor, timestep: Tensor, scene: Scene) -> Tensor:
+    def _pass(self, latents: Tensor, timestep: Tensor, scene: Scene, cache: StepCache | None) -> Tensor:
         features = sinusoids(timestep, self.config.time_embed_dim)
         time = F.silu(self.timestep_embedder(features[0].to(self.dtype)) + scene.size)
         patches = F.pixel_unshuffle(latents.to(self.dtype), 2)[0]
         x = scene.tokens.clone()
         x[scene.cells] += self.image_projector(patches.flatten(1).T)
         x = scene.batch.spread.mine(x)
-        for block in self.transformer_blocks:
-            x = block(x, time, scene)
+        x = run_blocks(self.transformer_blocks, x, (time, scene), cache, scene.batch.spread)
         scale, shift = self.final_modulation(time).chunk(2)
         cells = self.proj_out(self.kernels.normalise(x, Norm(1 + scale, _EPS, "layer", shift)))
         cells = scene.batch.spread.whole(cells)[scene.cells]

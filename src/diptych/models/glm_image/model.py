@@ -1,5 +1,6 @@
 """The family as the engine sees it; `diptych.runtime.model.Model` describes each member."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from diptych.errors import InputError
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination
+from diptych.layers.parts import Part
 from diptych.models import pipeline
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.networks import Networks
 from diptych.models.glm_image.program import GlmImageProgram, is_guided
 from diptych.models.glm_image.prompt import Grid, Layout, glyph_ids, lay_out, preview_grid
 from diptych.models.glm_image.sources import PIXELS_PER_CODE, Source
-from diptych.models.painting import SIDE, Canvas, Reading, as_tensor, given
+from diptych.models.painting import SIDE, Canvas, Reading, activation_bytes, as_tensor, given
 from diptych.models.tokenizer import Tokenizer
 from diptych.photos import open_photo
 from diptych.request import Request
@@ -38,11 +40,21 @@ class GlmImage:
         self.networks = Networks(config, backend)
         self.transformer = None if backend.phase == "denoise" else self.networks.writer
         self.max_length = min(writer.max_position_embeddings, _CONTEXT)
-        self.activation_bytes = self.networks.vae.activation_bytes(SIDE * SIDE)
+        width = config.transformer.num_attention_heads * config.transformer.attention_head_dim
+        self._activation_bytes = functools.partial(activation_bytes, self.networks.vae, width)
         self.networks.keep_for(backend.phase)
+
+    def activation_bytes(self, work: str, tokens: int = 0) -> int:
+        return self._activation_bytes(work, tokens)
+
+    def parts(self) -> list[Part]:
+        return self.networks.parts()
 
     def destinations(self) -> dict[str, Destination]:
         return self.networks.by_checkpoint_name()
+
+    def view_destinations(self) -> list[dict[str, Destination]]:
+        return []
 
     def guides(self, scale: float | None = None) -> bool:
         return is_guided(given(scale, _GUIDANCE))

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination, find_destinations, nest, rename, unused
+from diptych.layers.parts import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL, Part
 from diptych.models.autoencoder import Autoencoder
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.dit import Dit
@@ -47,6 +48,18 @@ class Networks(nn.Module):
             if phase not in (None, "ar" if name in ("writer", "code_encoder") else "denoise"):
                 self._left_out |= unused(nest({name: find_destinations(child)}))
                 delattr(self, name)
+
+    def parts(self) -> list[Part]:
+        """The writer does not stream: each token would fetch all of it."""
+        found = []
+        if hasattr(self, "dit"):
+            found += [Part(block, (ENCODE, DENOISE), streams=True) for block in self.dit.transformer_blocks]
+            found += [Part(self.glyph_encoder, (ENCODE,)), Part(self.vae.encoder, (ENCODE,))]
+            found += [Part(self.vae.decoder, (DECODE_IMAGE,))]
+        if hasattr(self, "writer"):
+            found += [Part(self.writer.layers, (PREFILL, DECODE)), Part(self.code_encoder, (ENCODE,))]
+            found += [Part(self.writer.embed_tokens, ())]  # only a few rows are read
+        return found
 
     def by_checkpoint_name(self) -> dict[str, Destination]:
         found = self._left_out | find_destinations(self)

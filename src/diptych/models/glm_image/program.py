@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from diptych.kv.pool import SPARE_PAGE, Integers
+from diptych.layers.step_caches import cache_bytes, open_cache
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.dit import Branch, Scene
 from diptych.models.glm_image.networks import Networks
@@ -50,7 +52,8 @@ class GlmImageProgram(Halves):
     def paint(self, job: Job, handoff: Handoff) -> Steps[Result]:
         canvas, dit, prior = self.canvas, self.networks.dit, self.prior
         written, source_codes = handoff.facts["written"], [torch.tensor(codes) for codes in handoff.facts["sources"]]
-        yield from job.reserve(0, dit.pool_bytes(sum(4 * codes.numel() for codes in source_codes)))
+        held = dit.pool_bytes(sum(4 * codes.numel() for codes in source_codes))
+        yield from job.reserve(0, held + cache_bytes(dit.backend, 2 * math.prod(canvas.grid), dit.proj_out.in_features))
         yield from handoff.collect(job, 0)
         pool, past = yield from self._read_sources(source_codes)
         rows, columns = canvas.grid
@@ -62,13 +65,14 @@ class GlmImageProgram(Halves):
         timesteps = np.linspace(total, 1, canvas.steps + 1)[:-1].astype(np.int64)
         sigmas = flow.shifted(torch.tensor([*timesteps, 0], dtype=torch.float32) / total, canvas.shift)
 
-        def velocity(x: Tensor, step: int) -> Tensor:
-            return flow.guide(dit(x, float(timesteps[step] - 1), scene), canvas.guidance)
+        def follow() -> Callable[[Tensor, int], Tensor]:
+            cache = open_cache(dit.backend, canvas.steps, job.timings)
+            return lambda x, step: flow.guide(dit(x, float(timesteps[step] - 1), scene, cache), canvas.guidance)
 
         draw = functools.partial(draw_noise, dit.config.in_channels, dit.dtype, dit.device)
         settings = self.sampling._asdict() if isinstance(prior, Layout) else {}
         tokens = scene.branches * rows * columns
-        result = yield from canvas.paint(job, draw, sigmas, velocity, tokens, self.networks.decode, settings)
+        result = yield from canvas.paint(job, draw, sigmas, follow, tokens, self.networks.decode, settings)
         return dataclasses.replace(result, token_ids=written)
 
     def _write(self, job: Job, layout: Layout, source_codes: Sequence[Tensor]) -> Steps[list[int]]:

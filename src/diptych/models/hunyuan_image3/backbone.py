@@ -14,6 +14,7 @@ from diptych.layers.linear import OutputHead, Table
 from diptych.layers.loading import Destination, Loadable
 from diptych.layers.norm import RMSNorm
 from diptych.layers.rope import interleaved_rope
+from diptych.layers.step_caches import StepCache, run_blocks
 from diptych.models.hunyuan_image3.config import Config, at_layer
 
 
@@ -68,12 +69,10 @@ class Backbone(nn.Module):
     def embed(self, ids: Tensor) -> Tensor:
         return self.wte.weight[ids]
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, cache: StepCache | None = None) -> Tensor:
         """`[tokens, width]` through all layers. The image head takes this as it is, without `ln_f`."""
         rotation = interleaved_rope(batch.positions, self.config.attention_head_dim, self.config.rope_theta)
-        for layer in self.layers:
-            x = layer(x, rotation, batch)
-        return x
+        return run_blocks(self.layers, x, (rotation, batch), cache, batch.spread)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.ln_f.fused)

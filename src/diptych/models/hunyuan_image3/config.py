@@ -66,11 +66,8 @@ class Config(File):
     rope_type: Literal["2d"] = "2d"
     cond_token_attn_type: Literal["joint_full"] = "joint_full"
     cond_image_type: Literal["vae_vit"] = "vae_vit"
-    quantization_config: Any = None
 
     def model_post_init(self, context: Any) -> None:
-        if self.quantization_config:
-            raise ValueError("it is quantised already; use the published weights with quantization='fp8'")
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads should be a multiple of num_key_value_heads")
         for name in ("moe_topk", "moe_intermediate_size", "num_shared_expert"):

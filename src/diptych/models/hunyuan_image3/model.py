@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 
 from diptych.layers.backend import Backend
+from diptych.layers.experts import Experts
 from diptych.layers.loading import Destination
+from diptych.layers.parts import DECODE, DECODE_IMAGE, ENCODE, Part
+from diptych.layers.strips import strip_bytes
 from diptych.models.hunyuan_image3 import weights
-from diptych.models.hunyuan_image3.config import Config, Defaults
+from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN, Config, Defaults
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.plan import Planner
 from diptych.models.hunyuan_image3.program import HunyuanProgram
@@ -15,6 +18,8 @@ from diptych.models.painting import given
 from diptych.models.tokenizer import Tokenizer
 from diptych.request import Request
 
+_SAMPLING_BYTES = 2048  # for each token of the vocabulary, in a full batch
+_LIVE_TENSORS = 16  # as wide as the model, beside the experts' own
 _LIVE_VAE_TENSORS = 8  # at full resolution, with the convolutions' workspace and the allocator's slack
 
 
@@ -39,12 +44,30 @@ class HunyuanImage3:
         self.planner = Planner(config, defaults, self.template, system_prompts)
         self.max_length = self.planner.max_length
         self.usual_pages = 2 * self.max_length
-        pixels = max(bucket.height * bucket.width for bucket in self.template.buckets)
-        largest = FRAMES * pixels * config.vae.block_out_channels[0] * backend.vae_dtype.itemsize
-        self.activation_bytes = _LIVE_VAE_TENSORS * largest
+        self._backend = backend
+
+    def activation_bytes(self, work: str, tokens: int = 0) -> int:
+        config, backend = self.config, self._backend
+        if work == DECODE:
+            return _SAMPLING_BYTES * config.vocab_size
+        cells = max(bucket.tokens for bucket in self.template.buckets)
+        if work in (ENCODE, DECODE_IMAGE):
+            largest = (
+                FRAMES * cells * PIXELS_PER_TOKEN**2 * config.vae.block_out_channels[0] * backend.vae_dtype.itemsize
+            )
+            return strip_bytes(_LIVE_VAE_TENSORS * largest, backend)
+        experts = next(module for module in self.networks.modules() if isinstance(module, Experts))
+        values = (experts.top_k + experts.shared) * (experts.width + experts.inner) + _LIVE_TENSORS * experts.width
+        return max(tokens, 2 * len(self.template.step) + 2 * cells) * values * backend.dtype.itemsize
+
+    def parts(self) -> list[Part]:
+        return self.networks.parts()
 
     def destinations(self) -> dict[str, Destination]:
         return weights.destinations(self.networks, self.config)
+
+    def view_destinations(self) -> list[dict[str, Destination]]:
+        return [weights.of_backbone(self.transformer)] * (self.transformer is not self.networks.backbone)
 
     def guides(self, scale: float | None = None) -> bool:
         return self.planner.guides(given(scale, self.defaults.diff_guidance_scale))

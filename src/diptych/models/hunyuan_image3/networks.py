@@ -1,6 +1,5 @@
 """All the model's weights, and the one pass that joins them: latents to velocity."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,8 +12,10 @@ from diptych.errors import InputError
 from diptych.layers.backend import Backend
 from diptych.layers.batch import PassBatch, Row, spread_rows
 from diptych.layers.linear import borrow_weights
+from diptych.layers.parts import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL, Part
 from diptych.layers.phases import carry_over, must_copy
 from diptych.layers.replay import Replay
+from diptych.layers.step_caches import StepCache, TaylorCache
 from diptych.models.hunyuan_image3.backbone import Backbone
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.latent import ScalarEmbedding, ToTokens, ToVelocity
@@ -42,7 +43,7 @@ class Networks(nn.Module):
         self._views: list[Backbone] = []  # a list keeps it from being a child: it owns no weights
         if self.layout.twins.size > 1:
             self._views.append(Backbone(config, replace(backend, layout=decoding)))
-        self.replay = Replay(backend)
+        self.backend, self.replay = backend, Replay(backend)
         self.to_tokens = ToTokens(channels, inner, width, backend).to(backend.dtype)
         self.to_velocity = ToVelocity(channels, inner, width, backend).to(backend.dtype)
         self.timestep_emb = ScalarEmbedding(width).to(backend.dtype)
@@ -69,6 +70,21 @@ class Networks(nn.Module):
             borrow_weights(view, self.backbone)
         return self
 
+    def parts(self) -> list[Part]:
+        def everywhere(name: str, works: Sequence[str], streams: bool = False) -> Part:
+            return Part(self.backbone.get_submodule(name), works, streams, [v.get_submodule(name) for v in self._views])
+
+        layers = range(len(self.backbone.layers))
+        return [
+            *(everywhere(f"layers.{number}.mlp", (PREFILL, DECODE, DENOISE), streams=True) for number in layers),
+            everywhere("wte", ()),  # only a few rows are read
+            Part(self.to_tokens, (PREFILL, DENOISE)),
+            Part(self.to_velocity, (PREFILL, DENOISE)),
+            Part(self.vision, (ENCODE,)),
+            Part(self.vae.encoder, (ENCODE,)),
+            Part(self.vae.decoder, (DECODE_IMAGE,)),
+        ]
+
     def scene(self, branches: Sequence[Row], pool: Tensor) -> Scene:
         """`pool` is the writer's, and holds the branches' pasts."""
         rows, pool = carry_over(branches, pool, self.layout, self.backbone.page_shape.kv_heads)
@@ -85,22 +101,29 @@ class Networks(nn.Module):
         zero = latents.new_zeros(1)
         return torch.cat([self.timestep_emb(zero), self.to_tokens(latents, zero)[0]])
 
-    def velocities(self, latents: Tensor, sigmas: Tensor, guidance: float, scene: Scene) -> Tensor:
+    def velocities(
+        self, latents: Tensor, sigmas: Tensor, guidance: float, scene: Scene, cache: StepCache | None = None
+    ) -> Tensor:
         """For `latents [1, Z, rows, columns]`, one velocity for each guidance branch.
 
         `sigmas` holds this step's noise level and the next one's.
         """
-        run = functools.partial(self._pass, guidance=guidance, batch=scene.batch)
-        tokens = 2 * scene.batch.spread.share  # each is twice the work of a dense DiT's
-        mine = scene.replay(run, latents, (1000 * sigmas).to(latents.device), tokens=tokens)
-        return self.layout.cfg.collect(mine, scene.branches)
+        timesteps = (1000 * sigmas).to(latents.device)
+        tokens = scene.batch.spread.share // 2  # its many small kernels make a graph worth having for longer passes
 
-    def _pass(self, latents: Tensor, timesteps: Tensor, guidance: float, batch: PassBatch) -> Tensor:
-        tokens, spread = self.embed_noisy(latents, timesteps, guidance), batch.spread
-        x = spread.mine(tokens.repeat(spread.tokens // len(tokens), 1))
-        hidden = spread.whole(self.backbone(x, batch)).unflatten(0, (-1, len(tokens)))
-        cells = hidden[:, -latents[0, 0].numel() :].unflatten(1, latents.shape[2:])
-        return self.to_velocity(cells, timesteps[:1])
+        def hidden(latents: Tensor, timesteps: Tensor) -> Tensor:
+            embedded, spread = self.embed_noisy(latents, timesteps, guidance), scene.batch.spread
+            x = spread.mine(embedded.repeat(spread.tokens // len(embedded), 1))
+            return spread.whole(self.backbone(x, scene.batch, cache)).unflatten(0, (-1, len(embedded)))
+
+        def head(hidden: Tensor, timesteps: Tensor) -> Tensor:
+            return self.to_velocity(hidden[:, -latents[0, 0].numel() :].unflatten(1, latents.shape[2:]), timesteps[:1])
+
+        if isinstance(cache, TaylorCache):
+            mine = head(cache(lambda: scene.replay(hidden, latents, timesteps, tokens=tokens)), timesteps)
+        else:
+            mine = scene.replay(lambda x, when: head(hidden(x, when), when), latents, timesteps, tokens=tokens)
+        return self.layout.cfg.collect(mine, scene.branches)
 
     def embed_noisy(self, latents: Tensor, timesteps: Tensor, guidance: float) -> Tensor:
         """The tokens that a denoising step runs, from `<timestep>` on."""

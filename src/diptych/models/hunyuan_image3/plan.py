@@ -24,7 +24,7 @@ _PAINTING_FIELDS = (
     "height", "width", "aspect_ratio", "num_inference_steps", "guidance_scale", "flow_shift", "drop_think",
     "partial_images",
 )  # fmt: skip
-_FOREIGN_FIELDS = ("cfg_normalization", "cfg_truncation", "lora_scale")
+_FOREIGN_FIELDS = ("cfg_normalization", "cfg_truncation")
 _HANDOVER_TOKENS = 16  # kept free for the tags around the reasoning, and for its being encoded afresh
 
 
@@ -76,7 +76,7 @@ class Planner:
     def plan(self, request: Request) -> Plan:
         defaults, template, paints = self._defaults, self._template, request.output == "image"
         warnings: list[str] = []
-        for name in ("prior_token_ids", "prompt_embeds", "lora"):
+        for name in ("prior_token_ids", "prompt_embeds"):
             if getattr(request, name) is not None:
                 raise InputError(f"{name} cannot be used with HunyuanImage-3.0; leave it out.")
         task = given(request.bot_task, defaults.bot_task if paints else "auto")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from diptych.kv.pool import Lease
 from diptych.layers.batch import Row
+from diptych.layers.step_caches import cache_bytes, open_cache
 from diptych.models.hunyuan_image3.conditioning import Conditioning, as_tensors, encode_images
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.plan import Plan, Planner
@@ -86,7 +87,11 @@ class HunyuanProgram(Halves):
         """For a sequence that starts with `tokens` and grows to `length`, in every branch."""
         pages = length + self.plan.guided * (length - job.kv_reuse * tokens.shared_by_branches)
         paints = self.plan.request.output == "image"
-        return job.reserve(pages, paints * self.networks.carried_bytes(pages), brief=not paints)
+        cells, networks = (1 + self.plan.guided) * self.template.square.tokens, self.networks
+        held = networks.carried_bytes(pages) + cache_bytes(
+            networks.backend, cells, networks.backbone.config.hidden_size
+        )
+        return job.reserve(pages, paints * held, brief=not paints)
 
     def _write(self, job: Job, writer: Writer) -> Steps[Written]:
         plan = self.plan
@@ -142,15 +147,16 @@ class HunyuanProgram(Halves):
         rows = [Row(whole.positions()[len(prefix) :], whole.spans, branch.pages) for branch in branches]
         scene = yield Denoise(functools.partial(self.networks.scene, rows, lease.pool.storage), 0)
         sigmas = flow.shifted_sigmas(plan.steps, plan.flow_shift)
+        cache = open_cache(self.networks.backend, plan.steps, job.timings)
 
         def velocity(x: Tensor, step: int) -> Tensor:
-            return flow.guide(self.networks.velocities(x, sigmas[step : step + 2], plan.guidance, scene), plan.guidance)
+            each = self.networks.velocities(x, sigmas[step : step + 2], plan.guidance, scene, cache)
+            return flow.guide(each, plan.guidance)
 
         tokens, decode = sum(len(row.positions) for row in rows), functools.partial(self._decode, bucket=setting.bucket)
         noise = conditioning.picture_noise(setting.bucket.grid)
-        painted = yield from flow.paint(
-            job, flow.Picture(plan.request, number, tokens, decode), noise, sigmas, velocity
-        )
+        picture = flow.Picture(plan.request, number, tokens, setting.bucket.height * setting.bucket.width, decode)
+        painted = yield from flow.paint(job, picture, noise, sigmas, velocity)
         for branch in branches[1:]:
             branch.release()
         return painted

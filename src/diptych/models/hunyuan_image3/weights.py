@@ -1,6 +1,6 @@
 """The checkpoint's names for our parameters, and random stand-ins for their values."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from diptych.layers.loading import Destination, find_destinations, rename
 from diptych.models.hunyuan_image3.config import Config, VisionConfig
@@ -39,6 +39,10 @@ def destinations(networks: Networks, config: Config) -> dict[str, Destination]:
     return used | {
         f"vision_model.head.{name}": Destination(shape, None) for name, shape in _pooling_head(config.vit).items()
     }
+
+
+def of_backbone(backbone: nn.Module) -> dict[str, Destination]:
+    return {checkpoint_name(f"backbone.{name}"): each for name, each in find_destinations(backbone).items()}
 
 
 def _pooling_head(config: VisionConfig) -> dict[str, tuple[int, ...]]:

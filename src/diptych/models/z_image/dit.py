@@ -1,5 +1,6 @@
 """The single-stream diffusion transformer. Each guidance branch is a row: its picture, then its caption."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from diptych.layers.feed_forward import SwiGlu
 from diptych.layers.norm import RMSNorm
 from diptych.layers.replay import Replay
 from diptych.layers.rope import axial_rope
+from diptych.layers.step_caches import StepCache, run_blocks
 from diptych.layers.timestep import sinusoids
 from diptych.models.painting import grid_positions
 from diptych.models.z_image.config import DitConfig
@@ -111,7 +113,7 @@ class Dit(nn.Module):
             ]
         )
         self.all_final_layer = nn.ModuleDict({"2-1": FinalLayer(width, patch)}).to(dtype)
-        self.layout, self.replay = backend.layout, Replay(backend)
+        self.backend, self.layout, self.replay = backend, backend.layout, Replay(backend)
 
     def caption(self, features: Tensor) -> Tensor:
         """From the text encoder's `[tokens, width]`. No time enters, so it is made once."""
@@ -132,12 +134,13 @@ class Dit(nn.Module):
             joint.append(np.concatenate([positions, self._caption_positions(len(caption))]))
         return Branches(count, captions, self._places(pictures, self.layout), self._places(joint, self.layout))
 
-    def forward(self, latents: Tensor, progress: Tensor, branches: Branches) -> Tensor:
+    def forward(self, latents: Tensor, progress: Tensor, branches: Branches, cache: StepCache | None = None) -> Tensor:
         """For `latents [1, C, H, W]` at `progress [1]`, which is 1 - sigma: each branch's way towards the picture."""
-        ways = self.replay(self._pass, latents, progress, branches, tokens=branches.joint.batch.spread.share)
+        run = functools.partial(self._pass, cache=cache)
+        ways = self.replay(run, latents, progress, branches, tokens=branches.joint.batch.spread.share)
         return self.layout.cfg.collect(ways, branches.in_all)
 
-    def _pass(self, latents: Tensor, progress: Tensor, branches: Branches) -> Tensor:
+    def _pass(self, latents: Tensor, progress: Tensor, branches: Branches, cache: StepCache | None) -> Tensor:
         dtype, (rows, columns) = self.x_pad_token.dtype, (size // 2 for size in latents.shape[2:])
         time = self.t_embedder["mlp"](sinusoids(progress * self.config.t_scale, _TIME_WIDTH).to(dtype))
         patches = latents.view(-1, rows, 2, columns, 2).permute(1, 3, 2, 4, 0).reshape(rows * columns, -1)
@@ -148,8 +151,7 @@ class Dit(nn.Module):
             x = block(x, branches.pictures, time)
         pairs = zip(pictures.whole(x).chunk(len(captions)), captions, strict=True)
         x = joint.mine(torch.cat([part for pair in pairs for part in pair]))
-        for block in self.layers:
-            x = block(x, branches.joint, time)
+        x = run_blocks(self.layers, x, (branches.joint, time), cache, joint)
         each = joint.whole(self.all_final_layer["2-1"](x, time)).split([len(cells) + len(text) for text in captions])
         patches = torch.stack([row[: rows * columns] for row in each]).view(len(each), rows, columns, 2, 2, -1)
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(-1, *latents.shape[1:])

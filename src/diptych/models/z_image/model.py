@@ -5,8 +5,9 @@ from torch import Tensor
 from diptych.errors import InputError
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination, find_destinations
+from diptych.layers.parts import DECODE_IMAGE, DENOISE, ENCODE, Part
 from diptych.models import pipeline
-from diptych.models.painting import SIDE, Canvas, Reading, given
+from diptych.models.painting import Canvas, Reading, activation_bytes, given
 from diptych.models.tokenizer import Tokenizer
 from diptych.models.z_image.config import Config
 from diptych.models.z_image.dit import padded_length
@@ -30,10 +31,24 @@ class ZImage:
         self.config, self.tokenizer = config, tokenizer
         self._opening, self._closing = (tokenizer[name] for name in SPECIAL_TOKENS)
         self.networks = Networks(config, backend)
-        self.activation_bytes = self.networks.vae.activation_bytes(SIDE * SIDE)
+
+    def activation_bytes(self, work: str, tokens: int = 0) -> int:
+        return activation_bytes(self.networks.vae, self.config.transformer.dim, work, tokens)
+
+    def parts(self) -> list[Part]:
+        encoder, dit = self.networks.text_encoder, self.networks.transformer
+        return [
+            *(Part(block, (ENCODE,), streams=True) for block in (*encoder.layers, *dit.context_refiner)),
+            *(Part(block, (DENOISE,), streams=True) for block in (*dit.noise_refiner, *dit.layers)),
+            Part(encoder.embed_tokens, ()),  # only a few rows are read
+            Part(self.networks.vae.decoder, (DECODE_IMAGE,)),
+        ]
 
     def destinations(self) -> dict[str, Destination]:
         return find_destinations(self.networks)
+
+    def view_destinations(self) -> list[dict[str, Destination]]:
+        return []
 
     def guides(self, scale: float | None = None) -> bool:
         return not self.config.turbo if scale is None else scale > 0

@@ -1,12 +1,14 @@
 """One request from end to end: encode the prompts, then denoise and decode each picture."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
+from diptych.layers.step_caches import cache_bytes, open_cache
 from diptych.models.autoencoder import Autoencoder
 from diptych.models.painting import Canvas, draw_noise
 from diptych.models.z_image.config import Config
@@ -45,24 +47,31 @@ class ZImageProgram:
 
     def __call__(self, job: Job) -> Steps[Result]:
         canvas, dit = self.canvas, self.networks.transformer
-        yield from job.reserve(0)
+        tokens = len(self.prompts) * canvas.grid[0] * canvas.grid[1]
+        yield from job.reserve(0, cache_bytes(dit.backend, tokens, dit.config.dim))
         guided, unguided = yield Encode(self._branches, sum(map(len, self.prompts)))
 
         levels = torch.linspace(1, 1 / canvas.steps, canvas.steps, dtype=torch.float32)
         sigmas = torch.cat([flow.shifted(levels, canvas.shift), torch.zeros(1)])
         progress = (1000 - sigmas * self.config.scheduler.num_train_timesteps) / 1000
 
-        def velocity(x: Tensor, step: int) -> Tensor:
-            branches = unguided if progress[step].item() > self.truncation else guided
-            return -guide(dit(x, progress[step : step + 1].to(x.device), branches), canvas.guidance, self.cap)
+        def follow() -> Callable[[Tensor, int], Tensor]:
+            both = [(branches, open_cache(dit.backend, canvas.steps, job.timings)) for branches in (guided, unguided)]
+
+            def velocity(x: Tensor, step: int) -> Tensor:
+                branches, cache = both[guided is not unguided and progress[step].item() > self.truncation]
+                return -guide(
+                    dit(x, progress[step : step + 1].to(x.device), branches, cache), canvas.guidance, self.cap
+                )
+
+            return velocity
 
         draw = functools.partial(draw_noise, dit.config.in_channels, torch.float32, dit.x_pad_token.device)
         settings: dict[str, object] = {}
         if len(self.prompts) > 1:
             settings = {"negative_prompt": canvas.request.negative_prompt or ""}
             settings |= {"cfg_normalization": self.cap, "cfg_truncation": self.truncation}
-        tokens = len(self.prompts) * canvas.grid[0] * canvas.grid[1]
-        return (yield from canvas.paint(job, draw, sigmas, velocity, tokens, self._decode, settings))
+        return (yield from canvas.paint(job, draw, sigmas, follow, tokens, self._decode, settings))
 
     def _branches(self) -> tuple[Branches, Branches]:
         """With the negative prompt, if there is one, and without."""

@@ -1,0 +1,70 @@
+"""`diptych plan`."""
+
+import json
+import re
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from diptych.cli.flags import given, with_flags
+from diptych.deployment import resolve
+from diptych.errors import DiptychError, InputError, explained
+from diptych.options import Options
+
+_TITLES = {"ar": "Writing", "denoise": "Denoising", "all": "Writing and denoising"}
+
+
+@with_flags(Options)
+def plan(
+    model: Annotated[
+        str | None,
+        typer.Option("--model", "-m", help="A folder or a hub id. By default the built-in demonstration model."),
+    ] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Plan for GPUs of this size, as in 24GiB, and not for these.")
+    ] = None,
+    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Plan for a host of this size.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    **flags: Any,
+) -> None:
+    """Show the devices, the layout, the memory, and each setting with its origin. No weights are loaded."""
+    sizes = _size("--gpu-memory", gpu_memory), _size("--host-memory", host_memory)
+    resolve(options := given(Options, flags))
+    from diptych.engine import plan
+
+    with explained("planning"):
+        report = plan.plan(model, options, *sizes)
+    if as_json:
+        print(json.dumps(report, indent=1))
+    else:
+        _show(report)
+    if not report["fits"]:
+        raise DiptychError(" ".join(report["problems"]))
+
+
+def _size(flag: str, text: str | None) -> int | None:
+    """GB is read as GiB, since that is how cards are sold."""
+    if text is None:
+        return None
+    found = re.fullmatch(r"(\d{1,9}\.?\d*) *([MGT])(i?B)?", text.strip(), re.IGNORECASE)
+    if not found or not float(found[1]):
+        raise InputError(f"{flag} is {text!r}, but it should be a size with its unit, as in 24GiB.")
+    return int(float(found[1]) * 1024 ** (2 + "MGT".index(found[2].upper())))
+
+
+def _show(report: dict[str, Any]) -> None:
+    console, how = Console(), "with its stages apart" if report["stages_apart"] else "on one copy of the weights"
+    console.print(f"{report['model']} ({report['family']}), {how}", markup=False, highlight=False)
+    for phase, settings in report["phases"].items():
+        table = Table("setting", "value", "origin", title=f"{_TITLES[phase]}: devices {settings['devices']['value']}")
+        for name, setting in sorted(settings.items(), key=lambda item: item[1]["source"] == "default"):
+            if setting["value"] not in (None, {}):
+                table.add_row(name, *(Text(str(part), overflow="fold") for part in setting.values()))
+        console.print(table)
+    for phase, sizes in report["memory_gib"].items():
+        table = Table(*(name.replace("_", " ") for name in sizes), title=f"{_TITLES[phase]}: GiB of one rank")
+        table.add_row(*(f"{size:.1f}" for size in sizes.values()))
+        console.print(table)

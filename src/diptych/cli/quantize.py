@@ -1,0 +1,38 @@
+"""`diptych quantize`."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from diptych.errors import InputError, explained
+from diptych.options import Options
+
+
+def quantize(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The new folder.")],
+    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="A folder or a hub id.")] = None,
+    revision: Annotated[str | None, typer.Option(help="The branch, tag or commit of a model on the hub.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
+    ] = None,
+) -> None:
+    """Write a checkpoint in FP8: half the size, and the same pictures as --quantization fp8."""
+    if len(named := {name, model} - {None}) != 1:
+        raise InputError("Name one model, as in: diptych quantize --model tencent/HunyuanImage-3.0-Instruct -o fp8/")
+    target, options = Path(os.path.expanduser(output)).resolve(), Options(revision=revision, device=device)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{output} exists already; name a new or empty folder.")
+    from diptych.engine.hardware import choose_device
+    from diptych.models.quantising import write_quantised
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the partial copy is removed
+    try:
+        with explained(f"writing {output}"):
+            write_quantised(str(named.pop()), target, options, choose_device(options))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    print(output)

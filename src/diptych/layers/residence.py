@@ -1,0 +1,144 @@
+"""Weights whose home is the host: they come to the device for the work that needs them, or stream in behind it.
+
+Kernels see the same values wherever a part is, so results are those of the resident model.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from diptych.layers.linear import borrow_weights
+from diptych.layers.parts import DECODE, STAGING_BUFFERS, Choice, Part, Policy, choose
+from diptych.layers.pinned import Pinned, pin
+
+_ALIGNMENT = 512
+_PINNERS = 8
+
+
+class _Guest:
+    """A part's tensors, laid out in one run of bytes."""
+
+    home: Pinned
+
+    def __init__(self, part: Part) -> None:
+        self.part, self.size = part, 0
+        self.copy: Tensor | None = None  # on the device
+        self._places: list[tuple[nn.Module, str, Tensor, int]] = []
+        for module in part.module.modules():
+            for name, like in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                self._places.append((module, name, like, self.size))
+                self.size += like.nbytes + -like.nbytes % _ALIGNMENT
+
+    def bind(self, run: Tensor) -> None:
+        for module, name, like, at in self._places:
+            view = run[at : at + like.nbytes].view(like.dtype).as_strided(like.shape, like.stride())
+            if (tensor := getattr(module, name)).is_meta:
+                setattr(module, name, nn.Parameter(view, False) if isinstance(like, nn.Parameter) else view)
+            else:
+                tensor.data = view
+        for other in self.part.views:
+            borrow_weights(other, self.part.module)
+
+
+@dataclass
+class _Buffer:
+    run: Tensor
+    guest: _Guest | None = None
+    filled: torch.cuda.Event | None = None
+
+
+class Residence:
+    """It gives `parts` their storage. `room(work, tokens)` is what they may take of the device during a work."""
+
+    def __init__(
+        self, parts: Sequence[Part], room: Callable[[str, int], int], policy: Policy, device: torch.device
+    ) -> None:
+        self._parts, self._room, self._policy, self._device = parts, room, policy, device
+        self._guests = [_Guest(part) for part in parts]
+        self._copier = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.on_move: Callable[[], None] = lambda: None  # for whatever holds the weights' addresses
+        self._streamed: list[_Guest] = []
+        self._buffers: list[_Buffer] = []
+        self._state: tuple[str, Choice] | None = None
+        with ThreadPoolExecutor(_PINNERS) as pool:
+            homes = pool.map(functools.partial(pin, device=device), [guest.size for guest in self._guests])
+            for guest, home in zip(self._guests, homes, strict=True):
+                guest.home = home
+                guest.bind(home.mapped)
+        for guest in self._guests:
+            for module in (guest.part.module, *guest.part.views) if guest.part.streams else ():
+                module.register_forward_pre_hook(functools.partial(self._before, guest))
+                module.register_forward_hook(functools.partial(self._after, guest), always_call=True)
+
+    def prepare(self, work: str, tokens: int = 0, held: int = 0) -> None:
+        """Requests have `held` bytes of the device."""
+        sizes = [guest.size for guest in self._guests]
+        choice = choose(self._parts, sizes, work, self._room(work, tokens) - held, self._policy)
+        if self._state == (work, choice):
+            return
+        self._state = None
+        leaving = [g for n, g in enumerate(self._guests) if n not in choice.resident and g.copy is not None]
+        wanted = [(n in choice.resident, g) for n, g in enumerate(self._guests) if work in g.part.works]
+        coming = [guest for stays, guest in wanted if stays and guest.copy is None]
+        self._streamed = [guest for stays, guest in wanted if not stays and work != DECODE]
+        if leaving or coming or choice.staging != (len(self._buffers[0].run) if self._buffers else 0):
+            self._move(leaving, coming, choice.staging)
+        self._state = work, choice
+
+    def close(self) -> None:
+        self._move([guest for guest in self._guests if guest.copy is not None], [], 0)
+        for guest in self._guests:
+            del guest.home
+        self._guests, self._streamed, self.on_move = [], [], lambda: None
+
+    def _move(self, leaving: Sequence[_Guest], coming: Sequence[_Guest], staging: int) -> None:
+        """Nothing is copied back, since weights do not change."""
+        if self._copier:
+            torch.cuda.synchronize(self._device)
+        if leaving or coming:
+            self.on_move()
+        self._buffers.clear()
+        for guest in leaving:
+            guest.bind(guest.home.mapped)
+            guest.copy = None
+        if self._copier:  # or small tensors would settle in the freed blocks, and keep them
+            torch.cuda.empty_cache()
+        for guest in coming:
+            guest.copy = guest.home.host.to(self._device, non_blocking=True, copy=True)
+            guest.bind(guest.copy)
+        for _ in range(STAGING_BUFFERS if staging else 0):
+            self._buffers.append(_Buffer(torch.empty(staging, dtype=torch.uint8, device=self._device)))
+
+    def _before(self, guest: _Guest, *_: object) -> None:
+        if guest in self._streamed:
+            buffer = self._fetch_from(guest)
+            if buffer.filled:
+                torch.cuda.current_stream().wait_event(buffer.filled)
+            guest.bind(buffer.run)
+        elif self._streamed and all(buffer.guest not in self._streamed for buffer in self._buffers):
+            self._fetch_from(self._streamed[0])  # a pass has begun
+
+    def _after(self, guest: _Guest, *_: object) -> None:
+        """After a pass's last parts come the next pass's first."""
+        if guest in self._streamed:
+            guest.bind(guest.home.mapped)
+            self._fetch_from(self._streamed[(self._streamed.index(guest) + 1) % len(self._streamed)])
+
+    def _fetch_from(self, first: _Guest) -> _Buffer:
+        """Have `first` and the parts after it in the buffers, or on their way. Return that of `first`."""
+        at = self._streamed.index(first)
+        due = (self._streamed[at:] + self._streamed[:at])[:STAGING_BUFFERS]
+        for guest in due:
+            if all(buffer.guest is not guest for buffer in self._buffers):
+                buffer = next(buffer for buffer in self._buffers if buffer.guest not in due)
+                if self._copier:
+                    self._copier.wait_stream(torch.cuda.current_stream())  # which may still read the buffer
+                with torch.cuda.stream(self._copier) if self._copier else nullcontext():
+                    buffer.run[: guest.size].copy_(guest.home.host, non_blocking=True)
+                buffer.guest, buffer.filled = guest, self._copier.record_event() if self._copier else None
+        return next(buffer for buffer in self._buffers if buffer.guest is first)

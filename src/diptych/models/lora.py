@@ -1,0 +1,125 @@
+"""LoRA files as trainers write them, matched to a checkpoint's names. Every key must find its matrix."""
+
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from diptych.errors import InputError
+from diptych.layers.loading import Destination, LowRank, rename
+
+_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+_KEY = re.compile(r"(.+?)\.(?:(lora_A|lora_down|lora\.down)|(lora_B|lora_up|lora\.up))(?:\.\w+)?\.weight|(.+)\.alpha")
+_OTHER_KINDS = {"dora_scale": "DoRA", "lora_magnitude_vector": "DoRA", "lokr_": "LoKr", "hada_": "LoHa"}
+
+# Names are compared with underscores for dots, since kohya's cannot be split back.
+_RENAMES = (
+    (r"\.", "_"),
+    (r"^base_model_model_", ""),
+    (r"^(diffusion_model|lora_unet|lora_transformer)_", "transformer_"),
+    (r"^(text_encoder|lora_te)_(model_)?", "text_encoder_"),
+)
+_COMFY = (
+    (r"attention_out$", "attention_to_out_0"),
+    (r"^(transformer_)?(x_embedder|final_layer)", r"\1all_\2_2-1"),
+)
+
+
+class LoraFile:
+    """Opening it reads and checks only its header."""
+
+    def __init__(self, source: str | os.PathLike[str], destinations: Mapping[str, Destination]) -> None:
+        self._path = path = _find(Path(os.path.expanduser(source)))
+        try:
+            with safe_open(path, "pt") as file:
+                self._shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+                self._config = _read_config(path, file.metadata() or {})
+        except (SafetensorError, OSError, ValueError, AttributeError) as error:
+            raise InputError(f"The adapter {path} is damaged or not in safetensors ({error}); save it so.") from None
+        kinds = [kind for mark, kind in _OTHER_KINDS.items() if any(mark in key for key in self._shapes)]
+        if kinds or self._config.get("use_dora"):
+            raise InputError(f"{path} is {(kinds or ['DoRA'])[0]}, and only plain LoRA is loaded; merge it instead.")
+        self._names = {name.replace(".", "_"): name for name, each in destinations.items() if each.adapt}
+        self._parts = ["", *dict.fromkeys(f"{name.partition('.')[0]}_" for name in self._names.values())]
+        self._modules: dict[str, dict[str, str]] = defaultdict(dict)
+        unmatched = []
+        for key in self._shapes:
+            if (found := _KEY.fullmatch(key)) and self._targets(module := found[1] or found[4]):
+                role = "down" if found[2] else "up" if found[3] else "alpha"
+                if self._modules[module].setdefault(role, key) != key:
+                    raise InputError(f"{path} holds several adapters, as in {key}; save one of them alone.")
+            else:
+                unmatched.append(key)
+        if unmatched or not self._modules:
+            raise InputError(
+                f"{len(unmatched)} of the {len(self._shapes)} keys in {path} match no linear layer of this model "
+                f"({', '.join(unmatched[:3])}). Use a LoRA that was trained for it."
+            )
+        for module, keys in self._modules.items():
+            self._check(module, keys, [destinations[name].shape for name in self._targets(module)])
+
+    def changes(self, scale: float) -> Iterator[tuple[str, LowRank]]:
+        """By the checkpoint's names. Where a file has both fused and split keys, the split ones count."""
+        seen = set()
+        with safe_open(self._path, "pt") as file:
+            for module in sorted(self._modules, key=lambda module: module.endswith(("qkv", "out"))):
+                tensors = {role: file.get_tensor(key).float() for role, key in self._modules[module].items()}
+                down, alpha, targets = tensors["down"], tensors.get("alpha"), self._targets(module)
+                factor = scale * (self._factor(module, len(down)) if alpha is None else alpha.item() / len(down))
+                for name, up in zip(targets, tensors["up"].chunk(len(targets)), strict=True):
+                    if name not in seen:
+                        seen.add(name)
+                        yield name, LowRank(down, factor * up)
+
+    def _targets(self, module: str) -> list[str]:
+        """A key may leave out the part of a pipeline that it is for."""
+        name = rename(module, _RENAMES)
+        fused = [re.sub(r"qkv$", f"to_{letter}", name) for letter in "qkv"]
+        for forms in ([name], [rename(name, _COMFY)], fused):
+            for part in self._parts:
+                if all(f"{part}{form}_weight" in self._names for form in forms):
+                    return [self._names[f"{part}{form}_weight"] for form in forms]
+        return []
+
+    def _check(self, module: str, keys: Mapping[str, str], wholes: list[tuple[int, ...]]) -> None:
+        down, up, alpha = (self._shapes.get(keys.get(role, ""), []) for role in ("down", "up", "alpha"))
+        rank, inputs, outputs = down[0] if down else 0, wholes[0][1], sum(whole[0] for whole in wholes)
+        if not rank or (down, up, math.prod(alpha)) != ([rank, inputs], [outputs, rank], 1):
+            raise InputError(
+                f"In {self._path}, {module} has matrices of {down or 'nothing'} and {up or 'nothing'}, but this model "
+                f"takes [rank, {inputs}] and [{outputs}, rank]. Use a LoRA that was trained for it."
+            )
+
+    def _factor(self, module: str, rank: int) -> float:
+        """PEFT's settings. diffusers stores them for each part, under its name."""
+        config = self._config
+        prefix = next((part for part in (f"{module.partition('.')[0]}.", "transformer.") if f"{part}r" in config), "")
+        patterns = config.get(f"{prefix}alpha_pattern") or {}
+        alpha = next((own for name, own in patterns.items() if re.search(rf"(^|\.)({name})$", module)), None)
+        if (alpha := config.get(f"{prefix}lora_alpha") if alpha is None else alpha) is None:
+            return 1.0
+        return alpha / (math.sqrt(rank) if config.get(f"{prefix}use_rslora") else rank)
+
+
+def _find(path: Path) -> Path:
+    if not path.is_dir():
+        if not path.is_file():
+            raise InputError(f"The adapter {path} does not exist; name a .safetensors file or its folder.")
+        return path
+    found = [path / name for name in _FILES if (path / name).exists()] or sorted(path.glob("*.safetensors"))
+    if len(found) != 1:
+        raise InputError(f"{path} has {len(found)} .safetensors files; name the adapter's. Pickles are never loaded.")
+    return found[0]
+
+
+def _read_config(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    beside = path.with_name("adapter_config.json")
+    is_peft = path.name == _FILES[0] and beside.exists()
+    text = beside.read_text(encoding="utf-8-sig") if is_peft else metadata.get("lora_adapter_metadata", "{}")
+    return dict(json.loads(text).items())

@@ -1,0 +1,91 @@
+"""The memory plan for any hardware, `diptych plan`, and weights that live on the host."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from diptych import DiptychError, Engine
+from diptych.cli import app
+from diptych.engine.plan import plan
+from diptych.layers.parts import WORKS, Part, Policy, choose
+from support import FAMILIES, WIDE, small_request
+
+INSTRUCT, GIB = "tencent/HunyuanImage-3.0-Instruct", 2**30
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "host", "options", "precision", "hosted"),
+    [
+        (180, 64, {}, "none", 0),
+        (140, 64, {}, "fp8", 0),
+        (180, 64, {"quantization": "fp8"}, "fp8", 0),
+        (140, 64, {"quantization": "none"}, "none", 40),
+        (80, 64, {}, "fp8", 20),
+        (80, 64, {"gpus": 4}, "none", 0),
+        (24, 128, {}, "fp8", 80),
+    ],
+)
+def test_precision_and_placement_follow_memory(gpu, host, options, precision, hosted, caplog):
+    report = plan(INSTRUCT, {"load_format": "dummy", **options}, gpu * GIB, host * GIB)
+    sizes = report["memory_gib"]["all"]
+    assert (report["fits"], report["phases"]["denoise"]["quantization"]["value"]) == (True, precision)
+    assert 0.7 * hosted <= sizes["weights_on_host"] <= hosted
+    assert sizes["peak"] <= sizes["available"] < gpu
+    assert ("using FP8" in caplog.text) == (precision == "fp8" and "quantization" not in options)
+    assert ("on the host" in caplog.text) == bool(hosted)
+
+
+def test_what_cannot_fit_is_refused_with_what_would_and_json_still_comes(capsys):
+    flags = f"plan -m {INSTRUCT} --load-format dummy --gpu-memory 24GiB --host-memory 32GB --json"
+    with pytest.raises(DiptychError, match=r"15\.\d GiB in FP8 with 8\d GiB on the host.* more GPUs"):
+        app(flags.split(), standalone_mode=False)
+    assert json.loads(capsys.readouterr().out)["fits"] is False
+
+
+def test_the_plan_gives_each_value_and_its_origin(capsys, caplog):
+    flags = ["plan", "-m", INSTRUCT, "--load-format", "dummy", "--gpu-memory", "141GiB", "--max-num-seqs", "3"]
+    app(
+        [*flags, "--deploy-config", str(hybrid := EXAMPLES / "four-gpus.yaml"), "--json"],
+        standalone_mode=False,
+    )
+    ar, denoise = json.loads(capsys.readouterr().out)["phases"].values()
+    assert [phase["tensor_parallel_size"]["value"] for phase in (ar, denoise)] == [4, 2]
+    assert ar["devices"]["value"] == denoise["devices"]["value"] == [0, 1, 2, 3]
+    assert (str(hybrid) in ar["devices"]["source"], ar["max_num_seqs"]) == (True, {"value": 3, "source": "option"})
+    assert "held twice" not in caplog.text
+    app([*flags, "--deploy-config", str(EXAMPLES / "stages-apart.yaml")], standalone_mode=False)
+    assert ("with its stages apart" in capsys.readouterr().out, "held twice" in caplog.text) == (True, True)
+
+
+@given(
+    st.lists(st.tuples(st.sets(st.sampled_from(WORKS)), st.booleans(), st.integers(1, 9)), max_size=12),
+    st.sampled_from(WORKS),
+    st.integers(0, 60),
+    st.builds(Policy, st.booleans(), st.booleans()),
+)
+def test_a_choice_holds_what_cannot_stream_and_otherwise_fits(specs, work, room, policy):
+    parts, sizes = [Part(None, works, streams) for works, streams, _ in specs], [size for *_, size in specs]
+    choice, least = (choose(parts, sizes, work, given, policy) for given in (room, 0))
+    absent = [n for n, part in enumerate(parts) if work in part.works and n not in choice.resident]
+    assert all(parts[n].streams and (work == "decode" or sizes[n] <= choice.staging) for n in absent)
+    assert choice.bytes == sum(sizes[n] for n in choice.resident) + 2 * choice.staging <= max(room, least.bytes)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_offloaded_weights_give_the_resident_results(family, device, models):
+    requests = [small_request(family, images=[WIDE] * (family != "z_image")), small_request(family, seed=2)]
+    options = {"device": device, "quantization": "fp8", "enable_prefix_caching": False, "max_num_seqs": 1}
+    with Engine(models(family), **options) as engine:
+        expected = engine.generate(requests)
+    with Engine(models(family), enable_cpu_offload=True, enable_layerwise_offload=True, **options) as engine:
+        results, guests = engine.generate(requests), engine._loaded.loop._residence._guests
+        assert [guest.part.works for guest in guests if guest.copy is not None] == [("decode_image",)]
+    for result, other in zip(results, expected, strict=True):
+        assert (result.token_ids, result.images) == (other.token_ids, other.images)
+        assert torch.equal(result.latents, other.latents)

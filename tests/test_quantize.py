@@ -1,0 +1,81 @@
+"""`diptych quantize`, its format, and other people's."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from diptych import CheckpointError, DiptychError, Engine, InputError
+from diptych.cli import app
+from diptych.models import quantising
+from support import FAMILIES, small_request
+
+
+def quantize(model, target):
+    app(["quantize", "--model", str(model), "-o", str(target), "--device", "cpu"], standalone_mode=False)
+    return target
+
+
+def size(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loading_it_equals_quantising_on_load(family, models, tmp_path):
+    stored = quantize(models(family), tmp_path / "new" / "fp8")
+    assert size(stored) < size(models(family))
+    with Engine(stored, device="cpu") as ours, Engine(models(family), device="cpu", quantization="fp8") as other:
+        result, expected = (engine.generate(small_request(family)) for engine in (ours, other))
+    assert (result.token_ids, result.settings["quantization"]) == (expected.token_ids, "fp8")
+    assert torch.equal(result.latents, expected.latents)
+
+
+def test_version_1_as_its_page_describes_it(copy):
+    """Written here without the command, so that a change to both its writer and its reader cannot pass."""
+    index, config = (json.loads((copy / name).read_text()) for name in ("model.safetensors.index.json", "config.json"))
+    tensors = load_file(shard := copy / index["weight_map"][name := "model.layers.0.self_attn.o_proj.weight"])
+    scale = 2 ** (tensors[name].float().abs().amax(1) / 448).log2().ceil()
+    tensors |= {name: (tensors[name] / scale[:, None]).to(torch.float8_e4m3fn), f"{name}_scale": scale}
+    save_file(
+        {name: tensor.clone() for name, tensor in tensors.items()},
+        shard,
+        {"quant_method": "diptych_fp8", "version": "1"},
+    )
+
+    def mark(version):
+        marked = config | {"quantization_config": {"quant_method": "diptych_fp8", "version": version}}
+        (copy / "config.json").write_text(json.dumps(marked))
+
+    mark(1)
+    with Engine(copy, device="cpu") as engine:
+        matrix = engine._loaded.model.transformer.layers[0].self_attn.o_proj.weight.matrix
+        assert torch.equal(matrix.to_float(), tensors[name].float() * scale[:, None])
+    with pytest.raises(InputError, match="stored in FP8"):
+        Engine(copy, device="cpu", quantization="none")
+    mark(2)
+    with pytest.raises(CheckpointError, match=r"version 2 .* upgrade"):
+        Engine(copy, device="cpu")
+
+
+def test_a_failure_leaves_nothing_and_nothing_is_replaced(checkpoints, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="exists already"):
+        quantize(checkpoints / "tiny-base", checkpoints / "tiny-distil")
+    monkeypatch.setattr(quantising, "_describe", lambda folder: open("/dev/full", "wb", 0).write(b"."))  # noqa: SIM115
+    with pytest.raises(DiptychError, match="No space"):
+        quantize(checkpoints / "tiny-base", tmp_path / "fp8")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_other_formats_are_refused_by_name(models, tmp_path):
+    folder = shutil.copytree(models("z_image"), tmp_path / "model")
+    save_file({"a.qweight": torch.zeros(1, dtype=torch.int32)}, next(folder.glob("transformer/*.safetensors")))
+    with pytest.raises(CheckpointError, match="GPTQ or AWQ"):
+        Engine(folder, device="cpu")
+    config = json.loads((path := folder / "transformer" / "config.json").read_text())
+    path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "sdnq"}}))
+    with pytest.raises(CheckpointError, match="as sdnq"):
+        Engine(folder, device="cpu")
+    with pytest.raises(CheckpointError, match="GGUF"):
+        Engine(tmp_path / "z-image-Q4_K.gguf", device="cpu")
