@@ -24,8 +24,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         (180, 64, {}, "none", 0),
         (140, 64, {}, "fp8", 0),
         (180, 64, {"quantization": "fp8"}, "fp8", 0),
-        (140, 64, {"quantization": "none"}, "none", 40),
-        (80, 64, {}, "fp8", 20),
+        (140, 64, {"quantization": "none"}, "none", 45),
+        (80, 64, {}, "fp8", 22),
         (80, 64, {"gpus": 4}, "none", 0),
         (24, 128, {}, "fp8", 80),
     ],
@@ -42,7 +42,7 @@ def test_precision_and_placement_follow_memory(gpu, host, options, precision, ho
 
 def test_what_cannot_fit_is_refused_with_what_would_and_json_still_comes(capsys):
     flags = f"plan -m {INSTRUCT} --load-format dummy --gpu-memory 24GiB --host-memory 32GB --json"
-    with pytest.raises(DiptychError, match=r"15\.\d GiB in FP8 with 8\d GiB on the host.* more GPUs"):
+    with pytest.raises(DiptychError, match=r"1\d\.\d GiB in FP8 with 8\d GiB on the host.* more GPUs"):
         app(flags.split(), standalone_mode=False)
     assert json.loads(capsys.readouterr().out)["fits"] is False
 

@@ -24,8 +24,7 @@ GIB = 2**30
 CONTEXT_BYTES = int(0.6 * GIB)  # CUDA's own, in each process
 
 _LARGEST_DEFAULT_POOL = 12 * GIB
-_UNCOUNTED = 0.01  # of a device that is filled to the brim: kernels' code, workspaces, the allocator's slack
-_LEAST_UNCOUNTED = GIB // 2
+_UNCOUNTED = 3 * GIB // 2  # on a device that is filled to the brim: kernels' code, workspaces, the allocator's gaps
 _HELD_BY_REQUESTS = 2 * GIB  # for which offloaded weights can make way
 _USABLE_OF_HOST = 0.9
 
@@ -42,11 +41,7 @@ class MemoryPlan:
     peak: int
     spare: int  # for requests to hold outside the pool
     hosted: Sequence[Part] = ()
-    room: int = 0  # for the hosted parts and the activations together
     policy: Policy = Policy()  # noqa: RUF009
-
-    def room_for(self, work: str, tokens: int) -> int:
-        return self.room - self.model.activation_bytes(work, tokens)
 
 
 def available_bytes(machine: Machine) -> int:
@@ -155,7 +150,7 @@ class _Planner:
         model, parts = self.model, [part for part in self.model.parts() if part.bytes]
         sizes = [part.bytes for part in parts]
         fixed = weight_bytes(model) - sum(sizes) + self._least_pool
-        uncounted = max(int(_UNCOUNTED * self.available), _LEAST_UNCOUNTED)
+        uncounted = _UNCOUNTED * self.machine.on_gpu
 
         def choices(room: int) -> list[tuple[frozenset[int], int]]:
             found = [choose(parts, sizes, work, room - model.activation_bytes(work), policy) for work in WORKS]
@@ -173,8 +168,7 @@ class _Planner:
         )
         if least > self.available or on_host > _USABLE_OF_HOST * self.machine.host_bytes:
             return f"{least / GIB:.1f} GiB {{}} with {math.ceil(on_host / _USABLE_OF_HOST / GIB)} GiB on the host"
-        room -= sum(sizes[number] for number in staying)
-        return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), hosted, room, policy)
+        return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), hosted, policy)
 
     def _ranks_on_host(self) -> int:
         launch = find_launch()

@@ -115,7 +115,9 @@ def start(
         on_failure = stack.enter_context(contextlib.ExitStack())
         on_failure.callback(model.networks.to_empty, device="meta")  # or the traceback would hold the weights
         began = time.perf_counter()
-        residence = Residence(plan.hosted, plan.room_for, plan.policy, device) if plan.hosted else None
+        residence = (
+            Residence(plan.hosted, plan.available, model.activation_bytes, plan.policy, device) if plan.hosted else None
+        )
         model.networks.requires_grad_(False)._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)
         if stored is None:
             randomise(model.destinations(), model.random_weight, device)
@@ -123,6 +125,7 @@ def start(
             load(model.destinations(), stored, device, show_progress=world.rank == 0)
         if device.type == "cuda":
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # or small tensors would settle in the blocks of loading, and keep them
         world.least([0])  # wait here for the slowest, and not inside a kernel
         seconds = time.perf_counter() - began
         pool = PagePool(page_shape(model, backend.dtype), plan.pages, device)

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from diptych.layers.linear import borrow_weights
-from diptych.layers.parts import DECODE, STAGING_BUFFERS, Choice, Part, Policy, choose
+from diptych.layers.parts import DECODE, STAGING_BUFFERS, Part, Policy, choose
 from diptych.layers.pinned import Pinned, pin
 
 _ALIGNMENT = 512
 _PINNERS = 8
+_MARGIN = 2**29  # for what libraries load during a work
 
 
 class _Guest:
@@ -53,18 +54,27 @@ class _Buffer:
 
 
 class Residence:
-    """It gives `parts` their storage. `room(work, tokens)` is what they may take of the device during a work."""
+    """It gives `parts` their storage. `needs(work, tokens)` is a work's activations.
+
+    All of this process's tensors may take `available` bytes of the device.
+    """
 
     def __init__(
-        self, parts: Sequence[Part], room: Callable[[str, int], int], policy: Policy, device: torch.device
+        self,
+        parts: Sequence[Part],
+        available: int,
+        needs: Callable[[str, int], int],
+        policy: Policy,
+        device: torch.device,
     ) -> None:
-        self._parts, self._room, self._policy, self._device = parts, room, policy, device
+        self._parts, self._needs, self._policy, self._device = parts, needs, policy, device
+        self._limit = available + (torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
         self._guests = [_Guest(part) for part in parts]
         self._copier = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.on_move: Callable[[], None] = lambda: None  # for whatever holds the weights' addresses
         self._streamed: list[_Guest] = []
         self._buffers: list[_Buffer] = []
-        self._state: tuple[str, Choice] | None = None
+        self._state: tuple[str, int] | None = None
         with ThreadPoolExecutor(_PINNERS) as pool:
             homes = pool.map(functools.partial(pin, device=device), [guest.size for guest in self._guests])
             for guest, home in zip(self._guests, homes, strict=True):
@@ -77,24 +87,33 @@ class Residence:
 
     def prepare(self, work: str, tokens: int = 0, held: int = 0) -> None:
         """Requests have `held` bytes of the device."""
-        sizes = [guest.size for guest in self._guests]
-        choice = choose(self._parts, sizes, work, self._room(work, tokens) - held, self._policy)
-        if self._state == (work, choice):
+        if self._state == (state := (work, self._needs(work, tokens) + held)):
             return
-        self._state = None
+        self._state, sizes = None, [guest.size for guest in self._guests]
+        choice = choose(self._parts, sizes, work, self._room() - state[1], self._policy)
         leaving = [g for n, g in enumerate(self._guests) if n not in choice.resident and g.copy is not None]
         wanted = [(n in choice.resident, g) for n, g in enumerate(self._guests) if work in g.part.works]
         coming = [guest for stays, guest in wanted if stays and guest.copy is None]
         self._streamed = [guest for stays, guest in wanted if not stays and work != DECODE]
         if leaving or coming or choice.staging != (len(self._buffers[0].run) if self._buffers else 0):
             self._move(leaving, coming, choice.staging)
-        self._state = work, choice
+        self._state = state
 
     def close(self) -> None:
         self._move([guest for guest in self._guests if guest.copy is not None], [], 0)
         for guest in self._guests:
             del guest.home
         self._guests, self._streamed, self.on_move = [], [], lambda: None
+
+    def _room(self) -> int:
+        """For the parts and the activations. It is measured, since libraries and the allocator take a share."""
+        if self._copier is None:
+            return self._limit
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()
+        free = min(torch.cuda.mem_get_info(self._device)[0], self._limit - torch.cuda.memory_reserved(self._device))
+        ours = [buffer.run for buffer in self._buffers] + [g.copy for g in self._guests if g.copy is not None]
+        return free + sum(map(len, ours)) - _MARGIN
 
     def _move(self, leaving: Sequence[_Guest], coming: Sequence[_Guest], staging: int) -> None:
         """Nothing is copied back, since weights do not change."""
