@@ -140,7 +140,7 @@ def test_one_failure_does_not_cost_the_other_prompts_or_an_earlier_picture(dipty
         (["a", "--image", "file"], "not an image"),
         (["a", "--guidance-scale", "nan"], "finite"),
         (["a", "--hf-overrides", "{"], "--hf-overrides should be JSON"),
-        (["a", "--quantization", "int4"], "'fp8' or 'none'"),
+        (["a", "--quantization", "int4"], "'fp8_weights' or 'none'"),
         (["--repaint", TALL], "no record"),
         (["-f", "none.txt"], "none.txt cannot be read"),
     ],

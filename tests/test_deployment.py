@@ -434,3 +434,4 @@ def test_offloading_and_caches_under_other_engines_names(tmp_path):
     options = resolve({"deploy_config": path}).stages[0].options
     assert (options.cache_backend, options.cache_config) == ("taylor", {"taylor_cache_interval": 3})
     assert options.enable_layerwise_offload
+    assert resolve({"deploy_config": path, "cache_backend": "residual"}).stages[0].options.cache_config == {}

@@ -94,6 +94,9 @@ def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
     for config in ({"lora_alpha": 8**0.5, "use_rslora": True}, {"lora_alpha": 1, "alpha_pattern": {r"[\w-]+": 4}}):
         (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2} | config))
         assert difference(z_image(tmp_path), expected) < 1e-5
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": "16"}')
+    with pytest.raises(InputError, match="take numbers"):
+        z_image(tmp_path)
 
 
 @pytest.mark.parametrize(

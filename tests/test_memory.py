@@ -40,6 +40,14 @@ def test_precision_and_placement_follow_memory(gpu, host, options, precision, ho
     assert ("on the host" in caplog.text) == bool(hosted)
 
 
+def test_stages_and_replicas_are_counted_together_and_each_for_what_it_holds():
+    apart = {"load_format": "dummy", "deploy_config": EXAMPLES / "stages-apart.yaml"}
+    assert [plan(INSTRUCT, apart, 24 * GIB, host * GIB)["fits"] for host in (100, 200)] == [False, True]
+    twice = {"load_format": "dummy", "devices": "0,0", "data_parallel_size": 2, "gpu_memory_utilization": 0.9}
+    assert "adds up to 1.8" in plan(INSTRUCT, twice, 141 * GIB, 256 * GIB)["problems"][0]
+    assert plan("zai-org/GLM-Image", apart, 24 * GIB, 64 * GIB)["phases"]["ar"]["quantization"]["value"] == "none"
+
+
 def test_what_cannot_fit_is_refused_with_what_would_and_json_still_comes(capsys):
     flags = f"plan -m {INSTRUCT} --load-format dummy --gpu-memory 24GiB --host-memory 32GB --json"
     with pytest.raises(DiptychError, match=r"1\d\.\d GiB in FP8 with 8\d GiB on the host.* more GPUs"):

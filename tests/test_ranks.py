@@ -196,6 +196,7 @@ def test_only_a_rank_that_stands_still_hangs():
     assert watched(99, ahead, lambda n: {})[0] == 7
     assert watched(99, lambda n: {"asleep": True})[0] == 7
     assert watched(55, lambda n: {"asleep": True}, lambda n: {}) is None
+    assert "SIGTERM" in watched(9, lambda n: {"terminated": True})[1]
     assert "No rank has moved on for 60 s" in watched(99, ahead, ahead)[1]
 
 

@@ -73,7 +73,7 @@ def test_chat_answers(server, expected):
     text, create = expected["said"].text, server.client.chat.completions.create
     (choice,) = create(**asked).choices
     assert (choice.message.content, choice.finish_reason) == (text, "stop")
-    assert create(**asked, max_tokens=2).choices[0].finish_reason == "length"
+    assert create(**asked, max_tokens=2, extra_body={"size": None}).choices[0].finish_reason == "length"
     *chunks, usage = create(**asked, stream=True, stop=text[5:12], stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text[:5]
     assert usage.usage.completion_tokens == len(expected["said"].token_ids)

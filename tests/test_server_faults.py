@@ -15,11 +15,12 @@ import torch
 
 import adapters
 import tiny_pipelines
-from diptych import InputError
+from diptych import Engine, InputError
+from diptych.engine import remote
 from diptych.server.media import read_image
 from diptych.server.settings import Settings
 from servers import Server, as_url, events, picture
-from support import alive, levels, python, until
+from support import alive, levels, python, small_request, until
 
 GENERATIONS = "/v1/images/generations"
 SMALL = {"prompt": "a fox", "size": "80x48", "num_inference_steps": 2, "seed": 1}
@@ -74,6 +75,14 @@ def test_only_named_adapters_are_offered(small):
     assert "offers the adapters style" in small.http.post(GENERATIONS, json=SMALL | {"lora": {"path": "."}}).text
 
 
+def test_an_adapter_that_the_workers_cannot_read_fails_alone(pipelines, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "check_adapter", lambda *_: None)  # as if the file had gone just after
+    with Engine(pipelines("z_image")[0], device="cpu", gpus=2) as engine:
+        with pytest.raises(InputError, match=f"{tmp_path / 'gone'} does not exist"), contextlib.chdir(tmp_path):
+            engine.generate(small_request("z_image", lora="gone"))
+        assert engine.generate(small_request("z_image")).images
+
+
 def test_a_taken_port_is_refused_at_once(small):
     run = python("-m", "diptych", "serve", "--port", small.url.rpartition(":")[2])
     assert (run.returncode, "Choose another --host or --port" in run.stderr) == (1, True)
@@ -111,7 +120,8 @@ def test_sigterm_drains_and_leaves_nothing(small):
             stack.enter_context(small.http.stream("POST", GENERATIONS, json=body))
             for body in (SMALL | {"stream": True, "num_inference_steps": 10}, ENDLESS)
         )
-        small.process.terminate()
+        for pid in (small.process.pid, *workers):  # as systemd does
+            os.kill(pid, signal.SIGTERM)
         until(lambda: small.http.get("/health").json()["status"] == "draining")
         assert small.http.post(GENERATIONS, json=SMALL).status_code == 503
         assert list(events(short))[-1]["type"] == "image_generation.completed"

@@ -18,7 +18,7 @@ ALIASES = {
     "lora_path": "lora",
 }
 
-_NESTS = ("extra_body", "extra_args", "extra_params")
+NESTS = ("extra_body", "extra_args", "extra_params")
 _OF_OTHER_MODELS = "it is for other models"
 
 WITHOUT_EFFECT = {
@@ -43,7 +43,7 @@ def flatten(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in waiting:  # it grows
         if value is None:
             continue
-        if name not in _NESTS:
+        if name not in NESTS:
             _put(found, ALIASES.get(name, name), value)
         elif isinstance(value, Mapping):
             waiting += value.items()

@@ -191,7 +191,7 @@ class Request(Checked):
         if self.height is not None and self.aspect_ratio is not None:
             raise ValueError("give either height and width or aspect_ratio")
         if self.output == "text" and (self.n > 1 or self.reasoning is not None):
-            raise ValueError("n and reasoning are for painting, but output is 'text'")
+            raise ValueError("n and reasoning are for painting, but output is 'text'; send a request for each answer")
 
 
 def with_images(fields: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:

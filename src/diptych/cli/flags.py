@@ -109,6 +109,18 @@ def _read(flag: Flag, text: Any) -> Any:
         raise InputError(f"{_spellings(flag.name)[0]} should be JSON: {error}") from None
 
 
+ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")]
+ModelFlag = Annotated[
+    str | None, typer.Option("--model", "-m", help="A folder or a hub id. By default the built-in demonstration model.")
+]
+
+
+def one_model(argument: str | None, flag: str | None) -> str | None:
+    if argument and flag and argument != flag:
+        raise InputError(f"Two models are named, {argument} and {flag}; keep one.")
+    return argument or flag
+
+
 def for_launch(options: dict[str, Any]) -> dict[str, Any]:
     """Checked. Under a launcher and without a layout, one is chosen for all its processes."""
     first, *others = (stage.options for stage in resolve(options).stages)

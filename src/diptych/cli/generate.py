@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 import typer
 
 from diptych.cli import foreign, outputs, record
-from diptych.cli.flags import for_launch, given, with_flags
+from diptych.cli.flags import ModelFlag, for_launch, given, with_flags
 from diptych.cli.prompt_files import SUFFIXES, Entry, image_parts, read_prompts
 from diptych.cli.running import Task, follow, run_tasks
 from diptych.deployment import resolve
 from diptych.errors import InputError
 from diptych.launcher import is_follower
-from diptych.options import Options
+from diptych.options import LOSSY, Options
 from diptych.photos import open_photo
 from diptych.request import Request
 
@@ -32,10 +32,7 @@ _FOR_ANY_FAMILY = ("prompt", "messages", "images", "height", "width", "seed")
 @with_flags(Request, skip=_NOT_FLAGS)
 def generate(
     prompts: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Prompts, or files of them.")] = None,
-    model: Annotated[
-        str | None,
-        typer.Option("--model", "-m", help="A folder or a hub id. By default the built-in demonstration model."),
-    ] = None,
+    model: ModelFlag = None,
     image: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="A photo to edit or ask about; repeat for more.")
     ] = None,
@@ -126,12 +123,18 @@ def _with_record(
     old_fields, old_options = record.recall(path)
     old_model, old_family = old_options.pop("model", None), old_options.pop("family")
     if model:
-        old_options = {
-            name: value for name, value in old_options.items() if name in ("device", "dtype", "quantization")
-        }
-        if _family(model, old_options | options) != old_family:
+        kept = {"device", "dtype", "quantization"}
+        family, in_fp8 = _look_at(model, {name: old_options[name] for name in kept & old_options.keys()} | options)
+        if family != old_family:
             log.warning("%s is not of the family %s, so only the input, size and seed are kept.", model, old_family)
             old_fields = {name: value for name, value in old_fields.items() if name in _FOR_ANY_FAMILY}
+        else:
+            kept |= set(LOSSY)
+        if in_fp8 and old_options.get("quantization") == "none":
+            kept.remove("quantization")
+        old_options = {name: value for name, value in old_options.items() if name in kept}
+    if options.get("cache_backend") not in (None, old_options.get("cache_backend")):
+        old_options.pop("cache_config", None)
     outdated = "prior_token_ids" in old_fields and fields.keys() & {"images", "height", "width", "aspect_ratio"}
     if outdated or fields.keys() & {"bot_task", *_FOR_WRITING}:  # a wish for a new AR phase
         old_fields |= {"reasoning": None, "prior_token_ids": None}
@@ -144,11 +147,13 @@ def _with_record(
     return old_fields | fields, old_options | options, model or old_model
 
 
-def _family(model: str, options: dict[str, Any]) -> str:
+def _look_at(model: str, options: dict[str, Any]) -> tuple[str, bool]:
+    """Its family, and whether it is stored in FP8."""
     from diptych.models import open_family
     from diptych.runtime.model import blueprint
 
-    return blueprint(open_family(model, resolve(options).stages[-1].options)[1]).family
+    checkpoint, build = open_family(model, checked := resolve(options).stages[-1].options)
+    return blueprint(build).family, checked.load_format != "dummy" and checkpoint.is_quantised()
 
 
 def _request(

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from diptych.cli.flags import given, with_flags
+from diptych.cli.flags import ModelArgument, ModelFlag, given, one_model, with_flags
 from diptych.deployment import resolve
 from diptych.errors import DiptychError, InputError, explained
 from diptych.options import Options
@@ -19,10 +19,8 @@ _TITLES = {"ar": "Writing", "denoise": "Denoising", "all": "Writing and denoisin
 
 @with_flags(Options)
 def plan(
-    model: Annotated[
-        str | None,
-        typer.Option("--model", "-m", help="A folder or a hub id. By default the built-in demonstration model."),
-    ] = None,
+    name: ModelArgument = None,
+    model: ModelFlag = None,
     gpu_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Plan for GPUs of this size, as in 24GiB, and not for these.")
     ] = None,
@@ -36,7 +34,7 @@ def plan(
     from diptych.engine import plan
 
     with explained("planning"):
-        report = plan.plan(model, options, *sizes)
+        report = plan.plan(one_model(name, model), options, *sizes)
     if as_json:
         print(json.dumps(report, indent=1))
     else:

@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
+from diptych.cli.flags import ModelArgument, one_model
 from diptych.errors import InputError, explained
 from diptych.options import Options
 
 
 def quantize(
     output: Annotated[Path, typer.Option("--output", "-o", help="The new folder.")],
-    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")] = None,
+    name: ModelArgument = None,
     model: Annotated[str | None, typer.Option("--model", "-m", help="A folder or a hub id.")] = None,
     revision: Annotated[str | None, typer.Option(help="The branch, tag or commit of a model on the hub.")] = None,
     device: Annotated[
@@ -21,8 +22,8 @@ def quantize(
     ] = None,
 ) -> None:
     """Write a checkpoint in FP8: half the size, and the same pictures as --quantization fp8."""
-    if len(named := {name, model} - {None}) != 1:
-        raise InputError("Name one model, as in: diptych quantize --model tencent/HunyuanImage-3.0-Instruct -o fp8/")
+    if (model := one_model(name, model)) is None:
+        raise InputError("Name a model, as in: diptych quantize --model tencent/HunyuanImage-3.0-Instruct -o fp8/")
     target, options = Path(os.path.expanduser(output)).resolve(), Options(revision=revision, device=device)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{output} exists already; name a new or empty folder.")
@@ -32,7 +33,7 @@ def quantize(
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the partial copy is removed
     try:
         with explained(f"writing {output}"):
-            write_quantised(str(named.pop()), target, options, choose_device(options))
+            write_quantised(model, target, options, choose_device(options))
     finally:
         signal.signal(signal.SIGTERM, before)
     print(output)

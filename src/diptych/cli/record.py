@@ -57,6 +57,7 @@ def recall(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         fields["images"] = [_find(source, path) for source in fields["images"]]
         for part in image_parts(fields.get("messages")):
             part["image"] = _find(part["image"], path)
+        fields |= {"lora": _find(fields["lora"], path)} if "lora" in fields else {}
         engine["model"] = _find(engine["model"], path)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist.") from None

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from diptych.cli import foreign
-from diptych.cli.flags import for_launch, given, with_flags
+from diptych.cli.flags import ModelArgument, ModelFlag, for_launch, given, one_model, with_flags
 from diptych.cli.running import follow
 from diptych.errors import InputError
 from diptych.launcher import is_follower
@@ -20,31 +20,39 @@ from diptych.server.settings import Settings
 @with_flags(Settings)
 def serve(
     context: typer.Context,
-    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")] = None,
-    model: Annotated[
-        str | None,
-        typer.Option("--model", "-m", help="A folder or a hub id. By default the built-in demonstration model."),
+    name: ModelArgument = None,
+    model: ModelFlag = None,
+    lora_modules: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=PATH", help="An adapter to offer; repeat for more."),
     ] = None,
+    underscored: Annotated[list[str] | None, typer.Option("--lora_modules", hidden=True)] = None,
     **flags: Any,
 ) -> None:
     """Serve OpenAI's routes for images and chat, and a page to try them."""
-    if name and model and name != model:
-        raise InputError(f"Two models are named, {name} and {model}; keep one.")
+    lora_modules = [*(lora_modules or ()), *(underscored or ())]
+    if lora_modules and name and "=" in name:
+        raise InputError(
+            f"Repeat the flag for each adapter, as in --lora-modules {lora_modules[0]} --lora-modules {name}."
+        )
+    model = one_model(name, model)
     own, key = given(Settings, flags), os.environ.get("DIPTYCH_API_KEY") or None
-    settings = Settings.model_validate({"api_key": key} | foreign.server_settings(own))
+    settings = Settings.model_validate(
+        {"api_key": key, "lora_modules": ",".join(lora_modules)} | foreign.server_settings(own)
+    )
     context.obj.as_json = settings.json_logs
     logging.getLogger("uvicorn").addHandler(context.obj)
     foreign.warn_of_server_flags(own)
     options = for_launch(given(Options, flags))
     if is_follower():
-        follow(name or model, options)
+        follow(model, options)
         return
     if (folder := settings.allowed_local_media_path) is not None and not os.path.isdir(folder):
         raise InputError(f"--allowed-local-media-path is {folder}, which is no folder.")
     with _listen(settings) as listener:
         from diptych.server import process
 
-        process.serve(listener, name or model, options, settings)
+        process.serve(listener, model, options, settings)
 
 
 def _listen(settings: Settings) -> socket.socket:

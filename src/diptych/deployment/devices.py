@@ -100,7 +100,7 @@ def _judge(devices: Entry, stage: Entries, lists: list[list[int]], notes: Notes)
         if max(map(_strength, sizes), default=0) <= devices.strength:
             raise InputError(
                 f"With {because}, the stage needs {len(used)} devices, but there is {devices}. List {len(used)}, or "
-                "lower the degrees."
+                "lower the degrees. Both stages have the same number of replicas."
             )
         notes.warn(f"With {because}, the stage needs more than {devices}, and uses {listed}.")
     if any(len(set(replica)) < len(replica) for replica in lists):

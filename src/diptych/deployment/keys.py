@@ -75,7 +75,7 @@ _NEVER = {
     **_refused(str, "auxiliary_text_encoder", "these models have none; leave it out"),
     **_refused(str, "strategy_config", "such files are not read; give the degrees as options or in deploy_config"),
     **_refused(str, "stage_configs", "stages are read from a file; give its path as stage_configs_path"),
-    "stage_id": Key(int, refusal="one command starts all stages; for several machines use ray_address"),
+    "stage_id": Key(int, refusal="one command starts all stages; for several machines use the backend 'ray'"),
 }
 
 _WITHOUT_EFFECT = {

@@ -39,6 +39,15 @@ def weigh(layers: Sequence[Layer], notes: Notes) -> dict[Phase, Entries]:
                 left_out = name == TENSOR and layer.in_file and TENSOR in ar and ar[TENSOR].key == AR_TENSOR
                 if layer.phase != "denoise" and name not in DENOISE_ONLY and not (left_out and layer.phase is None):
                     _put(ar, name, entry, notes)
+    for entries in (ar, denoise):
+        cache, config = entries.get("cache_backend"), entries.get("cache_config")
+        theirs = [
+            e.value
+            for layer in layers
+            if (e := layer.options.get("cache_backend")) and config and e.strength == config.strength
+        ]
+        if cache and theirs and cache.value not in theirs:
+            notes.warn(f"{entries.pop('cache_config')} has no effect: it is for the cache that {cache} replaces.")
     connector, config = shared.get("connector"), shared.get("connector_config")
     declared = [layer.options["connector"].value for layer in layers if layer.in_file and "connector" in layer.options]
     if config and config.key == "extra" and connector and connector.value not in declared:

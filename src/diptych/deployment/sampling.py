@@ -18,10 +18,9 @@ _SIZE = {"height", "width", "aspect_ratio"}
 WRITING = {*_CHOOSING, *_SYSTEM, "max_new_tokens", "bot_task", "drop_think"}
 
 _CONTENT = {"prompt", "messages", "images", "output", "reasoning", "prior_token_ids", "prompt_embeds"}
-_NESTS = ("extra_args", "extra_params", "extra_body")
 _IDLE = {*aliases.WITHOUT_EFFECT, "guidance_scale_provided", "output_type", "quality", "stop", "ignore_eos", "min_p"}
 _IDLE |= {"min_tokens", "logprobs", "output_kind", "spaces_between_special_tokens"}
-NAMES = {*Request.model_fields, *aliases.ALIASES, *_IDLE, *_NESTS, "size"} - _CONTENT
+NAMES = {*Request.model_fields, *aliases.ALIASES, *_IDLE, *aliases.NESTS, "size"} - _CONTENT
 
 
 def translate(section: Section, notes: Notes) -> dict[str, tuple[str, Any]]:
@@ -34,7 +33,7 @@ def translate(section: Section, notes: Notes) -> dict[str, tuple[str, Any]]:
             continue
         if key in _IDLE:
             notes.idle(key, source)
-        elif key in _NESTS:
+        elif key in aliases.NESTS:
             found |= {name: (key, own) for name, (_, own) in translate(section.section(key), notes).items()}
         else:
             try:
@@ -68,6 +67,8 @@ def with_defaults(
     for group in (_SIZE, _SYSTEM):
         if given & group:
             dropped |= group
+    if "lora" in given and "lora" in defaults:
+        dropped.add("lora_scale")  # it is the other adapter's
     if request.use_system_prompt == "custom" and request.system_prompt is None:
         dropped.remove("system_prompt")
     if any(message["role"] == "system" for message in request.messages or ()):

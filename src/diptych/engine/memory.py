@@ -171,8 +171,11 @@ class _Planner:
         return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), hosted, policy)
 
     def _ranks_on_host(self) -> int:
-        launch = find_launch()
-        return launch.local_ranks if launch else self.world.degrees.ranks * self.options.data_parallel_size
+        """Another stage is taken to need as much as this one. Where Ray puts other groups is not known."""
+        if launch := find_launch():
+            return launch.local_ranks
+        groups = self.options.data_parallel_size * (2 if self.backend.phase else 1)
+        return self.world.degrees.ranks * (groups if self.options.distributed_executor_backend == "mp" else 1)
 
     def _plan(self, pool: int, *rest: Any) -> MemoryPlan:
         return MemoryPlan(self.model, self.backend, self.available, self._page and pool // self._page, pool, *rest)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -92,7 +92,7 @@ def _place(
         ranks = len({device for stage in placed for device in stage.devices[0]})
         log.warning(
             "The stages are apart, so %s's weights are held twice. One copy serves both, on the same devices and "
-            "quicker for each request: leave out the stages' own devices and any connector, and pass --gpus %d.",
+            "quicker for each request: give both stages the same devices and no connector, or pass only --gpus %d.",
             model.family, ranks,
         )  # fmt: skip
     return placed
@@ -125,6 +125,10 @@ def count_ranks(placed: Sequence[Placed]) -> int:
 
 def check_devices(placed: Sequence[Placed]) -> None:
     options, ranks = placed[0].options, count_ranks(placed)
+    if options.ray_address and options.distributed_executor_backend != "ray":
+        raise InputError("ray_address is given, but Ray is not used; add distributed_executor_backend='ray'.")
+    if options.connector == "cuda_ipc" and not all(stage.machine.on_gpu for stage in placed):
+        raise InputError("The connector 'cuda_ipc' is for GPUs; on a CPU use 'shared_memory'.")
     if launch := find_launch():
         if ranks > placed[0].degrees.ranks or options.distributed_executor_backend == "ray":
             raise InputError("Under a launcher there is one stage and one replica; start without it, or use Ray.")
@@ -157,20 +161,34 @@ def _takes_gpus(stage: Placed) -> bool:
     return stage.machine.on_gpu and not stage.options.names_a_gpu
 
 
+def _cards(stage: Placed) -> list[object]:
+    """Once for each replica that is on a GPU."""
+    if not stage.machine.on_gpu or stage.options.distributed_executor_backend == "ray":
+        return []
+    return [card for own in stage.devices for card in ({*own} if _takes_gpus(stage) else [stage.options.device])]
+
+
 def with_shares(placed: Sequence[Placed]) -> list[Placed]:
     """Stages and replicas on one GPU load at the same time, so each plans for its share of the memory."""
-    if not placed[0].machine.on_gpu:
-        return list(placed)
-    users = Counter(
-        device
-        for stage in placed
-        for devices in stage.devices
-        for device in ({*devices} if _takes_gpus(stage) else [stage.options.device])
+    users, shares, found = (
+        Counter(card for stage in placed for card in _cards(stage)),
+        defaultdict[object, float](float),
+        [],
     )
-    if (most := max(users.values())) == 1:
-        return list(placed)
-    shares = ({"gpu_memory_utilization": stage.options.gpu_memory_utilization or 0.96 / most} for stage in placed)
-    return [s._replace(options=s.options.model_copy(update=share)) for s, share in zip(placed, shares, strict=True)]
+    for stage in placed:
+        if (most := max((users[card] for card in _cards(stage)), default=1)) > 1:
+            share = stage.options.gpu_memory_utilization or 0.96 / most
+            stage = stage._replace(options=stage.options.model_copy(update={"gpu_memory_utilization": share}))
+            for card in _cards(stage):
+                shares[card] += share
+        found.append(stage)
+    for card, total in shares.items():
+        if total > 1.001:
+            raise InputError(
+                f"{users[card]} stages or replicas share GPU {card}, and their gpu_memory_utilization adds up to "
+                f"{total:g}. Lower it, or leave it out for equal shares."
+            )
+    return found
 
 
 def choose_connector(placed: Sequence[Placed]) -> str:

@@ -14,7 +14,7 @@ from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.backend import Backend
 from diptych.options import DENOISE_DEGREES, MOST_RANKS, Options, Phase
 from diptych.parallel.world import World
-from diptych.runtime.model import Model, for_phase
+from diptych.runtime.model import Model
 
 
 def plan(
@@ -35,9 +35,10 @@ def plan(
     problems, phases, memory = [], {}, {}
     try:
         check_devices(placed)
+        placed = with_shares(placed)
     except InputError as error:
         problems.append(str(error))
-    for stage in with_shares(placed):
+    for stage in placed:
         chosen: dict[str, Any] = {"connector": choose_connector(placed)} if len(placed) > 1 else {}
         try:
             found = _fit(build, stage)
@@ -58,10 +59,12 @@ def _fit(build: Callable[[Backend], Model], stage: Placed) -> MemoryPlan:
     """For rank 0, which has the largest share."""
     machine, options, world = stage.machine, stage.options, World(stage.degrees)
     layout, ar_layout = world.layouts()
-    backend = dataclasses.replace(asked_backend(options, machine), layout=layout, ar_layout=ar_layout)
+    backend = dataclasses.replace(
+        asked_backend(options, machine), layout=layout, ar_layout=ar_layout, phase=stage.phase
+    )
     world.sharers = stage.degrees.ranks if options.names_a_gpu or not machine.on_gpu else 1
     free = machine.bytes - machine.on_gpu * world.sharers * CONTEXT_BYTES
-    return plan_memory(for_phase(build, stage.phase), backend, options, machine, world, free)
+    return plan_memory(build, backend, options, machine, world, free)
 
 
 def _budget(found: MemoryPlan) -> dict[str, float]:

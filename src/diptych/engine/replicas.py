@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from diptych.engine.loop import Submission
 from diptych.engine.ranks.health import Status
 from diptych.engine.relay import CANCELLED, Relay
-from diptych.engine.worker import Processes
+from diptych.engine.worker import CLOSED, Processes
 from diptych.errors import DiptychError, UnavailableError, explain
 from diptych.result import Event, Result
 
@@ -134,7 +134,7 @@ class Replicas(Relay):
                 error = host.refusal
             except Exception as failure:
                 error, pause = explain(failure, "starting the workers"), min(2 * pause + 1, _LONGEST_PAUSE)
-            if self._ended.is_set() or not has_run:
+            if self._ended.is_set() or not has_run or CLOSED in str(error):  # the last as the program exits
                 self._fail(error)
                 return
             replica.phase, replica.restarts, replica.last_error = "restarting", replica.restarts + 1, str(error)

@@ -29,7 +29,7 @@ from diptych.request import Request
 from diptych.result import Result
 from diptych.runtime.handoff import Halves
 from diptych.runtime.job import Job
-from diptych.runtime.model import Model, Program, for_phase, page_shape
+from diptych.runtime.model import Model, Program, page_shape
 from diptych.runtime.prefill import warm_up
 from diptych.runtime.work import Steps
 
@@ -96,10 +96,10 @@ def start(
     phase: Phase | None = None,
 ) -> Loaded:
     """This rank's share. Whatever can be refused is refused before any weight is downloaded or read."""
-    device, build, connector = choose_device(options), for_phase(build, phase), None
+    device, connector = choose_device(options), None
     if phase is not None:
         connector = CONNECTORS[str(options.connector)](device, options.connector_config, options.transfer_timeout)
-    asked, machine = choose_backend(options, device, world), Machine.find(options)
+    asked, machine = dataclasses.replace(choose_backend(options, device, world), phase=phase), Machine.find(options)
     plan = memory.plan_memory(build, asked, options, machine, world, memory.available_bytes(machine))
     model, backend = plan.model, plan.backend
     stored = find_tensors(checkpoint, model, options)

@@ -63,6 +63,12 @@ class LoraFile:
             )
         for module, keys in self._modules.items():
             self._check(module, keys, [destinations[name].shape for name in self._targets(module)])
+            try:
+                self._factor(module, 1)
+            except (TypeError, AttributeError, re.error):
+                raise InputError(
+                    f"The settings of {path} are damaged: lora_alpha and alpha_pattern take numbers."
+                ) from None
 
     def changes(self, scale: float) -> Iterator[tuple[str, LowRank]]:
         """By the checkpoint's names. Where a file has both fused and split keys, the split ones count."""

@@ -10,8 +10,11 @@ from typing import Any
 
 import uvicorn
 
+from diptych.engine.adapting import check_adapter
+from diptych.engine.ranks.health import STOPPING
 from diptych.engine.service import Service
 from diptych.errors import DiptychError, explain
+from diptych.request import Request
 from diptych.server.app import make_app
 from diptych.server.settings import Settings
 from diptych.server.state import State
@@ -37,6 +40,7 @@ class _Server(uvicorn.Server):
         if not state.draining:
             log.info("Stopping, once %d requests have finished.", state.in_flight)
         state.draining = True
+        STOPPING.set()
 
     async def on_tick(self, counter: int) -> bool:
         state = self._state
@@ -50,6 +54,8 @@ class _Server(uvicorn.Server):
         state, settings = self._state, self._state.settings
         try:
             state.service = service = Service(model, options, settings.warmup * settings.warmup_timeout)
+            for path in settings.adapters.values():
+                check_adapter(service.model, Request(prompt="-", lora=path))
             service.host.wait_until_started()
             log.info("Ready: %s at %s", state.name, url)
             service.host.wait_until_ended()

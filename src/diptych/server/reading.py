@@ -67,7 +67,9 @@ class Delivery(Checked):
     @field_validator("response_format", mode="before")
     @classmethod
     def _allow_plain_text(cls, kind: Any) -> Any:
-        return "b64_json" if kind == {"type": "text"} else kind
+        if isinstance(kind, dict) and kind != {"type": "text"}:
+            raise ValueError("these models answer only in plain text")
+        return "b64_json" if isinstance(kind, dict) else kind
 
 
 @dataclass(frozen=True)
@@ -81,17 +83,26 @@ def read_order(body: dict[str, Any], route: str, state: State) -> Order:
     """The cheapest checks come first. No image is decoded here."""
     fields, warnings, answers = aliases.flatten(body), list[str](), state.ready().model.answers
     if route == CHAT and "modalities" not in fields:
-        paints = not answers or _FOR_PAINTING & {*fields, *body} or fields.get("bot_task") in ("image", "vanilla")
+        paints = (
+            not answers
+            or _FOR_PAINTING & {*fields, *(name for name, value in body.items() if value is not None)}
+            or fields.get("bot_task") in ("image", "vanilla")
+        )
         fields.setdefault("output", "image" if paints and "image" in state.ready().outputs else "text")
     fields = aliases.translate(fields, warnings.append)
-    delivery = Delivery(**{name: fields.pop(name) for name in Delivery.model_fields if name in fields})
+    try:
+        delivery = Delivery(**{name: fields.pop(name) for name in Delivery.model_fields if name in fields})
+    except InputError as error:
+        raise InputError(str(error).replace("delivery", "request", 1)) from None
     if delivery.model not in (None, "", state.name):
         raise HttpError(400, "model_not_found", f"This server has the model {state.name!r}, not {delivery.model!r}.")
     fields["images"] = [_source(image) for name in IMAGE_FIELDS for image in _as_list(fields.pop(name, []))]
     if isinstance(fields.get("messages"), list):
         fields["messages"] = [_message(message) for message in fields["messages"]]
-    if "lora" in fields:
-        fields |= _adapter(fields["lora"], state.settings.adapters)
+    if fields.get("lora", "") != "":
+        fields = aliases.flatten(
+            fields | {"lora": None, "extra_args": _adapter(fields["lora"], state.settings.adapters)}
+        )
     _drop_foreign(fields, warnings.append)
     _warn_of_unused(fields, delivery, route, warnings.append)
 

@@ -1,5 +1,6 @@
 """What ranks say of themselves, and when that means that one has failed. No clock is read here."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from diptych.errors import DiptychError
 _PATIENCE = 10  # timeouts, where a long wait can be honest: starting, compiling, or all ranks at one piece of work
 _GRACE = 2.0  # seconds that an error of the transport waits for its cause to be reported
 
+STOPPING = threading.Event()  # this process was told to stop, and drains; its ranks may have been told too
+
 
 class Status(BaseModel):
     state: Literal["starting", "running", "stopped", "failed"] = "starting"
@@ -23,6 +26,7 @@ class Status(BaseModel):
     compiling: bool = False
     waiting: bool = False  # for its peers or its GPU
     asleep: bool = False  # its loop's thread has neither computed nor waited for a GPU since the last beat
+    terminated: bool = False  # it got SIGTERM
     error: tuple[str, str] = ("", "")  # its class and its message
     in_transport: bool = False  # such an error is usually the echo of another rank's
     loaded: dict[str, Any] = {}
@@ -60,6 +64,8 @@ class Watch:
         patient = any(status.compiling or status.state == "starting" for status in statuses.values())
         limit, still = self._timeout * (_PATIENCE if patient else 1), True
         for rank, status in statuses.items():
+            if lasted("terminated", rank, status.terminated and not STOPPING.is_set()) > _GRACE / 2:
+                return DiptychError(f"Rank {rank} stopped the engine. Its process was sent SIGTERM.")
             before = last.get(rank, status)
             if lasted("silent", rank, status.beat == before.beat and status.state != "stopped") > limit:
                 return _hang(f"Rank {rank} has not answered for {limit:g} s", status)

@@ -11,7 +11,8 @@ from diptych.engine.loop import Load, Submission
 from diptych.engine.ranks.messages import Kind, Message, Report
 from diptych.engine.ranks.wire import fingerprint, unpack
 from diptych.engine.startup import Loaded
-from diptych.errors import DiptychError
+from diptych.errors import DiptychError, InputError, explain
+from diptych.options import MOST_RANKS
 from diptych.parallel.world import ProcessWorld
 from diptych.result import Event, Result
 from diptych.runtime.model import Program
@@ -60,7 +61,7 @@ class Lockstep:
                     message, program = self._pending.popleft()
                     if message.kind == Kind.STOP:
                         return
-                    self._apply(message, program.result())
+                    self._apply(message, program)
                 self._busy = self._loaded.loop.tick()
 
     def _agree(self, preparer: ThreadPoolExecutor) -> int:
@@ -90,12 +91,22 @@ class Lockstep:
         self._emit(message.number, fingerprint(message.packed))
         return self._loaded.prepare(*unpack(message.packed))
 
-    def _apply(self, message: Message, program: Program | None) -> None:
-        if program is not None:
+    def _apply(self, message: Message, prepared: Future[Program | None]) -> None:
+        if message.kind == Kind.CANCEL:
+            if message.number in self._running:
+                self._loaded.loop.end(
+                    self._running[message.number], DiptychError("The request was cancelled on rank 0.")
+                )
+            return
+        failure = prepared.exception()  # such as of a file that only the ranks read
+        (first,) = self._world.least([self._world.rank if failure else MOST_RANKS])
+        if isinstance(failure, Exception):
+            self._emit(message.number, explain(failure, "preparing the request"))
+        elif first < MOST_RANKS:
+            self._emit(message.number, InputError(f"Rank {first} cannot read the request's files; give it the same."))
+        elif program := prepared.result():
             self._running[message.number] = Submission(program, functools.partial(self._send, message.number))
             self._loaded.loop.submit(self._running[message.number])
-        elif message.number in self._running:
-            self._loaded.loop.end(self._running[message.number], DiptychError("The request was cancelled on rank 0."))
 
     def _send(self, number: int, event: Event | DiptychError) -> None:
         if isinstance(event, Result | DiptychError):

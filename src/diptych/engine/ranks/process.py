@@ -66,6 +66,7 @@ class _Rank(logging.Handler):
         self._channel, self._inbox, self._assignment = channel, inbox, assignment
         self._publish = assignment.address.publisher(assignment.rank)
         self._lockstep: Lockstep | None = None
+        self._terminated = False
         self._status, self._beats, self._reporting = (
             Status(leads=assignment.rank == 0),
             itertools.count(1),
@@ -73,6 +74,7 @@ class _Rank(logging.Handler):
         )
 
     def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))  # the parent judges what it means
         threading.Thread(target=self._beat, daemon=True).start()
         try:
             self._serve()
@@ -117,6 +119,7 @@ class _Rank(logging.Handler):
                 stack=hash((*stack, self._lockstep is None and _bytes_read())),
                 waiting=_in_transport(code.co_filename, code.co_name) or code.co_name == "synchronize",
                 asleep=worked == before and code.co_name != "synchronize",
+                terminated=self._terminated,
                 load=self._lockstep.load if self._lockstep else Load(),
                 where=f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}",
                 compiling=any(code.co_name in ("compile", "compile_module_from_src") for code, _ in stack),

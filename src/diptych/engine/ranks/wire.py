@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import secrets
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ def settle(request: Request) -> tuple[Request, list[str]]:
     """With its images as pixels, since ranks may not have the files. Also return the warnings of reading them."""
     warnings, numbers = list[str](), itertools.count(1)
     fields = with_images(dict(request), lambda source: open_photo(source, next(numbers), warnings.append))
+    if request.lora:  # the ranks stay in the folder that they started in
+        fields["lora"] = os.path.abspath(os.path.expanduser(request.lora))
     return request.model_validate(fields), warnings
 
 

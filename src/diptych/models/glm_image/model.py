@@ -9,7 +9,7 @@ import torch
 from diptych.errors import InputError
 from diptych.layers.backend import Backend
 from diptych.layers.loading import Destination
-from diptych.layers.parts import Part
+from diptych.layers.parts import PREFILL, Part
 from diptych.models import pipeline
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.networks import Networks
@@ -45,7 +45,7 @@ class GlmImage:
         self.networks.keep_for(backend.phase)
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
-        return self._activation_bytes(work, tokens)
+        return self._activation_bytes(work if hasattr(self.networks, "vae") else PREFILL, tokens)
 
     def parts(self) -> list[Part]:
         return self.networks.parts()

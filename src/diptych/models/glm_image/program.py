@@ -42,7 +42,7 @@ class GlmImageProgram(Halves):
 
     def write(self, job: Job) -> Steps[Handoff]:
         prior, source_codes = self.prior, []
-        yield from job.reserve(len(prior.positions) if isinstance(prior, Layout) else 0)
+        yield from job.reserve(len(prior.positions) if isinstance(prior, Layout) else 0, self._held_bytes())
         for source in self.sources:
             encode = functools.partial(self.networks.code_encoder, source.view)
             source_codes.append((yield Encode(encode, source.grid[0] * source.grid[1])))
@@ -52,8 +52,7 @@ class GlmImageProgram(Halves):
     def paint(self, job: Job, handoff: Handoff) -> Steps[Result]:
         canvas, dit, prior = self.canvas, self.networks.dit, self.prior
         written, source_codes = handoff.facts["written"], [torch.tensor(codes) for codes in handoff.facts["sources"]]
-        held = dit.pool_bytes(sum(4 * codes.numel() for codes in source_codes))
-        yield from job.reserve(0, held + cache_bytes(dit.backend, 2 * math.prod(canvas.grid), dit.proj_out.in_features))
+        yield from job.reserve(0, self._held_bytes())
         yield from handoff.collect(job, 0)
         pool, past = yield from self._read_sources(source_codes)
         rows, columns = canvas.grid
@@ -74,6 +73,13 @@ class GlmImageProgram(Halves):
         tokens = scene.branches * rows * columns
         result = yield from canvas.paint(job, draw, sigmas, follow, tokens, self.networks.decode, settings)
         return dataclasses.replace(result, token_ids=written)
+
+    def _held_bytes(self) -> int:
+        """While it paints: the sources' keys and values, and any step cache."""
+        if (dit := getattr(self.networks, "dit", None)) is None:
+            return 0
+        held = dit.pool_bytes(sum(4 * math.prod(source.grid) for source in self.sources))
+        return held + cache_bytes(dit.backend, 2 * math.prod(self.canvas.grid), dit.proj_out.in_features)
 
     def _write(self, job: Job, layout: Layout, source_codes: Sequence[Tensor]) -> Steps[list[int]]:
         """The length is fixed, and only codes that the DiT knows can be drawn."""

@@ -96,6 +96,11 @@ class Networks(nn.Module):
         heads = math.ceil(self.backbone.kv_heads / self.layout.tensor.size / self.layout.ulysses.size)
         return pages * self.backbone.page_shape._replace(kv_heads=heads).bytes * must_copy(self.layout)
 
+    def offered_bytes(self) -> int:
+        """Of a page, on the rank with the most heads."""
+        heads = math.ceil(self.backbone.kv_heads / self.backend.ar_layout.tensor.size)
+        return self.backbone.page_shape._replace(kv_heads=heads).bytes
+
     def embed_clean(self, latents: Tensor) -> Tensor:
         """An input image's `<timestep>` token and latent tokens, `[1 + rows * columns, width]`."""
         zero = latents.new_zeros(1)

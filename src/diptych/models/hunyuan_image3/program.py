@@ -91,6 +91,8 @@ class HunyuanProgram(Halves):
         held = networks.carried_bytes(pages) + cache_bytes(
             networks.backend, cells, networks.backbone.config.hidden_size
         )
+        if networks.backend.phase == "ar":  # the copy of its keys and values that waits for the other stage
+            held = length * networks.offered_bytes()
         return job.reserve(pages, paints * held, brief=not paints)
 
     def _write(self, job: Job, writer: Writer) -> Steps[Written]:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diptych.errors import InputError
 from diptych.parallel.connectors.base import Connector, Ticket
 
 
@@ -45,8 +44,6 @@ class CudaIpc(Connector):
     _LAZY_PEER_ACCESS = 1
 
     def open(self) -> None:
-        if self.device.type != "cuda":
-            raise InputError("The connector 'cuda_ipc' is for GPUs; on a CPU use 'shared_memory'.")
         self._driver, self._mapping = ctypes.CDLL("libcuda.so.1"), threading.Lock()
         self._stream = torch.cuda.Stream(self.device)
 
