@@ -29,8 +29,10 @@ def record(monkeypatch, owner, name):
 
 
 @each_case
-def test_alone(case, engines):
+def test_alone(case, engines, monkeypatch):
     engine = engines(case.checkpoint, enable_prefix_caching=False)
+    if "output" not in case.spec:  # it has no pixels to compare with
+        skip_vae_decoding(engine, monkeypatch)
     result = engine.generate(case.request())
     case.check(result)
     if case.image:

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import zipfile
+import zlib
 
 import numpy as np
 import openai
@@ -15,6 +16,7 @@ from PIL import Image
 
 from diptych import Engine, Request
 from diptych.cli import app
+from diptych.server.png import encode_png
 from servers import as_url, events, picture
 from support import levels, until
 
@@ -88,6 +90,14 @@ def test_chat_paints(server, expected):
         streamed = stream.get_final_completion().choices[0].message
     assert streamed.reasoning_content == message["reasoning_content"] == drawn.text
     assert streamed.content[0]["image_url"] == message["content"][0]["image_url"]
+
+
+@given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 9))
+def test_our_png_is_whole_and_exact(height, width, seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    Image.open(io.BytesIO(data := encode_png(Image.fromarray(pixels)))).verify()
+    assert len(zlib.decompress(data[41:-16])) == height * (1 + 3 * width)  # which checks its sum and its end
+    assert np.array_equal(Image.open(io.BytesIO(data)), pixels)
 
 
 def test_files(server):

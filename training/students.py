@@ -16,7 +16,7 @@ from diptych.models.hunyuan_image3.vae import Vae
 
 class FixedShapes(Kernels):
     @staticmethod
-    def attend(q: Tensor, kv: Tensor, masks: list[Tensor]) -> Tensor:
+    def attend(q: Tensor, kv: Tensor, masks: list[Tensor], fp8: bool) -> Tensor:
         sizes = [mask.shape[0] * mask.shape[2] for mask in masks]
         parts = (x.split(sizes) for x in (q, *kv.repeat_interleave(q.shape[1] // kv.shape[2], 2).unbind(1)))
         mixed = [

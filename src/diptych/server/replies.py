@@ -3,7 +3,6 @@
 import base64
 import io
 import time
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -12,6 +11,7 @@ from fastapi import Response
 from PIL import Image
 
 from diptych.result import Event, Result, revised_prompt
+from diptych.server.png import encode_png
 from diptych.server.reading import Order
 
 Json = dict[str, Any]
@@ -35,10 +35,9 @@ class Reply:
 
     def encode(self, image: Image.Image) -> bytes:
         delivery, file = self.order.delivery, io.BytesIO()
-        if delivery.output_format == "png":  # several times quicker than the default, for a tenth more bytes
-            image.save(file, "PNG", compress_level=1, compress_type=zlib.Z_RLE)
-        else:
-            image.save(file, delivery.output_format, quality=delivery.output_compression)
+        if delivery.output_format == "png":
+            return encode_png(image)
+        image.save(file, delivery.output_format, quality=delivery.output_compression)
         return file.getvalue()
 
     def base64(self, image: Image.Image) -> str:
