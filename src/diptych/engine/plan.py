@@ -62,6 +62,7 @@ def _fit(build: Callable[[Backend], Model], stage: Placed) -> MemoryPlan:
     backend = dataclasses.replace(
         asked_backend(options, machine), layout=layout, ar_layout=ar_layout, phase=stage.phase
     )
+    backend = dataclasses.replace(backend, graphs=machine.on_gpu and not options.enforce_eager)
     world.sharers = stage.degrees.ranks if options.names_a_gpu or not machine.on_gpu else 1
     free = machine.bytes - machine.on_gpu * world.sharers * CONTEXT_BYTES
     return plan_memory(build, backend, options, machine, world, free)

@@ -1,6 +1,5 @@
 """The routes."""
 
-import importlib.metadata
 import time
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ _POLICY = "default-src 'self'; img-src 'self' data: blob:; connect-src 'self' da
 
 
 def make_app(state: State) -> FastAPI:
-    app = FastAPI(title="Diptych", version=importlib.metadata.version("diptych"), redoc_url=None)
+    app = FastAPI(title="Diptych", version="1", redoc_url=None)
     metrics, started = Metrics(state), int(time.time())
     app.add_middleware(Guard, state=state, metrics=metrics)
     app.mount("/page", StaticFiles(directory=_PAGE))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from diptych.layers.backend import Backend
 from diptych.layers.experts import Experts
 from diptych.layers.loading import Destination
-from diptych.layers.parts import DECODE, DECODE_IMAGE, ENCODE, Part
+from diptych.layers.parts import DECODE, DECODE_IMAGE, DENOISE, ENCODE, Part
 from diptych.layers.strips import strip_bytes
 from diptych.models.hunyuan_image3 import weights
 from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN, Config, Defaults
@@ -55,7 +55,8 @@ class HunyuanImage3:
             largest = (
                 FRAMES * cells * PIXELS_PER_TOKEN**2 * config.vae.block_out_channels[0] * backend.vae_dtype.itemsize
             )
-            return strip_bytes(_LIVE_VAE_TENSORS * largest, backend)
+            graphs = self.networks.replay.enabled * self.activation_bytes(DENOISE)  # they keep their memory
+            return strip_bytes(_LIVE_VAE_TENSORS * largest, backend) + graphs
         experts = next(module for module in self.networks.modules() if isinstance(module, Experts))
         values = (experts.top_k + experts.shared) * (experts.width + experts.inner) + _LIVE_TENSORS * experts.width
         return max(tokens, 2 * len(self.template.step) + 2 * cells) * values * backend.dtype.itemsize
