@@ -14,6 +14,7 @@ from PIL import Image
 
 import tiny_pipelines
 from diptych import DiptychError, Engine, InputError, Preview, Progress, Request, Result
+from diptych.engine import ferry
 from diptych.engine.ferry import Parcel
 from diptych.engine.loop import Submission
 from diptych.engine.ranks import codec
@@ -115,6 +116,14 @@ def test_what_does_not_arrive_is_computed_again(method, fault, cause, checkpoint
     assert result.warnings[:-1] == expected.warnings
     assert cause in result.warnings[-1]
     assert result.timings["phase_reused_tokens"] == 0
+
+
+def test_what_has_arrived_counts_even_if_the_loop_looks_late(checkpoints, monkeypatch):
+    monkeypatch.setattr(ferry, "wait", lambda futures, timeout: futures[0].exception())  # a tick of another request
+    request = quick(bot_task="think", max_new_tokens=3, num_inference_steps=1)
+    result, _ = through_stages(checkpoints / "tiny-distil", request, transfer_timeout=1e-9)
+    assert result.timings["phase_reused_tokens"] > 0
+    assert not any("handoff" in warning for warning in result.warnings)
 
 
 def test_glm_images_stages_hold_only_their_own_networks(pipelines):

@@ -108,9 +108,10 @@ class _Arriving(Handoff):
 
         def look() -> int:
             wait([fetched], min(_WAIT_SECONDS, max(deadline - time.monotonic(), 0)))
-            state = _UNDER_WAY if time.monotonic() < deadline else _FAILED
-            if state == _UNDER_WAY and fetched.done():
+            if fetched.done():  # however long other requests have kept this one from looking
                 state = _FAILED if fetched.exception() else _ARRIVED
+            else:
+                state = _UNDER_WAY if time.monotonic() < deadline else _FAILED
             (state,) = ferry.world.least([state])
             if state == _ARRIVED:
                 self.tensors, heads = fetched.result()
