@@ -12,6 +12,7 @@ from diptych.engine import Engine
 from diptych.engine.hardware import choose_device
 from diptych.engine.remote import Remote
 from diptych.errors import InputError
+from diptych.layers.parts import WORKS
 from diptych.models.tokenizer import Tokenizer
 from diptych.options import Options
 from diptych.request import Request
@@ -96,7 +97,7 @@ def time_requests(engine: Engine, name: str, requests: Sequence[Request]) -> Ite
     precision = "FP8" if settings["quantization"] == "fp8" else settings["dtype"]
     facts = [precision, *[f"{written} tokens"] * bool(written), f"{settings['num_inference_steps']} steps"]
     yield Figure(f"{name} ({', '.join(facts)})", "s", seconds)
-    for part in ("encode", "prefill", "decode", "denoise", "decode_image"):
+    for part in WORKS:
         if any(samples := [result.timings[f"{part}_seconds"] for result in results]):
             yield Figure(f"{name}: {part}", "s", samples)
     if any(samples := [result.timings["reused_tokens"] for result in results]):

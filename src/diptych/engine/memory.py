@@ -84,8 +84,10 @@ def plan_memory(
     if options.quantization is None and machine.on_gpu:
         candidates.append(dataclasses.replace(asked, fp8=True))
     policy = Policy(options.enable_cpu_offload, options.enable_layerwise_offload)
-    tries = [(backend, False) for backend in candidates] * (not any(policy))
-    tries += [(backend, True) for backend in (candidates if any(policy) else candidates[-1:] * machine.on_gpu)]
+    if any(policy):
+        tries = [(backend, True) for backend in candidates]
+    else:
+        tries = [(backend, False) for backend in candidates] + [(candidates[-1], True)] * machine.on_gpu
     for backend, offloads in tries:
         model = blueprint(build, backend := dataclasses.replace(backend, offloads=offloads))
         planner = _Planner(model, backend, options, machine, world, available)
@@ -93,11 +95,10 @@ def plan_memory(
         if isinstance(found, MemoryPlan):
             _announce(found, needs, machine, options)
             return found
-        needs.append(found.format("in FP8" if backend.fp8 else "unquantised"))
+        needs.append(found)
     advice = ["more GPUs (gpus), which split the weights" if machine.on_gpu else "a GPU"]
-    advice += ["quantization='fp8'"] * (not backend.fp8) + ["vae_use_tiling"] * (
-        machine.on_gpu and not asked.vae_tiling
-    )
+    advice += ["quantization='fp8'"] * (not backend.fp8)
+    advice += ["vae_use_tiling"] * (machine.on_gpu and not asked.vae_tiling)
     host = f", beside {machine.host_bytes / GIB:.0f} GiB on the host" * machine.on_gpu
     raise OutOfMemoryError(
         f"The model needs {', or '.join(needs)}, and {machine.device} has {available / GIB:.1f} GiB available{host}. "
@@ -122,7 +123,7 @@ def _announce(plan: MemoryPlan, needs: Sequence[str], machine: Machine, options:
 
 @dataclass
 class _Planner:
-    """Each method gives a plan, or else says what one would need, with a place for the precision."""
+    """Each method gives a plan, or else says what one would need."""
 
     model: Model
     backend: Backend
@@ -132,6 +133,7 @@ class _Planner:
     available: int
 
     def __post_init__(self) -> None:
+        self._precision = "in FP8" if self.backend.fp8 else "unquantised"
         self._page, self._least_pool = self._most(*_pool_needs(self.model, self.backend, self.options))
         if self._least_pool < self._page:
             raise InputError(f"kv_cache_memory_bytes is {self._least_pool}, but one token takes {self._page} bytes.")
@@ -139,7 +141,7 @@ class _Planner:
     def resident(self) -> MemoryPlan | str:
         (fixed,) = self._most(weight_bytes(self.model) + activation_bytes(self.model))
         if fixed + self._least_pool > self.available:
-            return f"{(fixed + self._least_pool) / GIB:.1f} GiB {{}}"
+            return f"{(fixed + self._least_pool) / GIB:.1f} GiB {self._precision}"
         useful = max(self.options.max_num_seqs * self.model.usual_pages, self.model.max_length) * self._page
         pool = min(self.available - fixed, useful, _LARGEST_DEFAULT_POOL)
         pool = self._least_pool if self.options.kv_cache_memory_bytes else pool
@@ -167,7 +169,8 @@ class _Planner:
             sum(part.bytes for part in hosted) * self._ranks_on_host(),
         )
         if least > self.available or on_host > _USABLE_OF_HOST * self.machine.host_bytes:
-            return f"{least / GIB:.1f} GiB {{}} with {math.ceil(on_host / _USABLE_OF_HOST / GIB)} GiB on the host"
+            host = math.ceil(on_host / _USABLE_OF_HOST / GIB)
+            return f"{least / GIB:.1f} GiB {self._precision} with {host} GiB on the host"
         return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), hosted, policy)
 
     def _ranks_on_host(self) -> int:

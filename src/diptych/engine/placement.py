@@ -75,20 +75,19 @@ def _place(
     deployment: Deployment, build: Callable[[Backend], Model], model: Model, find: Callable[[Options], Machine]
 ) -> list[Placed]:
     stages = _stages_of(model, deployment.stages)
-    layouts = [_degrees(build, stage, len(stages) > 1, find(stage.options)) for stage in stages]
+    apart = len(stages) > 1
     named = {device for stage in stages for devices in stage.devices or () for device in devices}
     free = (device for device in itertools.count() if device not in named)
     placed = []
-    for stage, degrees in zip(stages, layouts, strict=True):
+    for stage in stages:
+        degrees = _degrees(build, stage, apart, machine := find(stage.options))
         replicas = range(stage.options.data_parallel_size)
         devices = stage.devices or [list(itertools.islice(free, degrees.ranks)) for _ in replicas]
         if len(devices[0]) < degrees.ranks:
             raise InputError(f"The layout has {degrees.ranks} ranks, but devices names {len(devices[0])}; add more.")
         own = [list(each[: degrees.ranks]) for each in devices]
-        placed.append(
-            Placed(stage.phase if len(stages) > 1 else None, stage.options, degrees, own, find(stage.options))
-        )
-    if len(placed) > 1 and model.shares_weights:
+        placed.append(Placed(stage.phase if apart else None, stage.options, degrees, own, machine))
+    if apart and model.shares_weights:
         ranks = len({device for stage in placed for device in stage.devices[0]})
         log.warning(
             "The stages are apart, so %s's weights are held twice. One copy serves both, on the same devices and "
@@ -170,11 +169,8 @@ def _cards(stage: Placed) -> list[object]:
 
 def with_shares(placed: Sequence[Placed]) -> list[Placed]:
     """Stages and replicas on one GPU load at the same time, so each plans for its share of the memory."""
-    users, shares, found = (
-        Counter(card for stage in placed for card in _cards(stage)),
-        defaultdict[object, float](float),
-        [],
-    )
+    users = Counter(card for stage in placed for card in _cards(stage))
+    shares, found = defaultdict[object, float](float), []
     for stage in placed:
         if (most := max((users[card] for card in _cards(stage)), default=1)) > 1:
             share = stage.options.gpu_memory_utilization or 0.96 / most

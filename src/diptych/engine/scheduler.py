@@ -62,10 +62,8 @@ class Scheduler(Generic[Key]):
     def _fits(self, job: Key, seats: int) -> bool:
         if len(self._reserved) >= seats or sum(self._reserved.values()) + self._waiting[job] > self._pages:
             return False
-        held = self.held_bytes
-        return not (
-            held and self._sizes[job] and held + self._sizes[job] > self._bytes
-        )  # an estimate: alone it may try
+        held, size = self.held_bytes, self._sizes[job]
+        return not (held and size) or held + size <= self._bytes  # an estimate, so alone it may try
 
     def hold(self, job: Key) -> None:
         """It keeps its seat, and is never chosen again."""

@@ -61,7 +61,7 @@ class Experts(nn.Module):
         """
         shapes = (2 * count * self.inner, self.width), (self.width, count * self.inner)
         if first < self.routed and first not in self.held:
-            up, down = (Destination(shape, None, adapt=lambda change: []) for shape in shapes)
+            up, down = (Destination(shape, None, adapt=lambda change: []) for shape in shapes)  # another rank's
             return up, down
         first = first - self.held.start if first < self.routed else first - self.routed + len(self.held)
         places, units = slice(first, first + count), self.units

@@ -35,7 +35,7 @@ class Choice(NamedTuple):
 
 
 def choose(parts: Sequence[Part], sizes: Sequence[int], work: str, room: int, policy: Policy) -> Choice:
-    """What stays when there is less room would also stay with more, and what streams is spread over the pass."""
+    """Parts stay in one fixed order, so that few move between works, and what streams is spread over the pass."""
     order = sorted(range(len(parts)), key=lambda n: (not parts[n].streams, f"{n:016b}"[::-1]))
     resident = {n for n in order if work in parts[n].works and not parts[n].streams}
     streaming = [n for n in order if work in parts[n].works and parts[n].streams]

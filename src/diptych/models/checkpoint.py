@@ -60,9 +60,8 @@ class Checkpoint:
         for path in (*folder.glob("config.json"), *folder.glob("*/config.json")):
             if not (config := self.json(str(path.relative_to(folder))).get("quantization_config")):
                 continue
-            if (
-                method := config.get(FORMAT_KEY, "an unnamed format") if isinstance(config, dict) else config
-            ) != FORMAT:
+            method = config.get(FORMAT_KEY, "an unnamed format") if isinstance(config, dict) else config
+            if method != FORMAT:
                 raise foreign_format(path, method)
             if config.get("version") != VERSION:
                 raise CheckpointError(f"{path} has version {config.get('version')} of {FORMAT}; upgrade Diptych.")

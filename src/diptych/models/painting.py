@@ -26,15 +26,8 @@ SIDE = 1024
 
 _LIVE_TENSORS = 20  # in a pass, as wide as the model
 _ALWAYS_USED = {"prompt", "messages", "images", "output", "height", "width", "aspect_ratio", "seed", "n"}
-_ALWAYS_USED |= {
-    "num_inference_steps",
-    "guidance_scale",
-    "flow_shift",
-    "prompt_embeds",
-    "return_latents",
-    "partial_images",
-}
-_ALWAYS_USED |= {"lora", "lora_scale"}
+_ALWAYS_USED |= {"num_inference_steps", "guidance_scale", "flow_shift", "prompt_embeds", "return_latents"}
+_ALWAYS_USED |= {"partial_images", "lora", "lora_scale"}
 _NEVER_IGNORED = ("reasoning", "prior_token_ids")
 
 Value = TypeVar("Value")

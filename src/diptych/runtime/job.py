@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from diptych.kv.pool import Lease, PagePool
 from diptych.layers.adapter import Adapter
+from diptych.layers.parts import WORKS
 from diptych.runtime.work import Reserve, Steps
 
-_SECONDS = ("encode", "prefill", "decode", "denoise", "decode_image", "total")
+_SECONDS = (*WORKS, "total")
 _TOKENS = ("prefill", "reused", "phase_reused", "branch_reused", "cache_reused")
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor
 
 from diptych.kv.pool import Integers, Lease
+from diptych.layers.parts import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL
 from diptych.runtime.sampling import Sampling
 
 PIXELS_PER_COST = 128  # a VAE takes about as long for so many as a network does for a token
@@ -46,7 +47,7 @@ class Prefill:
     prefix: Prefix
     sibling: Lease | None = None
 
-    name: ClassVar = "prefill"
+    name: ClassVar = PREFILL
     doing: ClassVar = "reading the prompt"
 
 
@@ -67,7 +68,7 @@ class Decode:
     on_token: Callable[[int], None] = lambda token: None
     positions: Integers | None = None  # [draws, axes] of the tokens that are run; by default their indices
 
-    name: ClassVar = "decode"
+    name: ClassVar = DECODE
     doing: ClassVar = "writing"
 
 
@@ -83,15 +84,15 @@ class Compute:
 
 
 class Encode(Compute):
-    name, doing = "encode", "encoding the input"
+    name, doing = ENCODE, "encoding the input"
 
 
 class Denoise(Compute):
-    name, doing = "denoise", "denoising"
+    name, doing = DENOISE, "denoising"
 
 
 class DecodeImage(Compute):
-    name, doing = "decode_image", "decoding the picture"
+    name, doing = DECODE_IMAGE, "decoding the picture"
 
 
 class Transfer(Compute):

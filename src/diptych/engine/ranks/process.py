@@ -67,11 +67,8 @@ class _Rank(logging.Handler):
         self._publish = assignment.address.publisher(assignment.rank)
         self._lockstep: Lockstep | None = None
         self._terminated = False
-        self._status, self._beats, self._reporting = (
-            Status(leads=assignment.rank == 0),
-            itertools.count(1),
-            threading.Lock(),
-        )
+        self._status = Status(leads=assignment.rank == 0)
+        self._beats, self._reporting = itertools.count(1), threading.Lock()
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))  # the parent judges what it means
