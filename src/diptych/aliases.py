@@ -33,6 +33,13 @@ WITHOUT_EFFECT = {
     "generator_device": "noise is drawn on the model's device",
     "max_sequence_length": "prompts are read to the model's own length",
 }
+# Those of a stage's sampling parameters alone; the server has its own rules for these names.
+WITHOUT_EFFECT_IN_STAGES = {
+    **dict.fromkeys(("stop", "min_tokens", "ignore_eos"), "the task decides where writing ends"),
+    "min_p": "use top_p or top_k",
+    "logprobs": "a result has only the text and its ids",
+    "quality": _OF_OTHER_MODELS,
+}
 _NEUTRAL = {"timestep_shift": 1, "timesteps_shift": 1, "cfg_schedule": "constant", "color_format": "RGB"}
 
 

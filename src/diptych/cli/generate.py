@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from diptych.cli import foreign, outputs, record
-from diptych.cli.flags import ModelFlag, for_launch, given, with_flags
+from diptych.cli.flags import ModelFlag, for_launch, given, one_model, with_flags
 from diptych.cli.prompt_files import SUFFIXES, Entry, image_parts, read_prompts
 from diptych.cli.running import Task, follow, run_tasks
 from diptych.deployment import resolve
@@ -57,9 +57,7 @@ def generate(
     """Paint, edit or answer."""
     script, arguments, image = given(foreign.Script, flags), prompts or [], image or []
     fields, options = given(Request, flags), foreign.engine_options(script, given(Options, flags))
-    if model and script.get("model_path", model) != model:
-        raise InputError(f"Two models are named, {model} and {script['model_path']}; keep one.")
-    model = model or script.get("model_path")
+    model = one_model(model, script.get("model_path"))
     if image and prompt and not literal and all(_is_photo(argument) for argument in arguments):  # --image A B
         image, arguments = [*image, *map(Path, arguments)], []
     if literal:

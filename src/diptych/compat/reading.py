@@ -22,12 +22,6 @@ _IMPOSSIBLE = {
     **dict.fromkeys(("sigmas", "timesteps"), "set the schedule with num_inference_steps and flow_shift"),
     "latents": "the noise comes from the seed",
 }
-_WITHOUT_EFFECT = {
-    **dict.fromkeys(("stop", "min_tokens", "ignore_eos"), "the task decides where writing ends"),
-    "min_p": "use top_p or top_k",
-    "logprobs": "a result has only the text and its ids",
-    "quality": "it is for other models",
-}
 
 
 class Stages(NamedTuple):
@@ -119,7 +113,7 @@ def _plain(fields: dict[str, Any], warn: Warn) -> dict[str, Any]:
     for name, instead in _IMPOSSIBLE.items():
         if name in fields:
             raise InputError(f"{name} cannot be used: {instead}.")
-    for name, reason in _WITHOUT_EFFECT.items():
+    for name, reason in aliases.WITHOUT_EFFECT_IN_STAGES.items():
         if fields.pop(name, None):
             warn(f"{name} has no effect: {reason}.")
     if (kind := fields.pop("output_type", "pil")) in ("latent", "latents"):

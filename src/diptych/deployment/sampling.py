@@ -18,8 +18,8 @@ _SIZE = {"height", "width", "aspect_ratio"}
 WRITING = {*_CHOOSING, *_SYSTEM, "max_new_tokens", "bot_task", "drop_think"}
 
 _CONTENT = {"prompt", "messages", "images", "output", "reasoning", "prior_token_ids", "prompt_embeds"}
-_IDLE = {*aliases.WITHOUT_EFFECT, "guidance_scale_provided", "output_type", "quality", "stop", "ignore_eos", "min_p"}
-_IDLE |= {"min_tokens", "logprobs", "output_kind", "spaces_between_special_tokens"}
+_IDLE = {*aliases.WITHOUT_EFFECT, *aliases.WITHOUT_EFFECT_IN_STAGES}
+_IDLE |= {"guidance_scale_provided", "output_type", "output_kind", "spaces_between_special_tokens"}
 NAMES = {*Request.model_fields, *aliases.ALIASES, *_IDLE, *aliases.NESTS, "size"} - _CONTENT
 
 
