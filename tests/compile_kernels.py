@@ -49,6 +49,8 @@ for fp8 in (False, True):
         kernels.mixture(x, experts, norm, x)
         kernels.linear(x, matrix(fp8, 4096, 4096), "gelu", None, x[0])
         kernels.linear(empty(len(x), 2 * 13696), matrix(fp8, 6144, 13696), "swiglu")
+stored = Matrix(empty(4096, 4096, dtype=torch.uint8), torch.empty(4096))
+kernels.linear(x, stored)
 kernels.normalise(x, Norm(empty(2, 4096), 1e-5, "layer", empty(2, 4096), empty(17, dtype=torch.int64)), x)
 kv, index, angles = empty(9, 2, 8, 128), empty(1, dtype=torch.int64), torch.empty(1, 64)
 for style in typing.get_args(HeadStyle):

@@ -188,7 +188,8 @@ def test_shares_of_a_mixture(fp8, tokens, width, inner, routed):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "width", "inner"), [(3, 72, 40), (40, 72, 40), real(1, 4096, 3072), real(999, 4096, 3072)]
+    ("tokens", "width", "inner"),
+    [(3, 72, 40), (40, 72, 40), (40, 128, 64), real(1, 4096, 3072), real(999, 4096, 3072)],
 )
 def test_weights_that_are_only_stored_in_fp8(tokens, width, inner):
     def stored(matrix):
@@ -200,6 +201,14 @@ def test_weights_that_are_only_stored_in_fp8(tokens, width, inner):
     assert error(experts_triton.mixture(x, weights, layer_norm), experts.mixture(x, weights, layer_norm)) < 2 * CLOSE
     arguments = x, weights.up.select(1), layer_norm
     assert error(linear_triton.linear(*arguments), linear.linear(*arguments)) < CLOSE
+
+
+@pytest.mark.parametrize("tokens", [16, 64])
+def test_every_fp8_value_widens_exactly(tokens):
+    codes = (torch.arange(256)[:, None] + 5 * torch.arange(tokens)).to(DEVICE, torch.uint8)
+    weight = Matrix(codes.masked_fill(codes % 128 == 127, 0), torch.ones(256, device=DEVICE))  # but the NaNs
+    actual = linear_triton.linear(torch.eye(tokens, device=DEVICE, dtype=DTYPE), weight)
+    assert torch.equal(actual.float(), weight.to_float().T)
 
 
 @gpu

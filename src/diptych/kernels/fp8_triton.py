@@ -11,6 +11,16 @@ from diptych.kernels.fp8 import Matrix
 FP8_MAX = tl.constexpr(fp8.FP8_MAX)
 SMALLEST_PEAK = tl.constexpr(fp8.SMALLEST_PEAK)
 
+# Two values to an instruction: extend the signs, move exponent and mantissa into place, and multiply by 2^120.
+_WIDEN_FOUR = tl.constexpr("""{
+    .reg .b32 low, high, factor, zero;
+    mov.b32 factor, 0x7B807B80;           mov.b32 zero, 0x80008000;
+    prmt.b32 low, $2, 0, 0x9180;          prmt.b32 high, $2, 0, 0xB3A2;
+    shl.b32 low, low, 4;                  shl.b32 high, high, 4;
+    and.b32 low, low, 0x87F087F0;         and.b32 high, high, 0x87F087F0;
+    fma.rn.bf16x2 $0, low, factor, zero;  fma.rn.bf16x2 $1, high, factor, zero;
+}""")
+
 
 @triton.jit
 def scale_for(peak: tl.tensor) -> tl.tensor:
@@ -20,13 +30,14 @@ def scale_for(peak: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(weights: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """FP8 given as bytes, exactly, on GPUs that lack the type. Its bits in a float16's places make a 256th of it."""
-    if weights.dtype == tl.uint8:
-        bits = weights.to(tl.uint16)
-        half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
-        return (half.to(tl.float32) * 256).to(like.dtype)
-    else:  # noqa: RET505
+    """FP8 given as bytes, exactly, on GPUs that lack the type. Its bits in a wider float's places are 2^-120 of it."""
+    if weights.dtype != tl.uint8:
         return weights
+    elif like.dtype == tl.bfloat16:  # noqa: RET505
+        return tl.inline_asm_elementwise(_WIDEN_FOUR, "=r,=r,r", [weights], tl.bfloat16, is_pure=True, pack=4)
+    else:  # the same for Triton's interpreter
+        bits = (weights.to(tl.int8).to(tl.int32) << 20) & ~0x780FFFFF
+        return bits.to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit

@@ -124,12 +124,7 @@ def matmul(
     m = len(a) if groups is None else len(groups.sources)
     block_k = 128 // a.element_size()
     processors, hopper = launch_triton.chip(a.device)
-    tma = (
-        hopper
-        and a.dtype == b.dtype
-        and n % 128 == 0
-        and not (k | row_step | int(b.storage_offset())) * b.element_size() % 16
-    )
+    tma = hopper and n % 128 == 0 and not (k | row_step | int(b.storage_offset())) * b.element_size() % 16
     block_n = 256 if tma else 128
     quantized = up and x.scale is not None
     out = a.new_empty(m, n // 2 if up else n, dtype=FP8 if quantized else dtype)
