@@ -1,6 +1,7 @@
 """The whole engine on a GPU. The real-size tests want about 60 GiB; run with -s to see the errors measured."""
 
 import functools
+import gc
 import logging
 
 import numpy as np
@@ -156,7 +157,12 @@ def test_turns_to_fp8_only_where_bfloat16_does_not_fit(monkeypatch, caplog):
 
 
 def test_running_out_of_memory_leaves_the_engine_usable(checkpoints):
-    allocated = torch.cuda.memory_allocated()
+    def allocated():
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()  # torch keeps one for each thread and stream
+        return torch.cuda.memory_allocated()
+
+    at_first = allocated()
     with Engine(checkpoints / "tiny-instruct") as engine:
         before = engine.generate(quick())
         torch.cuda.empty_cache()
@@ -169,7 +175,7 @@ def test_running_out_of_memory_leaves_the_engine_usable(checkpoints):
             torch.cuda.set_per_process_memory_fraction(1.0)
         assert pages_in_use(engine._loaded.loop) == 0
         assert torch.equal(engine.generate(quick()).latents, before.latents)
-    assert torch.cuda.memory_allocated() - allocated < 2**27  # cuBLAS keeps a workspace for each thread
+    assert allocated() - at_first < 2**22
 
 
 def test_the_built_in_model_means_the_same_on_every_path():
