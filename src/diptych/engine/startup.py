@@ -88,6 +88,11 @@ def find_tensors(checkpoint: Checkpoint, model: Model, options: Options) -> list
     return stored
 
 
+def _with_storage(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    # For a meta tensor, `empty_like` would import SymPy, which takes a second or more.
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) if x.is_meta else x
+
+
 def start(
     checkpoint: Checkpoint,
     build: Callable[[Backend], Model],
@@ -118,7 +123,7 @@ def start(
         residence = (
             Residence(plan.hosted, plan.available, model.activation_bytes, plan.policy, device) if plan.hosted else None
         )
-        model.networks.requires_grad_(False)._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)
+        model.networks.requires_grad_(False)._apply(functools.partial(_with_storage, device=device))
         if stored is None:
             randomise(model.destinations(), model.random_weight, device)
         else:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 
 from diptych.kernels import attention
 from diptych.kernels.attention import Segment, sdpa
@@ -79,6 +78,8 @@ def _with_fa3(q: Tensor, kv: Tensor, causal: bool, out: Tensor, **scales: Tensor
 
 def _with_sdpa(q: Tensor, kv: Tensor, causal: bool, out: Tensor) -> None:
     if causal:  # cuDNN aligns causal runs at their start; this bias selects PyTorch's flash kernel
+        from torch.nn.attention.bias import causal_lower_right  # it imports torch's compiler, which takes seconds
+
         out.copy_(sdpa(q, kv, causal_lower_right(len(q), len(kv))))
     else:
         with sdpa_kernel(_BACKENDS, set_priority=True):

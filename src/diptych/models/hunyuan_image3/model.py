@@ -44,10 +44,9 @@ class HunyuanImage3:
         self.planner = Planner(config, defaults, self.template, system_prompts)
         self.max_length = self.planner.max_length
         self.usual_pages = 2 * self.max_length
-        self._backend = backend
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
-        config, backend = self.config, self._backend
+        config, backend = self.config, self.networks.backend
         if work == DECODE:
             return _SAMPLING_BYTES * config.vocab_size
         cells = max(bucket.tokens for bucket in self.template.buckets)
