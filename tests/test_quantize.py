@@ -1,7 +1,9 @@
 """`diptych quantize`, its format, and other people's."""
 
+import contextlib
 import json
 import shutil
+import signal
 
 import pytest
 import torch
@@ -38,25 +40,32 @@ def test_version_1_as_its_page_describes_it(copy):
     tensors = load_file(shard := copy / index["weight_map"][name := "model.layers.0.self_attn.o_proj.weight"])
     scale = 2 ** (tensors[name].float().abs().amax(1) / 448).log2().ceil()
     tensors |= {name: (tensors[name] / scale[:, None]).to(torch.float8_e4m3fn), f"{name}_scale": scale}
-    save_file(
-        {name: tensor.clone() for name, tensor in tensors.items()},
-        shard,
-        {"quant_method": "diptych_fp8", "version": "1"},
-    )
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
 
-    def mark(version):
+    def mark(version, of_the_shard):
+        save_file(tensors, shard, {"quant_method": "diptych_fp8", "version": of_the_shard})
         marked = config | {"quantization_config": {"quant_method": "diptych_fp8", "version": version}}
         (copy / "config.json").write_text(json.dumps(marked))
 
-    mark(1)
+    mark(1, "1")
     with Engine(copy, device="cpu") as engine:
         matrix = engine._loaded.model.transformer.layers[0].self_attn.o_proj.weight.matrix
         assert torch.equal(matrix.to_float(), tensors[name].float() * scale[:, None])
     with pytest.raises(InputError, match="stored in FP8"):
         Engine(copy, device="cpu", quantization="none")
-    mark(2)
-    with pytest.raises(CheckpointError, match=r"version 2 .* upgrade"):
-        Engine(copy, device="cpu")
+    for versions in ((2, "1"), (1, "2")):
+        mark(*versions)
+        with pytest.raises(CheckpointError, match=r"version 2 .* upgrade"):
+            Engine(copy, device="cpu")
+
+
+def test_what_else_lies_in_a_models_folder_does_not_count(copy, caplog):
+    (copy / "extra.gguf").touch()
+    (copy / ".fp8-1234.partial").mkdir()
+    quantize(copy, copy / "fp8")
+    assert "unfinished copy" in caplog.text
+    with Engine(copy, device="cpu") as engine:
+        assert engine._loaded.settings["quantization"] == "none"
 
 
 def test_a_failure_leaves_nothing_and_nothing_is_replaced(checkpoints, tmp_path, monkeypatch):
@@ -65,6 +74,12 @@ def test_a_failure_leaves_nothing_and_nothing_is_replaced(checkpoints, tmp_path,
     monkeypatch.setattr(quantising, "_describe", lambda folder: open("/dev/full", "wb", 0).write(b"."))  # noqa: SIM115
     with pytest.raises(DiptychError, match="No space"):
         quantize(checkpoints / "tiny-base", tmp_path / "fp8")
+    monkeypatch.setattr(quantising, "_describe", lambda folder: signal.raise_signal(signal.SIGHUP))
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    quantize(checkpoints / "tiny-base", tmp_path / "fp8")
+    signal.signal(signal.SIGHUP, before)
+    with contextlib.chdir(tmp_path), pytest.raises(InputError, match="current folder"):
+        quantize(checkpoints / "tiny-base", ".")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -77,5 +92,9 @@ def test_other_formats_are_refused_by_name(models, tmp_path):
     path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "sdnq"}}))
     with pytest.raises(CheckpointError, match="as sdnq"):
         Engine(folder, device="cpu")
-    with pytest.raises(CheckpointError, match="GGUF"):
-        Engine(tmp_path / "z-image-Q4_K.gguf", device="cpu")
+    path.write_text(json.dumps(config))
+    next(folder.glob("transformer/*.safetensors")).rename(folder / "transformer" / "z.gguf")
+    (tmp_path / "z.gguf").touch()
+    for name in (tmp_path / "z.gguf", tmp_path, folder):
+        with pytest.raises(CheckpointError, match="GGUF"):
+            Engine(name, device="cpu")

@@ -21,19 +21,24 @@ def quantize(
         str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
     ] = None,
 ) -> None:
-    """Write a checkpoint in FP8: half the size, and the same pictures as --quantization fp8."""
+    """Write a checkpoint in FP8, which gives the same pictures as --quantization fp8."""
     if (model := one_model(name, model)) is None:
         raise InputError("Name a model, as in: diptych quantize --model tencent/HunyuanImage-3.0-Instruct -o fp8/")
     target, options = Path(os.path.expanduser(output)).resolve(), Options(revision=revision, device=device)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{output} exists already; name a new or empty folder.")
+    if target == Path.cwd():
+        raise InputError(f"{output} is the current folder, which would be replaced; name a new one, as in -o fp8/")
     from diptych.engine.hardware import choose_device
     from diptych.models.quantising import write_quantised
 
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the partial copy is removed
+    # So that the partial copy is removed. What nohup ignores stays ignored.
+    ending = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in ending}
     try:
         with explained(f"writing {output}"):
             write_quantised(model, target, options, choose_device(options))
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     print(output)

@@ -66,6 +66,11 @@ def foreign_format(where: object, name: str) -> CheckpointError:
     )
 
 
+def check_version(path: Path, version: object) -> None:
+    if str(version) != str(VERSION):
+        raise CheckpointError(f"{path} has version {version} of {FORMAT}, and we read {VERSION}; upgrade Diptych.")
+
+
 def list_tensors(path: Path) -> list[StoredTensor]:
     """The tensors of one file, in the order in which they lie."""
     try:
@@ -79,7 +84,9 @@ def list_tensors(path: Path) -> list[StoredTensor]:
             f"The shard {path} is truncated or damaged ({error}); download it again. "
             "If it has only a few bytes, it is a Git LFS pointer: run `git lfs pull`."
         ) from None
-    ours, tensors = (header.pop("__metadata__", None) or {}).get(FORMAT_KEY) == FORMAT, {}
+    metadata, tensors = header.pop("__metadata__", None) or {}, {}
+    if ours := metadata.get(FORMAT_KEY) == FORMAT:
+        check_version(path, metadata.get("version"))
     if kind := next((kind for sign, kind in _SIGNS.items() for name in header if sign in name.split(".")), None):
         raise foreign_format(path, kind)
     for name, entry in header.items():

@@ -8,13 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from diptych.errors import CheckpointError, InputError
-from diptych.layers.shards import FORMAT, FORMAT_KEY, SCALE_SUFFIX, VERSION, StoredTensor, foreign_format, list_tensors
+from diptych.layers.shards import (
+    FORMAT,
+    FORMAT_KEY,
+    SCALE_SUFFIX,
+    StoredTensor,
+    check_version,
+    foreign_format,
+    list_tensors,
+)
 
 BUILT_IN = "builtin"  # the name of the folder that ships in this package
 
 
 class Checkpoint:
     """From the hub, the small files come first, and the weights only when they are asked for."""
+
+    _parts: tuple[str, ...] = ("",)  # the folders that hold its weights
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name, self._revision = os.fspath(name), revision
@@ -39,6 +49,7 @@ class Checkpoint:
         try:
             return path.read_text(encoding="utf-8-sig")
         except FileNotFoundError:
+            self._refuse_gguf(path.parent)
             raise CheckpointError(f"{path} is missing. Name a complete copy of the published folder.") from None
         except (OSError, UnicodeError) as error:
             raise CheckpointError(f"{path} cannot be read as UTF-8 text: {error}") from None
@@ -54,17 +65,16 @@ class Checkpoint:
 
     def is_quantised(self) -> bool:
         """By `diptych quantize`. Any other quantisation is refused by name."""
-        folder, found = self.folder, False
-        if other := next(folder.glob("*.gguf"), None) or next(folder.glob("hf_quant_config.json"), None):
-            raise foreign_format(self.name, "GGUF" if other.suffix == ".gguf" else "ModelOpt")
-        for path in (*folder.glob("config.json"), *folder.glob("*/config.json")):
-            if not (config := self.json(str(path.relative_to(folder))).get("quantization_config")):
+        if any((self.folder / part / "hf_quant_config.json").exists() for part in ("", *self._parts)):
+            raise foreign_format(self.name, "ModelOpt")
+        found = False
+        for name in (os.path.join(part, "config.json") for part in self._parts):
+            if not (config := self.json(name).get("quantization_config")):
                 continue
             method = config.get(FORMAT_KEY, "an unnamed format") if isinstance(config, dict) else config
             if method != FORMAT:
-                raise foreign_format(path, method)
-            if config.get("version") != VERSION:
-                raise CheckpointError(f"{path} has version {config.get('version')} of {FORMAT}; upgrade Diptych.")
+                raise foreign_format(self.folder / name, method)
+            check_version(self.folder / name, config.get("version"))
             found = True
         return found
 
@@ -81,6 +91,7 @@ class Checkpoint:
         elif not self.is_local or (folder / single_file).exists():
             shards = [single_file]
         else:
+            self._refuse_gguf(folder)
             variant = min((path.name for path in folder.glob(f"{stem}.*.safetensors")), default=None)
             advice = f"rename {variant}, or save the model without a variant" if variant else "download the weights too"
             raise CheckpointError(f"{folder} has neither {single_file}.index.json nor {single_file}; {advice}.")
@@ -98,6 +109,11 @@ class Checkpoint:
             where = "missing from the shards" if disputed[0] in index else f"not listed in {index_file}"
             raise CheckpointError(f"The tensor {disputed[0]} is {where}. Use the unmodified files of one model.")
         return list(found.values())
+
+    def _refuse_gguf(self, folder: Path) -> None:
+        """For when a file is missing: GGUF may stand in its place. Of a hub's, only the name is known."""
+        if any(folder.glob("*.gguf")) or (not self.is_local and "gguf" in self.name.lower()):
+            raise foreign_format(self.name, "GGUF")
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         import huggingface_hub

@@ -1,6 +1,8 @@
 """Writes a checkpoint in FP8, with a few tensors in memory at a time. docs/formats.md describes the result."""
 
+import glob
 import json
+import logging
 import math
 import os
 import secrets
@@ -31,7 +33,9 @@ from diptych.options import Options
 from diptych.progress import progress_bar
 from diptych.runtime.model import blueprint
 
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+log = logging.getLogger("diptych")
+
+_WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt")
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -49,6 +53,8 @@ def write_quantised(model: str, target: Path, options: Options, device: torch.de
     total = sum(path.stat().st_size for path in chosen)
     saved = sum(tensor.bytes - math.prod(tensor.shape) for tensor in stored if destinations[tensor.name].in_fp8)
     target.parent.mkdir(parents=True, exist_ok=True)
+    for left in target.parent.glob(f".{glob.escape(target.name)}-*.partial"):
+        log.warning("%s is another run's unfinished copy. Unless that one still runs, delete it.", left)
     if (free := shutil.disk_usage(target.parent).free) < total - saved:
         raise InputError(f"{target} takes {(total - saved) / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free.")
 
