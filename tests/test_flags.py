@@ -82,6 +82,11 @@ def test_the_text_to_image_command(joint, diptych):
     assert "cfg_scale has no effect" in run.err
 
 
+def test_a_second_adapter_does_not_replace_the_first(diptych):
+    assert "takes one adapter" in diptych("generate fox --lora a --lora b", code=1).err
+    assert "two adapters named 'a'" in diptych("serve --lora-modules a=. --lora-modules a=..", code=1).err
+
+
 def test_the_hunyuan_command(diptych):
     line = "generate --modality img2img --prompts one a.txt --steps 3 --bot-task none --sys-type en_vanilla --stream"
     run = diptych(line, "--image-path", f"{WIDE}, {TALL}", "--output", "results")

@@ -1,6 +1,7 @@
 """Adapters against the same weights merged, in each style of keys."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -91,12 +92,37 @@ def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
     metadata = {"lora_adapter_metadata": json.dumps({"transformer.r": 2, "transformer.lora_alpha": 4})}
     assert difference(z_image(adapters.save(pairs, tmp_path, STYLES["diffusers"], None, metadata)), expected) < 1e-5
     adapters.save(pairs, tmp_path)
-    for config in ({"lora_alpha": 8**0.5, "use_rslora": True}, {"lora_alpha": 1, "alpha_pattern": {r"[\w-]+": 4}}):
+    patterns = {r"[\w-]+": 4}, {f"^{name}": 4 for name in pairs}
+    for config in (
+        {"lora_alpha": 8**0.5, "use_rslora": True},
+        *({"lora_alpha": 1, "alpha_pattern": p} for p in patterns),
+    ):
         (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2} | config))
         assert difference(z_image(tmp_path), expected) < 1e-5
-    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": "16"}')
-    with pytest.raises(InputError, match="take numbers"):
-        z_image(tmp_path)
+    renamed = (tmp_path / "adapter_model.safetensors").rename(tmp_path / "style.safetensors")
+    assert difference(z_image(renamed), expected) < 1e-5
+
+
+def test_a_config_that_may_be_another_adapters_is_named(models, pairs, tmp_path):
+    second = shutil.copy(adapters.save(pairs, tmp_path), tmp_path / "second.safetensors")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with Engine(models("z_image"), device="cpu") as engine:
+        assert "is not used" in engine.generate(small_request("z_image", lora=second)).warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"lora_alpha": "16"}, "take numbers"),
+        ({"init_lora_weights": "pissa_niter_4"}, "changes the base weights"),
+        ({"transformer.init_lora_weights": "OLoRA"}, "changes the base weights"),
+        ({"lora_bias": True}, "made with lora_bias"),
+    ],
+)
+def test_refused_settings(config, message, z_image, pairs, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2} | config))
+    with pytest.raises(InputError, match=message):
+        z_image(adapters.save(pairs, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -107,6 +133,8 @@ def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
         ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 95)}, r"takes \[rank, 96\]"),
         ({"layers.0.attention.to_q.dora_scale": torch.ones(96)}, "is DoRA"),
         ({"layers.0.attention.to_q.lokr_w1": torch.ones(2)}, "is LoKr"),
+        ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96) / 0}, "not finite; its training"),
+        ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96).char()}, "quantised as"),
     ],
 )
 def test_refusals(more, message, z_image, pairs, tmp_path):

@@ -72,6 +72,8 @@ def test_only_named_adapters_are_offered(small):
         return levels(picture(reply["data"][0]["b64_json"]), small.expected)
 
     assert distance({"name": "style", "scale": 0}) <= 1 < distance("style")
+    reply = small.http.post(GENERATIONS, json=SMALL | {"lora": {"name": "style", "strength": 0}})
+    assert "['strength'] will have no effect" in reply.text
     assert "offers the adapters style" in small.http.post(GENERATIONS, json=SMALL | {"lora": {"path": "."}}).text
 
 

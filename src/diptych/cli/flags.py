@@ -21,6 +21,8 @@ from diptych.launcher import find_launch
 
 Command = Callable[..., None]
 
+_NOT_STACKED = ("lora", "lora_path")  # of other flags the last counts, but whoever repeats these expects all to
+
 
 class Flag(NamedTuple):
     parameter: str  # the command's
@@ -69,6 +71,7 @@ def _parameter(flag: Flag) -> inspect.Parameter:
         names = [f"{name}/--no-{name[2:]}" if name.startswith("--") else name for name in names]
         names += [f" /--no_{flag.name}"] * flag.hidden
     option = typer.Option(*names, help=flag.help, metavar=metavar, show_default=False, hidden=flag.hidden)
+    kind = list[str] if flag.name in _NOT_STACKED else kind
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(flag.parameter, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
@@ -100,6 +103,10 @@ def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read(flag: Flag, text: Any) -> Any:
+    if flag.name in _NOT_STACKED:
+        if len(set(text)) > 1:
+            raise InputError(f"{flag.spellings[0]} is given {len(text)} times, but a request takes one adapter.")
+        return text[0]
     form = _form(flag.kind)[1]
     if form == "LIST" and not text.lstrip().startswith("["):
         return text.replace(",", " ").split()

@@ -21,13 +21,15 @@ def check_adapter(model: Model, request: Request) -> None:
 
 def with_adapter(program: Program, model: Model, backend: Backend, request: Request) -> Program:
     """The file is read here, beside the loop. Its matrices are on the device only while the request runs."""
-    adapter, scale, warnings = None, given(request.lora_scale, 1.0), []
+    adapter, scale, warnings = None, given(request.lora_scale, 1.0), list[str]()
     if request.lora:
         trees = [model.destinations(), *model.view_destinations()]
+        file = LoraFile(request.lora, trees[0])
+        warnings += file.warnings
         with torch.inference_mode(False):
             changes = [
                 own
-                for name, change in LoraFile(request.lora, trees[0]).changes(scale)
+                for name, change in file.changes(scale)
                 for tree in trees
                 if name in tree and (adapt := tree[name].adapt) and tree[name].write
                 for own in adapt(change)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from diptych.errors import InputError
 from diptych.layers.loading import Destination, LowRank, rename
@@ -17,6 +18,11 @@ from diptych.layers.loading import Destination, LowRank, rename
 _FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 _KEY = re.compile(r"(.+?)\.(?:(lora_A|lora_down|lora\.down)|(lora_B|lora_up|lora\.up))(?:\.\w+)?\.weight|(.+)\.alpha")
 _OTHER_KINDS = {"dora_scale": "DoRA", "lora_magnitude_vector": "DoRA", "lokr_": "LoKr", "hada_": "LoHa"}
+_OTHER_SETTINGS = {  # PEFT's, under which an adapter is more than B A on the published weights
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
+    *("alora_invocation_tokens", "arrow_config", "kasa_config"),
+}
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")  # values of init_lora_weights
 
 # Names are compared with underscores for dots, since kohya's cannot be split back.
 _RENAMES = (
@@ -39,12 +45,11 @@ class LoraFile:
         try:
             with safe_open(path, "pt") as file:
                 self._shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-                self._config = _read_config(path, file.metadata() or {})
+                self._config, self.warnings = _read_config(path, file.metadata() or {})
         except (SafetensorError, OSError, ValueError, AttributeError) as error:
             raise InputError(f"The adapter {path} is damaged or not in safetensors ({error}); save it so.") from None
-        kinds = [kind for mark, kind in _OTHER_KINDS.items() if any(mark in key for key in self._shapes)]
-        if kinds or self._config.get("use_dora"):
-            raise InputError(f"{path} is {(kinds or ['DoRA'])[0]}, and only plain LoRA is loaded; merge it instead.")
+        if kind := next(self._other_kinds(), None):
+            raise InputError(f"{path} is {kind}, and only plain LoRA is loaded; merge it into the weights instead.")
         self._names = {name.replace(".", "_"): name for name, each in destinations.items() if each.adapt}
         self._parts = ["", *dict.fromkeys(f"{name.partition('.')[0]}_" for name in self._names.values())]
         self._modules: dict[str, dict[str, str]] = defaultdict(dict)
@@ -75,13 +80,29 @@ class LoraFile:
         seen = set()
         with safe_open(self._path, "pt") as file:
             for module in sorted(self._modules, key=lambda module: module.endswith(("qkv", "out"))):
-                tensors = {role: file.get_tensor(key).float() for role, key in self._modules[module].items()}
+                tensors = {role: self._read(file, key) for role, key in self._modules[module].items()}
                 down, alpha, targets = tensors["down"], tensors.get("alpha"), self._targets(module)
                 factor = scale * (self._factor(module, len(down)) if alpha is None else alpha.item() / len(down))
                 for name, up in zip(targets, tensors["up"].chunk(len(targets)), strict=True):
                     if name not in seen:
                         seen.add(name)
                         yield name, LowRank(down, factor * up)
+
+    def _read(self, file: Any, key: str) -> Tensor:
+        tensor: Tensor = file.get_tensor(key)
+        if not (tensor.is_floating_point() or key.endswith(".alpha")):
+            raise InputError(f"In {self._path}, {key} is quantised as {tensor.dtype}; use the unquantised adapter.")
+        if not (tensor := tensor.float()).isfinite().all():
+            raise InputError(f"In {self._path}, {key} is not finite; its training may have diverged. Use another.")
+        return tensor
+
+    def _other_kinds(self) -> Iterator[str]:
+        yield from (kind for mark, kind in _OTHER_KINDS.items() if any(mark in key for key in self._shapes))
+        for key, value in self._config.items():
+            if (name := key.rpartition(".")[2]) in _OTHER_SETTINGS and value:
+                yield f"made with {name}"
+            elif name == "init_lora_weights" and str(value).lower().startswith(_CHANGING_THE_BASE):
+                yield f"made with {name}={value!r}, which changes the base weights"
 
     def _targets(self, module: str) -> list[str]:
         """A key may leave out the part of a pipeline that it is for."""
@@ -107,7 +128,8 @@ class LoraFile:
         config = self._config
         prefix = next((part for part in (f"{module.partition('.')[0]}.", "transformer.") if f"{part}r" in config), "")
         patterns = config.get(f"{prefix}alpha_pattern") or {}
-        alpha = next((own for name, own in patterns.items() if re.search(rf"(^|\.)({name})$", module)), None)
+        trained = module.removeprefix("base_model.model.").removeprefix(prefix)  # its name as PEFT saw it
+        alpha = next((own for name, own in patterns.items() if re.search(rf"(^|\.)({name})$", trained)), None)
         if (alpha := config.get(f"{prefix}lora_alpha") if alpha is None else alpha) is None:
             return 1.0
         return alpha / (math.sqrt(rank) if config.get(f"{prefix}use_rslora") else rank)
@@ -124,8 +146,12 @@ def _find(path: Path) -> Path:
     return found[0]
 
 
-def _read_config(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
-    beside = path.with_name("adapter_config.json")
-    is_peft = path.name == _FILES[0] and beside.exists()
-    text = beside.read_text(encoding="utf-8-sig") if is_peft else metadata.get("lora_adapter_metadata", "{}")
-    return dict(json.loads(text).items())
+def _read_config(path: Path, metadata: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """With warnings. PEFT's file belongs to the adapter of PEFT's name, or else to the only one in its folder."""
+    text, beside, warnings = metadata.get("lora_adapter_metadata"), path.with_name("adapter_config.json"), []
+    if beside.exists():
+        if path.name == _FILES[0] or (text is None and list(path.parent.glob("*.safetensors")) == [path]):
+            text = beside.read_text(encoding="utf-8-sig")
+        elif text is None:
+            warnings.append(f"{beside} may be another adapter's and is not used; if it is this one's, keep them alone.")
+    return dict(json.loads(text or "{}").items()), warnings

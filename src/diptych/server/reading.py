@@ -101,7 +101,7 @@ def read_order(body: dict[str, Any], route: str, state: State) -> Order:
         fields["messages"] = [_message(message) for message in fields["messages"]]
     if fields.get("lora", "") != "":
         fields = aliases.flatten(
-            fields | {"lora": None, "extra_args": _adapter(fields["lora"], state.settings.adapters)}
+            fields | {"lora": None, "extra_args": _adapter(fields["lora"], state.settings.adapters, warnings.append)}
         )
     _drop_foreign(fields, warnings.append)
     _warn_of_unused(fields, delivery, route, warnings.append)
@@ -138,10 +138,13 @@ def _source(image: Any) -> bytes | str:
     raise InputError(f"An image is {reprlib.repr(image)}, but it should be a file, base64, or a data: URL.")
 
 
-def _adapter(asked: Any, offered: Mapping[str, str]) -> dict[str, Any]:
+def _adapter(asked: Any, offered: Mapping[str, str], warn: Callable[[str], None]) -> dict[str, Any]:
     """By its name, or in vLLM-Omni's form. A path counts only if the operator gave that very one."""
     keys = {key.removeprefix("lora_"): value for key, value in asked.items()} if isinstance(asked, dict) else {}
-    named = [keys.get(key) for key in ("name", "adapter", "path", "local_path")] if keys else [asked]
+    naming = ("name", "adapter", "path", "local_path")
+    named = [keys.get(key) for key in naming] if keys else [asked]
+    if unknown := sorted(keys.keys() - {*naming, "scale", "int_id"}):
+        warn(f"In lora, {reprlib.repr(unknown)} will have no effect: an adapter has a name and a scale.")
     path = next((path for wish in named for name, path in offered.items() if wish in (name, path)), None)
     if path is None:
         choices = f"the adapters {', '.join(offered)}" if offered else "no adapters; see --lora-modules"

@@ -78,7 +78,11 @@ class Settings(Limits):
     @property
     def adapters(self) -> dict[str, str]:
         pairs = [entry.strip().partition("=") for entry in (self.lora_modules or "").split(",") if entry.strip()]
-        return {name: path for name, _, path in pairs}
+        found: dict[str, str] = {}
+        for name, _, path in pairs:
+            if found.setdefault(name, path) != path:
+                raise ValueError(f"lora_modules has two adapters named {name!r}; rename one")
+        return found
 
     def model_post_init(self, context: Any) -> None:
         for name, path in self.adapters.items():
