@@ -286,6 +286,12 @@ def test_gpus_beside_a_files_own_counts(write):
     assert layout(replicated) == [("ar", [[0], [2]]), ("denoise", [[1], [3]])]
 
 
+def test_a_step_cache_for_the_ar_stage_alone_is_named():
+    cache = {"cache_backend": "taylor"}
+    assert warned(resolve({"connector": "auto", "stage_overrides": {0: cache}}), "taylor", "no effect")
+    assert not resolve({"connector": "auto", **cache}).warnings
+
+
 def test_options_beat_a_deploy_config(write):
     lowered = resolve({"deploy_config": (path := write(PAINTER)), "tensor_parallel_size": 2})
     assert layout(lowered) == [(None, [[4, 5]])]

@@ -41,10 +41,21 @@ def test_the_residual_cache_skips_within_its_bounds_and_keeps_to_its_picture(fam
     assert relative_error(two.latents[:1], one.latents) < 1e-4 < relative_error(one.latents, exact.latents) < 0.5
 
 
+def test_the_residual_caches_limits_count_across_the_end_of_guidance(models):
+    request = small_request("z_image", num_inference_steps=8, cfg_truncation=0.3)
+    config = {"threshold": 99, "max_warmup_steps": 1, "max_continuous_cached_steps": -1}
+    for most, cached in ((2, 2), (-1, 6)):  # without a limit, all but the first step of each kind
+        options = {"cache_backend": "residual", "cache_config": config | {"max_cached_steps": most}}
+        with Engine(models("z_image"), device="cpu", **options) as engine:
+            assert engine.generate(request).timings["cached_steps"] == cached
+
+
 def test_settings(models):
     warnings, theirs = [], {"residual_diff_threshold": 0.24, "Fn_compute_blocks": 1, "enable_taylorseer": True}
     assert read_cache_settings("residual", theirs, warnings.append) == Residual(threshold=0.24)
     assert ["enable_taylorseer" in warning and "Fn" not in warning for warning in warnings] == [True]
+    read_cache_settings("taylor", {"first_enhance_steps": 4}, warnings.append)
+    assert "without enable_first_enhance" in warnings[1]
     with pytest.raises(InputError, match="did you mean 'interval'"):
         Engine(device="cpu", cache_backend="taylor", cache_config={"intervall": 2})
     with pytest.raises(InputError, match="use cache_backend='residual'"):

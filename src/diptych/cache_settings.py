@@ -66,6 +66,10 @@ def read_cache_settings(backend: str, config: Mapping[str, Any], warn: Callable[
     if len(set(names.values())) < len(names):
         raise InputError(f"cache_config gives one setting under two names; keep one of each in {', '.join(names)}.")
     try:
-        return (Taylor if backend == "taylor" else Residual)(**{ours: config[name] for name, ours in names.items()})
+        settings = (Taylor if backend == "taylor" else Residual)(**{ours: config[name] for name, ours in names.items()})
     except InputError as error:
         raise InputError(f"Invalid cache_config for {backend!r}:{str(error).partition(':')[2]}") from None
+    for end in ("first", "tailing"):
+        if f"{end}_enhance_steps" in names.values() and f"enable_{end}_enhance" not in names.values():
+            warn(f"In cache_config, {end}_enhance_steps has no effect without enable_{end}_enhance.")
+    return settings

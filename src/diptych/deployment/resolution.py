@@ -14,7 +14,7 @@ from diptych.deployment.precedence import AR_TENSOR, DENOISE_ONLY, TENSOR, as_op
 from diptych.deployment.resolved import Deployment, Setting, Stage
 from diptych.deployment.sources import gather
 from diptych.errors import InputError
-from diptych.options import Options, Phase
+from diptych.options import LOSSY, Options, Phase
 
 _TEXT_MODES = ("image-to-text", "text-to-text")
 
@@ -55,6 +55,10 @@ def _plan(sources: File, notes: Notes) -> dict[Phase | None, Entries]:
         if not (reason := stages.difference(ar, denoise)):
             return {None: devices.fit(stages.join(ar, denoise, notes), notes)}
         notes.warn(f"The stages run apart, because of {reason}. Give them the same settings to run them as one.")
+    for name in LOSSY:
+        neutral = Options.model_fields[name].get_default(call_default_factory=True)
+        if name in ar and ar[name].value not in (neutral, denoise[name].value if name in denoise else neutral):
+            notes.warn(f"{ar[name]} has no effect on the AR stage; give it to the one that denoises.")
     return dict(zip(("ar", "denoise"), devices.fit_apart(ar, denoise, notes), strict=True))
 
 

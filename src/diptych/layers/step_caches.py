@@ -72,6 +72,10 @@ class ResidualCache:
         self._added, self._in_a_row = (added, x - after), 0
         return x
 
+    def forget(self) -> None:
+        """For when the branches change: the next step is computed, and the limits still count all steps."""
+        self._added = None
+
     def _may_skip(self) -> bool:
         settings = self._settings
         spent = self._skipped == settings.max_cached_steps or self._in_a_row == settings.max_continuous_cached_steps

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.layers.backend import Backend
-from diptych.layers.step_caches import cache_bytes, open_cache
+from diptych.layers.step_caches import ResidualCache, cache_bytes, open_cache
 from diptych.models.autoencoder import Autoencoder
 from diptych.models.painting import Canvas, draw_noise
 from diptych.models.z_image.config import Config
@@ -54,15 +54,16 @@ class ZImageProgram:
         levels = torch.linspace(1, 1 / canvas.steps, canvas.steps, dtype=torch.float32)
         sigmas = torch.cat([flow.shifted(levels, canvas.shift), torch.zeros(1)])
         progress = (1000 - sigmas * self.config.scheduler.num_train_timesteps) / 1000
+        truncated = [guided is not unguided and done > self.truncation for done in progress.tolist()]
 
         def follow() -> Callable[[Tensor, int], Tensor]:
-            both = [(branches, open_cache(dit.backend, canvas.steps, job.timings)) for branches in (guided, unguided)]
+            cache = open_cache(dit.backend, canvas.steps, job.timings)
 
             def velocity(x: Tensor, step: int) -> Tensor:
-                branches, cache = both[guided is not unguided and progress[step].item() > self.truncation]
-                return -guide(
-                    dit(x, progress[step : step + 1].to(x.device), branches, cache), canvas.guidance, self.cap
-                )
+                if isinstance(cache, ResidualCache) and truncated[step] != truncated[step - 1]:
+                    cache.forget()
+                ways = dit(x, progress[step : step + 1].to(x.device), unguided if truncated[step] else guided, cache)
+                return -guide(ways, canvas.guidance, self.cap)
 
             return velocity
 
