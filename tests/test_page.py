@@ -134,7 +134,10 @@ def test_cancel_then_add_images_and_ask(page, tmp_path):
     chooser.value.set_files(tmp_path / "circle.png")
     expect(page.locator("#inputs li")).to_have_count(1)
     page.fill("#prompt", "describe the picture")
-    page.click("#ask")
+    page.evaluate("document.querySelector('[name=seed]').value = 7")
+    with page.expect_request("**/v1/chat/completions") as asked:
+        page.click("#ask")
+    assert asked.value.post_data_json["seed"] == "7"
     expect(page.locator("#state")).to_have_text("Answered")
     expect(page.locator("#text")).to_contain_text("red circle")
 
@@ -169,6 +172,9 @@ def test_it_waits_for_the_model_and_asks_for_a_key(page):
     expect(page.locator("#health")).to_have_text("The server is loading")
     expect(page.locator("#paint")).to_be_disabled()
     page.unroute("**/health")
+    page.fill("#key", "\u20ac")  # no header can hold it
+    page.press("#key", "Enter")
+    assert page.evaluate("sessionStorage.getItem('key')") is None
     page.fill("#key", "wrong")
     page.press("#key", "Enter")
     expect(page.locator(".error")).to_have_text("The server refused that key.")

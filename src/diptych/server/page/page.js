@@ -222,7 +222,8 @@ async function paint(prompt, images) {
 
 async function ask(text, images) {
   const content = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const request = { model: model.id, modalities: ["text"], messages: [{ role: "user", content }] };
+  const { seed } = settings();
+  const request = { model: model.id, seed, modalities: ["text"], messages: [{ role: "user", content }] };
   let answer = "";
   $("canvas").hidden = true;
   for await (const event of events("v1/chat/completions", request)) {
