@@ -315,6 +315,11 @@ def test_group_norm(shape):
     assert error(norm_triton.affine_silu(x, gain, shift), norm.affine_silu(x, gain, shift)) < CLOSE
 
 
+def test_the_tuned_path_does_not_import_torchs_compiler():
+    run = python("-c", "import sys, diptych.kernels.tuned; print('torch._dynamo' in sys.modules)")
+    assert run.stdout == "False\n", run.stderr
+
+
 @pytest.mark.parametrize(("capability", "shared_kib"), [(86, 99), (89, 99), (90, 227)], ids=["Ampere", "Ada", "Hopper"])
 def test_kernels_compile_and_fit(capability, shared_kib):
     run = python(Path(__file__).with_name("compile_kernels.py"), capability, env={"TRITON_INTERPRET": "0"})
