@@ -1,6 +1,7 @@
 """The memory plan for any hardware, `diptych plan`, and weights that live on the host."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from diptych import DiptychError, Engine
 from diptych.cli import app
+from diptych.engine.memory import CONTEXT_BYTES
 from diptych.engine.plan import plan
 from diptych.layers.parts import WORKS, Part, Policy, choose
 from support import FAMILIES, WIDE, small_request
@@ -50,9 +52,23 @@ def test_stages_and_replicas_are_counted_together_and_each_for_what_it_holds():
 
 def test_what_cannot_fit_is_refused_with_what_would_and_json_still_comes(capsys):
     flags = f"plan -m {INSTRUCT} --load-format dummy --gpu-memory 24GiB --host-memory 32GB --json"
-    with pytest.raises(DiptychError, match=r"1\d\.\d GiB in FP8 with 8\d GiB on the host.* more GPUs"):
+    with pytest.raises(DiptychError, match=r"23\.4 GiB in FP8 with 8\d GiB on the host.* more GPUs"):
         app(flags.split(), standalone_mode=False)
     assert json.loads(capsys.readouterr().out)["fits"] is False
+
+
+@pytest.mark.parametrize(("gpu", "host"), [(80, 16), (8, 256), (0.1, 1)])
+def test_the_memory_that_a_refusal_names_is_enough(gpu, host):
+    (problem,) = plan(INSTRUCT, {"load_format": "dummy"}, int(gpu * GIB), host * GIB)["problems"]
+    gpu, host = re.search(r"([\d.]+) GiB in FP8 with (\d+) GiB on the host, and cuda has \d", problem).groups()
+    assert plan(INSTRUCT, {"load_format": "dummy"}, int((float(gpu) + 0.05) * GIB) + CONTEXT_BYTES, int(host) * GIB)[
+        "fits"
+    ]
+
+
+def test_the_plan_refuses_what_the_ranks_would():
+    with pytest.raises(DiptychError, match="in a ring"):
+        plan(None, {"ring_degree": 2, "diffusion_kv_cache_dtype": "fp8"})
 
 
 def test_the_plan_gives_each_value_and_its_origin(capsys, caplog):

@@ -65,7 +65,7 @@ def choose_degrees(build: Callable[[Backend], Model], options: Options, machine:
     else:
         if chosen and options.tensor_parallel_size is None and chosen.tensor_parallel_size < ranks:
             log.warning(
-                "The weights may not fit: with %d ranks and these degrees they can be split only %d ways. "
+                "The weights may not fit: with %d ranks and these degrees tensor_parallel_size is only %d. "
                 "A power of two for gpus splits them furthest.", ranks, chosen.tensor_parallel_size,
             )  # fmt: skip
     if chosen is None:
@@ -73,6 +73,8 @@ def choose_degrees(build: Callable[[Backend], Model], options: Options, machine:
         raise InputError(
             f"{model.family} cannot run as {describe(last, model)}: {rank_zero(last)}. {_advice(last, rank_zero)}"
         )
+    if chosen.ring_degree > 1 and options.diffusion_kv_cache_dtype == "fp8":
+        raise InputError("diffusion_kv_cache_dtype='fp8' does not work in a ring; use ulysses_degree, or leave it out.")
 
     if options.enable_expert_parallel and not chosen.enable_expert_parallel:
         reason = "it needs a tensor_parallel_size above 1" if has_experts else f"{model.family} has no experts"

@@ -90,8 +90,6 @@ def choose_backend(options: Options, device: torch.device, world: World | None =
     backend = replace(asked_backend(options, Machine.find(options)), layout=layout, ar_layout=ar_layout)
     if backend.widens and options.quantization == "fp8":
         log.warning("This GPU has no FP8 arithmetic: weights are stored in FP8, and widened for each product.")
-    if backend.fp8_attention and layout.ring.size > 1:
-        raise InputError("diffusion_kv_cache_dtype='fp8' does not work in a ring; use ulysses_degree, or leave it out.")
     if device.type == "cpu":
         if backend.fp8:
             log.warning("FP8 is emulated on a CPU: it saves memory, but is slower than no quantization.")

@@ -79,7 +79,7 @@ def plan_memory(
     """
     if options.gpu_memory_utilization and machine.on_gpu:
         free = min(free, int(options.gpu_memory_utilization * machine.bytes) - CONTEXT_BYTES)
-    (available,) = world.least([free // world.sharers])
+    (available,) = world.least([max(free, 0) // world.sharers])
     candidates, needs = [asked], list[str]()
     if options.quantization is None and machine.on_gpu:
         candidates.append(dataclasses.replace(asked, fp8=True))
@@ -170,7 +170,8 @@ class _Planner:
         )
         if least > self.available or on_host > _USABLE_OF_HOST * self.machine.host_bytes:
             host = math.ceil(on_host / _USABLE_OF_HOST / GIB)
-            return f"{least / GIB:.1f} GiB {self._precision} with {host} GiB on the host"
+            needed = max(least, self.available)  # the host's figure is for this much; a smaller GPU raises it
+            return f"{needed / GIB:.1f} GiB {self._precision} with {host} GiB on the host"
         return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), hosted, policy)
 
     def _ranks_on_host(self) -> int:
