@@ -8,6 +8,7 @@ import torch
 
 import adapters
 from diptych import Engine, InputError
+from diptych.models import lora
 from support import FAMILIES, FINAL_LATENTS, difference, relative_error, small_request
 
 
@@ -101,6 +102,21 @@ def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
         assert difference(z_image(tmp_path), expected) < 1e-5
     renamed = (tmp_path / "adapter_model.safetensors").rename(tmp_path / "style.safetensors")
     assert difference(z_image(renamed), expected) < 1e-5
+
+
+def test_an_adapter_is_read_again_only_once_it_has_changed(z_image, pairs, tmp_path, monkeypatch):
+    reads, changes, path = [], lora.LoraFile.changes, adapters.save(pairs, tmp_path)
+    monkeypatch.setattr(lora.LoraFile, "changes", lambda *arguments: reads.append(1) or changes(*arguments))
+    monkeypatch.setattr(lora, "_COARSEST_CLOCK", 1e9)
+    once, twice, _ = z_image(path), z_image(path, lora_scale=2), z_image(path)
+    assert len(reads) == 3  # too new to be kept
+    monkeypatch.setattr(lora, "_COARSEST_CLOCK", -1)
+    assert (all(torch.equal(z_image(path), once) for _ in range(3)), len(reads)) == (True, 4)
+    assert torch.equal(z_image(path, lora_scale=2), twice)
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 4}')
+    assert torch.equal(z_image(path), twice)
+    adapters.save({name: (down / 2, up) for name, (down, up) in pairs.items()}, tmp_path)
+    assert torch.equal(z_image(path), once)
 
 
 def test_a_config_that_may_be_another_adapters_is_named(models, pairs, tmp_path):

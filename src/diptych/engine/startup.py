@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from diptych.engine import memory
-from diptych.engine.adapting import with_adapter
+from diptych.engine.adapting import Adapters
 from diptych.engine.ferry import Ferry, Parcel
 from diptych.engine.hardware import Machine, choose_backend, choose_device
 from diptych.engine.loop import StepLoop
@@ -43,6 +43,7 @@ class Loaded(NamedTuple):
     settings: dict[str, Any]  # the options that shape a result, as really used
     load_seconds: float
     planned_bytes: int
+    adapters: Adapters
     ferry: Ferry | None = None  # if these ranks run only one phase
 
     def prepare(self, request: Request, warnings: Sequence[str] = (), parcels: Sequence[Parcel] = ()) -> Program:
@@ -53,7 +54,7 @@ class Loaded(NamedTuple):
             half = functools.partial(self.ferry.receive, program, parcels)
             program = half if parcels else functools.partial(self.ferry.send, program)
 
-        program = with_adapter(program, model, self.backend, request)
+        program = self.adapters.around(program, request)
 
         def with_engine_settings(job: Job) -> Steps[Result]:
             result = yield from program(job)
@@ -73,6 +74,7 @@ class Loaded(NamedTuple):
         """Give up the device's memory, even if a kept error or stream still refers to the model."""
         on_gpu = self.loop.pool.storage.is_cuda
         self.loop.free()
+        self.adapters.clear()
         self.model.networks.to_empty(device="meta")
         if on_gpu:
             gc.collect()
@@ -155,5 +157,6 @@ def start(
         settings,
         seconds,
         plan.peak,
+        Adapters(model, backend),
         Ferry(connector, world, loop.cache, heads) if connector else None,
     )

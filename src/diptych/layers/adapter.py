@@ -1,10 +1,11 @@
 """A request's LoRA. It runs beside the weights, which may be in FP8 and are never touched."""
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,12 @@ class Adapter:
             downs, ups = zip(*own, strict=True)
             self.changes[module][key] = LowRank(torch.cat(downs).to(dtype), torch.cat(ups, 1).to(dtype))
         self._networks = networks
+
+    def copy(self) -> Self:
+        """For one request. What that moves to the device goes with it."""
+        own = copy.copy(self)
+        own.changes = {module: dict(changes) for module, changes in self.changes.items()}
+        return own
 
     def touches(self, network: Any) -> bool:
         return not self.changes.keys().isdisjoint(network.modules())

@@ -22,8 +22,10 @@ class LowRank(NamedTuple):
     up: Tensor  # [outputs, rank]
 
     def add_to(self, y: Tensor, x: Tensor) -> Tensor:
-        """For `y`, the product of `x` with the matrix."""
-        return y + F.linear(F.linear(x.to(self.down.dtype), self.down), self.up).to(y.dtype)
+        """For `y`, the product of `x` with the matrix. It is changed in place, which spares two passes over it."""
+        narrow = F.linear(x.to(self.down.dtype), self.down).reshape(-1, len(self.down))
+        y.view(-1, len(self.up)).addmm_(narrow.to(y.dtype), self.up.T.to(y.dtype))
+        return y
 
 
 Changes = Mapping[Hashable, LowRank]  # to a module, by the key of its matrix; None if it has only one

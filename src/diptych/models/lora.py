@@ -4,8 +4,9 @@ import json
 import math
 import os
 import re
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from diptych.errors import InputError
 from diptych.layers.loading import Destination, LowRank, rename
 
 _FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
+_CONFIG = "adapter_config.json"
+_COARSEST_CLOCK = 2  # seconds, of a file system
 _KEY = re.compile(r"(.+?)\.(?:(lora_A|lora_down|lora\.down)|(lora_B|lora_up|lora\.up))(?:\.\w+)?\.weight|(.+)\.alpha")
 _OTHER_KINDS = {"dora_scale": "DoRA", "lora_magnitude_vector": "DoRA", "lokr_": "LoKr", "hada_": "LoHa"}
 _OTHER_SETTINGS = {  # PEFT's, under which an adapter is more than B A on the published weights
@@ -41,7 +44,7 @@ class LoraFile:
     """Opening it reads and checks only its header."""
 
     def __init__(self, source: str | os.PathLike[str], destinations: Mapping[str, Destination]) -> None:
-        self._path = path = _find(Path(os.path.expanduser(source)))
+        self._path = path = _find(source)
         try:
             with safe_open(path, "pt") as file:
                 self._shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
@@ -135,7 +138,25 @@ class LoraFile:
         return alpha / (math.sqrt(rank) if config.get(f"{prefix}use_rslora") else rank)
 
 
-def _find(path: Path) -> Path:
+def version_of(source: str | os.PathLike[str]) -> Hashable:
+    """It changes whenever the adapter does. None if that is so new that another change could get the same time."""
+    path = _find(source)
+    files = [path, *path.parent.glob(_CONFIG)]
+    try:
+        stats = [file.stat() for file in files]
+    except OSError:
+        return None
+    if time.time() - max(stat.st_ctime for stat in stats) < _COARSEST_CLOCK:
+        return None
+    return _is_alone(path), *((stat.st_dev, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)
+
+
+def _is_alone(path: Path) -> bool:
+    return list(path.parent.glob("*.safetensors")) == [path]
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(source))
     if not path.is_dir():
         if not path.is_file():
             raise InputError(f"The adapter {path} does not exist; name a .safetensors file or its folder.")
@@ -148,9 +169,9 @@ def _find(path: Path) -> Path:
 
 def _read_config(path: Path, metadata: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
     """With warnings. PEFT's file belongs to the adapter of PEFT's name, or else to the only one in its folder."""
-    text, beside, warnings = metadata.get("lora_adapter_metadata"), path.with_name("adapter_config.json"), []
+    text, beside, warnings = metadata.get("lora_adapter_metadata"), path.with_name(_CONFIG), []
     if beside.exists():
-        if path.name == _FILES[0] or (text is None and list(path.parent.glob("*.safetensors")) == [path]):
+        if path.name == _FILES[0] or (text is None and _is_alone(path)):
             text = beside.read_text(encoding="utf-8-sig")
         elif text is None:
             warnings.append(f"{beside} may be another adapter's and is not used; if it is this one's, keep them alone.")
