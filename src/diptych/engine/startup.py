@@ -38,7 +38,6 @@ log = logging.getLogger("diptych")
 
 class Loaded(NamedTuple):
     model: Model
-    backend: Backend
     loop: StepLoop
     settings: dict[str, Any]  # the options that shape a result, as really used
     load_seconds: float
@@ -152,7 +151,6 @@ def start(
     heads = model.transformer.kv_head_numbers if model.transformer else ()
     return Loaded(
         model,
-        backend,
         loop,
         settings,
         seconds,
