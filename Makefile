@@ -12,7 +12,7 @@ test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 soak: .venv/.installed-dev
-	$(BIN)/python tests/soak.py
+	$(BIN)/python tests/helpers/soak.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 FOLDER, LEFT, WIDTH, PITCH = Path(__file__).parent, 250, 420, 42
-COLOURS = {"baseline": "#b8b8b8", "Diptych": "#5246cc", "ceiling": "#e07a00"}
+COLORS = {"baseline": "#b8b8b8", "Diptych": "#5246cc", "ceiling": "#e07a00"}
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:
@@ -12,12 +12,12 @@ def text(x: float, y: float, words: str, anchor: str = "start") -> str:
 
 
 def box(x: float, y: float, width: float, height: float, kind: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y}" width="{width:.0f}" height="{height}" fill="{COLOURS[kind]}"/>'
+    return f'<rect x="{x:.0f}" y="{y}" width="{width:.0f}" height="{height}" fill="{COLORS[kind]}"/>'
 
 
 rows = re.findall(r"^\| (.+) \| ([\d.]+) \| (\d+)% \| ([\d.]+) \|$", (FOLDER / "performance.md").read_text(), re.M)
 shapes = []
-for number, kind in enumerate(COLOURS):
+for number, kind in enumerate(COLORS):
     shapes += [box(LEFT + 100 * number, 12, 12, 12, kind), text(LEFT + 100 * number + 18, 23, kind)]
 for number, (name, ours, share, theirs) in enumerate(rows):
     y, length = 42 + PITCH * number, WIDTH * float(ours) / float(theirs)

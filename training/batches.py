@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from checkpoint import SYSTEM_PROMPTS
-from diptych.bench.shapes import COLOURS, GROUND, KINDS, SIDE, Shape, held_out
+from data import Lesson, Teacher
+from diptych.bench.shapes import COLORS, GROUND, KINDS, SIDE, Shape, held_out
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.models.hunyuan_image3.template import Part, Template
-from lessons import Lesson, Teacher
+from diptych.models.hunyuan_image3.template import MessagePart, Template
 
 CELLS, VISION_ROWS, IGNORED = 256, 16, -100
 _VAE_ROWS = 2
@@ -51,7 +51,7 @@ class Batches(torch.utils.data.IterableDataset):
         worker = torch.utils.data.get_worker_info()
         self.teacher = Teacher(f"training {self.seed} {worker and worker.id}")
         while True:
-            scenes = [self._scene(self.teacher.scene())[0] for _ in range(_VAE_ROWS)]
+            scenes = [self._scene(self.teacher.denoise_inputs())[0] for _ in range(_VAE_ROWS)]
             batch = {"scenes": torch.from_numpy(np.stack(scenes))}
             for course in self.courses:
                 rows = [self._row(course) for _ in range(course.rows)]
@@ -95,8 +95,8 @@ class Batches(torch.utils.data.IterableDataset):
         teacher, template = self.teacher, self.template
         systems = list(SYSTEM_PROMPTS.values())
         system = systems[0] if teacher.chance(0.85) else teacher.choice([*systems, "", ""])
-        parts = [Part("system", system)] * bool(system) + [Part("user", self.image)] * course.reads
-        head = template.head([*parts, Part("user", prompt)])
+        parts = [MessagePart("system", system)] * bool(system) + [MessagePart("user", self.image)] * course.reads
+        head = template.head([*parts, MessagePart("user", prompt)])
         if not course.paints:
             tokens = head + Tokens(tuple(template.tokenizer.encode(f"{lesson.text}<|endoftext|>")))
             return tokens, list(range(len(head), len(tokens)))
@@ -119,20 +119,20 @@ class Batches(torch.utils.data.IterableDataset):
         scenes[:, 0, :3] = GROUND if tidy else [min(pale + teacher.uniform(-8, 8), 255) for _ in range(3)]
         for number in range(max(len(source or ()), len(target))):
             old, new = source[number] if source else None, target[number] if target else None
-            shade = COLOURS[(old or new).colour] if tidy else self._shade(old.colour)
+            shade = COLORS[(old or new).color] if tidy else self._shade(old.color)
             squat = 0.92 if tidy else teacher.uniform(0.72, 1.06)
             for scene, shape in zip(scenes, (old, new), strict=True):
                 if shape is not None:
-                    rgb = shade if shape.colour == (old or new).colour else COLOURS[shape.colour]
+                    rgb = shade if shape.color == (old or new).color else COLORS[shape.color]
                     height = shape.radius * (
                         1 if shape.kind != "triangle" else squat if shape.kind == (old or new).kind else 0.92
                     )
-                    classes = KINDS.index(shape.kind), list(COLOURS).index(shape.colour)
+                    classes = KINDS.index(shape.kind), list(COLORS).index(shape.color)
                     scene[1 + number] = *rgb, shape.x, shape.y, shape.radius, height, *classes
         return scenes
 
-    def _shade(self, colour: str) -> list[float]:
-        low, high, darkest = SHADES[colour]
+    def _shade(self, color: str) -> list[float]:
+        low, high, darkest = SHADES[color]
         hue, saturation, value = (self.teacher.uniform(*span) for span in ((low, high), (0.68, 1.08), (darkest, 1.06)))
         return [255 * part for part in colorsys.hsv_to_rgb(hue / 360 % 1, min(saturation, 1), min(value, 1))]
 

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 
+from data import Teacher
 from diptych.models.hunyuan_image3 import MODEL_TYPE, weights
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.presets import special_tokens
-from lessons import Teacher
 
 CONFIG = {
     "model_type": MODEL_TYPE,
@@ -108,7 +108,7 @@ def write_text_files(folder: Path) -> None:
 
 def write_weights(folder: Path, networks: Networks, config: Config) -> None:
     """The inverse of loading: one tensor an expert, with its linear branch first."""
-    tensors = {name: torch.zeros(shape) for name, (shape, *_) in weights.destinations(networks, config).items()}
+    tensors = {name: torch.zeros(shape) for name, (shape, *_) in weights.weight_loaders(networks, config).items()}
     experts = [*(f"experts.{number}" for number in range(config.num_experts)), "shared_mlp"]
     for ours, value in networks.state_dict().items():
         name = weights.checkpoint_name(ours).replace("weight.values", "weight").replace("router", "gate.wg.weight")

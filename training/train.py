@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from batches import Batches, Course
 from checkpoint import write_text_files, write_weights
-from diptych.layers.backend import Backend
-from diptych.layers.loading import randomise
+from diptych.config.options import Options
+from diptych.layers.build_config import BuildConfig
+from diptych.loader.weights import load_dummy_weights
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
-from diptych.options import Options
-from optimiser import Optimiser
-from students import BackboneStudent, FixedShapes, VaeStudent
+from losses import BackboneStudent, FixedShapes, VaeStudent
+from optimizer import Optimiser
 
 COURSES = [Course("edit", 32, 640, True, True), Course("painting", 32, 384, False, True)]
 COURSES += [Course("question", 16, 384, True, False), Course("chat", 8, 64, False, False)]
@@ -42,9 +42,9 @@ def compile_checked(layer: nn.Module) -> None:
 def untrained(folder: Path, seed: int, device: torch.device) -> HunyuanImage3:
     torch.manual_seed(seed)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    model = open_family(folder, Options())[1](Backend(dtype, kernels=FixedShapes(), vae_dtype=dtype))
+    model = open_family(folder, Options())[1](BuildConfig(dtype, kernels=FixedShapes(), vae_dtype=dtype))
     networks = model.networks.to(device)
-    randomise(model.destinations(), model.random_weight, device)
+    load_dummy_weights(model.weight_loaders(), model.random_weight, device)
     if device.type == "cuda":
         nn.utils.convert_conv2d_weight_memory_format(networks, torch.channels_last)
         nn.utils.convert_conv3d_weight_memory_format(networks, torch.channels_last_3d)
@@ -81,7 +81,7 @@ def fit(student: nn.Module, data: Batches, paces: Iterable[float]) -> None:
             step()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
             step()
-        step = graph.replay
+        step = graph.graph_runner
     for number, share in enumerate(paces, 1):
         for key, value in next(batches).items():
             batch[key].copy_(value, non_blocking=True)

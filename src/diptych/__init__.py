@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from diptych.errors import CheckpointError, DiptychError, InputError, OutOfMemoryError
+from diptych.errors import CheckpointError, DiptychError, InputError, OutOfMemoryError, UnavailableError
 from diptych.request import Request
 from diptych.result import Preview, Progress, Result, TextDelta
 
@@ -20,6 +20,7 @@ __all__ = [
     "Request",
     "Result",
     "TextDelta",
+    "UnavailableError",
 ]
 
 

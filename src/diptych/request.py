@@ -1,15 +1,16 @@
-"""What a caller asks for."""
+"""`Request`: what a caller asks an engine to generate."""
 
+import enum
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from PIL import Image
 from pydantic import AfterValidator, Field, field_validator
 
-from diptych.validation import Checked
+from diptych.utils.validation import Checked
 
 MAX_SIDE = 8192
 
@@ -22,7 +23,7 @@ def _check_text(text: str) -> str:
     return text
 
 
-def _check_photo(source: Any) -> Any:
+def _check_image(source: Any) -> Any:
     if not isinstance(source, str | os.PathLike | bytes | bytearray | Image.Image):
         raise ValueError("an image should be a path, the bytes of a file, or a PIL image")
     return source
@@ -39,7 +40,7 @@ def _check_message(message: Mapping[str, Any]) -> Mapping[str, Any]:
             case {"type": "text", "text": str(text)}:
                 _check_text(text)
             case {"type": "image", "image": source} if role != "system":
-                _check_photo(source)
+                _check_image(source)
             case _:
                 raise ValueError(
                     "content should be a string, or a list of {'type': 'text', 'text': ...} and, outside "
@@ -49,7 +50,7 @@ def _check_message(message: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def parse_aspect_ratio(ratio: str) -> tuple[float, float]:
-    """Width and height from "W:H"."""
+    """Return the width and the height of a ratio that is written as "W:H"."""
     try:
         width, height = map(float, ratio.split(":"))
     except ValueError:
@@ -60,110 +61,129 @@ def parse_aspect_ratio(ratio: str) -> tuple[float, float]:
 
 
 Text = Annotated[str, AfterValidator(_check_text)]
+Message = Annotated[Mapping[str, Any], AfterValidator(_check_message)]
+InputImage = Annotated[Any, AfterValidator(_check_image)]
 BotTask = Literal["image", "auto", "think", "recaption", "think_recaption"]
 SystemPromptMode = Literal[
     "None", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified", "custom"
 ]
 
 
+class Tag(enum.Enum):
+    """A group of request fields. Each field names its groups on `Request`, and other code asks `fields_tagged`."""
+
+    INPUT = enum.auto()  # the user's text and images
+    PRECOMPUTED = enum.auto()  # replaces a stage of the model; like INPUT, it is refused rather than ignored
+    TENSOR = enum.auto()  # a tensor, or nested lists of numbers
+    SIZE = enum.auto()  # one of the ways to give the image's size
+    AR = enum.auto()  # steers the AR phase
+    SAMPLING = enum.auto()  # steers how each token is sampled
+    SYSTEM_PROMPT = enum.auto()  # one of the ways to choose the system prompt
+    IMAGE_ONLY = enum.auto()  # has no effect on a request for text
+    IMPLIES_IMAGE = enum.auto()  # makes a chat request without `modalities` one for an image
+    NO_FLAG = enum.auto()  # `diptych generate` has no flag of this name, or defines that flag itself
+
+
 class Request(Checked):
-    """One job for an engine. None means the checkpoint's default; 0 is a value."""
+    """One generation request. A field that is None takes the checkpoint's default; 0 is a value."""
 
-    prompt: Text | None = None
-    """What to paint or answer. It is literal: the name of a special token stays text."""
+    prompt: Annotated[Text | None, Tag.INPUT, Tag.NO_FLAG] = None
+    """The description of the image, or the question. It is literal: the name of a special token stays text."""
 
-    messages: Sequence[Annotated[Mapping[str, Any], AfterValidator(_check_message)]] | None = None
+    messages: Annotated[Sequence[Message] | None, Tag.INPUT] = None
     """A conversation that ends with the user's turn, in place of a prompt."""
 
-    images: Sequence[Annotated[Any, AfterValidator(_check_photo)]] = Field(default=(), repr=False)
-    """Photos to edit or ask about: paths, bytes or PIL images. They open the last user turn."""
+    images: Annotated[Sequence[InputImage], Tag.INPUT, Tag.NO_FLAG] = Field(default=(), repr=False)
+    """Images to edit or ask about: paths, bytes or PIL images. They open the last user turn."""
 
-    output: Literal["image", "text"] = "image"
-    """Whether to paint or to answer."""
+    output: Annotated[Literal["image", "text"], Tag.NO_FLAG] = "image"
+    """Whether to generate an image or to answer in text."""
 
-    height: int | None = Field(default=None, ge=1, le=MAX_SIDE)
-    """In pixels, with width. Without a size or an aspect ratio, the model chooses."""
+    height: Annotated[int | None, Tag.SIZE, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(default=None, ge=1, le=MAX_SIDE)
+    """The image's height in pixels; give width too. Without a size or an aspect ratio, the model chooses."""
 
-    width: int | None = Field(default=None, ge=1, le=MAX_SIDE)
-    """In pixels, with height."""
+    width: Annotated[int | None, Tag.SIZE, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(default=None, ge=1, le=MAX_SIDE)
+    """The image's width in pixels; give height too."""
 
-    aspect_ratio: str | None = None
-    """Width:height, such as 16:9."""
+    aspect_ratio: Annotated[str | None, Tag.SIZE, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = None
+    """The image's shape as width:height, such as 16:9, in place of a size."""
 
-    num_inference_steps: int | None = Field(default=None, ge=1, le=1000)
-    """How many denoising steps."""
+    num_inference_steps: Annotated[int | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(default=None, ge=1, le=1000)
+    """The number of denoising steps."""
 
-    guidance_scale: float | None = Field(default=None, ge=0, le=100)
-    """How strongly the picture follows the prompt."""
+    guidance_scale: Annotated[float | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(default=None, ge=0, le=100)
+    """The scale of classifier-free guidance (CFG): how strongly the image follows the prompt."""
 
-    flow_shift: float | None = Field(default=None, ge=0.01, le=100)
-    """Above 1, more of the steps are spent at high noise."""
+    flow_shift: Annotated[float | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(default=None, ge=0.01, le=100)
+    """The shift of the noise schedule. Above 1, more of the steps are spent at high noise."""
 
     seed: int | None = Field(default=None, ge=0, lt=2**63)
-    """Fixes the noise and the sampling of text. By default a random one, which the result states."""
+    """The seed of the noise and of token sampling. By default it is random, and the result states it."""
 
     n: int = Field(default=1, ge=1, le=64)
-    """How many pictures from one reasoning. Picture i uses seed + i."""
+    """The number of images. They share one AR phase, and image i uses seed + i."""
 
-    negative_prompt: Text | None = None
-    """What to steer away from, for models that have one."""
+    negative_prompt: Annotated[Text | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = None
+    """What guidance steers away from (Z-Image)."""
 
-    bot_task: BotTask | None = None
-    """What the model writes before it paints; image and auto write nothing."""
+    bot_task: Annotated[BotTask | None, Tag.AR] = None
+    """What HunyuanImage decodes before it denoises: a thought, a new caption or both. image and auto decode neither."""
 
-    use_system_prompt: SystemPromptMode | None = None
+    use_system_prompt: Annotated[SystemPromptMode | None, Tag.AR, Tag.SYSTEM_PROMPT] = None
     """Which of the checkpoint's system prompts to use."""
 
-    system_prompt: Text | None = None
-    """Your own system prompt."""
+    system_prompt: Annotated[Text | None, Tag.AR, Tag.SYSTEM_PROMPT] = None
+    """A system prompt of your own."""
 
-    drop_think: bool | None = None
-    """Paint from the recaption alone, without the thought before it."""
+    drop_think: Annotated[bool | None, Tag.AR, Tag.IMAGE_ONLY] = None
+    """Condition the image on the new caption alone, without the thought before it."""
 
     infer_align_image_size: bool | None = None
-    """Stretch input images instead of cropping them, and give the picture the input's aspect."""
+    """Stretch input images instead of cropping them, and give the output the input's aspect ratio."""
 
-    max_new_tokens: int | None = Field(default=None, ge=1)
-    """The budget for the reasoning or the answer."""
+    max_new_tokens: Annotated[int | None, Tag.AR] = Field(default=None, ge=1)
+    """The most tokens to decode for the reasoning or the answer."""
 
-    temperature: float | None = Field(default=None, ge=0, le=100)
-    """For sampling text; 0 is greedy."""
+    temperature: Annotated[float | None, Tag.AR, Tag.SAMPLING] = Field(default=None, ge=0, le=100)
+    """The temperature for sampling tokens; 0 is greedy."""
 
-    top_k: int | None = Field(default=None, ge=-1)
+    top_k: Annotated[int | None, Tag.AR, Tag.SAMPLING] = Field(default=None, ge=-1)
     """Sample among this many likeliest tokens; 0 or -1 means all."""
 
-    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_p: Annotated[float | None, Tag.AR, Tag.SAMPLING] = Field(default=None, ge=0, le=1)
     """Sample among the likeliest tokens that add up to this probability."""
 
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    """Above 1, tokens already in the sequence become less likely."""
+    repetition_penalty: Annotated[float | None, Tag.AR, Tag.SAMPLING] = Field(default=None, ge=0.01, le=100)
+    """Above 1, tokens that are already in the sequence become less likely."""
 
-    reasoning: Text | None = None
-    """An earlier result's text, to paint from it without writing again."""
+    reasoning: Annotated[Text | None, Tag.PRECOMPUTED, Tag.IMPLIES_IMAGE] = None
+    """The text of an earlier result, which is used in place of decoding a new reasoning (HunyuanImage)."""
 
-    prior_token_ids: Any = Field(default=None, repr=False)
-    """Image tokens in place of the AR phase, for models whose AR phase writes them."""
+    prior_token_ids: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR, Tag.NO_FLAG] = Field(default=None, repr=False)
+    """Image tokens, which are used in place of the AR phase (GLM-Image)."""
 
-    prompt_embeds: Any = Field(default=None, repr=False)
-    """The text encoder's output, for models that have one."""
+    prompt_embeds: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR, Tag.NO_FLAG] = Field(default=None, repr=False)
+    """The text encoder's output, which is used in place of encoding the prompt (GLM-Image and Z-Image)."""
 
-    cfg_normalization: float | None = Field(default=None, ge=0)
-    """A cap on the norm of the guided velocity, for models that have one."""
+    cfg_normalization: Annotated[float | None, Tag.IMAGE_ONLY] = Field(default=None, ge=0)
+    """A cap on the norm of the guided velocity, as a multiple of the conditional one's (Z-Image)."""
 
-    cfg_truncation: float | None = Field(default=None, ge=0)
-    """The share of the schedule after which guidance stops, for models that have one."""
+    cfg_truncation: Annotated[float | None, Tag.IMAGE_ONLY] = Field(default=None, ge=0)
+    """The share of the schedule after which guidance stops (Z-Image)."""
 
     lora: str | Path | None = None
-    """An adapter, for models that take one."""
+    """The path of a LoRA to apply to this request."""
 
     lora_scale: float | None = None
-    """The adapter's strength."""
+    """The LoRA's strength; by default 1."""
 
-    return_latents: bool = False
+    return_latents: Annotated[bool, Tag.IMAGE_ONLY, Tag.NO_FLAG] = False
     """Also return the final latents."""
 
-    partial_images: int | None = Field(default=None, ge=0, le=8)
-    """How many previews of each picture a stream yields. Each costs a pass of the VAE."""
+    partial_images: Annotated[int | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE, Tag.NO_FLAG] = Field(
+        default=None, ge=0, le=8
+    )
+    """How many previews of each image a stream yields. Each costs a pass of the VAE."""
 
     @field_validator("images", mode="before")
     @classmethod
@@ -191,11 +211,30 @@ class Request(Checked):
         if self.height is not None and self.aspect_ratio is not None:
             raise ValueError("give either height and width or aspect_ratio")
         if self.output == "text" and (self.n > 1 or self.reasoning is not None):
-            raise ValueError("n and reasoning are for painting, but output is 'text'; send a request for each answer")
+            raise ValueError("n and reasoning are for images, but output is 'text'; send a request for each answer")
+
+
+def fields_tagged(*tags: Tag) -> tuple[str, ...]:
+    """Return the names of the request fields that have any of `tags`, in the order of their declaration."""
+    return tuple(name for name, field in Request.model_fields.items() if any(tag in field.metadata for tag in tags))
+
+
+def fields_in_use(request: Request, names: Iterable[str]) -> list[str]:
+    """Return those of `names` with which the request asks for something. False, "" and no images ask for nothing."""
+
+    def in_use(name: str) -> bool:
+        value = getattr(request, name)
+        if isinstance(value, str | list | tuple):
+            return len(value) > 0
+        if isinstance(value, int):
+            return value is not False and value != Request.model_fields[name].default
+        return value is not None
+
+    return [name for name in names if in_use(name)]
 
 
 def with_images(fields: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    """A checked request's fields with each image changed, in the order in which a model reads them."""
+    """Return a valid request's fields with `change` applied to each image, in the order in which a model reads them."""
 
     def turn(message: dict[str, Any]) -> dict[str, Any]:
         parts = [

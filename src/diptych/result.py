@@ -63,8 +63,3 @@ def revised_prompt(result: Result) -> str | None:
     """The model's own wording of the prompt, if it wrote one."""
     found = re.search("<recaption>(.*?)(</recaption>|$)", result.text, re.DOTALL)
     return found[1].strip() if found else None
-
-
-def wrote_codes(result: Result) -> bool:
-    """Whether the AR phase is repeated by `prior_token_ids`, and not by `reasoning`."""
-    return bool(result.token_ids) and "bot_task" not in result.settings

@@ -32,7 +32,7 @@ from typer.testing import CliRunner
 import diptych
 import diptych.compat
 from diptych.cli import app  # internal: follow it if it moves
-from diptych.options import Options  # the docstring of Engine names this path
+from diptych.config.options import Options  # internal too: the keywords of Engine
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "fixtures" / "release-0.1.0" / "surface.json"

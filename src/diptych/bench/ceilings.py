@@ -1,50 +1,72 @@
-"""What the card can do at best, measured in the same run, and the floors that follow."""
+"""The GPU's peak matmul rate and memory bandwidth, measured in the same run, and the roofline times that follow."""
 
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from diptych.bench.figures import Figure, time_calls
-from diptych.engine.hardware import has_fp8
+from diptych.engine.planning.hardware import capability_of
 from diptych.kernels.fp8 import FP8
+from diptych.quant import QuantMethod, has_native_kernels
 
 _SIDE, _CALLS = 8192, 50
+_LABELS = {torch.bfloat16: "bfloat16", FP8: "FP8"}
+
+
+def has_fp8(device: torch.device) -> bool:
+    """Return whether the device has FP8 tensor cores, and so whether FP8 is worth timing on it."""
+    return has_native_kernels("fp8", capability_of(device))
+
+
+def _fp8_matmul(x: Tensor, w: Tensor) -> Callable[[], Tensor]:
+    """Return a call of cuBLAS's FP8 GEMM on `x @ w.T`."""
+    x8, w8, one, whole = x.to(FP8), w.to(FP8).T, torch.ones((), device=x.device), F.ScalingType.TensorWise
+    return lambda: F.scaled_mm(x8, w8, one, whole, one, whole, output_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 @dataclass(frozen=True)
 class Ceilings:
+    """The best rates that the device reached."""
+
     bytes_per_second: float
-    flops: dict[bool, float]  # by whether the operands are FP8
+    flops: dict[torch.dtype, float]  # by the dtype of a matmul's operands
 
     @classmethod
     def measure(cls, device: torch.device) -> "Ceilings":
+        """Time large square matmuls and a large copy."""
+
         def seconds(call: Callable[[], object]) -> float:
             return statistics.median(time_calls(lambda: [call() is None for _ in range(_CALLS)], 5, device)) / _CALLS
 
         x, w = torch.randn(2, _SIDE, _SIDE, dtype=torch.bfloat16, device=device)
-        flops = {False: 2 * _SIDE**3 / seconds(lambda: x @ w.T)}
+        matmuls: dict[torch.dtype, Callable[[], Tensor]] = {torch.bfloat16: lambda: x @ w.T}
         if has_fp8(device):
-            x8, w8, one = x.to(FP8), w.to(FP8).T, torch.ones((), device=device)
-            flops[True] = (
-                2
-                * _SIDE**3
-                / seconds(lambda: torch._scaled_mm(x8, w8, one, one, out_dtype=torch.bfloat16, use_fast_accum=True))
-            )
+            matmuls[FP8] = _fp8_matmul(x, w)
+        flops = {dtype: 2 * _SIDE**3 / seconds(matmul) for dtype, matmul in matmuls.items()}
         source, target = torch.randn(2, 2**28, device=device)
         return cls(2 * source.nbytes / seconds(lambda: target.copy_(source)), flops)
 
     def figures(self) -> list[Figure]:
+        """Return the rates as rows of the report."""
         rates = [
-            Figure(f"ceiling: dense {'FP8' if fp8 else 'bfloat16'} matmul", "TFLOP/s", [rate / 1e12])
-            for fp8, rate in self.flops.items()
+            Figure(f"ceiling: dense {_LABELS[dtype]} matmul", "TFLOP/s", [rate / 1e12])
+            for dtype, rate in self.flops.items()
         ]
         return [Figure("ceiling: device copy", "GB/s", [self.bytes_per_second / 1e9]), *rates]
 
-    def pass_ms(self, weights: int, fp8: bool, tokens: int, keys: int, attention_width: int) -> float:
-        """Matmuls at the dense rate of their format, and attention at that of bfloat16. Sizes add up over layers."""
-        return 1e3 * tokens * (2 * weights / self.flops[fp8] + 4 * keys * attention_width / self.flops[False])
+    def pass_ms(self, weights: int, method: QuantMethod, tokens: int, keys: int, attention_width: int) -> float:
+        """Return the least time of a compute-bound pass. `weights` and `attention_width` are sums over the layers.
+
+        Matmuls count at the dense rate of their method's arithmetic, and attention at that of bfloat16.
+        """
+        matmuls = 2 * weights / self.flops[method.activation_dtype or torch.bfloat16]
+        attention = 4 * keys * attention_width / self.flops[torch.bfloat16]
+        return 1e3 * tokens * (matmuls + attention)
 
     def read_ms(self, bytes: int) -> float:
+        """Return the least time of a memory-bound pass that reads so many bytes."""
         return 1e3 * bytes / self.bytes_per_second

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from diptych.engine.hardware import choose_backend, choose_device
-from diptych.options import Options
+from diptych.config.options import Options
+from diptych.engine.planning.hardware import choose_build_config, choose_device
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def machine(options: Options) -> dict[str, str]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"
     found = {
         "device": name,
-        "kernels": str(choose_backend(options, device).kernels),
+        "kernels": str(choose_build_config(options, device).kernels),
         "python": platform.python_version(),
     }
     for package in ("diptych", "torch", "triton", "fa3-fwd", "transformers", "diffusers"):

@@ -13,19 +13,19 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from rich.table import Table
 
-from diptych.bench import exam
-from diptych.bench.exam import Question
+from diptych.bench import eval
+from diptych.bench.eval import Question
 from diptych.bench.figures import machine
 from diptych.bench.suite import LOSSY
+from diptych.config.options import Options
 from diptych.engine import Engine
-from diptych.engine.hardware import choose_device
+from diptych.engine.planning.hardware import choose_device
 from diptych.errors import OutOfMemoryError
-from diptych.models import open_family
+from diptych.models import capabilities_of, open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
-from diptych.options import Options
 from diptych.request import Request
-from diptych.result import Result, wrote_codes
-from diptych.runtime.model import blueprint
+from diptych.result import Result
+from diptych.runtime.model import build_on_meta
 
 log = logging.getLogger("diptych")
 
@@ -68,12 +68,12 @@ def measure_quality(
 ) -> tuple[dict[str, Any], Table, Image.Image]:
     """The report, its table, and a contact sheet."""
     device, (checkpoint, build) = choose_device(Options(**options)), open_family(model, Options(**options))
-    built = blueprint(build)
+    built = build_on_meta(build)
     # Only the model of shapes, as shipped or trained anew, declares a scope.
     scored = isinstance(built, HunyuanImage3) and built.defaults.scope is not None
     samples = samples or (100 if scored and device.type == "cuda" else 4)
     if scored:
-        tasks = {task: exam.questions(task, samples) for task in exam.TASKS}
+        tasks = {task: eval.questions(task, samples) for task in eval.TASKS}
     else:
         fixed = (Request(prompt=PROMPTS[seed % len(PROMPTS)], aspect_ratio="1:1", seed=seed) for seed in range(samples))
         tasks = {"": [Question(request) for request in fixed]}
@@ -133,9 +133,10 @@ def _from_the_same_reasoning(
     """Rounding can tip a sample and so change the whole scene. Drift is only that of the painting."""
     pictures = []
     for request, result, reference in zip(requests, results, exact, strict=True):
+        ar_output = capabilities_of(result.settings["family"]).ar_output
         if result.images and result.text != reference.text:
             result = engine.generate(request.model_copy(update={"reasoning": reference.text}))
-        elif wrote_codes(reference) and result.token_ids != reference.token_ids:
+        elif ar_output == "image_tokens" and result.token_ids != reference.token_ids:
             result = engine.generate(request.model_copy(update={"prior_token_ids": reference.token_ids}))
         pictures += result.images
     return pictures

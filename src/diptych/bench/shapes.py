@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 SIDE = 256
 KINDS = ("circle", "square", "triangle")
-COLOURS = {
+COLORS = {
     "red": (225, 30, 30),
     "orange": (250, 140, 20),
     "yellow": (245, 220, 20),
@@ -29,7 +29,7 @@ _LIKENESS = 0.85  # intersection over union with the ideal shape; a circle and i
 
 class Shape(NamedTuple):
     kind: str
-    colour: str
+    color: str
     x: float  # the centre of its bounding box
     y: float
     radius: float  # half its width
@@ -44,10 +44,10 @@ def scatter(looks: Sequence[tuple[str, str]], rng: random.Random, radii: tuple[f
     """Place a shape of each (kind, colour) anywhere, whole and apart from the others."""
     while True:
         shapes = []
-        for kind, colour in looks:
+        for kind, color in looks:
             radius = rng.uniform(*radii)
             x, y = (rng.uniform(radius + 3, SIDE - radius - 3) for _ in range(2))
-            shapes.append(Shape(kind, colour, x, y, radius))
+            shapes.append(Shape(kind, color, x, y, radius))
         pairs = ((a, b) for number, a in enumerate(shapes) for b in shapes[:number])
         if all(max(abs(a.x - b.x), abs(a.y - b.y)) > a.radius + b.radius + 6 for a, b in pairs):
             return shapes
@@ -55,8 +55,8 @@ def scatter(looks: Sequence[tuple[str, str]], rng: random.Random, radii: tuple[f
 
 def draw(shapes: Sequence[Shape], ground: tuple[int, int, int] = GROUND) -> Image.Image:
     picture = Image.new("RGB", (SIDE, SIDE), ground)
-    for kind, colour, x, y, radius in shapes:
-        _fill(picture, kind, (x - radius, y - radius, x + radius, y + radius), COLOURS[colour])
+    for kind, color, x, y, radius in shapes:
+        _fill(picture, kind, (x - radius, y - radius, x + radius, y + radius), COLORS[color])
     return picture
 
 
@@ -76,7 +76,7 @@ def read(picture: Image.Image) -> list[Shape]:
             rows, columns = np.nonzero(patch)
             box = patch[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
             x, y = (float(along.min() + along.max()) / 2 for along in (columns, rows))
-            shapes.append(Shape(_kind(box), _colour(pixels[patch]), x, y, box.shape[1] / 2))
+            shapes.append(Shape(_kind(box), _color(pixels[patch]), x, y, box.shape[1] / 2))
     return sorted(shapes, key=lambda shape: shape.x)
 
 
@@ -100,7 +100,7 @@ def _kind(box: "np.typing.NDArray[np.bool]") -> str:
     return best if likeness(best) >= _LIKENESS and 0.8 <= height / width <= 1.25 else "blot"
 
 
-def _colour(pixels: "np.typing.NDArray[np.int32]") -> str:
+def _color(pixels: "np.typing.NDArray[np.int32]") -> str:
     hue, saturation, _ = colorsys.rgb_to_hsv(*np.median(pixels, axis=0))
-    distances = {name: abs((colorsys.rgb_to_hsv(*rgb)[0] - hue + 0.5) % 1 - 0.5) for name, rgb in COLOURS.items()}
+    distances = {name: abs((colorsys.rgb_to_hsv(*rgb)[0] - hue + 0.5) % 1 - 0.5) for name, rgb in COLORS.items()}
     return min(distances, key=distances.__getitem__) if saturation > 0.5 else "pale"

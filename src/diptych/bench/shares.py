@@ -9,18 +9,18 @@ from statistics import median
 from typing import Any
 
 from diptych.bench.figures import Figure
+from diptych.config.options import Options
 from diptych.engine import Engine
-from diptych.engine.degrees import choose_degrees
-from diptych.engine.loop import Submission
+from diptych.engine.planning.degrees import choose_degrees
 from diptych.engine.startup import Loaded, start
+from diptych.engine.step_loop import Submission
 from diptych.errors import DiptychError
-from diptych.layers.replay import without_replay
 from diptych.models import open_family
-from diptych.options import Options
-from diptych.parallel.links import Traffic
+from diptych.parallel.communicator import Traffic
 from diptych.parallel.world import World
 from diptych.request import Request
 from diptych.result import Event, Progress, Result
+from diptych.runtime.cuda_graph import without_cuda_graphs
 
 # Assumed for NVLink, and never overlapped with arithmetic.
 BYTES_PER_SECOND = 300e9  # of the 450 GB/s that a Hopper GPU can send
@@ -47,9 +47,9 @@ def share(model: str, options: Mapping[str, Any], make: Callable[[Engine], Reque
             marks += [time.perf_counter()] * isinstance(event, Progress)
         assert isinstance(event, Result)
 
-    ar, writer, tokens = degrees.ar_tensor_parallel_size, loaded.model.transformer, len(event.token_ids)
+    ar, ar_model, tokens = degrees.ar_tensor_parallel_size, loaded.model.transformer, len(event.token_ids)
     name, each = f"{degrees}{f', writing as TP{ar}' * (ar > 1)}:", [b - a for a, b in pairwise(marks)]
-    sums = DECODING_SUM_SECONDS * (2 * writer.page_shape.layers + 1) if writer and ar > 1 else 0
+    sums = DECODING_SUM_SECONDS * (2 * ar_model.page_shape.layers + 1) if ar_model and ar > 1 else 0
     # The first step stays in the rest, with its capture.
     rest = event.timings["total_seconds"] - sum(each) + _seconds(once) + _seconds(step) + tokens * sums
     yield Figure(f"{name} a rank's step", "ms", [1e3 * seconds for seconds in each])
@@ -65,7 +65,7 @@ def _count(engine: Engine, loaded: Loaded, world: World, request: Request) -> tu
     """What a request sends once, and what it sends in each step. This also compiles the kernels."""
     before, events = replace(world.traffic), queue.SimpleQueue[tuple[Event | DiptychError, Traffic]]()
     program, counts = loaded.prepare(request.model_copy(update={"num_inference_steps": 2})), []
-    with without_replay(loaded.model.networks):
+    with without_cuda_graphs(loaded.model.networks):
         engine._worker.submit(Submission(program, lambda event: events.put((event, replace(world.traffic)))))
         while not isinstance((last := events.get())[0], Result):
             if isinstance(last[0], DiptychError):

@@ -8,15 +8,16 @@ from typing import Any, ClassVar
 
 from diptych.bench.ceilings import Ceilings
 from diptych.bench.figures import Figure, memory_figures, peak_memory, reset_peak_memory
+from diptych.config.options import Options
 from diptych.engine import Engine
-from diptych.engine.hardware import choose_device
-from diptych.engine.remote import Remote
+from diptych.engine.executor.remote import Remote
+from diptych.engine.planning.hardware import choose_device
 from diptych.errors import InputError
-from diptych.layers.parts import WORKS
-from diptych.models.tokenizer import Tokenizer
-from diptych.options import Options
+from diptych.models.common.tokenizer import Tokenizer
+from diptych.quant import select_config
 from diptych.request import Request
 from diptych.result import Progress
+from diptych.runtime.work import WORK_KINDS
 
 TIMED_STEPS = 12
 
@@ -94,10 +95,11 @@ def time_requests(engine: Engine, name: str, requests: Sequence[Request]) -> Ite
         results.append(engine.generate(request))
         seconds.append(time.perf_counter() - began)
     settings, written = results[0].settings, len(results[0].token_ids)
-    precision = "FP8" if settings["quantization"] == "fp8" else settings["dtype"]
+    quant = select_config(settings["quantization"])
+    precision = quant.label if quant.is_quantized else settings["dtype"]
     facts = [precision, *[f"{written} tokens"] * bool(written), f"{settings['num_inference_steps']} steps"]
     yield Figure(f"{name} ({', '.join(facts)})", "s", seconds)
-    for part in WORKS:
+    for part in WORK_KINDS:
         if any(samples := [result.timings[f"{part}_seconds"] for result in results]):
             yield Figure(f"{name}: {part}", "s", samples)
     if any(samples := [result.timings["reused_tokens"] for result in results]):

@@ -14,8 +14,8 @@ from diptych.cli.logs import Notices
 from diptych.cli.plan import plan
 from diptych.cli.quantize import quantize
 from diptych.cli.serve import serve
+from diptych.config.torchrun import is_follower
 from diptych.errors import DiptychError
-from diptych.launcher import is_follower
 
 app = typer.Typer(
     help="Run image models that write first and paint second.",

@@ -13,11 +13,11 @@ from rich.table import Table
 from diptych.cli.flags import for_launch, given, with_flags
 from diptych.cli.outputs import prove_writable, write_atomically
 from diptych.cli.record import OF_THE_DEPLOYMENT
-from diptych.deployment.keys import FOREIGN
+from diptych.config.dialects.vllm_omni_args import FOREIGN
+from diptych.config.options import Options
+from diptych.config.torchrun import is_follower
 from diptych.errors import InputError, explained
-from diptych.launcher import is_follower
-from diptych.options import Options
-from diptych.validation import suggest
+from diptych.utils.validation import suggest
 
 PARTS = (
     "request",

@@ -14,10 +14,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 import typer
 from pydantic import BaseModel
 
-from diptych.cli import foreign as theirs
-from diptych.deployment import resolve
+from diptych.cli import vllm_omni_flags as theirs
+from diptych.config import resolve
+from diptych.config.torchrun import find_launch
 from diptych.errors import InputError
-from diptych.launcher import find_launch
 
 Command = Callable[..., None]
 

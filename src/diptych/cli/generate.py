@@ -7,29 +7,28 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from diptych.cli import foreign, outputs, record
+from diptych.cli import outputs, record, vllm_omni_flags
 from diptych.cli.flags import ModelFlag, for_launch, given, one_model, with_flags
-from diptych.cli.prompt_files import SUFFIXES, Entry, image_parts, read_prompts
+from diptych.cli.prompt_files import SUFFIXES, PromptEntry, image_parts, read_prompts
 from diptych.cli.running import Task, follow, run_tasks
-from diptych.deployment import resolve
+from diptych.config import resolve
+from diptych.config.options import LOSSY, Options
+from diptych.config.torchrun import is_follower
 from diptych.errors import InputError
-from diptych.launcher import is_follower
-from diptych.options import LOSSY, Options
-from diptych.photos import open_photo
-from diptych.request import Request
+from diptych.request import Request, Tag, fields_tagged
+from diptych.utils.images import open_image
 
 log = logging.getLogger("diptych")
 
 Modality = Literal["text2img", "img2img", "img2text", "text2text"]
 
-_NOT_FLAGS = ("prompt", "images", "output", "return_latents", "partial_images", "prior_token_ids", "prompt_embeds")
-_FOR_WRITING = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
-_FOR_ANY_FAMILY = ("prompt", "messages", "images", "height", "width", "seed")
+_DECODING_FIELDS = ("max_new_tokens", *fields_tagged(Tag.SAMPLING))
+_PORTABLE_FIELDS = ("seed", *fields_tagged(Tag.INPUT, Tag.SIZE))  # they mean the same in every family
 
 
 @with_flags(Options)
-@with_flags(foreign.Script)
-@with_flags(Request, skip=_NOT_FLAGS)
+@with_flags(vllm_omni_flags.Script)
+@with_flags(Request, skip=fields_tagged(Tag.NO_FLAG))
 def generate(
     prompts: Annotated[list[str] | None, typer.Argument(metavar="PROMPT", help="Prompts, or files of them.")] = None,
     model: ModelFlag = None,
@@ -55,8 +54,8 @@ def generate(
     **flags: Any,
 ) -> None:
     """Paint, edit or answer."""
-    script, arguments, image = given(foreign.Script, flags), prompts or [], image or []
-    fields, options = given(Request, flags), foreign.engine_options(script, given(Options, flags))
+    script, arguments, image = given(vllm_omni_flags.Script, flags), prompts or [], image or []
+    fields, options = given(Request, flags), vllm_omni_flags.engine_options(script, given(Options, flags))
     model = one_model(model, script.get("model_path"))
     if image and prompt and not literal and all(_is_photo(argument) for argument in arguments):  # --image A B
         image, arguments = [*image, *map(Path, arguments)], []
@@ -67,13 +66,13 @@ def generate(
     entries = _entries(arguments, prompt or [], prompts_file or prompts_file_too)
     if (repeats := script.get("num_prompts", 1)) < 1:
         raise InputError(f"--num-prompts is {repeats}, but it should be at least 1.")
-    if image := image + foreign.photos(script):
+    if image := image + vllm_omni_flags.photos(script):
         fields["images"] = image
     if modality or Path(output or "").suffix.lower() in outputs.TEXT_SUFFIXES:
         fields["output"] = "image" if modality and modality.endswith("img") else "text"
     elif list(resolve(options).settings) == ["ar"]:
         fields["output"] = "text"
-    fields = foreign.request_fields(fields)
+    fields = vllm_omni_flags.request_fields(fields)
     if repaint:
         if entries:
             raise InputError("--repaint takes its prompt from the picture; leave out either it or the prompts.")
@@ -85,7 +84,7 @@ def generate(
     if is_follower():
         follow(model, options)
         return
-    entries = (entries or [Entry("", {})]) * repeats
+    entries = (entries or [PromptEntry("", {})]) * repeats
     origins = ["" if len(entries) == 1 and entry.origin == "Prompt 1" else entry.origin for entry in entries]
     opened: set[Any] = set()
     requests = [_request(o, fields, entry.fields, modality, opened) for o, entry in zip(origins, entries, strict=True)]
@@ -100,14 +99,14 @@ def _is_photo(argument: str) -> bool:
     return os.path.isfile(argument) and Path(argument).suffix.lower() not in ("", *SUFFIXES)
 
 
-def _entries(arguments: list[str], prompts: list[str], file: Path | None) -> list[Entry]:
+def _entries(arguments: list[str], prompts: list[str], file: Path | None) -> list[PromptEntry]:
     """An argument that names a file, or looks as if it was meant to, is hardly a prompt."""
     entries = []
     for number, text in enumerate([*arguments, *prompts], 1):
         suffix = Path(text).suffix.lower()
         named = (os.path.isfile(text) and suffix) or (suffix in (*SUFFIXES, *outputs.IMAGE_FORMATS) and " " not in text)
         if number > len(arguments) or not (named or text == "-"):
-            entries.append(Entry(f"Prompt {number}", {"prompt": text}))
+            entries.append(PromptEntry(f"Prompt {number}", {"prompt": text}))
         elif suffix in SUFFIXES or text == "-":
             entries += read_prompts(Path(text))
         else:
@@ -122,22 +121,24 @@ def _with_record(
     old_model, old_family = old_options.pop("model", None), old_options.pop("family")
     if model:
         kept = {"device", "dtype", "quantization"}
-        family, in_fp8 = _look_at(model, {name: old_options[name] for name in kept & old_options.keys()} | options)
+        family, is_quantized = _look_at(
+            model, {name: old_options[name] for name in kept & old_options.keys()} | options
+        )
         if family != old_family:
             log.warning("%s is not of the family %s, so only the input, size and seed are kept.", model, old_family)
-            old_fields = {name: value for name, value in old_fields.items() if name in _FOR_ANY_FAMILY}
+            old_fields = {name: value for name, value in old_fields.items() if name in _PORTABLE_FIELDS}
         else:
             kept |= set(LOSSY)
-        if in_fp8 and old_options.get("quantization") == "none":
+        if is_quantized and old_options.get("quantization") == "none":
             kept.remove("quantization")
         old_options = {name: value for name, value in old_options.items() if name in kept}
     if options.get("cache_backend") not in (None, old_options.get("cache_backend")):
         old_options.pop("cache_config", None)
-    outdated = "prior_token_ids" in old_fields and fields.keys() & {"images", "height", "width", "aspect_ratio"}
-    if outdated or fields.keys() & {"bot_task", *_FOR_WRITING}:  # a wish for a new AR phase
+    outdated = "prior_token_ids" in old_fields and fields.keys() & {"images", *fields_tagged(Tag.SIZE)}
+    if outdated or fields.keys() & {"bot_task", *_DECODING_FIELDS}:  # a wish for a new AR phase
         old_fields |= {"reasoning": None, "prior_token_ids": None}
     else:
-        old_fields |= dict.fromkeys(_FOR_WRITING)
+        old_fields |= dict.fromkeys(_DECODING_FIELDS)
     if "aspect_ratio" in fields:
         old_fields |= {"height": None, "width": None}
     if "system_prompt" in fields:
@@ -146,12 +147,12 @@ def _with_record(
 
 
 def _look_at(model: str, options: dict[str, Any]) -> tuple[str, bool]:
-    """Its family, and whether it is stored in FP8."""
+    """Return a model's family, and whether its checkpoint is quantized."""
     from diptych.models import open_family
-    from diptych.runtime.model import blueprint
+    from diptych.runtime.model import build_on_meta
 
     checkpoint, build = open_family(model, checked := resolve(options).stages[-1].options)
-    return blueprint(build).family, checked.load_format != "dummy" and checkpoint.is_quantised()
+    return build_on_meta(build).capabilities.family, checked.load_format != "dummy" and bool(checkpoint.quantization())
 
 
 def _request(
@@ -169,7 +170,7 @@ def _request(
             raise InputError(f"--modality {modality} {'takes no image' if sources else 'needs an --image'}.")
         for number, source in enumerate(sources, 1):
             if source not in opened:  # a bad file is found now, not after minutes of loading
-                open_photo(source, number, warn=lambda warning: None)
+                open_image(source, number, warn=lambda warning: None)
                 opened.add(source)
     except InputError as error:
         raise InputError(f"{origin}: {error}" if origin else str(error)) from None

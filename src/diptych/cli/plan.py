@@ -10,9 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from diptych.cli.flags import ModelArgument, ModelFlag, given, one_model, with_flags
-from diptych.deployment import resolve
+from diptych.config import resolve
+from diptych.config.options import Options
 from diptych.errors import DiptychError, InputError, explained
-from diptych.options import Options
 
 _TITLES = {"ar": "Writing", "denoise": "Denoising", "all": "Writing and denoising"}
 
@@ -31,10 +31,10 @@ def plan(
     """Show the devices, the layout, the memory, and each setting with its origin. No weights are loaded."""
     sizes = _size("--gpu-memory", gpu_memory), _size("--host-memory", host_memory)
     resolve(options := given(Options, flags))
-    from diptych.engine import plan
+    from diptych.engine.planning.report import make_report
 
     with explained("planning"):
-        report = plan.plan(one_model(name, model), options, *sizes)
+        report = make_report(one_model(name, model), options, *sizes)
     if as_json:
         print(json.dumps(report, indent=1))
     else:

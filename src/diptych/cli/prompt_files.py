@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diptych.errors import InputError
-from diptych.text_files import read_text
+from diptych.utils.text_files import read_text
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SUFFIXES = (".txt", *_JSON_SUFFIXES)
 
 
-class Entry(NamedTuple):
+class PromptEntry(NamedTuple):
     origin: str  # for messages: where the user wrote it
     fields: dict[str, Any]
 
 
-def read_prompts(path: Path) -> list[Entry]:
+def read_prompts(path: Path) -> list[PromptEntry]:
     """`-` is standard input. Blank lines are skipped, and images are found relative to the file."""
     text = read_text(path)
     if path.suffix.lower() in (".csv", ".tsv"):
@@ -27,13 +27,15 @@ def read_prompts(path: Path) -> list[Entry]:
         entries = _parse_json(text, path)
     else:
         lines = enumerate(text.split("\n"), 1)
-        entries = [Entry(f"{path}, line {number}", {"prompt": line.strip()}) for number, line in lines if line.strip()]
+        entries = [
+            PromptEntry(f"{path}, line {number}", {"prompt": line.strip()}) for number, line in lines if line.strip()
+        ]
     if not entries:
         raise InputError(f"{path} holds no prompts; write one a line.")
     return entries
 
 
-def _parse_json(text: str, path: Path) -> list[Entry]:
+def _parse_json(text: str, path: Path) -> list[PromptEntry]:
     """Any run of JSON values: one a line, spread over lines, with commas between, or in an array."""
     entries, decoder, at = [], json.JSONDecoder(object_pairs_hook=_without_repeats), 0
     while start := re.compile(r"[^\s,]").search(text, at):
@@ -60,9 +62,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _entry(value: Any, origin: str, folder: Path) -> Entry:
+def _entry(value: Any, origin: str, folder: Path) -> PromptEntry:
     if isinstance(value, str):
-        return Entry(origin, {"prompt": value})
+        return PromptEntry(origin, {"prompt": value})
     if not isinstance(value, dict):
         raise InputError(f"{origin}: expected a prompt in quotes or an object of request fields, not {value!r}.")
 
@@ -75,7 +77,7 @@ def _entry(value: Any, origin: str, folder: Path) -> Entry:
         fields["images"] = [locate(image) for image in (images if isinstance(images, list) else [images])]
     for part in image_parts(fields.get("messages")):
         part["image"] = locate(part["image"])
-    return Entry(origin, fields)
+    return PromptEntry(origin, fields)
 
 
 def image_parts(messages: Any) -> list[dict[str, Any]]:

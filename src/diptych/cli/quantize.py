@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from diptych.cli.flags import ModelArgument, one_model
+from diptych.config.options import Options
 from diptych.errors import InputError, explained
-from diptych.options import Options
 
 
 def quantize(
@@ -29,15 +29,23 @@ def quantize(
         raise InputError(f"{output} exists already; name a new or empty folder.")
     if target == Path.cwd():
         raise InputError(f"{output} is the current folder, which would be replaced; name a new one, as in -o fp8/")
-    from diptych.engine.hardware import choose_device
-    from diptych.models.quantising import write_quantised
+    from diptych.engine.planning.hardware import choose_device
+    from diptych.layers.build_config import BuildConfig
+    from diptych.loader.export import write_quantized
+    from diptych.loader.safetensors_file import QUANTIZATION
+    from diptych.models import open_family
+    from diptych.quant import select_config
+    from diptych.runtime.model import build_on_meta
 
     # So that the partial copy is removed. What nohup ignores stays ignored.
     ending = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, signal.default_int_handler) for number in ending}
     try:
         with explained(f"writing {output}"):
-            write_quantised(model, target, options, choose_device(options))
+            compute_on = choose_device(options)
+            checkpoint, build = open_family(model, options)
+            quantized = build_on_meta(build, BuildConfig(quant=select_config(QUANTIZATION)))
+            write_quantized(checkpoint, quantized.weight_loaders(), target, compute_on)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

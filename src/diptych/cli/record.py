@@ -8,10 +8,10 @@ from typing import Any
 from PIL import Image, PngImagePlugin
 
 from diptych.cli.prompt_files import image_parts
+from diptych.config.options import DEGREES, Options
 from diptych.errors import InputError
-from diptych.options import DEGREES, Options
 from diptych.request import Request
-from diptych.result import Result, wrote_codes
+from diptych.result import Result
 
 KEY, VERSION = "diptych", 1
 
@@ -26,6 +26,8 @@ _OF_THE_PICTURE = Options.model_fields.keys() - {*OF_THE_DEPLOYMENT, *_OF_THE_LA
 
 def describe(request: Request, result: Result, number: int) -> PngImagePlugin.PngInfo:
     """The record of picture `number`, as a request of its own."""
+    from diptych.models import capabilities_of  # here, so that reading a record does not import torch
+
     seed = result.seed + number
     record: dict[str, Any] = {
         "version": VERSION,
@@ -35,7 +37,7 @@ def describe(request: Request, result: Result, number: int) -> PngImagePlugin.Pn
         "seed": seed,
         "settings": result.settings | {"seed": seed, "n": 1},
     }
-    if wrote_codes(result):
+    if capabilities_of(result.settings["family"]).ar_output == "image_tokens":
         record |= {"prior_token_ids": result.token_ids, "flow_shift": request.flow_shift}  # else it follows the size
     info = PngImagePlugin.PngInfo()
     info.add_itxt(KEY, json.dumps(record, ensure_ascii=False, default=os.fspath).encode(errors="backslashreplace"))

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from rich.progress import MofNCompleteColumn
 
 from diptych.cli import outputs
-from diptych.deployment import resolve
+from diptych.config import resolve
 from diptych.errors import DiptychError
-from diptych.progress import progress_bar
 from diptych.request import Request
 from diptych.result import Event, Progress, Result, TextDelta
+from diptych.utils.progress import progress_bar
 
 log = logging.getLogger("diptych")
 

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from diptych.cli import foreign
+from diptych.cli import vllm_omni_flags
 from diptych.cli.flags import ModelArgument, ModelFlag, for_launch, given, one_model, with_flags
 from diptych.cli.running import follow
+from diptych.config.options import Options
+from diptych.config.torchrun import is_follower
 from diptych.errors import InputError
-from diptych.launcher import is_follower
-from diptych.options import Options
 from diptych.server.settings import Settings
 
 
@@ -38,11 +38,11 @@ def serve(
     model = one_model(name, model)
     own, key = given(Settings, flags), os.environ.get("DIPTYCH_API_KEY") or None
     settings = Settings.model_validate(
-        {"api_key": key, "lora_modules": ",".join(lora_modules)} | foreign.server_settings(own)
+        {"api_key": key, "lora_modules": ",".join(lora_modules)} | vllm_omni_flags.server_settings(own)
     )
     context.obj.as_json = settings.json_logs
     logging.getLogger("uvicorn").addHandler(context.obj)
-    foreign.warn_of_server_flags(own)
+    vllm_omni_flags.warn_of_server_flags(own)
     options = for_launch(given(Options, flags))
     if is_follower():
         follow(model, options)

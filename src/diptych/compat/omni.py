@@ -16,12 +16,12 @@ from diptych.compat.params import (
     RequestOutputKind,
     SamplingParams,
 )
-from diptych.compat.reading import Stages, read_request
-from diptych.deployment import resolve
+from diptych.compat.request_parser import ParamsByStage, read_request
+from diptych.config import resolve
+from diptych.config.options import Phase
 from diptych.engine import Engine
 from diptych.engine.stream import Stream
 from diptych.errors import DiptychError, InputError
-from diptych.options import Phase
 from diptych.request import Request
 from diptych.result import Result, TextDelta
 
@@ -52,7 +52,7 @@ class Omni:
         assert self.engine._loaded is not None
         self._model = self.engine._loaded.model
 
-        phases: list[Phase] = ["denoise"] if self._model.transformer is None else ["ar", "denoise"]
+        phases: list[Phase] = ["ar", "denoise"] if self._model.capabilities.has_ar_phase else ["denoise"]
         phases = [phase for phase in phases if phase in deployment.settings] or phases
         if modalities or phases == ["ar"]:
             self._defaults["modalities"] = modalities or ["text"]
@@ -91,7 +91,9 @@ class Omni:
         """The prompts run concurrently. Outputs come in their order, and for each the text before the pictures."""
         if self.engine._loaded is None:
             raise DiptychError("This Omni is closed; create a new one.")
-        stages = Stages.of(self.default_sampling_params_list if sampling_params_list is None else sampling_params_list)
+        stages = ParamsByStage.of(
+            self.default_sampling_params_list if sampling_params_list is None else sampling_params_list
+        )
         requests = []
         for prompt in prompts if isinstance(prompts, list | tuple) else [prompts]:
             warnings: list[str] = []
@@ -123,7 +125,7 @@ class Omni:
         self.engine.__exit__(*exception)
 
     def _run(
-        self, requests: list[tuple[Request, list[str]]], stages: Stages, live: bool
+        self, requests: list[tuple[Request, list[str]]], stages: ParamsByStage, live: bool
     ) -> Iterator[OmniRequestOutput]:
         with contextlib.ExitStack() as stack:
             started = []
@@ -136,7 +138,9 @@ class Omni:
             for each in started:
                 yield from self._follow(each, stages, live, said)
 
-    def _follow(self, started: Started, stages: Stages, live: bool, said: set[str]) -> Iterator[OmniRequestOutput]:
+    def _follow(
+        self, started: Started, stages: ParamsByStage, live: bool, said: set[str]
+    ) -> Iterator[OmniRequestOutput]:
         common: dict[str, Any] = {"request_id": started.name, "prompt": started.request.prompt}
         in_pieces = live and stages.ar is not None and stages.ar.output_kind is RequestOutputKind.DELTA
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
-from diptych.aliases import ALIASES
+from diptych.config.dialects.request_aliases import ALIASES
 
 OmniPromptType: TypeAlias = str | Mapping[str, Any]
 

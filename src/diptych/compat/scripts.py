@@ -11,8 +11,8 @@ import torch
 
 from diptych.compat.omni import Omni
 from diptych.compat.params import OmniDiffusionSamplingParams, Params, SamplingParams
-from diptych.models.checkpoint import Checkpoint
-from diptych.options import Options
+from diptych.config.options import Options
+from diptych.loader.checkpoint import Checkpoint
 from diptych.request import Request
 
 logger = logging.getLogger("diptych")
@@ -46,7 +46,7 @@ def stable_lora_int_id(lora_path: str | os.PathLike[str]) -> int:
 
 
 def get_model_class_name(omni: Omni) -> str:
-    return omni._model.family
+    return omni._model.capabilities.family
 
 
 def get_x_to_text_model_family(model: str) -> str:

@@ -10,16 +10,16 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self, overload
 
-from diptych.deployment import resolve, with_defaults
-from diptych.engine.hardware import on_device
-from diptych.engine.loop import Submission
-from diptych.engine.placement import announce, arrange, check_devices, count_ranks
-from diptych.engine.remote import Remote, start_remote
+from diptych.config import resolve, with_defaults
+from diptych.config.torchrun import find_launch
+from diptych.engine.executor.remote import Remote, start_remote
+from diptych.engine.executor.uniproc import Executor, UniProcExecutor
+from diptych.engine.planning.hardware import on_device
+from diptych.engine.planning.placement import announce, arrange, check_devices, count_ranks
 from diptych.engine.startup import Loaded, start
+from diptych.engine.step_loop import Submission
 from diptych.engine.stream import Stream
-from diptych.engine.worker import Host, Worker
 from diptych.errors import DiptychError, InputError, explained
-from diptych.launcher import find_launch
 from diptych.parallel.world import World
 from diptych.request import Request
 from diptych.result import Event, Result
@@ -32,7 +32,7 @@ class Engine:
     """One model, on one device or several. Any number of threads and tasks may send it requests at once.
 
     `model` is a folder, a hub id, or None for the built-in demonstration model;
-    `options` are the fields of `diptych.options.Options`.
+    `options` are the fields of `diptych.config.options.Options`.
     """
 
     _deployment = resolve({})
@@ -66,13 +66,13 @@ class Engine:
     def _complete(self, request: Request, model: Model) -> Request:
         if request.output == "image" and not self._paints:
             raise InputError("This engine runs only the AR stage, so it cannot paint; ask for output='text'.")
-        return with_defaults(
-            request, self._deployment, model.transformer is not None, () if model.answers else ["max_new_tokens"]
-        )
+        capabilities = model.capabilities
+        unused = {"max_new_tokens"} - capabilities.request_fields  # stage files give one even where it has no meaning
+        return with_defaults(request, self._deployment, capabilities.has_ar_phase, unused)
 
     def _run_on(self, loaded: Loaded | Remote) -> Self:
         self._loaded: Loaded | Remote | None = loaded
-        self._worker: Host = loaded.host if isinstance(loaded, Remote) else Worker(loaded.loop)
+        self._worker: Executor = loaded.host if isinstance(loaded, Remote) else UniProcExecutor(loaded.loop)
         weakref.finalize(self, self._worker.stop)
         return self
 

@@ -20,17 +20,17 @@ class Scheduler(Generic[Key]):
     Each admitted job has a clock that advances by the cost of its work, and the job whose clock is
     earliest goes next. If that job is decoding, all that are decoding go with it.
 
-    While no brief job runs, the first that waits may go ahead of the queue, on a seat beyond `seats`.
+    While no brief job runs, the first that waits may go ahead of the queue, on a seat beyond `slots`.
     """
 
-    def __init__(self, pages: int, seats: int, bytes: float = math.inf) -> None:
-        self._pages, self._seats, self._bytes = pages, seats, bytes
+    def __init__(self, pages: int, slots: int, bytes: float = math.inf) -> None:
+        self._pages, self._slots, self._bytes = pages, slots, bytes
         self._sizes: dict[Key, int] = {}
         self._waiting: dict[Key, int] = {}
         self._reserved: dict[Key, int] = {}
         self._clocks: dict[Key, float] = {}
         self._decoding: set[Key] = set()
-        self._brief: set[Key] = set()
+        self._text_only: set[Key] = set()
 
     @property
     def waiting(self) -> int:
@@ -40,27 +40,27 @@ class Scheduler(Generic[Key]):
     def held_bytes(self) -> int:
         return sum(self._sizes[job] for job in self._reserved)
 
-    def request(self, job: Key, pages: int, bytes: int = 0, brief: bool = False) -> None:
+    def request(self, job: Key, pages: int, bytes: int = 0, text_only: bool = False) -> None:
         """Queue `job` for `pages` and `bytes`, in place of any that it was promised before."""
         self.remove(job)
         self._waiting[job], self._sizes[job] = pages, bytes
-        if brief:
-            self._brief.add(job)
+        if text_only:
+            self._text_only.add(job)
 
     def admit(self) -> Key | None:
         """The job whose turn it is, if it fits now."""
         job = next(iter(self._waiting), None)
-        if job is not None and not self._fits(job, self._seats):
-            job = next((job for job in self._waiting if job in self._brief), None)
-            if job is None or self._brief & self._reserved.keys() or not self._fits(job, self._seats + 1):
+        if job is not None and not self._fits(job, self._slots):
+            job = next((job for job in self._waiting if job in self._text_only), None)
+            if job is None or self._text_only & self._reserved.keys() or not self._fits(job, self._slots + 1):
                 return None
         if job is not None:
             self._reserved[job] = self._waiting.pop(job)
             self._clocks[job] = min(self._clocks.values(), default=0.0)
         return job
 
-    def _fits(self, job: Key, seats: int) -> bool:
-        if len(self._reserved) >= seats or sum(self._reserved.values()) + self._waiting[job] > self._pages:
+    def _fits(self, job: Key, slots: int) -> bool:
+        if len(self._reserved) >= slots or sum(self._reserved.values()) + self._waiting[job] > self._pages:
             return False
         held, size = self.held_bytes, self._sizes[job]
         return not (held and size) or held + size <= self._bytes  # an estimate, so alone it may try
@@ -87,4 +87,4 @@ class Scheduler(Generic[Key]):
         for table in (self._waiting, self._reserved, self._sizes, self._clocks):
             table.pop(job, None)
         self._decoding.discard(job)
-        self._brief.discard(job)
+        self._text_only.discard(job)

@@ -11,26 +11,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from diptych.engine import memory
-from diptych.engine.adapting import Adapters
-from diptych.engine.ferry import Ferry, Parcel
-from diptych.engine.hardware import Machine, choose_backend, choose_device
-from diptych.engine.loop import StepLoop
+from diptych.config.options import LOSSY, Options, Phase
+from diptych.engine.kv_transfer import HandoffMetadata, KVTransfer
+from diptych.engine.lora_manager import LoRAManager
+from diptych.engine.planning import memory
+from diptych.engine.planning.hardware import Machine, choose_build_config, choose_device
+from diptych.engine.step_loop import StepLoop
 from diptych.kv.pool import PagePool
-from diptych.layers.backend import Backend
-from diptych.layers.loading import check_tensors, load, randomise
-from diptych.layers.residence import Residence
-from diptych.layers.shards import StoredTensor
-from diptych.models.checkpoint import Checkpoint
-from diptych.options import LOSSY, Options, Phase
+from diptych.layers.build_config import BuildConfig
+from diptych.loader.checkpoint import Checkpoint
+from diptych.loader.safetensors_file import StoredTensor
+from diptych.loader.weights import check_tensors, load_dummy_weights, load_weights
 from diptych.parallel.connectors import CONNECTORS
 from diptych.parallel.world import World
 from diptych.request import Request
 from diptych.result import Result
-from diptych.runtime.handoff import Halves
+from diptych.runtime.handoff import TwoStageProgram
 from diptych.runtime.job import Job
-from diptych.runtime.model import Model, Program, page_shape
-from diptych.runtime.prefill import warm_up
+from diptych.runtime.model import Model, Program, allocate_weights, free_weights, page_shape
+from diptych.runtime.offload.manager import OffloadManager
+from diptych.runtime.prefill_runner import warm_up
 from diptych.runtime.work import Steps
 
 log = logging.getLogger("diptych")
@@ -42,16 +42,20 @@ class Loaded(NamedTuple):
     settings: dict[str, Any]  # the options that shape a result, as really used
     load_seconds: float
     planned_bytes: int
-    adapters: Adapters
-    ferry: Ferry | None = None  # if these ranks run only one phase
+    adapters: LoRAManager
+    kv_transfer: KVTransfer | None = None  # if these ranks run only one phase
 
-    def prepare(self, request: Request, warnings: Sequence[str] = (), parcels: Sequence[Parcel] = ()) -> Program:
-        """`warnings` are those that the request has already caused, and `parcels` its AR stage's."""
-        model, program, settings = self.model, self.model.program(request), self.settings
-        if self.ferry is not None:
-            assert isinstance(program, Halves)
-            half = functools.partial(self.ferry.receive, program, parcels)
-            program = half if parcels else functools.partial(self.ferry.send, program)
+    def prepare(
+        self, request: Request, warnings: Sequence[str] = (), handoffs: Sequence[HandoffMetadata] = ()
+    ) -> Program:
+        """`warnings` are those that the request has already caused, and `handoffs` its AR stage's."""
+        model, settings = self.model, self.settings
+        warnings = [*warnings, *model.capabilities.check_request(request)]
+        program = model.program(request)
+        if self.kv_transfer is not None:
+            assert isinstance(program, TwoStageProgram)
+            half = functools.partial(self.kv_transfer.receive, program, handoffs)
+            program = half if handoffs else functools.partial(self.kv_transfer.send, program)
 
         program = self.adapters.around(program, request)
 
@@ -74,7 +78,7 @@ class Loaded(NamedTuple):
         on_gpu = self.loop.pool.storage.is_cuda
         self.loop.free()
         self.adapters.clear()
-        self.model.networks.to_empty(device="meta")
+        free_weights(self.model)
         if on_gpu:
             gc.collect()
             torch.cuda.empty_cache()
@@ -85,18 +89,13 @@ def find_tensors(checkpoint: Checkpoint, model: Model, options: Options) -> list
     if options.load_format == "dummy":
         return None
     stored = checkpoint.tensors()
-    check_tensors(model.destinations(), {tensor.name: tensor.shape for tensor in stored})
+    check_tensors(model.weight_loaders(), {tensor.name: tensor.shape for tensor in stored})
     return stored
-
-
-def _with_storage(x: torch.Tensor, device: torch.device) -> torch.Tensor:
-    # For a meta tensor, `empty_like` would import SymPy, which takes a second or more.
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) if x.is_meta else x
 
 
 def start(
     checkpoint: Checkpoint,
-    build: Callable[[Backend], Model],
+    build: Callable[[BuildConfig], Model],
     options: Options,
     world: World,
     phase: Phase | None = None,
@@ -105,9 +104,12 @@ def start(
     device, connector = choose_device(options), None
     if phase is not None:
         connector = CONNECTORS[str(options.connector)](device, options.connector_config, options.transfer_timeout)
-    asked, machine = dataclasses.replace(choose_backend(options, device, world), phase=phase), Machine.find(options)
+    asked, machine = (
+        dataclasses.replace(choose_build_config(options, device, world), phase=phase),
+        Machine.find(options),
+    )
     plan = memory.plan_memory(build, asked, options, machine, world, memory.available_bytes(machine))
-    model, backend = plan.model, plan.backend
+    model, build_config = plan.model, plan.build_config
     stored = find_tensors(checkpoint, model, options)
 
     with contextlib.ExitStack() as stack:
@@ -119,32 +121,36 @@ def start(
         ):
             stack.enter_context(context)
         on_failure = stack.enter_context(contextlib.ExitStack())
-        on_failure.callback(model.networks.to_empty, device="meta")  # or the traceback would hold the weights
+        on_failure.callback(free_weights, model)  # or the traceback would hold the weights
         began = time.perf_counter()
-        residence = (
-            Residence(plan.hosted, plan.available, model.activation_bytes, plan.policy, device) if plan.hosted else None
+        offload_manager = (
+            OffloadManager(plan.offloaded_units, plan.available, model.activation_bytes, plan.policy, device)
+            if plan.offloaded_units
+            else None
         )
-        model.networks.requires_grad_(False)._apply(functools.partial(_with_storage, device=device))
+        allocate_weights(model, device)
         if stored is None:
-            randomise(model.destinations(), model.random_weight, device)
+            load_dummy_weights(model.weight_loaders(), model.random_weight, device)
         else:
-            load(model.destinations(), stored, device, show_progress=world.rank == 0)
+            load_weights(model.weight_loaders(), stored, device, show_progress=world.rank == 0)
         if device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()  # or small tensors would settle in the blocks of loading, and keep them
-        world.least([0])  # wait here for the slowest, and not inside a kernel
+        world.all_reduce_min([0])  # wait here for the slowest, and not inside a kernel
         seconds = time.perf_counter() - began
-        pool = PagePool(page_shape(model, backend.dtype), plan.pages, device)
-        loop = StepLoop(model, pool, options, backend.graphs, plan.spare, world.degrees.ranks == 1, residence)
-        if backend.kernels.tuned and model.transformer is not None:
+        pool = PagePool(page_shape(model, build_config.dtype), plan.pages, device)
+        loop = StepLoop(
+            model, pool, options, build_config.cuda_graphs, plan.spare, world.degrees.ranks == 1, offload_manager
+        )
+        if build_config.kernels.tuned and model.transformer is not None:
             warm_up(model.transformer, device)
         on_failure.pop_all()
 
-    dtype = str(backend.dtype).removeprefix("torch.")
-    precision = f"{dtype} with FP8 weights" if backend.fp8 else dtype
-    log.info("Loaded %s in %.1f s: %s, %s, %s.", checkpoint.name, seconds, device, precision, backend.kernels)
-    settings = {"model": checkpoint.name, "family": model.family, "device": str(device), "dtype": dtype}
-    settings |= {"quantization": backend.quantization}
+    dtype = str(build_config.dtype).removeprefix("torch.")
+    precision = f"{dtype} with {build_config.quant.label}" if build_config.quant.is_quantized else dtype
+    log.info("Loaded %s in %.1f s: %s, %s, %s.", checkpoint.name, seconds, device, precision, build_config.kernels)
+    settings = {"model": checkpoint.name, "family": model.capabilities.family, "device": str(device), "dtype": dtype}
+    settings |= {"quantization": build_config.quant.name}
     settings |= options.model_dump(include={"load_format", "revision", "hf_overrides", *LOSSY}, exclude_defaults=True)
     if world.degrees.ranks > 1:
         settings |= dataclasses.asdict(world.degrees)
@@ -155,6 +161,6 @@ def start(
         settings,
         seconds,
         plan.peak,
-        Adapters(model, backend),
-        Ferry(connector, world, loop.cache, heads) if connector else None,
+        LoRAManager(model, build_config),
+        KVTransfer(connector, world, loop.cache, heads) if connector else None,
     )

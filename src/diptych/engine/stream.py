@@ -4,8 +4,8 @@ import queue
 import weakref
 from typing import Self
 
-from diptych.engine.loop import Submission
-from diptych.engine.worker import Host
+from diptych.engine.executor.uniproc import Executor
+from diptych.engine.step_loop import Submission
 from diptych.errors import DiptychError
 from diptych.result import Event, Result
 
@@ -13,7 +13,7 @@ from diptych.result import Event, Result
 class Stream:
     """Yields text deltas and progress, and last the result. Closing or dropping it cancels the request."""
 
-    def __init__(self, program: object, worker: Host, engine: object) -> None:
+    def __init__(self, program: object, worker: Executor, engine: object) -> None:
         self._engine = engine  # an engine that nobody refers to stops
         self._events: queue.SimpleQueue[Event | DiptychError | None] = queue.SimpleQueue()
         submission = Submission(program, self._events.put)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from diptych.kernels import attention, experts, linear, norm
+from diptych.kernels import attention, linear, moe, norm
 
 MANY_TOKENS = 17  # from this many on, the tuned path uses other kernels than for decoding
 
-Mixture = Callable[[Tensor, experts.ExpertWeights, norm.Norm, Tensor | None], Tensor]
+FusedMoE = Callable[[Tensor, moe.ExpertWeights, norm.Norm, Tensor | None], Tensor]
 
 
 class Kernels:
@@ -22,10 +22,10 @@ class Kernels:
 
     moments = staticmethod(norm.moments)
     affine_silu = staticmethod(norm.affine_silu)
-    normalise = staticmethod(norm.normalise)
+    normalize = staticmethod(norm.normalize)
     linear = staticmethod(linear.linear)
-    mixture: Mixture = staticmethod(experts.mixture)
-    rotate = staticmethod(attention.rotate)
+    fused_moe: FusedMoE = staticmethod(moe.fused_moe)
+    rope_and_cache = staticmethod(attention.rope_and_cache)
     attend = staticmethod(attention.attend)
     attend_part = staticmethod(attention.attend_part)
     attend_paged = staticmethod(attention.attend_paged)

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diptych.kernels.fp8 import quantize
-from diptych.kernels.norm import Norm, normalise
+from diptych.kernels.norm import Norm, normalize
 
 
-class Rotation(NamedTuple):
+class RopeAngles(NamedTuple):
     """RoPE angles, float32 `[tokens, head_dim / 2]`. Channels j and j + head_dim / 2 are a pair."""
 
     cos: Tensor
@@ -41,7 +41,7 @@ class Segment(NamedTuple):
     causal: bool
 
 
-class PageTables(NamedTuple):
+class BlockTables(NamedTuple):
     """Where decoding rows find their keys: row i sees pages `pages[rows[i], :lengths[i]]`."""
 
     pages: Tensor
@@ -49,7 +49,7 @@ class PageTables(NamedTuple):
     lengths: Tensor
 
 
-def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: Tensor) -> Tensor:
+def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor, slot_mapping: Tensor) -> Tensor:
     """Apply RoPE and QK-norm. Write keys and values to `kv[places]` and return the queries.
 
     A row of `qkv` holds, for each KV head in turn, its query heads, its key and its value.
@@ -67,10 +67,10 @@ def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: 
             elif weight is None:
                 x = F.layer_norm(x, [head_dim], eps=norm.eps)
             else:
-                x = normalise(x, Norm(weight, norm.eps))
+                x = normalize(x, Norm(weight, norm.eps))
         return x.to(qkv.dtype)
 
-    kv[places] = torch.stack([prepare(heads[:, :, -2:-1], norm.k_weight)[:, :, 0], heads[:, :, -1]], 1)
+    kv[slot_mapping] = torch.stack([prepare(heads[:, :, -2:-1], norm.k_weight)[:, :, 0], heads[:, :, -1]], 1)
     return prepare(heads[:, :, :-2], norm.q_weight).flatten(1, 2)
 
 
@@ -80,15 +80,15 @@ def sdpa(q: Tensor, kv: Tensor, mask: Tensor | None = None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
 
 
-def round_heads(x: Tensor, groups: int) -> Tensor:
+def quantize_heads(x: Tensor, groups: int) -> Tensor:
     """`x [tokens, ...]` rounded to FP8, with one scale for each of so many `groups` of its channels."""
     grouped = x.reshape(len(x), groups, -1).transpose(0, 1)
-    return quantize(grouped.flatten(1)).to_float().view_as(grouped).transpose(0, 1).reshape(x.shape).to(x.dtype)
+    return quantize(grouped.flatten(1)).dequantize().view_as(grouped).transpose(0, 1).reshape(x.shape).to(x.dtype)
 
 
 def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment], fp8: bool = False) -> Tensor:
     """Attention for segments that cover the queries in order. With `fp8`, the full ones take rounded operands."""
-    full = (round_heads(q, kv.shape[2]), round_heads(kv, 2 * kv.shape[2])) if fp8 else (q, kv)
+    full = (quantize_heads(q, kv.shape[2]), quantize_heads(kv, 2 * kv.shape[2])) if fp8 else (q, kv)
     parts = []
     for segment in segments:
         queries, seen = (q, kv) if segment.causal else full
@@ -108,7 +108,7 @@ def attend_part(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
     return mixed.flatten(1, 2).to(q.dtype), scores.logsumexp(-1).flatten(1)
 
 
-def attend_paged(q: Tensor, kv: Tensor, tables: PageTables) -> Tensor:
+def attend_paged(q: Tensor, kv: Tensor, tables: BlockTables) -> Tensor:
     """Attention for one query a row, over keys and values that lie scattered in the pool `kv`."""
     rows = zip(q.split(1), tables.rows.tolist(), tables.lengths.tolist(), strict=True)
     return torch.cat([sdpa(query, kv[tables.pages[row, :length]]) for query, row, length in rows])

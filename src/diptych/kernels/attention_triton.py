@@ -5,19 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diptych.kernels.attention import HeadNorm, PageTables, Rotation
-from diptych.kernels.launch_triton import early, take_turn
+from diptych.kernels.attention import BlockTables, HeadNorm, RopeAngles
+from diptych.kernels.launch_triton import pdl_options, pdl_wait
 
 _SPLITS = 32  # programs that share one row's keys; fixed, so that a batch cannot change a row's sum
 
 
 @triton.jit
-def _rotate(
+def _rope_and_cache(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, q: tl.tensor,
-    kv: tl.tensor, places: tl.tensor, eps: float, STYLE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, EARLY: tl.constexpr,
+    kv: tl.tensor, slot_mapping: tl.tensor, eps: float, STYLE: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BH + tl.arange(0, BH))[:, None]
     group, slot = heads // (GROUP + 2), heads % (GROUP + 2)
@@ -47,7 +47,7 @@ def _rotate(
     turned = (a, b)
 
     to_q = q + ((token * KV_HEADS + group) * GROUP + slot) * 2 * HALF
-    to_kv = kv + ((tl.load(places + token).to(tl.int64) * 2 + slot - GROUP) * KV_HEADS + group) * 2 * HALF
+    to_kv = kv + ((tl.load(slot_mapping + token).to(tl.int64) * 2 + slot - GROUP) * KV_HEADS + group) * 2 * HALF
     for half in tl.static_range(2):
         at = half * HALF + channels
         value = tl.where(is_value, given[half], turned[half])
@@ -55,13 +55,14 @@ def _rotate(
         tl.store(to_kv + at, value, inside & ~is_query)
 
 
-def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: Tensor) -> Tensor:
+def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor, slot_mapping: Tensor) -> Tensor:
     kv_heads, head_dim = kv.shape[2:]
     heads = qkv.shape[1] // head_dim
     q = qkv.new_empty(len(qkv), heads - 2 * kv_heads, head_dim)
-    _rotate[(len(qkv), triton.cdiv(heads, 16))](
-        qkv, *rotation, norm.q_weight, norm.k_weight, q, kv, places, norm.eps, norm.style,
-        kv_heads, heads // kv_heads - 2, head_dim // 2, 16, triton.next_power_of_2(head_dim // 2), **early(q.device),
+    _rope_and_cache[(len(qkv), triton.cdiv(heads, 16))](
+        qkv, *rotation, norm.q_weight, norm.k_weight, q, kv, slot_mapping, norm.eps, norm.style,
+        kv_heads, heads // kv_heads - 2, head_dim // 2, 16, triton.next_power_of_2(head_dim // 2),
+        **pdl_options(q.device),
     )  # fmt: skip
     return q
 
@@ -70,9 +71,9 @@ def rotate(qkv: Tensor, rotation: Rotation, norm: HeadNorm, kv: Tensor, places: 
 def _attend_split(
     q: tl.tensor, kv: tl.tensor, pages: tl.tensor, rows: tl.tensor, lengths: tl.tensor, sums: tl.tensor,
     weights: tl.tensor, table_width: int, scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    D: tl.constexpr, SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, EARLY: tl.constexpr,
+    D: tl.constexpr, SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     length = tl.load(lengths + row).to(tl.int32)
     table = pages + tl.load(rows + row) * table_width
@@ -104,9 +105,9 @@ def _attend_split(
 @triton.jit
 def _merge_splits(
     sums: tl.tensor, weights: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr, BD: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     splits, channels = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BD)
     weight = tl.load(weights + splits)
     parts = tl.load(sums + splits[:, None] * D + channels[None, :], (channels < D)[None, :], 0.0)
@@ -114,7 +115,7 @@ def _merge_splits(
     tl.store(out + tl.program_id(0) * D + channels, tl.sum(parts * weight[:, None], 0) / tl.sum(weight), channels < D)
 
 
-def attend_paged(q: Tensor, kv: Tensor, tables: PageTables) -> Tensor:
+def attend_paged(q: Tensor, kv: Tensor, tables: BlockTables) -> Tensor:
     count, heads, head_dim = q.shape
     kv_heads = kv.shape[2]
     group, block_dim = heads // kv_heads, max(triton.next_power_of_2(head_dim), 16)
@@ -122,8 +123,8 @@ def attend_paged(q: Tensor, kv: Tensor, tables: PageTables) -> Tensor:
     weights = q.new_empty(count, heads, _SPLITS, dtype=torch.float32)
     _attend_split[(_SPLITS, kv_heads, count)](
         q, kv, *tables, sums, weights, tables.pages.shape[1], head_dim**-0.5, kv_heads, group, head_dim,
-        _SPLITS, max(triton.next_power_of_2(group), 16), block_dim, 64, num_stages=2, **early(q.device),
+        _SPLITS, max(triton.next_power_of_2(group), 16), block_dim, 64, num_stages=2, **pdl_options(q.device),
     )  # fmt: skip
     out = torch.empty_like(q)
-    _merge_splits[(count * heads,)](sums, weights, out, head_dim, _SPLITS, block_dim, **early(q.device))
+    _merge_splits[(count * heads,)](sums, weights, out, head_dim, _SPLITS, block_dim, **pdl_options(q.device))
     return out

@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from diptych.kernels import fp8
-from diptych.kernels.fp8 import Matrix
+from diptych.kernels.matrix import Matrix
 
 FP8_MAX = tl.constexpr(fp8.FP8_MAX)
-SMALLEST_PEAK = tl.constexpr(fp8.SMALLEST_PEAK)
+MIN_AMAX = tl.constexpr(fp8.MIN_AMAX)
 
 # Two values to an instruction: extend the signs, move exponent and mantissa into place, and multiply by 2^120.
-_WIDEN_FOUR = tl.constexpr("""{
+_DEQUANTIZE_FOUR = tl.constexpr("""{
     .reg .b32 low, high, factor, zero;
     mov.b32 factor, 0x7B807B80;           mov.b32 zero, 0x80008000;
     prmt.b32 low, $2, 0, 0x9180;          prmt.b32 high, $2, 0, 0xB3A2;
@@ -24,20 +24,29 @@ _WIDEN_FOUR = tl.constexpr("""{
 
 @triton.jit
 def scale_for(peak: tl.tensor) -> tl.tensor:
-    bits = (tl.maximum(peak, SMALLEST_PEAK) * (1 / FP8_MAX)).to(tl.int32, bitcast=True)
+    bits = (tl.maximum(peak, MIN_AMAX) * (1 / FP8_MAX)).to(tl.int32, bitcast=True)
     return ((bits + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def widen(weights: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """FP8 given as bytes, exactly, on GPUs that lack the type. Its bits in a wider float's places are 2^-120 of it."""
-    if weights.dtype != tl.uint8:
+def dequantize(weights: tl.tensor, like: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Return a tile of weights in the dtype of the activations `like`, ready for `tl.dot`. Scales are not applied.
+
+    Weight-only FP8 is converted exactly, by moving bits, since the GPUs that need it lack the FP8 type. Put into a
+    wider float's places, an FP8 number's exponent and mantissa give 2^-120 times its value.
+    """
+    if FORMAT != "fp8_weight_only":
         return weights
     elif like.dtype == tl.bfloat16:  # noqa: RET505
-        return tl.inline_asm_elementwise(_WIDEN_FOUR, "=r,=r,r", [weights], tl.bfloat16, is_pure=True, pack=4)
-    else:  # the same for Triton's interpreter
+        return tl.inline_asm_elementwise(_DEQUANTIZE_FOUR, "=r,=r,r", [weights], tl.bfloat16, is_pure=True, pack=4)
+    else:  # Triton's interpreter runs no assembly
         bits = (weights.to(tl.int8).to(tl.int32) << 20) & ~0x780FFFFF
         return bits.to(tl.float32, bitcast=True) * 2.0**120
+
+
+def loadable_values(weight: Matrix) -> Tensor:
+    """Return a weight's values in a dtype that Triton can load: before Ada it refuses pointers to FP8."""
+    return weight.values.view(torch.uint8) if weight.format == "fp8_weight_only" else weight.values
 
 
 @triton.jit
@@ -66,11 +75,11 @@ def align(values: Tensor, block_scales: Tensor, block: int, tile_count: Tensor, 
     scales = block_scales.new_empty(rows)
     blocks = triton.next_power_of_2(block_scales.shape[1])
     _align[(rows,)](values, block_scales, scales, tile_count, width, block, blocks, tile_rows, num_warps=2)
-    return Matrix(values, scales)
+    return Matrix(values, scales, "fp8")
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _round_heads(
+def _quantize_heads(
     x: tl.tensor, peaks: tl.tensor, out: tl.tensor, scales: tl.tensor, tokens: int, GROUPS: tl.constexpr,
     WIDTH: tl.constexpr, BT: tl.constexpr, BW: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -88,7 +97,7 @@ def _round_heads(
             tl.store(scales + group, scale)
 
 
-def round_heads(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+def quantize_heads(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """`attention.round_heads`, as FP8 values and their scales."""
     width, peaks = x[0].numel() // groups, x.new_zeros(groups, dtype=torch.int32)
     block = triton.next_power_of_2(width)
@@ -97,7 +106,7 @@ def round_heads(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
         (torch.empty_like(x, dtype=fp8.FP8), peaks.new_empty(groups, dtype=torch.float32)),
     )
     for outputs in ((None, None), found):
-        _round_heads[(groups, triton.cdiv(len(x), rows))](
+        _quantize_heads[(groups, triton.cdiv(len(x), rows))](
             x, peaks, *outputs, len(x), groups, width, rows, block, num_warps=8
         )
     return found

@@ -5,8 +5,9 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych.kernels.fp8 import Matrix, quantize
-from diptych.kernels.norm import Norm, normalise
+from diptych.kernels.fp8 import quantize
+from diptych.kernels.matrix import Matrix
+from diptych.kernels.norm import Norm, normalize
 
 Activation = Literal["swiglu", "gelu"]
 Prologue = Norm | Activation | None
@@ -24,16 +25,16 @@ def activate(x: Tensor, activation: Activation | None) -> Tensor:
 
 def product(x: Tensor, weight: Matrix) -> Tensor:
     """`x @ weight.T`. Against FP8 weights the result is float32."""
-    if weight.scale is None:
+    if weight.format == "unquantized":
         return F.linear(x, weight.values)
-    return F.linear(quantize(x).to_float() if weight.rounds else x.float(), weight.to_float())
+    return F.linear(quantize(x).dequantize() if weight.quantizes_activations else x.float(), weight.dequantize())
 
 
 def linear(
     x: Tensor, weight: Matrix, prologue: Prologue = None, residual: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """`residual + prologue(x) @ weight.T + bias` for `x [tokens, in]`."""
-    x = normalise(x, prologue) if isinstance(prologue, Norm) else activate(x, prologue)
+    x = normalize(x, prologue) if isinstance(prologue, Norm) else activate(x, prologue)
     y = product(x, weight)
     y = y if bias is None else y + bias
     return (y if residual is None else residual + y).to(x.dtype)

@@ -20,7 +20,7 @@ class Norm(NamedTuple):
     kinds: Tensor | None = None
 
 
-def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """`residual + norm(x)`. The last axis is standardised in float32, and cast back before it meets the weight."""
     wide, rows = x.float(), ... if norm.kinds is None else norm.kinds
     if norm.style == "layer":

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diptych.kernels.experts import ExpertWeights
-from diptych.kernels.matmul_triton import TILE_ROWS, Groups
-from diptych.kernels.matvec_triton import MOST_TOKENS
+from diptych.kernels.gemm_triton import TILE_ROWS, SortedTokens
+from diptych.kernels.gemv_triton import GEMV_MAX_TOKENS
+from diptych.kernels.moe import ExpertWeights
 
 
 class Routing(NamedTuple):
@@ -18,7 +18,7 @@ class Routing(NamedTuple):
     choices: Tensor
     shares: Tensor
     rows: Tensor | None = None  # where each pair lies once sorted; few tokens are not sorted
-    groups: Groups | None = None
+    groups: SortedTokens | None = None
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -107,7 +107,7 @@ def _place(
 def route(x: Tensor, weights: ExpertWeights) -> Routing:
     count, width = x.shape
     routed, shared, per_token = len(weights.router), weights.shared, weights.top_k + weights.shared
-    few = count <= MOST_TOKENS
+    few = count <= GEMV_MAX_TOKENS
     block_experts = max(triton.next_power_of_2(routed), 16)
 
     # The width is split among programs, or a few tokens would leave one to read the whole router.
@@ -129,7 +129,7 @@ def route(x: Tensor, weights: ExpertWeights) -> Routing:
         return Routing(choices, shares)
 
     most_tiles = count * per_token // TILE_ROWS + weights.held + shared
-    groups = Groups(
+    groups = SortedTokens(
         choices.new_full((most_tiles * TILE_ROWS,), -1), choices.new_empty(most_tiles), choices.new_empty(1)
     )
     _place[(triton.cdiv(max(count * per_token, most_tiles), 128),)](

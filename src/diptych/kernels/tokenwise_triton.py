@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diptych.kernels.fp8 import FP8, Matrix
+from diptych.kernels.fp8 import FP8
 from diptych.kernels.fp8_triton import scale_for
-from diptych.kernels.launch_triton import early, take_turn
+from diptych.kernels.launch_triton import pdl_options, pdl_wait
 from diptych.kernels.linear import Prologue
+from diptych.kernels.matrix import Matrix
 from diptych.kernels.norm import Norm
 
 _CHUNK = 2048  # a row is held in chunks, so that a width such as 10,240 is not padded to a power of two
@@ -48,9 +49,9 @@ def _norm(
 def _tokenwise(
     x: tl.tensor, weight: tl.tensor, shift: tl.tensor, kinds: tl.tensor, residual: tl.tensor, out: tl.tensor,
     rounded: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr, EARLY: tl.constexpr,
+    CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     values, peak = (), tl.zeros((CHUNK,), tl.float32)
     for chunk in tl.static_range(CHUNKS):
@@ -87,12 +88,12 @@ def _launch(
     chunks = -(-width // chunk)
     programs = chunks if rounded is None else 1  # a row's scale needs the whole row
     _tokenwise[(len(x), programs)](
-        x.contiguous(), *tensors, residual, out, *(rounded or (None, None)), eps, style, width, chunk,
-        chunks // programs, num_warps=min(max(triton.next_power_of_2(width) // 512, 1), 8), **early(x.device),
+        x.contiguous(), *tensors, residual, out, *(rounded[:2] if rounded else (None, None)), eps, style, width, chunk,
+        chunks // programs, num_warps=min(max(triton.next_power_of_2(width) // 512, 1), 8), **pdl_options(x.device),
     )  # fmt: skip
 
 
-def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     _launch(x, x.shape[1], norm, residual, out := x.new_empty(x.shape), None)
     return out
 
@@ -100,8 +101,8 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 def prepare(x: Tensor, weight: Matrix, prologue: Prologue = None, keep: Tensor | None = None) -> Matrix:
     """`prologue(x)` in the format of the weight that it will meet. `keep` receives it unquantised."""
     shape = len(x), weight.values.shape[-1]
-    if weight.rounds:
-        rounded = Matrix(x.new_empty(shape, dtype=FP8), x.new_empty(len(x), dtype=torch.float32))
+    if weight.quantizes_activations:
+        rounded = Matrix(x.new_empty(shape, dtype=FP8), x.new_empty(len(x), dtype=torch.float32), "fp8")
         _launch(x, shape[1], prologue, None, keep, rounded)
         return rounded
     if prologue is None:

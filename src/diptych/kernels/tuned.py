@@ -3,9 +3,9 @@
 from diptych.kernels import (
     Kernels,
     attention_triton,
-    experts_triton,
-    flash,
+    flash_attention,
     linear_triton,
+    moe_triton,
     norm_triton,
     tokenwise_triton,
 )
@@ -18,16 +18,16 @@ class TunedKernels(Kernels):
 
     moments = staticmethod(norm_triton.moments)
     affine_silu = staticmethod(norm_triton.affine_silu)
-    normalise = staticmethod(tokenwise_triton.normalise)
+    normalize = staticmethod(tokenwise_triton.normalize)
     linear = staticmethod(linear_triton.linear)
-    mixture = staticmethod(experts_triton.mixture)
-    rotate = staticmethod(attention_triton.rotate)
-    attend = staticmethod(flash.attend)
-    attend_part = staticmethod(flash.attend_part)
+    fused_moe = staticmethod(moe_triton.fused_moe)
+    rope_and_cache = staticmethod(attention_triton.rope_and_cache)
+    attend = staticmethod(flash_attention.attend)
+    attend_part = staticmethod(flash_attention.attend_part)
     attend_paged = staticmethod(attention_triton.attend_paged)
 
     def why_no_fp8_attention(self) -> str | None:
-        return flash.why_no_fp8()
+        return flash_attention.why_no_fp8()
 
     def __str__(self) -> str:
-        return f"Triton and {flash.describe()}"
+        return f"Triton and {flash_attention.describe()}"

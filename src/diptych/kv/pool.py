@@ -60,7 +60,7 @@ class PagePool:
 class Lease:
     """A hold on the pages of one sequence.
 
-    `labels` names the content of each page that has been computed: the token's id, or a negative
+    `token_keys` names the content of each page that has been computed: the token's id, or a negative
     digest where an image stands in for the token's embedding. Equal runs of labels from the start
     mean equal keys and values. Pages past the labels are room to write into.
     """
@@ -68,22 +68,22 @@ class Lease:
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         self.pages: Integers = np.empty(0, np.int64)
-        self.labels: Integers = np.empty(0, np.int64)
+        self.token_keys: Integers = np.empty(0, np.int64)
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.token_keys)
 
-    def common(self, labels: Integers) -> int:
-        """The length of the longest prefix of `labels` that this lease holds."""
-        length = min(len(self), len(labels))
-        differences = np.flatnonzero(self.labels[:length] != labels[:length])
+    def common(self, token_keys: Integers) -> int:
+        """The length of the longest prefix of `token_keys` that this lease holds."""
+        length = min(len(self), len(token_keys))
+        differences = np.flatnonzero(self.token_keys[:length] != token_keys[:length])
         return int(differences[0]) if len(differences) else length
 
     def fork(self, other: "Lease", length: int) -> None:
         """Become the first `length` tokens of `other`, on the same pages."""
-        pages, labels = self.pool.hold(other.pages[:length]), other.labels[:length]
+        pages, token_keys = self.pool.hold(other.pages[:length]), other.token_keys[:length]
         self.release()
-        self.pages, self.labels = pages, labels
+        self.pages, self.token_keys = pages, token_keys
 
     def grow(self, count: int) -> Integers:
         """Add room for `count` tokens and return its pages."""
@@ -91,14 +91,14 @@ class Lease:
         self.pages = np.concatenate([self.pages, pages])
         return pages
 
-    def commit(self, labels: ArrayLike) -> None:
+    def commit(self, token_keys: ArrayLike) -> None:
         """Declare the next pages computed, and give back any room that is left."""
-        self.labels = np.concatenate([self.labels, np.asarray(labels, np.int64)])
+        self.token_keys = np.concatenate([self.token_keys, np.asarray(token_keys, np.int64)])
         self.truncate(len(self))
 
     def truncate(self, length: int) -> None:
         self.pool.drop(self.pages[length:])
-        self.pages, self.labels = self.pages[:length], self.labels[:length]
+        self.pages, self.token_keys = self.pages[:length], self.token_keys[:length]
 
     def release(self) -> None:
         self.truncate(0)
@@ -107,13 +107,13 @@ class Lease:
         """A copy of the keys and values, `[layers, tokens, 2, kv_heads, head_dim]`."""
         return self.pool.storage.index_select(1, self._index(self.pages[: len(self)]))
 
-    def adopt(self, labels: Integers, heads: Sequence[torch.Tensor]) -> None:
-        """Become `labels`, from each of the pool's heads as another exported it: `[layers, tokens, 2, head_dim]`."""
+    def adopt(self, token_keys: Integers, heads: Sequence[torch.Tensor]) -> None:
+        """Hold `token_keys`, with each head's KV as another pool exported it: `[layers, tokens, 2, head_dim]`."""
         self.release()
-        storage, pages = self.pool.storage, self._index(self.grow(len(labels)))
+        storage, pages = self.pool.storage, self._index(self.grow(len(token_keys)))
         for number, head in enumerate(heads):
             storage[:, :, :, number].index_copy_(1, pages, head.to(storage))
-        self.commit(labels)
+        self.commit(token_keys)
 
     def _index(self, pages: Integers) -> torch.Tensor:
         return torch.from_numpy(pages).to(self.pool.storage.device)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.kernels.attention import PageTables, Segment
+from diptych.kernels.attention import BlockTables, Segment
 from diptych.kv.pool import SPARE_PAGE, Integers
-from diptych.layers.spread import Spread
+from diptych.layers.sequence_parallel import SequenceShard
 from diptych.parallel import Layout
 
 
@@ -31,17 +31,17 @@ class SpanBatch:
     positions: Tensor  # [tokens, axes]
     segments: Sequence[Segment]
     context: Tensor  # for each key of the context, its page; the spare page where the key is new
-    places: Tensor  # for each token, its index in the context
+    slot_mapping: Tensor  # for each token, its index in the context
     pool: Tensor | None  # [layers, pages, 2, kv_heads, head_dim]
     store: Tensor | None  # for each token, the page that keeps its keys; None if they are not kept
-    spread: Spread = Spread(0)  # by default, each rank has all tokens
+    seq_shard: SequenceShard = SequenceShard(0)  # by default, each rank has all tokens
 
     @classmethod
     def pack(
         cls, rows: Sequence[Row], device: torch.device, pool: Tensor | None = None, store: Integers | None = None
     ) -> "SpanBatch":
         segments: list[Segment] = []
-        context, places = [], []
+        context, slot_mapping = [], []
         first_query = first_key = 0
         for row in rows:
             old, new = 0 if row.past is None else len(row.past), len(row.positions)
@@ -51,14 +51,16 @@ class SpanBatch:
                     queries = slice(first_query + start - old, first_query + stop - old)
                     segments.append(Segment(queries, slice(first_key, first_key + stop), causal=number % 2 == 0))
             context += [*([] if row.past is None else [row.past]), np.full(new, SPARE_PAGE)]
-            places.append(first_key + old + np.arange(new))
+            slot_mapping.append(first_key + old + np.arange(new))
             first_query, first_key = first_query + new, first_key + old + new
 
         def send(parts: Sequence[Integers]) -> Tensor:
             return torch.from_numpy(np.concatenate(parts)).to(device)
 
         positions = send([row.positions for row in rows])
-        return cls(positions, segments, send(context), send(places), pool, None if store is None else send([store]))
+        return cls(
+            positions, segments, send(context), send(slot_mapping), pool, None if store is None else send([store])
+        )
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,13 @@ class PagedBatch:
     """One new token a row, read and written in the pool. All of it is on the device, for graphs."""
 
     positions: Tensor  # [tokens, axes]
-    tables: PageTables
-    places: Tensor  # for each token, its page
+    tables: BlockTables
+    slot_mapping: Tensor  # for each token, its page
     pool: Tensor
-    spread: Spread = Spread(0)
+    seq_shard: SequenceShard = SequenceShard(0)
 
 
-class Sight(NamedTuple):
+class AttentionSpan(NamedTuple):
     """A run of queries that all see a run of keys."""
 
     queries: slice
@@ -84,18 +86,18 @@ class RingBatch:
     """Rows of any length, as the rank of a ring sees them: its block's queries, and keys that come block by block."""
 
     positions: Tensor  # [tokens of the block, axes]
-    places: Tensor  # they count up
-    sights: Sequence[list[Sight]]  # into each block
+    slot_mapping: Tensor  # they count up
+    sights: Sequence[list[AttentionSpan]]  # into each block
     past: Tensor  # the pages of all rows' old keys
-    past_sights: list[Sight]
+    past_spans: list[AttentionSpan]
     pool: Tensor | None
     store: Tensor | None  # for all tokens
-    spread: Spread
+    seq_shard: SequenceShard
 
     @classmethod
-    def of(cls, whole: SpanBatch, spread: Spread) -> "RingBatch":
-        device, mine = whole.places.device, spread.block(spread.ring.rank)
-        new = whole.places.cpu().numpy()
+    def of(cls, whole: SpanBatch, seq_shard: SequenceShard) -> "RingBatch":
+        device, mine = whole.slot_mapping.device, seq_shard.block(seq_shard.ring.rank)
+        new = whole.slot_mapping.cpu().numpy()
         old = np.setdiff1d(np.arange(len(whole.context)), new)
         runs = []  # of queries, with the context that they see; causal ones each by itself
         for queries, keys, causal in whole.segments:
@@ -105,24 +107,24 @@ class RingBatch:
             elif start < stop:
                 runs.append((start, stop, keys.start, keys.stop))
 
-        def sights(keys: Integers) -> list[Sight]:
+        def sights(keys: Integers) -> list[AttentionSpan]:
             found = [
                 (slice(a - mine.start, b - mine.start), np.searchsorted(keys, seen).tolist()) for a, b, *seen in runs
             ]
-            return [Sight(queries, slice(first, stop)) for queries, (first, stop) in found if first < stop]
+            return [AttentionSpan(queries, slice(first, stop)) for queries, (first, stop) in found if first < stop]
 
-        places = torch.arange(len(mine), device=device)
-        positions = whole.positions[(places + mine.start).clamp(max=spread.tokens - 1)]
-        blocks = [sights(new[block.start : block.stop]) for block in map(spread.block, range(spread.ring.size))]
+        slot_mapping = torch.arange(len(mine), device=device)
+        positions = whole.positions[(slot_mapping + mine.start).clamp(max=seq_shard.tokens - 1)]
+        blocks = [sights(new[block.start : block.stop]) for block in map(seq_shard.block, range(seq_shard.ring.size))]
         past = whole.context[torch.from_numpy(old).to(device)]
-        return cls(positions, places, blocks, past, sights(old), whole.pool, whole.store, spread)
+        return cls(positions, slot_mapping, blocks, past, sights(old), whole.pool, whole.store, seq_shard)
 
 
 PassBatch = SpanBatch | RingBatch
 Batch = PassBatch | PagedBatch
 
 
-def spread_rows(
+def shard_rows(
     rows: Sequence[Row],
     layout: Layout | None,
     device: torch.device,
@@ -131,5 +133,5 @@ def spread_rows(
 ) -> PassBatch:
     """A batch whose tokens the layout's sequence ranks share. `pool` has the heads that this rank attends with."""
     whole = SpanBatch.pack(rows, device, pool, store)
-    spread = Spread.over(layout, len(whole.places))
-    return replace(whole, spread=spread) if spread.ring.size == 1 else RingBatch.of(whole, spread)
+    seq_shard = SequenceShard.over(layout, len(whole.slot_mapping))
+    return replace(whole, seq_shard=seq_shard) if seq_shard.ring.size == 1 else RingBatch.of(whole, seq_shard)

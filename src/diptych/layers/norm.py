@@ -6,21 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from diptych.kernels.norm import Norm
-from diptych.layers.backend import Backend
-from diptych.layers.strips import Step, Strips
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.spatial_shards import SpatialShards, Step
 
 
 class RMSNorm(nn.Module):
     """Where a linear layer follows, that takes `fused` and applies the norm inside its own first kernel."""
 
-    def __init__(self, width: int, eps: float, backend: Backend) -> None:
+    def __init__(self, width: int, eps: float, build_config: BuildConfig) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width, dtype=backend.dtype))
-        self.eps, self.kernels = eps, backend.kernels
+        self.weight = nn.Parameter(torch.ones(width, dtype=build_config.dtype))
+        self.eps, self.kernels = eps, build_config.kernels
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """`residual + norm(x)` for `x [tokens, width]`."""
-        return self.kernels.normalise(x, self.fused, residual)
+        return self.kernels.normalize(x, self.fused, residual)
 
     @property
     def fused(self) -> Norm:
@@ -34,14 +34,14 @@ class RMSNorm(nn.Module):
 class GroupNormSiLU(nn.Module):
     GROUPS = 32
 
-    def __init__(self, channels: int, eps: float, backend: Backend, groups: int = GROUPS) -> None:
+    def __init__(self, channels: int, eps: float, build_config: BuildConfig, groups: int = GROUPS) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(channels))
         self.bias = nn.Parameter(torch.zeros(channels))
         self.eps, self.groups = eps, groups
-        self.kernels = backend.kernels
+        self.kernels = build_config.kernels
 
-    def fit(self, x: Strips, modulation: Tensor | None = None) -> Step:
+    def fit(self, x: SpatialShards, modulation: Tensor | None = None) -> Step:
         """What gives `silu(norm(x) * (1 + scale) + shift)` for any rows of `x`. `modulation` is scale, then shift."""
         weight: Tensor = self.weight
         bias: Tensor = self.bias

@@ -6,29 +6,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych.kernels.attention import Rotation
+from diptych.kernels.attention import RopeAngles
 
 
 def _frequencies(pairs: int, theta: float, device: torch.device) -> Tensor:
     return 1 / theta ** (torch.arange(pairs, dtype=torch.float32, device=device) / pairs)
 
 
-def interleaved_rope(positions: Tensor, head_dim: int, theta: float) -> Rotation:
+def interleaved_rope(positions: Tensor, head_dim: int, theta: float) -> RopeAngles:
     """Frequencies take turns among the axes of `positions [tokens, axes]`."""
     pairs = head_dim // 2
     angles = positions.repeat(1, pairs)[:, :pairs] * _frequencies(pairs, theta, positions.device)
-    return Rotation(angles.cos(), angles.sin())
+    return RopeAngles(angles.cos(), angles.sin())
 
 
-def axial_rope(positions: Tensor, pairs: Sequence[int], theta: float) -> Rotation:
+def axial_rope(positions: Tensor, pairs: Sequence[int], theta: float) -> RopeAngles:
     """Each axis has a run of `pairs`, over the whole range of frequencies."""
     runs = zip(positions.split(1, 1), pairs, strict=True)
     angles = torch.cat([axis * _frequencies(count, theta, positions.device) for axis, count in runs], 1)
-    return Rotation(angles.cos(), angles.sin())
+    return RopeAngles(angles.cos(), angles.sin())
 
 
-def sectioned_rope(positions: Tensor, pairs: Sequence[int], head_dim: int, theta: float) -> Rotation:
+def sectioned_rope(positions: Tensor, pairs: Sequence[int], head_dim: int, theta: float) -> RopeAngles:
     """Each axis has a run of `pairs`, out of one range of frequencies. The head's other pairs do not turn."""
     runs = zip(positions.split(1, 1), _frequencies(sum(pairs), theta, positions.device).split(pairs), strict=True)
     angles = F.pad(torch.cat([axis * frequencies for axis, frequencies in runs], 1), (0, head_dim // 2 - sum(pairs)))
-    return Rotation(angles.cos(), angles.sin())
+    return RopeAngles(angles.cos(), angles.sin())

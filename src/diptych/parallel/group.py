@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diptych.errors import InputError
-from diptych.parallel.links import Link, Traffic
+from diptych.parallel.communicator import Communicator, Traffic
 
 Item = TypeVar("Item")
 
@@ -27,7 +27,7 @@ class Group:
 
     rank: int = 0
     size: int = 1
-    link: Link = field(default=Link(0, 1, Traffic()), compare=False, repr=False)
+    communicator: Communicator = field(default=Communicator(0, 1, Traffic()), compare=False, repr=False)
     finer: int = 1  # so many ranks in a row split the share of one rank of a coarser group
 
     def span(self, count: int, rank: int | None = None) -> range:
@@ -41,28 +41,28 @@ class Group:
         return self.span(count)
 
     def once(self, term: Tensor | None) -> Tensor | None:
-        """`term` on one rank and None on the others, so that a later `sum` counts it once."""
+        """`term` on one rank and None on the others, so that a later `all_reduce` counts it once."""
         return term if self.rank == 0 else None
 
-    def sum(self, x: Tensor) -> Tensor:
-        return x if self.size == 1 else self.link.sum(x)
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x if self.size == 1 else self.communicator.all_reduce(x)
 
-    def sum_onto(self, residual: Tensor | None, compute: Callable[[Tensor | None], Tensor]) -> Tensor:
+    def all_reduce_onto(self, residual: Tensor | None, compute: Callable[[Tensor | None], Tensor]) -> Tensor:
         """`residual` plus every rank's term, where `compute(x)` gives this rank's plus `x`.
 
         The residual comes last: inside the sum, each rank's addition would round it again.
         """
         if self.size == 1:
             return compute(residual)
-        total = self.link.sum(compute(None))
+        total = self.communicator.all_reduce(compute(None))
         return total if residual is None else total.add_(residual)
 
-    def sum_columns(self, x: Tensor, count: int) -> Tensor:
+    def all_gather_columns(self, x: Tensor, count: int) -> Tensor:
         """Join each rank's span of `count` columns. As a sum with zeros, it is as quick to capture as any other."""
         mine = self.span(count)
-        return x if self.size == 1 else self.link.sum(F.pad(x, (mine.start, count - mine.stop)))
+        return x if self.size == 1 else self.communicator.all_reduce(F.pad(x, (mine.start, count - mine.stop)))
 
-    def gather(self, x: Tensor, dim: int, count: int) -> Tensor:
+    def all_gather(self, x: Tensor, dim: int, count: int) -> Tensor:
         """Join each rank's span of `count` things, which lie along `dim` and may each take several places there."""
         if self.size == 1:
             return x
@@ -70,7 +70,9 @@ class Group:
         lengths = [unit * len(self.span(count, rank)) for rank in range(self.size)]
         if missing := max(lengths) - len(x):
             x = torch.cat([x, x.new_zeros(missing, *x.shape[1:])])
-        return torch.cat([x[:length] for x, length in zip(self.link.gather(x), lengths, strict=True)]).movedim(0, dim)
+        return torch.cat(
+            [x[:length] for x, length in zip(self.communicator.all_gather(x), lengths, strict=True)]
+        ).movedim(0, dim)
 
     def deal(self, items: Sequence[Item]) -> Sequence[Item]:
         """This rank's items. If there are too few for all ranks, each takes them all."""
@@ -78,22 +80,22 @@ class Group:
 
     def collect(self, x: Tensor, count: int) -> Tensor:
         """From a row for each item that `deal` gave, a row for each of the `count`."""
-        return x if count < self.size else self.gather(x, 0, count)
+        return x if count < self.size else self.all_gather(x, 0, count)
 
-    def pass_on(self, x: Tensor) -> Callable[[], Tensor]:
+    def ring_shift(self, x: Tensor) -> Callable[[], Tensor]:
         """Start to send `x` to the next rank. Call the result to wait for that of the rank before."""
         sent, received = (
             [x.numel() * (rank == (self.rank + step) % self.size) for rank in range(self.size)] for step in (1, -1)
         )
-        wait = self.link.swap(x.flatten(), sent, received)
+        wait = self.communicator.all_to_all(x.flatten(), sent, received)
         return lambda: wait().view_as(x)
 
-    def neighbours(self, first: Tensor, last: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def exchange_halos(self, first: Tensor, last: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The `last` of the rank before and the `first` of the rank after, where there are such ranks."""
         if self.size == 1:
             return None, None
         before, after = self.rank > 0, self.rank < self.size - 1
         sizes = [first.numel() * (abs(rank - self.rank) == 1) for rank in range(self.size)]
         sent = torch.stack([first] * before + [last] * after)
-        received = self.link.swap(sent.flatten(), sizes, sizes)().view_as(sent)
+        received = self.communicator.all_to_all(sent.flatten(), sizes, sizes)().view_as(sent)
         return received[0] if before else None, received[-1] if after else None

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from diptych.parallel.communicator import Communicator
 from diptych.parallel.group import Group
-from diptych.parallel.links import Link
 
-Connect = Callable[[list[list[int]]], Link]
+Connect = Callable[[list[list[int]]], Communicator]
 """Given all ranks divided into groups, the link within this rank's. Every rank makes the same calls."""
 
 
@@ -46,7 +46,7 @@ class Layout:
     @property
     def captures(self) -> bool:
         """Whether a CUDA graph can hold a denoising pass."""
-        return all(group.link.captures for group in (self.tensor, self.sequence, self.branch))
+        return all(group.communicator.captures for group in (self.tensor, self.sequence, self.branch))
 
 
 @dataclass(frozen=True)

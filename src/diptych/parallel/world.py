@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from diptych.parallel.communicator import Communicator, TorchCommunicator, Traffic
 from diptych.parallel.layout import Degrees, Layout
-from diptych.parallel.links import Link, ProcessLink, Traffic
 
 
 class World:
@@ -22,17 +22,17 @@ class World:
         """For denoising and for decoding."""
         return self.degrees.layouts(self.rank, self._connect)
 
-    def least(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_min(self, values: Sequence[int]) -> list[int]:
         """Each value's minimum over the ranks."""
         return list(values)
 
-    def speed_up_sums(self, link: Link, device: torch.device) -> str | None:
+    def enable_fast_all_reduce(self, communicator: Communicator, device: torch.device) -> str | None:
         """Prepare a link for decoding. Return the reason if it has to do without symmetric memory."""
         return None
 
-    def _connect(self, groups: list[list[int]]) -> Link:
+    def _connect(self, groups: list[list[int]]) -> Communicator:
         own = next(members for members in groups if self.rank in members)
-        return Link(own.index(self.rank), len(own), self.traffic)
+        return Communicator(own.index(self.rank), len(own), self.traffic)
 
 
 class ProcessWorld(World):
@@ -48,34 +48,36 @@ class ProcessWorld(World):
         self._hosts, cards = self._each(host), self._each(str(card))
         self.sharers = max(map(cards.count, cards))
         self._backend = "nccl" if device.type == "cuda" and self.sharers == 1 else "gloo"
-        self._device, self._links = device, dict[str, Link]()
+        self._device, self._communicators = device, dict[str, Communicator]()
 
-    def least(self, values: Sequence[int]) -> list[int]:
+    def all_reduce_min(self, values: Sequence[int]) -> list[int]:
         dist.all_reduce(both := torch.tensor(values, dtype=torch.int64), dist.ReduceOp.MIN)
         return both.tolist()
 
-    def announce(self, message: bytes, length: int) -> bytes:
+    def broadcast(self, message: bytes, length: int) -> bytes:
         """Rank 0's `message`, whose `length` all know."""
         buffer = bytearray(message if self.rank == 0 else length)
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
         return bytes(buffer)
 
-    def speed_up_sums(self, link: Link, device: torch.device) -> str | None:
-        assert isinstance(link, ProcessLink)
-        if any(host != self._hosts[rank - rank % link.size] for rank, host in enumerate(self._hosts)):
+    def enable_fast_all_reduce(self, communicator: Communicator, device: torch.device) -> str | None:
+        assert isinstance(communicator, TorchCommunicator)
+        if any(host != self._hosts[rank - rank % communicator.size] for rank, host in enumerate(self._hosts)):
             return "its ranks are on several hosts"
-        return link.try_symmetric_memory(device)
+        return communicator.try_symmetric_memory(device)
 
     def _each(self, name: str) -> list[int]:
         """A digest of each rank's `name`."""
         own = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
-        return self.least([own if rank == self.rank else 2**56 for rank in range(self.degrees.ranks)])
+        return self.all_reduce_min([own if rank == self.rank else 2**56 for rank in range(self.degrees.ranks)])
 
-    def _connect(self, groups: list[list[int]]) -> Link:
-        if (key := str(groups)) not in self._links:
+    def _connect(self, groups: list[list[int]]) -> Communicator:
+        if (key := str(groups)) not in self._communicators:
             own, _ = dist.new_subgroups_by_enumeration(groups, backend=self._backend)
-            self._links[key] = link = ProcessLink(own, self.traffic)
+            self._communicators[key] = communicator = TorchCommunicator(own, self.traffic)
             # NCCL takes its memory at a first call, which must come before the memory plan.
-            ones = [1] * link.size
-            link.swap(link.sum(torch.zeros(link.size, device=self._device)), ones, ones)()
-        return self._links[key]
+            ones = [1] * communicator.size
+            communicator.all_to_all(
+                communicator.all_reduce(torch.zeros(communicator.size, device=self._device)), ones, ones
+            )()
+        return self._communicators[key]

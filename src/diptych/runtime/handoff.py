@@ -25,7 +25,7 @@ class Handoff:
         yield from ()
 
 
-class Halves:
+class TwoStageProgram:
     def write(self, job: Job) -> Steps[Handoff | Result]:
         """A result, if nothing is to be painted."""
         raise NotImplementedError

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor
 
 from diptych.kv.pool import Integers, Lease
-from diptych.layers.parts import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL
-from diptych.runtime.sampling import Sampling
+from diptych.runtime.sampler import SamplingParams
 
+ENCODE, PREFILL, DECODE, DENOISE, DECODE_IMAGE = WORK_KINDS = "encode", "prefill", "decode", "denoise", "decode_image"
 PIXELS_PER_COST = 128  # a VAE takes about as long for so many as a network does for a token
 
 
@@ -22,7 +22,7 @@ class Reserve:
 
     pages: int
     bytes: int = 0  # of the device's memory that it will hold outside the pool, from step to step
-    brief: bool = False  # it paints nothing, so it should not queue behind pictures
+    text_only: bool = False  # it paints nothing, so it should not queue behind pictures
 
 
 class Hold:
@@ -33,7 +33,7 @@ class Hold:
 class Prefix:
     """The start of a sequence, in the form that a network takes."""
 
-    labels: Integers  # see `Lease`
+    token_keys: Integers  # see `Lease`
     positions: Integers  # [tokens, axes]
     spans: Sequence[tuple[int, int]]  # of full attention; the labels of one span are all equal
     embed: Callable[[], Tensor]  # [tokens, width]
@@ -60,7 +60,7 @@ class Decode:
 
     lease: Lease
     history: Sequence[int]  # the sequence so far
-    sampling: Sampling
+    sampling: SamplingParams
     draws: Sequence[float]  # a uniform number for each token that may be written
     stop: Collection[int]
     forced: Sequence[int] = ()  # these replace the first samples

@@ -59,7 +59,11 @@ def make_app(state: State) -> FastAPI:
         model, limits = state.service.model, state.settings.model_dump(include=set(Limits.model_fields))
         found = {"id": state.name, "object": "model", "created": started, "owned_by": "diptych", "limits": limits}
         found["adapters"] = list(state.settings.adapters)
-        return found | {"family": model.family, "outputs": state.service.outputs, "reads_images": model.reads_images}
+        return found | {
+            "family": model.capabilities.family,
+            "outputs": state.service.outputs,
+            "reads_images": model.capabilities.reads_images,
+        }
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

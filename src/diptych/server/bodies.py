@@ -10,9 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from diptych.errors import InputError
+from diptych.request import Tag, fields_tagged
 from diptych.server.settings import Settings
 
-_AS_JSON = ("messages", "prior_token_ids", "prompt_embeds", "lora", "extra_body", "extra_args", "extra_params")
+_AS_JSON = ("messages", *fields_tagged(Tag.TENSOR), "lora", "extra_body", "extra_args", "extra_params")
 _MOST_FIELDS = 20_000  # OpenAI's client sends a list item by item
 
 

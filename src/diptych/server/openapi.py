@@ -4,7 +4,7 @@ from typing import Any
 
 from diptych.request import Request
 from diptych.server.metrics import CHAT, EDITS, GENERATIONS
-from diptych.server.reading import Delivery
+from diptych.server.request_parser import Delivery
 
 _STRING = {"type": "string"}
 _IMAGE = _STRING | {"description": "A data: URL or base64; or a path or URL that the operator has allowed."}

@@ -10,8 +10,8 @@ from typing import Any
 
 import uvicorn
 
-from diptych.engine.adapting import check_adapter
-from diptych.engine.ranks.health import STOPPING
+from diptych.engine.executor.health import STOPPING
+from diptych.engine.lora_manager import check_lora
 from diptych.engine.service import Service
 from diptych.errors import DiptychError, explain
 from diptych.request import Request
@@ -55,11 +55,11 @@ class _Server(uvicorn.Server):
         try:
             state.service = service = Service(model, options, settings.warmup * settings.warmup_timeout)
             for path in settings.adapters.values():
-                check_adapter(service.model, Request(prompt="-", lora=path))
+                check_lora(service.model, Request(prompt="-", lora=path))
             service.host.wait_until_started()
             log.info("Ready: %s at %s", state.name, url)
             service.host.wait_until_ended()
-            failure = service.host.refusal
+            failure = service.host.fatal_error
         except Exception as error:
             failure = explain(error, "loading the model")
         self.failure = None if state.draining else failure

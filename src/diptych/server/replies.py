@@ -12,7 +12,7 @@ from PIL import Image
 
 from diptych.result import Event, Result, revised_prompt
 from diptych.server.png import encode_png
-from diptych.server.reading import Order
+from diptych.server.request_parser import Order
 
 Json = dict[str, Any]
 

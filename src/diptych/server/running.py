@@ -15,8 +15,8 @@ from diptych.server.bodies import read_body
 from diptych.server.errors import HttpError
 from diptych.server.guard import Exchange
 from diptych.server.metrics import Metrics
-from diptych.server.reading import read_order
 from diptych.server.replies import Json, Reply
+from diptych.server.request_parser import read_order
 from diptych.server.state import State
 
 _KEEP_ALIVE_SECONDS = 10
@@ -40,7 +40,7 @@ async def run(http: Request, route: str, kind: type[Reply], state: State, metric
                         408 if seconds == order.delivery.timeout else 504, "deadline_exceeded", message
                     ) from None
                 except DiptychError as error:
-                    if service.host.refusal is None:
+                    if service.host.fatal_error is None:
                         raise
                     raise UnavailableError(f"The server is stopping. {error}") from None
                 if isinstance(event, Result):

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import Field
 
-from diptych.photos import MAX_PIXELS
-from diptych.validation import Checked
+from diptych.utils.images import MAX_PIXELS
+from diptych.utils.validation import Checked
 
 
 class Limits(Checked):

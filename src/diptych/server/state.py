@@ -30,7 +30,7 @@ class State:
 
     @property
     def capacity(self) -> int:
-        return (self.service.seats if self.service else 0) + self.settings.max_queue
+        return (self.service.slots if self.service else 0) + self.settings.max_queue
 
     def ready(self) -> Service:
         if not self.serves or self.service is None:

@@ -11,23 +11,25 @@ from rich.progress import MofNCompleteColumn
 from rich.table import Table
 from torch import Tensor, nn
 
+from diptych.bench.ceilings import has_fp8
 from diptych.bench.figures import machine
-from diptych.bench.hunyuan.blueprint import hunyuan_blueprint
-from diptych.engine.hardware import choose_backend, choose_device, has_fp8
+from diptych.bench.hunyuan.meta_model import hunyuan_on_meta
+from diptych.config.options import Options
+from diptych.engine.planning.hardware import choose_build_config, choose_device
 from diptych.engine.startup import find_tensors
 from diptych.errors import DiptychError
 from diptych.kernels import Kernels
 from diptych.layers.batch import Row, SpanBatch
-from diptych.layers.loading import load, randomise
 from diptych.layers.rope import interleaved_rope
-from diptych.layers.shards import StoredTensor
+from diptych.loader.safetensors_file import StoredTensor
+from diptych.loader.weights import load_dummy_weights, load_weights
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.models.hunyuan_image3.weights import checkpoint_name
-from diptych.options import Options
-from diptych.progress import progress_bar
+from diptych.quant import select_config
 from diptych.request import Request
-from diptych.runtime.flow import shifted_sigmas
+from diptych.runtime.flow_matching import shifted_sigmas
+from diptych.utils.progress import progress_bar
 
 log = logging.getLogger("diptych")
 
@@ -42,15 +44,15 @@ def check_layers(name: str | None, options: Options, prompt: str | None) -> tupl
     """
     request = Request(prompt=PROMPT if prompt is None else prompt, bot_task="image", aspect_ratio="1:1")
     device = choose_device(options)
-    tuned = choose_backend(options.model_copy(update={"dtype": "bfloat16"}), device)
-    backends = {"plain": dataclasses.replace(tuned, kernels=Kernels()), "tuned": tuned}
+    tuned = choose_build_config(options.model_copy(update={"dtype": "bfloat16"}), device)
+    build_configs = {"plain": dataclasses.replace(tuned, kernels=Kernels()), "tuned": tuned}
     if not tuned.kernels.tuned:
         log.warning("The tuned path does not run on %s, so only FP8's definition is checked.", device)
-        del backends["tuned"]
+        del build_configs["tuned"]
     if device.type == "cpu" or has_fp8(device):
-        backends["fp8"] = dataclasses.replace(tuned, fp8=True)
+        build_configs["fp8"] = dataclasses.replace(tuned, quant=select_config("fp8"))
     checkpoint, build = open_family(name, options)
-    models = {path: hunyuan_blueprint(build, backend) for path, backend in backends.items()}
+    models = {path: hunyuan_on_meta(build, build_config) for path, build_config in build_configs.items()}
     plain = models["plain"]
     stored = find_tensors(checkpoint, plain, options)
 
@@ -100,11 +102,13 @@ def _resident(
     prefixes = {checkpoint_name(f"{name}.{child}.") for child, _ in module.named_children()} | {
         checkpoint_name(f"{name}.")
     }
-    destinations = {key: value for key, value in model.destinations().items() if key.startswith(tuple(prefixes))}
+    weight_loaders = {key: value for key, value in model.weight_loaders().items() if key.startswith(tuple(prefixes))}
     if stored is None:
-        randomise(destinations, model.random_weight, device)
+        load_dummy_weights(weight_loaders, model.random_weight, device)
     else:
-        load(destinations, [tensor for tensor in stored if tensor.name in destinations], device, show_progress=False)
+        load_weights(
+            weight_loaders, [tensor for tensor in stored if tensor.name in weight_loaders], device, show_progress=False
+        )
     yield module
     module.to_empty(device="meta")
 
@@ -112,7 +116,7 @@ def _resident(
 def _first_step(
     model: HunyuanImage3, request: Request, stored: list[StoredTensor] | None, device: torch.device
 ) -> tuple[Tensor, SpanBatch]:
-    plan, template, networks = model.planner.plan(request), model.template, model.networks
+    plan, template, networks = model.request_parser.parse(request), model.template, model.networks
     for warning in plan.warnings:
         log.warning("%s", warning)
     prefix = plan.head + template.before_picture(template.square)

@@ -36,10 +36,10 @@ def load_rate(model: HunyuanImage3, options: Mapping[str, Any], device: torch.de
 
 def _write_checkpoint(model: HunyuanImage3, folder: Path, device: torch.device) -> list[Path]:
     groups: list[dict[str, torch.Size]] = [{}]
-    for name, destination in model.destinations().items():
+    for name, weight_loader in model.weight_loaders().items():
         if 2 * sum(shape.numel() for shape in groups[-1].values()) > _SHARD_BYTES:
             groups.append({})
-        groups[-1][name] = torch.Size(destination.shape)
+        groups[-1][name] = torch.Size(weight_loader.shape)
     shards = [folder / f"model-{number + 1:04}-of-{len(groups):04}.safetensors" for number in range(len(groups))]
     for shard, group in zip(shards, groups, strict=True):
         noise = ((name, torch.randn(shape, dtype=torch.bfloat16, device=device)) for name, shape in group.items())

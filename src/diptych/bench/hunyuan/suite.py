@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
+from diptych.bench.ceilings import has_fp8
 from diptych.bench.figures import Figure, reset_peak_memory
 from diptych.bench.hunyuan.baseline import baseline
-from diptych.bench.hunyuan.blueprint import hunyuan_blueprint
 from diptych.bench.hunyuan.loading import load_rate
+from diptych.bench.hunyuan.meta_model import hunyuan_on_meta
 from diptych.bench.hunyuan.workload import Lengths, Workload
 from diptych.bench.shares import share
 from diptych.bench.startup import first_image
 from diptych.bench.suite import LOSSY, TIMED_STEPS, Suite, step_ms, time_requests
-from diptych.engine.hardware import has_fp8
-from diptych.engine.memory import CONTEXT_BYTES
+from diptych.config.options import Options
+from diptych.engine.planning.memory import CONTEXT_BYTES
 from diptych.errors import InputError
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.config import Config, at_layer
 from diptych.models.hunyuan_image3.model import HunyuanImage3
-from diptych.options import Options
 
 INSTRUCT, DISTIL = "tencent/HunyuanImage-3.0-Instruct", "tencent/HunyuanImage-3.0-Instruct-Distil"
 
@@ -155,7 +155,7 @@ class HunyuanSuite(Suite):
         }
 
     def _blueprint(self, **options: Any) -> HunyuanImage3:
-        return hunyuan_blueprint(open_family(self.model, Options(**self.options | options))[1])
+        return hunyuan_on_meta(open_family(self.model, Options(**self.options | options))[1])
 
     @contextmanager
     def _work(self, model: str, **options: Any) -> Iterator[Workload]:
@@ -171,11 +171,14 @@ class HunyuanSuite(Suite):
         tokens, branches = len(template.picture(template.square)), 1 if config.cfg_distilled else 2
         width = config.num_attention_heads * config.attention_head_dim * config.num_hidden_layers
         keys = self.lengths["context"] + tokens
-        return self.ceilings.pass_ms(_active_weights(config), work.fp8, branches * tokens, keys, width)
+        method = work.quant.method_for("routed_expert")
+        return self.ceilings.pass_ms(_active_weights(config), method, branches * tokens, keys, width)
 
     def _token_floor(self, work: Workload) -> float | None:
         config = work.model.config
-        read = _active_weights(config) * (1 if work.fp8 else 2) + 2 * config.vocab_size * config.hidden_size
+        shape = _active_weights(config) // config.hidden_size, config.hidden_size
+        read = work.quant.method_for("routed_expert").nbytes(shape, torch.bfloat16)
+        read += 2 * config.vocab_size * config.hidden_size
         return self.ceilings.read_ms(read) if self.ceilings else None
 
 

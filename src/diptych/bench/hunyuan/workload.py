@@ -13,13 +13,14 @@ from torch import Tensor
 
 from diptych.bench.suite import filler
 from diptych.engine import Engine
-from diptych.kernels.experts import route
-from diptych.kernels.norm import normalise
-from diptych.layers.experts import Experts
+from diptych.kernels.moe import route
+from diptych.kernels.norm import normalize
+from diptych.layers.moe import MoE
 from diptych.layers.norm import RMSNorm
-from diptych.layers.replay import without_replay
 from diptych.models.hunyuan_image3.model import HunyuanImage3
+from diptych.quant import select_config
 from diptych.request import Request, ScriptedRequest
+from diptych.runtime.cuda_graph import without_cuda_graphs
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Workload:
         assert loaded is not None
         assert isinstance(loaded.model, HunyuanImage3)
         self.engine, self.lengths, self.model = engine, lengths, loaded.model
-        self.fp8 = loaded.settings["quantization"] == "fp8"
+        self.quant = select_config(loaded.settings["quantization"])
         self.side = loaded.model.config.image_base_size
         self._random = random.Random(0)
 
@@ -76,15 +77,15 @@ class Workload:
         """Collect each routed expert's tokens, layer by layer, in the passes that paint."""
         loads: list[Tensor] = []
 
-        def count(experts: Experts, arguments: tuple[Tensor, RMSNorm]) -> None:
+        def count(experts: MoE, arguments: tuple[Tensor, RMSNorm]) -> None:
             x, norm = arguments
             if len(x) % len(self.model.template.picture(self.model.template.square)) == 0:
-                choices, _ = route(normalise(x, norm.fused), experts.weights)
+                choices, _ = route(normalize(x, norm.fused), experts.weights)
                 loads.append(torch.bincount(choices[:, : experts.top_k].flatten(), minlength=experts.routed))
 
-        hooks = [m.register_forward_pre_hook(count) for m in self.model.networks.modules() if isinstance(m, Experts)]
+        hooks = [m.register_forward_pre_hook(count) for m in self.model.networks.modules() if isinstance(m, MoE)]
         try:
-            with without_replay(self.model.networks):
+            with without_cuda_graphs(self.model.networks):
                 yield loads
         finally:
             for hook in hooks:
@@ -93,7 +94,7 @@ class Workload:
     def _request(self, head: int, **fields: Any) -> Request:
         """With `head` tokens up to the assistant's turn: a short prompt, and a system prompt for the rest."""
         fields |= {"prompt": self._text(8), "seed": self._random.getrandbits(32)}
-        shortest = len(self.model.planner.plan(ScriptedRequest(system_prompt="a", **fields)).head)
+        shortest = len(self.model.request_parser.parse(ScriptedRequest(system_prompt="a", **fields)).head)
         return ScriptedRequest(system_prompt=self._text(head - shortest + 1), **fields)
 
     def _text(self, tokens: int) -> str:

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diptych.bench.figures import Figure, peak_memory, reset_peak_memory
 from diptych.bench.pipelines import reference
-from diptych.models.pipeline import random_weight
+from diptych.models.common.diffusers import random_weight
 
 log = logging.getLogger("diptych")
 

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.glm_image.image_processing_pil_glm_image import GlmImageImageProcessorPil
 
 from diptych.models import glm_image, z_image
-from diptych.models.autoencoder import AutoencoderConfig
+from diptych.models.common.vae import AutoencoderConfig
 
 Config = glm_image.Config | z_image.Config
 
@@ -62,14 +62,14 @@ def networks(config: Config) -> dict[str, Any]:
         }
     settings, codes = values["vision_language_encoder"], config.transformer.prior_vq_quantizer_codebook_size
     settings["text_config"] |= dict.fromkeys(("eos_token_id", "pad_token_id"), settings["image_end_token_id"])
-    writer = transformers.GlmImageForConditionalGeneration(transformers.GlmImageConfig(**settings))
+    ar_model = transformers.GlmImageForConditionalGeneration(transformers.GlmImageConfig(**settings))
     # Random weights would draw ids that are no codes.
     invalid = list(range(codes, settings["text_config"]["vision_vocab_size"]))
-    writer.generation_config.update(do_sample=True, suppress_tokens=invalid or None, **values["generation"])
+    ar_model.generation_config.update(do_sample=True, suppress_tokens=invalid or None, **values["generation"])
     return {
         "transformer": diffusers.GlmImageTransformer2DModel(**values["transformer"]),
         "text_encoder": transformers.T5EncoderModel(transformers.T5Config(**values["text_encoder"])),
-        "vision_language_encoder": writer,
+        "vision_language_encoder": ar_model,
         "vae": autoencoder(config.vae),
     }
 

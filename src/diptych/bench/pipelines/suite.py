@@ -1,24 +1,27 @@
 """The benchmark's parts."""
 
 import importlib.util
+import math
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
+from diptych.bench.ceilings import has_fp8
 from diptych.bench.figures import Figure, reset_peak_memory
 from diptych.bench.shares import share
 from diptych.bench.startup import first_image
 from diptych.bench.suite import TIMED_STEPS, Suite, filler, step_ms, time_requests
 from diptych.engine import Engine
-from diptych.engine.hardware import has_fp8
 from diptych.errors import InputError
 from diptych.layers.attention import Attention
-from diptych.layers.linear import Weight
+from diptych.layers.weight import Weight
 from diptych.models.glm_image.model import GlmImage
 from diptych.models.z_image.model import ZImage
+from diptych.quant import select_config
 from diptych.request import Request
 from diptych.result import Result
 
@@ -67,10 +70,10 @@ class PipelineSuite(Suite):
             raise InputError("The baseline needs diffusers: install the `bench` extra, or leave it out with --only.")
         from diptych.bench.pipelines.baseline import baseline
 
-        canvas = self._plan.program(self._request()).canvas
+        params = self._plan.program(self._request()).params
         prompt = "a" * (self.lengths["prompt"] - _TEMPLATE) + _QUOTATION  # its tokenizer has a token a byte
-        arguments = {"prompt": prompt, "num_inference_steps": canvas.steps, "guidance_scale": canvas.guidance}
-        arguments |= {"height": canvas.height, "width": canvas.width}
+        arguments = {"prompt": prompt, "num_inference_steps": params.steps, "guidance_scale": params.guidance}
+        arguments |= {"height": params.height, "width": params.width}
         yield from baseline(self._plan.config, arguments, self.repeats, self.device)
 
     def startup(self) -> Iterator[Figure]:
@@ -78,7 +81,7 @@ class PipelineSuite(Suite):
         yield from first_image(self.model, self.options, self._size)
 
     def shares(self) -> Iterator[Figure]:
-        steps = self._plan.program(request := self._request()).canvas.steps
+        steps = self._plan.program(request := self._request()).params.steps
         for options in self.layouts():
             yield from share(self.model, options, lambda engine: request, steps)
 
@@ -118,17 +121,21 @@ class PipelineSuite(Suite):
         else:
             blocks = [plan.networks.transformer.noise_refiner, plan.networks.transformer.layers]
         guided = plan.guides(settings["guidance_scale"])
-        tokens, fp8 = settings["height"] * settings["width"] // 256, settings["quantization"] == "fp8"
+        tokens = settings["height"] * settings["width"] // 256
+        method = select_config(settings["quantization"]).method_for("dense_mlp")
+        weights = sum(map(math.prod, _weight_shapes(blocks)))
         heads = [module.heads for part in blocks for module in part.modules() if isinstance(module, Attention)]
         width = sum(count * size for count, _, size in heads)
-        return self.ceilings.pass_ms(_weights(blocks), fp8, (1 + guided) * tokens, tokens, width)
+        return self.ceilings.pass_ms(weights, method, (1 + guided) * tokens, tokens, width)
 
     def _token_floor(self, result: Result) -> float | None:
         assert isinstance(self._plan, GlmImage)
-        writer, size = self._plan.networks.writer, 1 if result.settings["quantization"] == "fp8" else 2
-        read = size * _weights([writer.layers]) + 2 * _weights([writer.lm_head])
+        ar_model = self._plan.networks.ar_model
+        method = select_config(result.settings["quantization"]).method_for("dense_mlp")
+        read = sum(method.nbytes(shape, torch.bfloat16) for shape in _weight_shapes([ar_model.layers]))
+        read += 2 * math.prod(ar_model.lm_head.weight.shape)
         return self.ceilings.read_ms(read) if self.ceilings else None
 
 
-def _weights(parts: Sequence[nn.Module]) -> int:
-    return sum(module.values.numel() for part in parts for module in part.modules() if isinstance(module, Weight))
+def _weight_shapes(parts: Sequence[nn.Module]) -> list[tuple[int, ...]]:
+    return [module.shape for part in parts for module in part.modules() if isinstance(module, Weight)]

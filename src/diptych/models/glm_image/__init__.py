@@ -4,15 +4,16 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from diptych.layers.backend import Backend
-from diptych.models.checkpoint import Checkpoint
+from diptych.layers.build_config import BuildConfig
+from diptych.loader.checkpoint import Checkpoint
+from diptych.loader.diffusers_checkpoint import DiffusersCheckpoint
+from diptych.models.common.tokenizer import Tokenizer
+from diptych.models.glm_image.capabilities import CAPABILITIES
 from diptych.models.glm_image.config import PRESETS, Config
 from diptych.models.glm_image.model import GlmImage
 from diptych.models.glm_image.prompt import SPECIAL_TOKENS
-from diptych.models.pipeline import Pipeline
-from diptych.models.tokenizer import Tokenizer
 
-__all__ = ["MODEL_TYPE", "PRESETS", "Config", "from_checkpoint", "from_preset"]
+__all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "Config", "from_checkpoint", "from_preset"]
 
 MODEL_TYPE = "GlmImagePipeline"
 
@@ -21,7 +22,7 @@ def _usual_name(name: str) -> str:
     return name.replace("text_encoder.shared.", "text_encoder.encoder.embed_tokens.")
 
 
-def _processor(files: Pipeline) -> dict[str, Any]:
+def _processor(files: DiffusersCheckpoint) -> dict[str, Any]:
     """As published, or as newer versions of transformers save it."""
     newer = "processor/processor_config.json"
     values = files.json(newer).get("image_processor") if (files.folder / newer).exists() else None
@@ -36,12 +37,14 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def from_checkpoint(
     checkpoint: Checkpoint, overrides: Mapping[str, Any]
-) -> tuple[Checkpoint, Callable[[Backend], GlmImage]]:
-    files = Pipeline(checkpoint, ("vision_language_encoder", "text_encoder", "transformer", "vae"), _usual_name)
+) -> tuple[Checkpoint, Callable[[BuildConfig], GlmImage]]:
+    files = DiffusersCheckpoint(
+        checkpoint, ("vision_language_encoder", "text_encoder", "transformer", "vae"), _usual_name
+    )
     generation = _given(files.json("vision_language_encoder/generation_config.json"))
     config = Config.read(files.configs() | {"processor": _processor(files), "generation": generation}, overrides)
     return files, functools.partial(GlmImage, config, Tokenizer.read(files, "processor/"))
 
 
-def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[Backend], GlmImage]:
+def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[BuildConfig], GlmImage]:
     return functools.partial(GlmImage, Config.read(PRESETS[name], overrides), Tokenizer.of_bytes(SPECIAL_TOKENS))

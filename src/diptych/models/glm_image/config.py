@@ -4,19 +4,19 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from diptych.models.autoencoder import AutoencoderConfig
-from diptych.models.config import File, Section
-from diptych.models.pipeline import SchedulerConfig
+from diptych.models.common.config import ConfigFile, ConfigModel
+from diptych.models.common.diffusers import SchedulerConfig
+from diptych.models.common.vae import AutoencoderConfig
 
 
-class Rope(Section):
+class Rope(ConfigModel):
     rope_theta: PositiveFloat = 10000.0
     rope_type: Literal["default"] = "default"
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (8, 12, 12)
     partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
 
 
-class WriterConfig(Section):
+class ARConfig(ConfigModel):
     vocab_size: PositiveInt
     vision_vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -42,21 +42,21 @@ class WriterConfig(Section):
         return self
 
 
-class QuantizerConfig(Section):
+class QuantizerConfig(ConfigModel):
     num_embeddings: PositiveInt
     embed_dim: PositiveInt
     latent_channels: PositiveInt
 
 
-class VisionLanguageConfig(Section):
+class VisionLanguageConfig(ConfigModel):
     image_start_token_id: NonNegativeInt
     image_end_token_id: NonNegativeInt
-    text_config: WriterConfig
+    text_config: ARConfig
     vision_config: dict[str, Any]  # for transformers
     vq_config: QuantizerConfig
 
 
-class DitConfig(Section):
+class DitConfig(ConfigModel):
     num_layers: PositiveInt
     num_attention_heads: PositiveInt
     attention_head_dim: PositiveInt = Field(multiple_of=4)
@@ -68,7 +68,7 @@ class DitConfig(Section):
     patch_size: Literal[2] = 2
 
 
-class ProcessorConfig(Section):
+class ProcessorConfig(ConfigModel):
     min_pixels: PositiveInt
     max_pixels: PositiveInt = Field(ge=32 * 32)
     image_mean: tuple[float, float, float]
@@ -87,7 +87,7 @@ class ProcessorConfig(Section):
         return round(self.min_pixels**0.5), round(self.max_pixels**0.5)
 
 
-class GenerationConfig(Section):
+class GenerationConfig(ConfigModel):
     """The reference samples whatever `do_sample` says, and these are transformers' defaults."""
 
     temperature: float = Field(default=1.0, ge=0)
@@ -96,7 +96,7 @@ class GenerationConfig(Section):
     repetition_penalty: PositiveFloat = 1.0
 
 
-class Config(File):
+class Config(ConfigFile):
     NAME = "A part's config.json"
 
     vision_language_encoder: VisionLanguageConfig
@@ -114,8 +114,8 @@ class Config(File):
         return self
 
 
-_WRITER = {"vocab_size": 168064, "vision_vocab_size": 16512, "hidden_size": 4096, "intermediate_size": 13696}
-_WRITER |= {"num_hidden_layers": 40, "num_attention_heads": 32, "num_key_value_heads": 2}
+_AR_MODEL = {"vocab_size": 168064, "vision_vocab_size": 16512, "hidden_size": 4096, "intermediate_size": 13696}
+_AR_MODEL |= {"num_hidden_layers": 40, "num_attention_heads": 32, "num_key_value_heads": 2}
 _DIT = {"num_layers": 30, "num_attention_heads": 32, "attention_head_dim": 128, "in_channels": 16}
 _DIT |= {"text_embed_dim": 1472, "time_embed_dim": 512, "condition_dim": 256, "prior_vq_quantizer_codebook_size": 16384}
 _T5 = {"vocab_size": 384, "d_model": 1472, "d_ff": 3584, "d_kv": 64, "num_heads": 6, "num_layers": 12}
@@ -128,7 +128,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vision_language_encoder": {
             "image_start_token_id": 16384,
             "image_end_token_id": 16385,
-            "text_config": _WRITER | {"rope_parameters": {"partial_rotary_factor": 0.5}},
+            "text_config": _AR_MODEL | {"rope_parameters": {"partial_rotary_factor": 0.5}},
             "vision_config": _VISION | {"image_size": 2048},
             "vq_config": {"num_embeddings": 16384, "embed_dim": 2048, "latent_channels": 1536},
         },

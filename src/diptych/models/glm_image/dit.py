@@ -10,19 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diptych.kernels.attention import Rotation
+from diptych.kernels.attention import RopeAngles
 from diptych.kernels.norm import Norm
 from diptych.kv.pool import SPARE_PAGE, Integers
 from diptych.layers.attention import UnpackedAttention
-from diptych.layers.backend import Backend
-from diptych.layers.batch import PassBatch, Row, spread_rows
-from diptych.layers.linear import ColumnLinear, RowLinear, Table
-from diptych.layers.replay import Replay
+from diptych.layers.batch import PassBatch, Row, shard_rows
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.embedding import Embedding
+from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear
 from diptych.layers.rope import axial_rope
-from diptych.layers.step_caches import StepCache, run_blocks
 from diptych.layers.timestep import sinusoids
+from diptych.models.common.diffusion import grid_positions
 from diptych.models.glm_image.config import DitConfig
-from diptych.models.painting import grid_positions
+from diptych.runtime.cuda_graph import CudaGraphRunner
+from diptych.runtime.step_cache import StepCache, run_blocks
 
 _EPS = 1e-5
 
@@ -33,17 +34,17 @@ class Branch(NamedTuple):
     past: Integers | None = None  # the pages of the sources that it sees
 
 
-class Scene(NamedTuple):
+class DenoiseInputs(NamedTuple):
     """All that a pass takes besides the latents and the time."""
 
     tokens: Tensor  # [tokens, width]: projected glyphs and codes
     kinds: Tensor  # for each token that this rank computes, 0 for the picture and 1 for text
     cells: Tensor  # [branches, rows * columns]: where the pictures' tokens are
     size: Tensor  # the size's share of the conditioning
-    rotation: Rotation
+    rotation: RopeAngles
     batch: PassBatch
     branches: int  # on all ranks; the rest is of this rank's
-    replay: Replay
+    graph_runner: CudaGraphRunner
 
 
 def modulation(vectors: Tensor, kinds: Tensor) -> tuple[Norm, Norm]:
@@ -57,45 +58,58 @@ def _mlp(inputs: int, width: int, activation: nn.Module) -> nn.Sequential:
 
 
 class Attention(UnpackedAttention):
-    NAMES = ("to_q", "to_k", "to_v", "to_out.0")
+    QKV_NAMES, OUTPUT_NAME = ("to_q", "to_k", "to_v"), "to_out.0"
 
 
 class Block(nn.Module):
-    def __init__(self, config: DitConfig, number: int, backend: Backend) -> None:
+    def __init__(self, config: DitConfig, number: int, build_config: BuildConfig) -> None:
         super().__init__()
         heads, head_dim = config.num_attention_heads, config.attention_head_dim
-        self.kernels, width = backend.kernels, heads * head_dim
-        self.modulation = nn.Linear(config.time_embed_dim, 12 * width, dtype=backend.dtype)
-        self.attn1 = Attention(number, width, (heads, heads, head_dim), "layer_rope", _EPS, backend, (True, True))
-        self.up, self.down = ColumnLinear(width, 4 * width, backend, True), RowLinear(4 * width, width, backend, True)
+        self.kernels, width = build_config.kernels, heads * head_dim
+        self.modulation = nn.Linear(config.time_embed_dim, 12 * width, dtype=build_config.dtype)
+        prefix, quant = f"transformer.transformer_blocks.{number}", build_config.quant
+        self.attn1 = Attention(
+            number, width, (heads, heads, head_dim), "layer_rope", _EPS, build_config, f"{prefix}.attn1", (True, True)
+        )
+        up_method = quant.method_for("dense_mlp", f"{prefix}.ff.net.0.proj")
+        down_method = quant.method_for("dense_mlp", f"{prefix}.ff.net.2")
+        self.up = ColumnParallelLinear(width, 4 * width, build_config, up_method, bias=True)
+        self.down = RowParallelLinear(4 * width, width, build_config, down_method, bias=True)
 
-    def forward(self, x: Tensor, time: Tensor, scene: Scene) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor, scene: DenoiseInputs) -> Tensor:
         first, second = self.modulation(time).view(2, 3, 2, -1)
         norm, gate = modulation(first, scene.kinds)
-        x = self.kernels.normalise(self.attn1(x, norm, scene.rotation, scene.batch), gate, residual=x)
+        x = self.kernels.normalize(self.attn1(x, norm, scene.rotation, scene.batch), gate, residual=x)
         norm, gate = modulation(second, scene.kinds)
-        return self.kernels.normalise(self.down(self.up(x, norm), activation="gelu"), gate, residual=x)
+        return self.kernels.normalize(self.down(self.up(x, norm), activation="gelu"), gate, residual=x)
 
 
 class Dit(nn.Module):
-    def __init__(self, config: DitConfig, backend: Backend) -> None:
+    def __init__(self, config: DitConfig, build_config: BuildConfig) -> None:
         super().__init__()
-        self.config, self.dtype, self.layout, self.kernels = config, backend.dtype, backend.layout, backend.kernels
+        self.config, self.dtype, self.layout, self.kernels = (
+            config,
+            build_config.dtype,
+            build_config.layout,
+            build_config.kernels,
+        )
         width, time, patch = (
             config.num_attention_heads * config.attention_head_dim,
             config.time_embed_dim,
             4 * config.in_channels,
         )
-        self.backend, self.replay = backend, Replay(backend)
+        self.build_config, self.graph_runner = build_config, CudaGraphRunner(build_config)
         self.image_projector = nn.Linear(patch, width)
         self.glyph_projector = _mlp(config.text_embed_dim, width, nn.GELU())
-        self.prior_token_embedding = Table(config.prior_vq_quantizer_codebook_size, width, self.dtype)
+        self.prior_token_embedding = Embedding(config.prior_vq_quantizer_codebook_size, width, self.dtype)
         self.prior_projector = _mlp(width, width, nn.SiLU())
         self.timestep_embedder = _mlp(time, time, nn.SiLU())
         self.condition_embedder = _mlp(4 * config.condition_dim, time, nn.SiLU())
         self.final_modulation, self.proj_out = nn.Linear(time, 2 * width), nn.Linear(width, patch)
         self.to(self.dtype)
-        self.transformer_blocks = nn.ModuleList(Block(config, number, backend) for number in range(config.num_layers))
+        self.transformer_blocks = nn.ModuleList(
+            Block(config, number, build_config) for number in range(config.num_layers)
+        )
         heads = self.layout.ulysses.span(len(self.layout.tensor.span(config.num_attention_heads)))
         self._kv_shape = 2, len(heads), config.attention_head_dim
 
@@ -113,9 +127,9 @@ class Dit(nn.Module):
         pages = SPARE_PAGE + 1 + tokens
         return torch.empty(self.config.num_layers, pages, *self._kv_shape, dtype=self.dtype, device=self.device)
 
-    def scene(
+    def denoise_inputs(
         self, branches: Sequence[Branch], grid: tuple[int, int], pool: Tensor | None, store: Integers | None = None
-    ) -> Scene:
+    ) -> DenoiseInputs:
         """Text lies at position zero, where RoPE leaves it alone."""
         cells, table = grid_positions(*grid), self.prior_token_embedding.weight
         rows, parts, kinds = [], [], []
@@ -129,20 +143,20 @@ class Dit(nn.Module):
             kinds.append(np.repeat([1, 0], [len(glyphs), len(cells)]))
             start = 0 if past is None else len(past)
             rows.append(Row(np.pad(cells, ((len(glyphs), 0), (0, 0))), [(start, start + len(kinds[-1]))], past))
-        batch, kind = spread_rows(rows, self.layout, self.device, pool, store), np.concatenate(kinds)
+        batch, kind = shard_rows(rows, self.layout, self.device, pool, store), np.concatenate(kinds)
         crop_and_size = torch.tensor([0, 0, 16 * grid[0], 16 * grid[1]], device=self.device)
-        return Scene(
+        return DenoiseInputs(
             torch.cat(parts),
-            batch.spread.mine(torch.from_numpy(kind).to(self.device)),
+            batch.seq_shard.mine(torch.from_numpy(kind).to(self.device)),
             torch.from_numpy(np.flatnonzero(kind == 0).reshape(len(rows), -1)).to(self.device),
             self.condition_embedder(sinusoids(crop_and_size, self.config.condition_dim).flatten().to(self.dtype)),
             axial_rope(batch.positions, [self.config.attention_head_dim // 4] * 2, 10000.0),
             batch,
             len(branches),
-            self.replay.fresh(),
+            self.graph_runner.fresh(),
         )
 
-    def forward(self, latents: Tensor, timestep: float, scene: Scene, cache: StepCache | None = None) -> Tensor:
+    def forward(self, latents: Tensor, timestep: float, scene: DenoiseInputs, cache: StepCache | None = None) -> Tensor:
         """For `latents [1, C, H, W]`, a velocity for each branch."""
         run, when = (
             functools.partial(self._pass, scene=scene, cache=cache),
@@ -151,18 +165,18 @@ class Dit(nn.Module):
         if scene.batch.store is not None:  # a source's pass is not repeated
             return run(latents, when)
         return self.layout.cfg.collect(
-            scene.replay(run, latents, when, tokens=scene.batch.spread.share), scene.branches
+            scene.graph_runner(run, latents, when, tokens=scene.batch.seq_shard.share), scene.branches
         )
 
-    def _pass(self, latents: Tensor, timestep: Tensor, scene: Scene, cache: StepCache | None) -> Tensor:
+    def _pass(self, latents: Tensor, timestep: Tensor, scene: DenoiseInputs, cache: StepCache | None) -> Tensor:
         features = sinusoids(timestep, self.config.time_embed_dim)
         time = F.silu(self.timestep_embedder(features[0].to(self.dtype)) + scene.size)
         patches = F.pixel_unshuffle(latents.to(self.dtype), 2)[0]
         x = scene.tokens.clone()
         x[scene.cells] += self.image_projector(patches.flatten(1).T)
-        x = scene.batch.spread.mine(x)
-        x = run_blocks(self.transformer_blocks, x, (time, scene), cache, scene.batch.spread)
+        x = scene.batch.seq_shard.mine(x)
+        x = run_blocks(self.transformer_blocks, x, (time, scene), cache, scene.batch.seq_shard)
         scale, shift = self.final_modulation(time).chunk(2)
-        cells = self.proj_out(self.kernels.normalise(x, Norm(1 + scale, _EPS, "layer", shift)))
-        cells = scene.batch.spread.whole(cells)[scene.cells]
+        cells = self.proj_out(self.kernels.normalize(x, Norm(1 + scale, _EPS, "layer", shift)))
+        cells = scene.batch.seq_shard.whole(cells)[scene.cells]
         return F.pixel_shuffle(cells.mT.unflatten(2, patches.shape[1:]), 2)

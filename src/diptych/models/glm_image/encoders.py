@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diptych.layers.linear import Table
-from diptych.layers.loading import Destination, Loadable, find_destinations, nest
+from diptych.layers.embedding import Embedding
+from diptych.layers.weight_loader import LoadableModule, WeightLoader, find_weight_loaders, nest
 from diptych.models.glm_image.config import VisionLanguageConfig
 
 
@@ -28,7 +28,7 @@ class GlyphEncoder(nn.Module):
         return torch.cat([self.encoder(torch.tensor([ids], device=device)).last_hidden_state[0] for ids in spans])
 
 
-class CodeEncoder(Loadable):
+class CodeEncoder(LoadableModule):
     def __init__(self, config: VisionLanguageConfig, dtype: torch.dtype) -> None:
         import transformers
 
@@ -37,18 +37,18 @@ class CodeEncoder(Loadable):
         self.quantizer = quantizer = config.vq_config
         self.visual = transformers.GlmImageVisionModel(vision).to(dtype).eval()
         self.projection = nn.Conv2d(quantizer.latent_channels, quantizer.embed_dim, 1, dtype=dtype)
-        self.codebook = Table(quantizer.num_embeddings, quantizer.embed_dim, dtype)
+        self.codebook = Embedding(quantizer.num_embeddings, quantizer.embed_dim, dtype)
 
-    def destinations(self) -> dict[str, Destination]:
+    def weight_loaders(self) -> dict[str, WeightLoader]:
         channels, width = self.quantizer.latent_channels, self.quantizer.embed_dim
         parts = {
             "visual": self.visual,
             "vqmodel.quant_conv": self.projection,
             "vqmodel.quantize.embedding": self.codebook,
         }
-        way_back = {"weight": Destination((channels, width, 1, 1), None), "bias": Destination((channels,), None)}
+        way_back = {"weight": WeightLoader((channels, width, 1, 1), None), "bias": WeightLoader((channels,), None)}
         return nest(
-            {name: find_destinations(part) for name, part in parts.items()} | {"vqmodel.post_quant_conv": way_back}
+            {name: find_weight_loaders(part) for name, part in parts.items()} | {"vqmodel.post_quant_conv": way_back}
         )
 
     def forward(self, view: Tensor) -> Tensor:

@@ -3,20 +3,22 @@
 import torch
 from torch import Tensor, nn
 
-from diptych.layers.backend import Backend
-from diptych.layers.loading import Destination, find_destinations, nest, rename, unused
-from diptych.layers.parts import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL, Part
-from diptych.models.autoencoder import Autoencoder
+from diptych.config.options import Phase
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.weight_loader import WeightLoader, find_weight_loaders, nest, unused
+from diptych.loader.weights import rename
+from diptych.models.common.vae import Autoencoder
+from diptych.models.glm_image.ar_model import ARModel
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.dit import Dit
 from diptych.models.glm_image.encoders import CodeEncoder, GlyphEncoder
-from diptych.models.glm_image.writer import Writer
-from diptych.options import Phase
+from diptych.runtime.offload.policy import OffloadUnit
+from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL
 
 # Ours to theirs, applied in order.
 _RENAMES = (
-    (r"^writer\.lm_head", "vision_language_encoder.lm_head"),
-    (r"^writer", "vision_language_encoder.model.language_model"),
+    (r"^ar_model\.lm_head", "vision_language_encoder.lm_head"),
+    (r"^ar_model", "vision_language_encoder.model.language_model"),
     (r"^code_encoder", "vision_language_encoder.model"),
     (r"^glyph_encoder", "text_encoder"),
     (r"^dit\.image_projector", r"\g<0>.proj"),
@@ -33,37 +35,37 @@ _RENAMES = (
 
 
 class Networks(nn.Module):
-    def __init__(self, config: Config, backend: Backend) -> None:
+    def __init__(self, config: Config, build_config: BuildConfig) -> None:
         super().__init__()
-        self.writer = Writer(config.vision_language_encoder.text_config, backend.for_decoding())
-        self.code_encoder = CodeEncoder(config.vision_language_encoder, backend.dtype)
-        self.glyph_encoder = GlyphEncoder(config.text_encoder, backend.dtype)
-        self.dit = Dit(config.transformer, backend)
-        self.vae = Autoencoder(config.vae, backend, encodes=True)
-        self._left_out: dict[str, Destination] = {}
+        self.ar_model = ARModel(config.vision_language_encoder.text_config, build_config.for_ar_phase())
+        self.code_encoder = CodeEncoder(config.vision_language_encoder, build_config.dtype)
+        self.glyph_encoder = GlyphEncoder(config.text_encoder, build_config.dtype)
+        self.dit = Dit(config.transformer, build_config)
+        self.vae = Autoencoder(config.vae, build_config, encodes=True)
+        self._left_out: dict[str, WeightLoader] = {}
 
     def keep_for(self, phase: Phase | None) -> None:
         """Drop the networks of the other phase."""
         for name, child in list(self.named_children()):
-            if phase not in (None, "ar" if name in ("writer", "code_encoder") else "denoise"):
-                self._left_out |= unused(nest({name: find_destinations(child)}))
+            if phase not in (None, "ar" if name in ("ar_model", "code_encoder") else "denoise"):
+                self._left_out |= unused(nest({name: find_weight_loaders(child)}))
                 delattr(self, name)
 
-    def parts(self) -> list[Part]:
+    def offload_units(self) -> list[OffloadUnit]:
         """The writer does not stream: each token would fetch all of it."""
         found = []
         if hasattr(self, "dit"):
-            found += [Part(block, (ENCODE, DENOISE), streams=True) for block in self.dit.transformer_blocks]
-            found += [Part(self.glyph_encoder, (ENCODE,)), Part(self.vae.encoder, (ENCODE,))]
-            found += [Part(self.vae.decoder, (DECODE_IMAGE,))]
-        if hasattr(self, "writer"):
-            found += [Part(self.writer.layers, (PREFILL, DECODE)), Part(self.code_encoder, (ENCODE,))]
-            found += [Part(self.writer.embed_tokens, ())]  # only a few rows are read
+            found += [OffloadUnit(block, (ENCODE, DENOISE), streams=True) for block in self.dit.transformer_blocks]
+            found += [OffloadUnit(self.glyph_encoder, (ENCODE,)), OffloadUnit(self.vae.encoder, (ENCODE,))]
+            found += [OffloadUnit(self.vae.decoder, (DECODE_IMAGE,))]
+        if hasattr(self, "ar_model"):
+            found += [OffloadUnit(self.ar_model.layers, (PREFILL, DECODE)), OffloadUnit(self.code_encoder, (ENCODE,))]
+            found += [OffloadUnit(self.ar_model.embed_tokens, ())]  # only a few rows are read
         return found
 
-    def by_checkpoint_name(self) -> dict[str, Destination]:
-        found = self._left_out | find_destinations(self)
-        return {rename(ours, _RENAMES): destination for ours, destination in found.items()}
+    def by_checkpoint_name(self) -> dict[str, WeightLoader]:
+        found = self._left_out | find_weight_loaders(self)
+        return {rename(ours, _RENAMES): weight_loader for ours, weight_loader in found.items()}
 
     def encode(self, pixels: Tensor) -> Tensor:
         mean, deviation = self._statistics()

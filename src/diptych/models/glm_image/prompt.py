@@ -15,9 +15,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from diptych.kv.pool import Integers
+from diptych.models.common.diffusion import grid_positions
+from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.glm_image.config import VisionLanguageConfig
-from diptych.models.painting import grid_positions
-from diptych.models.tokenizer import Tokenizer
 
 Grid = tuple[int, int]
 
@@ -43,7 +43,7 @@ def preview_grid(rows: int, columns: int) -> Grid:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PromptLayout:
     """The prompt with zeros for the sources' codes, and the position of each token, written ones too."""
 
     ids: Integers
@@ -54,7 +54,7 @@ class Layout:
     def to_write(self) -> int:
         return len(self.positions) - len(self.ids)
 
-    def labels(self, ids: Integers) -> Integers:
+    def token_keys(self, ids: Integers) -> Integers:
         """Equal codes in grids of two shapes have different keys, so a label also says which cell it is."""
         time, row, column = self.positions[: len(ids)].T
         return ids | (row - time) << 32 | (column - time) << 48
@@ -62,7 +62,7 @@ class Layout:
 
 def lay_out(
     config: VisionLanguageConfig, tokenizer: Tokenizer, text: str, sources: Sequence[Grid], grid: Grid
-) -> Layout:
+) -> PromptLayout:
     """Text has one position on all axes. A grid at p has (p, p + row, p + column), and takes its longer side."""
     ids: list[int] = []
     codes: list[int] = []
@@ -96,4 +96,4 @@ def lay_out(
     add_text(config.image_start_token_id)
     for rows, columns in reversed(grids):
         add_grid(rows, columns)
-    return Layout(np.array(ids, np.int64), np.array(codes, np.int64), np.concatenate(positions))
+    return PromptLayout(np.array(ids, np.int64), np.array(codes, np.int64), np.concatenate(positions))

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from diptych.errors import InputError
+from diptych.models.common.diffusion import round_to
 from diptych.models.glm_image.config import ProcessorConfig
-from diptych.models.painting import round_to
 
 PIXELS_PER_CODE = 32
 

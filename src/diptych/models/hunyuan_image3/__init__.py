@@ -4,22 +4,23 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from diptych.layers.backend import Backend
-from diptych.models.checkpoint import Checkpoint
+from diptych.layers.build_config import BuildConfig
+from diptych.loader.checkpoint import Checkpoint
+from diptych.models.common.tokenizer import Tokenizer
+from diptych.models.hunyuan_image3.capabilities import CAPABILITIES
 from diptych.models.hunyuan_image3.config import Config, Defaults
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.models.hunyuan_image3.presets import PRESETS, stand_in_system_prompts, stand_in_tokenizer
 from diptych.models.hunyuan_image3.system_prompts import read_system_prompts
-from diptych.models.tokenizer import Tokenizer
 
-__all__ = ["MODEL_TYPE", "PRESETS", "from_checkpoint", "from_preset"]
+__all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "from_checkpoint", "from_preset"]
 
 MODEL_TYPE = "hunyuan_image_3_moe"
 
 
 def from_checkpoint(
     checkpoint: Checkpoint, overrides: Mapping[str, Any]
-) -> tuple[Checkpoint, Callable[[Backend], HunyuanImage3]]:
+) -> tuple[Checkpoint, Callable[[BuildConfig], HunyuanImage3]]:
     config = Config.read(checkpoint.json("config.json"), overrides)
     defaults = Defaults.read(checkpoint.json("generation_config.json"))
     return checkpoint, functools.partial(
@@ -27,7 +28,7 @@ def from_checkpoint(
     )
 
 
-def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[Backend], HunyuanImage3]:
+def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[BuildConfig], HunyuanImage3]:
     """A published model's dimensions and defaults, without any of its files."""
     values, defaults = PRESETS[name]
     config = Config.read(values, overrides)

@@ -4,36 +4,22 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from diptych.kernels.attention import Rotation
+from diptych.kernels.attention import RopeAngles
 from diptych.kv.pool import PageShape
 from diptych.layers.attention import Attention
-from diptych.layers.backend import Backend
 from diptych.layers.batch import Batch
-from diptych.layers.experts import Experts
-from diptych.layers.linear import OutputHead, Table
-from diptych.layers.loading import Destination, Loadable
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.embedding import Embedding
+from diptych.layers.linear import LMHead
+from diptych.layers.moe import MoE
 from diptych.layers.norm import RMSNorm
 from diptych.layers.rope import interleaved_rope
-from diptych.layers.step_caches import StepCache, run_blocks
 from diptych.models.hunyuan_image3.config import Config, at_layer
-
-
-class MixtureOfExperts(Experts, Loadable):
-    def destinations(self) -> dict[str, Destination]:
-        networks = {f"experts.{expert}": (expert, 1) for expert in range(self.routed)}
-        if self.shared:
-            networks["shared_mlp"] = (self.routed, self.shared)
-        found = {"gate.wg.weight": Destination.of(self.router)}
-        for name, places in networks.items():
-            # Despite its name, gate_and_up_proj has the linear branch first.
-            found[f"{name}.gate_and_up_proj.weight"], found[f"{name}.down_proj.weight"] = self.expert_destinations(
-                *places
-            )
-        return found
+from diptych.runtime.step_cache import StepCache, run_blocks
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Config, number: int, backend: Backend) -> None:
+    def __init__(self, config: Config, number: int, build_config: BuildConfig) -> None:
         super().__init__()
         width, eps = config.hidden_size, config.rms_norm_eps
         heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.attention_head_dim
@@ -41,12 +27,15 @@ class Layer(nn.Module):
             at_layer(value, number)
             for value in (config.moe_intermediate_size, config.moe_topk, config.num_shared_expert)
         )
-        self.input_layernorm = RMSNorm(width, eps, backend)
-        self.self_attn = Attention(number, width, (heads, kv_heads, head_dim), "rope_rms", eps, backend)
-        self.post_attention_layernorm = RMSNorm(width, eps, backend)
-        self.mlp = MixtureOfExperts(width, inner, config.num_experts, top_k, shared, backend)
+        prefix = f"model.layers.{number}"
+        self.input_layernorm = RMSNorm(width, eps, build_config)
+        self.self_attn = Attention(
+            number, width, (heads, kv_heads, head_dim), "rope_rms", eps, build_config, f"{prefix}.self_attn"
+        )
+        self.post_attention_layernorm = RMSNorm(width, eps, build_config)
+        self.mlp = MoE(width, inner, config.num_experts, top_k, shared, build_config, f"{prefix}.mlp")
 
-    def forward(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, rotation: RopeAngles, batch: Batch) -> Tensor:
         x = self.self_attn(x, self.input_layernorm.fused, rotation, batch, x)  # x + attention(norm(x))
         return self.mlp(x, self.post_attention_layernorm)  # x + experts(norm(x))
 
@@ -54,17 +43,17 @@ class Layer(nn.Module):
 class Backbone(nn.Module):
     axes = 1  # it writes only text, whose two positions are equal
 
-    def __init__(self, config: Config, backend: Backend) -> None:
+    def __init__(self, config: Config, build_config: BuildConfig) -> None:
         super().__init__()
         self.config, self.vocab_size = config, config.vocab_size
-        self.wte = Table(config.vocab_size, config.hidden_size, backend.dtype)
-        self.layers = nn.ModuleList(layers := [Layer(config, n, backend) for n in range(config.num_hidden_layers)])
-        self.ln_f = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
-        self.lm_head = OutputHead(config.hidden_size, config.vocab_size, backend)
+        self.wte = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
+        self.layers = nn.ModuleList(layers := [Layer(config, n, build_config) for n in range(config.num_hidden_layers)])
+        self.ln_f = RMSNorm(config.hidden_size, config.rms_norm_eps, build_config)
+        self.lm_head = LMHead(config.hidden_size, config.vocab_size, build_config, "lm_head")
         self.kv_heads = layers[0].self_attn.kv_heads  # on all ranks
         self.kv_head_numbers: Sequence[int] = layers[0].self_attn.kv_head_numbers
         kv_heads = len(self.kv_head_numbers)
-        self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.attention_head_dim, backend.dtype)
+        self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.attention_head_dim, build_config.dtype)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.wte.weight[ids]
@@ -72,7 +61,7 @@ class Backbone(nn.Module):
     def forward(self, x: Tensor, batch: Batch, cache: StepCache | None = None) -> Tensor:
         """`[tokens, width]` through all layers. The image head takes this as it is, without `ln_f`."""
         rotation = interleaved_rope(batch.positions, self.config.attention_head_dim, self.config.rope_theta)
-        return run_blocks(self.layers, x, (rotation, batch), cache, batch.spread)
+        return run_blocks(self.layers, x, (rotation, batch), cache, batch.seq_shard)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.ln_f.fused)

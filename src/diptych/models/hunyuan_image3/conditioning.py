@@ -11,7 +11,7 @@ from torch import Tensor
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.runtime.flow import require_finite
+from diptych.runtime.flow_matching import require_finite
 from diptych.runtime.work import Encode, Prefix, Steps
 
 _PARTS = ("mean", "log variance", "vision")
@@ -65,7 +65,7 @@ class Conditioning:
         self._networks, self._images = networks, images
         self._generator = torch.Generator(networks.device).manual_seed(seed)
         self._noises = [self._draw(image.source.bucket.grid, networks.vae.dtype) for image in images]
-        self._labels = [image.source.label(noise) for image, noise in zip(images, self._noises, strict=True)]
+        self._token_keys = [image.source.label(noise) for image, noise in zip(images, self._noises, strict=True)]
 
     def picture_noise(self, grid: tuple[int, int]) -> Tensor:
         return self._draw(grid, torch.bfloat16)  # whatever the model's dtype
@@ -73,9 +73,9 @@ class Conditioning:
     def prefix(self, tokens: Tokens, length: int | None = None) -> Prefix:
         """The first `length` of `tokens`, each of whose spans is an input image."""
         ids = np.array(tokens.ids[:length], dtype=np.int64)
-        labels = ids.copy()
-        for (start, stop), label in zip(tokens.spans, self._labels, strict=True):
-            labels[start - 1 : stop] = label  # from its <timestep> token on
+        token_keys = ids.copy()
+        for (start, stop), label in zip(tokens.spans, self._token_keys, strict=True):
+            token_keys[start - 1 : stop] = label  # from its <timestep> token on
 
         def embed() -> Tensor:
             networks = self._networks
@@ -86,7 +86,7 @@ class Conditioning:
                 x[stop - len(image.vision) : stop] = image.vision
             return x
 
-        return Prefix(labels, tokens.positions()[:length], tokens.spans, embed)
+        return Prefix(token_keys, tokens.positions()[:length], tokens.spans, embed)
 
     def _draw(self, grid: tuple[int, int], dtype: torch.dtype) -> Tensor:
         channels = self._networks.backbone.config.vae.latent_channels

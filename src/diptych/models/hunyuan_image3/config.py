@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from diptych.models.config import File, Section
+from diptych.models.common.config import ConfigFile, ConfigModel
 from diptych.request import BotTask, SystemPromptMode
 
 PIXELS_PER_TOKEN = 16
 
 
-class VaeConfig(Section):
+class VaeConfig(ConfigModel):
     block_out_channels: list[PositiveInt] = Field(min_length=5, max_length=5)
     latent_channels: PositiveInt
     layers_per_block: NonNegativeInt
@@ -21,7 +21,7 @@ class VaeConfig(Section):
     ffactor_temporal: Literal[4] = 4
 
 
-class VisionConfig(Section):
+class VisionConfig(ConfigModel):
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
@@ -32,11 +32,11 @@ class VisionConfig(Section):
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
 
 
-class VisionInputConfig(Section):
+class VisionInputConfig(ConfigModel):
     max_num_patches: PositiveInt
 
 
-class Config(File):
+class Config(ConfigFile):
     NAME = "config.json"
 
     vocab_size: PositiveInt
@@ -81,7 +81,7 @@ def at_layer(value: int | list[int], layer: int) -> int:
     return value[layer] if isinstance(value, list) else value
 
 
-class Scope(Section):
+class Scope(ConfigModel):
     """Our addition to the format: a checkpoint that knows only a little can say how little."""
 
     words: str  # all that prompts may use, with spaces between
@@ -102,7 +102,7 @@ class Scope(Section):
         return found
 
 
-class Defaults(File):
+class Defaults(ConfigFile):
     """What a request leaves out. Where the file is silent too, the publisher's code decides."""
 
     NAME = "generation_config.json"

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diptych.layers.backend import Backend
+from diptych.layers.build_config import BuildConfig
 from diptych.layers.norm import GroupNormSiLU
-from diptych.layers.strips import Strips
+from diptych.layers.spatial_shards import SpatialShards
 from diptych.layers.timestep import sinusoids
 
 _EPS = 1e-5
@@ -29,44 +29,44 @@ class ScalarEmbedding(nn.Module):
 
 
 class TimedBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, width: int, backend: Backend) -> None:
+    def __init__(self, inputs: int, outputs: int, width: int, build_config: BuildConfig) -> None:
         super().__init__()
-        self.norm1 = GroupNormSiLU(inputs, _EPS, backend)
+        self.norm1 = GroupNormSiLU(inputs, _EPS, build_config)
         self.conv1 = nn.Conv2d(inputs, outputs, 3, padding=1)
         self.modulation = nn.Linear(width, 2 * outputs)
-        self.norm2 = GroupNormSiLU(outputs, _EPS, backend)
+        self.norm2 = GroupNormSiLU(outputs, _EPS, build_config)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1)
         self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
-    def forward(self, x: Strips, time: Tensor) -> Strips:
+    def forward(self, x: SpatialShards, time: Tensor) -> SpatialShards:
         y = x.convolve(self.norm1.fit(x), self.conv1)
         y = y.convolve(self.norm2.fit(y, self.modulation(F.silu(time))), self.conv2)
         return x.map(lambda x, y: self.skip(x) + y, y)
 
 
 class ToTokens(nn.Module):
-    def __init__(self, channels: int, inner: int, width: int, backend: Backend) -> None:
+    def __init__(self, channels: int, inner: int, width: int, build_config: BuildConfig) -> None:
         super().__init__()
-        self.time, self.group = ScalarEmbedding(width), backend.layout.branch
+        self.time, self.group = ScalarEmbedding(width), build_config.layout.branch
         self.conv = nn.Conv2d(channels, inner, 3, padding=1)
-        self.block = TimedBlock(inner, width, width, backend)
+        self.block = TimedBlock(inner, width, width, build_config)
 
     def forward(self, latents: Tensor, timesteps: Tensor) -> Tensor:
         """`[N, channels, rows, columns]` to `[N, rows * columns, width]`."""
-        x = Strips.among(self.conv(latents.to(self.conv.weight.dtype)), self.group, latents.shape[2])
+        x = SpatialShards.among(self.conv(latents.to(self.conv.weight.dtype)), self.group, latents.shape[2])
         return self.block(x, self.time(timesteps)).whole().flatten(2).mT
 
 
 class ToVelocity(nn.Module):
-    def __init__(self, channels: int, inner: int, width: int, backend: Backend) -> None:
+    def __init__(self, channels: int, inner: int, width: int, build_config: BuildConfig) -> None:
         super().__init__()
-        self.time, self.group = ScalarEmbedding(width), backend.layout.branch
-        self.block = TimedBlock(width, inner, width, backend)
-        self.norm = GroupNormSiLU(inner, _EPS, backend)
+        self.time, self.group = ScalarEmbedding(width), build_config.layout.branch
+        self.block = TimedBlock(width, inner, width, build_config)
+        self.norm = GroupNormSiLU(inner, _EPS, build_config)
         self.conv = nn.Conv2d(inner, channels, 3, padding=1)
 
     def forward(self, tokens: Tensor, timesteps: Tensor) -> Tensor:
         """`[N, rows, columns, width]` to `[N, channels, rows, columns]`."""
-        x = Strips.among(tokens.movedim(-1, 1), self.group, tokens.shape[1])
+        x = SpatialShards.among(tokens.movedim(-1, 1), self.group, tokens.shape[1])
         y = self.block(x.map(lambda x: x.contiguous(memory_format=torch.channels_last)), self.time(timesteps))
         return y.convolve(self.norm.fit(y), self.conv).whole()

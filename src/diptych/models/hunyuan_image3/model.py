@@ -2,21 +2,25 @@
 
 from collections.abc import Mapping
 
-from diptych.layers.backend import Backend
-from diptych.layers.experts import Experts
-from diptych.layers.loading import Destination
-from diptych.layers.parts import DECODE, DECODE_IMAGE, DENOISE, ENCODE, Part
-from diptych.layers.strips import strip_bytes
+from torch import nn
+
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.moe import MoE
+from diptych.layers.spatial_shards import strip_bytes
+from diptych.layers.weight_loader import WeightLoader
+from diptych.models.common.diffusion import given
+from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.hunyuan_image3 import weights
+from diptych.models.hunyuan_image3.capabilities import CAPABILITIES
 from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN, Config, Defaults
 from diptych.models.hunyuan_image3.networks import Networks
-from diptych.models.hunyuan_image3.plan import Planner
 from diptych.models.hunyuan_image3.program import HunyuanProgram
+from diptych.models.hunyuan_image3.request_parser import HunyuanRequestParser
 from diptych.models.hunyuan_image3.template import Template
 from diptych.models.hunyuan_image3.vae import FRAMES
-from diptych.models.painting import given
-from diptych.models.tokenizer import Tokenizer
 from diptych.request import Request
+from diptych.runtime.offload.policy import OffloadUnit
+from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE
 
 _SAMPLING_BYTES = 2048  # for each token of the vocabulary, in a full batch
 _LIVE_TENSORS = 16  # as wide as the model, beside the experts' own
@@ -24,8 +28,7 @@ _LIVE_VAE_TENSORS = 8  # at full resolution, with the convolutions' workspace an
 
 
 class HunyuanImage3:
-    family = "HunyuanImage-3.0"
-    answers = reads_images = shares_weights = True
+    capabilities = CAPABILITIES
     random_weight = staticmethod(weights.random_weight)
 
     def __init__(
@@ -34,43 +37,51 @@ class HunyuanImage3:
         defaults: Defaults,
         tokenizer: Tokenizer,
         system_prompts: Mapping[str, str],
-        backend: Backend,
+        build_config: BuildConfig,
     ) -> None:
         tokenizer.check_fits(config.vocab_size)
         self.config, self.defaults = config, defaults
-        self.networks = Networks(config, backend)
-        self.transformer = self.networks.writer
+        self.networks = Networks(config, build_config)
+        self.transformer = self.networks.ar_model
         self.template = Template(config, tokenizer, defaults)
-        self.planner = Planner(config, defaults, self.template, system_prompts)
-        self.max_length = self.planner.max_length
+        self.request_parser = HunyuanRequestParser(config, defaults, self.template, system_prompts)
+        self.max_length = self.request_parser.max_length
         self.usual_pages = 2 * self.max_length
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
-        config, backend = self.config, self.networks.backend
+        config, build_config = self.config, self.networks.build_config
         if work == DECODE:
             return _SAMPLING_BYTES * config.vocab_size
         cells = max(bucket.tokens for bucket in self.template.buckets)
         if work in (ENCODE, DECODE_IMAGE):
             largest = (
-                FRAMES * cells * PIXELS_PER_TOKEN**2 * config.vae.block_out_channels[0] * backend.vae_dtype.itemsize
+                FRAMES
+                * cells
+                * PIXELS_PER_TOKEN**2
+                * config.vae.block_out_channels[0]
+                * build_config.vae_dtype.itemsize
             )
-            graphs = self.networks.replay.enabled * self.activation_bytes(DENOISE)  # they keep their memory
-            return strip_bytes(_LIVE_VAE_TENSORS * largest, backend) + graphs
-        experts = next(module for module in self.networks.modules() if isinstance(module, Experts))
+            graphs = self.networks.graph_runner.enabled * self.activation_bytes(DENOISE)  # they keep their memory
+            return strip_bytes(_LIVE_VAE_TENSORS * largest, build_config) + graphs
+        experts = next(module for module in self.networks.modules() if isinstance(module, MoE))
         values = (experts.top_k + experts.shared) * (experts.width + experts.inner) + _LIVE_TENSORS * experts.width
-        return max(tokens, 2 * len(self.template.step) + 2 * cells) * values * backend.dtype.itemsize
+        return max(tokens, 2 * len(self.template.step) + 2 * cells) * values * build_config.dtype.itemsize
 
-    def parts(self) -> list[Part]:
-        return self.networks.parts()
+    def offload_units(self) -> list[OffloadUnit]:
+        return self.networks.offload_units()
 
-    def destinations(self) -> dict[str, Destination]:
-        return weights.destinations(self.networks, self.config)
+    def weight_loaders(self) -> dict[str, WeightLoader]:
+        return weights.weight_loaders(self.networks, self.config)
 
-    def view_destinations(self) -> list[dict[str, Destination]]:
-        return [weights.of_backbone(self.transformer)] * (self.transformer is not self.networks.backbone)
+    def weight_views(self) -> list[tuple[nn.Module, nn.Module]]:
+        backbone = self.networks.backbone
+        return [] if self.transformer is backbone else [(self.transformer, backbone)]
+
+    def view_weight_loaders(self) -> list[dict[str, WeightLoader]]:
+        return [weights.of_backbone(view) for view, _ in self.weight_views()]
 
     def guides(self, scale: float | None = None) -> bool:
-        return self.planner.guides(given(scale, self.defaults.diff_guidance_scale))
+        return self.request_parser.guides(given(scale, self.defaults.diff_guidance_scale))
 
     def program(self, request: Request) -> HunyuanProgram:
-        return HunyuanProgram(self.networks, self.template, self.planner, self.planner.plan(request))
+        return HunyuanProgram(self.networks, self.template, self.request_parser, self.request_parser.parse(request))

@@ -5,8 +5,8 @@ from typing import Any
 import tokenizers
 
 from diptych.errors import InputError
+from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.hunyuan_image3.config import Config, Defaults
-from diptych.models.tokenizer import Tokenizer
 
 _DIMENSIONS: dict[str, Any] = {
     "vocab_size": 133120,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from diptych.kv.pool import Integers
-from diptych.models.painting import grid_positions
+from diptych.models.common.diffusion import grid_positions
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import ast
 
 from diptych.errors import CheckpointError
-from diptych.models.checkpoint import Checkpoint
+from diptych.loader.checkpoint import Checkpoint
 
 FILE = "system_prompt.py"
 

@@ -14,16 +14,16 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.hunyuan_image3.config import Config, Defaults
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.sizes import Bucket, make_buckets, nearest_bucket
-from diptych.models.tokenizer import Tokenizer
 
 _ROLES = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 
 
-class Part(NamedTuple):
+class MessagePart(NamedTuple):
     role: str
     content: str | InputImage
 
@@ -65,7 +65,7 @@ class Template:
     def tags(self, *names: str) -> Tokens:
         return Tokens(tuple(self.tokenizer[name] for name in names))
 
-    def head(self, parts: Sequence[Part]) -> Tokens:
+    def head(self, parts: Sequence[MessagePart]) -> Tokens:
         tokens = self.tags("<|startoftext|>")
         for role, turn in itertools.groupby(parts, key=lambda part: part.role):
             tokens += self._if_instruct(_ROLES[role])

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diptych.layers.backend import Backend
+from diptych.layers.build_config import BuildConfig
 from diptych.layers.norm import GroupNormSiLU
-from diptych.layers.strips import Strips
+from diptych.layers.spatial_shards import SpatialShards
 from diptych.models.hunyuan_image3.config import VaeConfig
 
 FRAMES = 4
@@ -60,12 +60,12 @@ class Conv(nn.Conv3d):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, backend: Backend) -> None:
+    def __init__(self, width: int, build_config: BuildConfig) -> None:
         super().__init__()
-        self.norm1, self.conv1 = GroupNormSiLU(width, _EPS, backend), Conv(width, width)
-        self.norm2, self.conv2 = GroupNormSiLU(width, _EPS, backend), Conv(width, width)
+        self.norm1, self.conv1 = GroupNormSiLU(width, _EPS, build_config), Conv(width, width)
+        self.norm2, self.conv2 = GroupNormSiLU(width, _EPS, build_config), Conv(width, width)
 
-    def forward(self, x: Strips) -> Strips:
+    def forward(self, x: SpatialShards) -> SpatialShards:
         y = x.convolve(self.norm1.fit(x), self.conv1)
         y = y.convolve(self.norm2.fit(y), self.conv2)
         return x.map(torch.add, y)
@@ -79,7 +79,7 @@ class AttentionBlock(nn.Module):
         self.norm = nn.GroupNorm(GroupNormSiLU.GROUPS, width, _EPS)
         self.q, self.k, self.v, self.proj_out = (nn.Conv3d(width, width, 1) for _ in range(4))
 
-    def forward(self, x: Strips) -> Strips:
+    def forward(self, x: SpatialShards) -> SpatialShards:
         """Keys and values are made whole on every rank: at this resolution they are small."""
 
         def tokens(conv: nn.Conv3d, x: Tensor) -> Tensor:
@@ -95,9 +95,13 @@ class AttentionBlock(nn.Module):
 
 
 class Middle(nn.Sequential):
-    def __init__(self, width: int, backend: Backend) -> None:
+    def __init__(self, width: int, build_config: BuildConfig) -> None:
         super().__init__()
-        self.block_1, self.attn_1, self.block_2 = Block(width, backend), AttentionBlock(width), Block(width, backend)
+        self.block_1, self.attn_1, self.block_2 = (
+            Block(width, build_config),
+            AttentionBlock(width),
+            Block(width, build_config),
+        )
 
 
 class Downsample(nn.Module):
@@ -105,7 +109,7 @@ class Downsample(nn.Module):
         super().__init__()
         self.conv, self.frames = Conv(inputs, outputs // (4 * frames)), frames
 
-    def forward(self, x: Strips) -> Strips:
+    def forward(self, x: SpatialShards) -> SpatialShards:
         return x.convolve(lambda x: add_shortcut(fold(self.conv(x), self.frames), fold(x, self.frames)), reach=2)
 
 
@@ -114,17 +118,21 @@ class Upsample(nn.Module):
         super().__init__()
         self.conv, self.frames = Conv(inputs, outputs * 4 * frames), frames
 
-    def forward(self, x: Strips) -> Strips:
+    def forward(self, x: SpatialShards) -> SpatialShards:
         return x.convolve(lambda x: unfold(add_shortcut(self.conv(x), x), self.frames))
 
 
 def _levels(
-    widths: list[int], blocks: int, resample: type[Downsample | Upsample], strides: tuple[int, ...], backend: Backend
+    widths: list[int],
+    blocks: int,
+    resample: type[Downsample | Upsample],
+    strides: tuple[int, ...],
+    build_config: BuildConfig,
 ) -> nn.Sequential:
     levels = nn.Sequential()
     for number, width in enumerate(widths):
         level = nn.Sequential()
-        level.block = nn.Sequential(*(Block(width, backend) for _ in range(blocks)))
+        level.block = nn.Sequential(*(Block(width, build_config) for _ in range(blocks)))
         if number < len(strides):
             level.add_module(resample.__name__.lower(), resample(width, widths[number + 1], strides[number]))
         levels.append(level)
@@ -132,31 +140,31 @@ def _levels(
 
 
 class Encoder(nn.Module):
-    def __init__(self, config: VaeConfig, backend: Backend) -> None:
+    def __init__(self, config: VaeConfig, build_config: BuildConfig) -> None:
         super().__init__()
         widths = config.block_out_channels
         self.conv_in = Conv(3, widths[0])
-        self.down = _levels(widths, config.layers_per_block, Downsample, _TIME_STRIDES, backend)
-        self.mid = Middle(widths[-1], backend)
-        self.norm_out = GroupNormSiLU(widths[-1], _EPS, backend)
+        self.down = _levels(widths, config.layers_per_block, Downsample, _TIME_STRIDES, build_config)
+        self.mid = Middle(widths[-1], build_config)
+        self.norm_out = GroupNormSiLU(widths[-1], _EPS, build_config)
         self.conv_out = Conv(widths[-1], 2 * config.latent_channels)
 
-    def forward(self, video: Strips) -> Tensor:
+    def forward(self, video: SpatialShards) -> Tensor:
         x = self.mid(self.down(video.convolve(self.conv_in)))
         return x.convolve(self.norm_out.fit(x), self.conv_out).map(add_shortcut, x).whole()
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: VaeConfig, backend: Backend) -> None:
+    def __init__(self, config: VaeConfig, build_config: BuildConfig) -> None:
         super().__init__()
         widths = config.block_out_channels[::-1]
         self.conv_in = Conv(config.latent_channels, widths[0])
-        self.mid = Middle(widths[0], backend)
-        self.up = _levels(widths, config.layers_per_block + 1, Upsample, _TIME_STRIDES[::-1], backend)
-        self.norm_out = GroupNormSiLU(widths[-1], _EPS, backend)
+        self.mid = Middle(widths[0], build_config)
+        self.up = _levels(widths, config.layers_per_block + 1, Upsample, _TIME_STRIDES[::-1], build_config)
+        self.norm_out = GroupNormSiLU(widths[-1], _EPS, build_config)
         self.conv_out = Conv(widths[-1], 3)
 
-    def forward(self, z: Strips) -> Tensor:
+    def forward(self, z: SpatialShards) -> Tensor:
         """The last frame, which the final convolution computes from the last two."""
         x = self.up(self.mid(z.convolve(self.conv_in).map(add_shortcut, z)))
         return x.convolve(lambda x: x[:, :, -2:], self.norm_out.fit(x), self.conv_out, lambda x: x[:, :, -1]).whole()
@@ -165,10 +173,10 @@ class Decoder(nn.Module):
 class Vae(nn.Module):
     """Pixels are `[N, 3, H, W]` in -1..1. Latents are `[N, Z, H/16, W/16]`, on the backbone's scale."""
 
-    def __init__(self, config: VaeConfig, backend: Backend) -> None:
+    def __init__(self, config: VaeConfig, build_config: BuildConfig) -> None:
         super().__init__()
-        self.scaling_factor, self.backend = config.scaling_factor, backend
-        self.encoder, self.decoder = Encoder(config, backend), Decoder(config, backend)
+        self.scaling_factor, self.build_config = config.scaling_factor, build_config
+        self.encoder, self.decoder = Encoder(config, build_config), Decoder(config, build_config)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -177,7 +185,7 @@ class Vae(nn.Module):
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior's mean and log variance, unscaled."""
         video = pixels.to(self.dtype)[:, :, None].expand(-1, -1, FRAMES, -1, -1)
-        strips = Strips.cut(video, self.backend, pixels.shape[2] // 16, pixels.shape[2:].numel())
+        strips = SpatialShards.cut(video, self.build_config, pixels.shape[2] // 16, pixels.shape[2:].numel())
         mean, log_variance = self.encoder(strips).squeeze(2).float().chunk(2, 1)
         return mean, log_variance.clamp(-30, 20)
 
@@ -187,4 +195,4 @@ class Vae(nn.Module):
 
     def decode(self, latents: Tensor) -> Tensor:
         z = (latents / self.scaling_factor).to(self.dtype)[:, :, None]
-        return self.decoder(Strips.cut(z, self.backend, z.shape[3], 256 * z.shape[3:].numel())).float()
+        return self.decoder(SpatialShards.cut(z, self.build_config, z.shape[3], 256 * z.shape[3:].numel())).float()

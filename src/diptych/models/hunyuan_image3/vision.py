@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diptych.layers.linear import Table
+from diptych.layers.embedding import Embedding
 from diptych.models.hunyuan_image3.config import VisionConfig
 
 
@@ -35,7 +35,7 @@ class VisionTower(nn.Module):
         super().__init__()
         width = config.hidden_size
         self.patch_embedding = nn.Linear(3 * config.patch_size**2, width)
-        self.position_embedding = Table(config.num_patches, width, torch.float32)
+        self.position_embedding = Embedding(config.num_patches, width, torch.float32)
         self.layers = nn.ModuleList(VisionLayer(config) for _ in range(config.num_hidden_layers))
         self.post_layernorm = nn.LayerNorm(width, config.layer_norm_eps)
         self.aligner = nn.Sequential(nn.Linear(width, out_width), nn.GELU(), nn.Linear(out_width, out_width))

@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from diptych.layers.loading import Destination, find_destinations, rename
+from diptych.layers.weight_loader import WeightLoader, find_weight_loaders
+from diptych.loader.weights import rename
 from diptych.models.hunyuan_image3.config import Config, VisionConfig
 from diptych.models.hunyuan_image3.networks import Networks
 
@@ -34,15 +35,15 @@ def checkpoint_name(ours: str) -> str:
     return rename(ours, _RENAMES)
 
 
-def destinations(networks: Networks, config: Config) -> dict[str, Destination]:
-    used = {checkpoint_name(name): destination for name, destination in find_destinations(networks).items()}
+def weight_loaders(networks: Networks, config: Config) -> dict[str, WeightLoader]:
+    used = {checkpoint_name(name): weight_loader for name, weight_loader in find_weight_loaders(networks).items()}
     return used | {
-        f"vision_model.head.{name}": Destination(shape, None) for name, shape in _pooling_head(config.vit).items()
+        f"vision_model.head.{name}": WeightLoader(shape, None) for name, shape in _pooling_head(config.vit).items()
     }
 
 
-def of_backbone(backbone: nn.Module) -> dict[str, Destination]:
-    return {checkpoint_name(f"backbone.{name}"): each for name, each in find_destinations(backbone).items()}
+def of_backbone(backbone: nn.Module) -> dict[str, WeightLoader]:
+    return {checkpoint_name(f"backbone.{name}"): each for name, each in find_weight_loaders(backbone).items()}
 
 
 def _pooling_head(config: VisionConfig) -> dict[str, tuple[int, ...]]:

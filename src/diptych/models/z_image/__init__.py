@@ -4,14 +4,15 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from diptych.layers.backend import Backend
-from diptych.models.checkpoint import Checkpoint
-from diptych.models.pipeline import Pipeline
-from diptych.models.tokenizer import Tokenizer
+from diptych.layers.build_config import BuildConfig
+from diptych.loader.checkpoint import Checkpoint
+from diptych.loader.diffusers_checkpoint import DiffusersCheckpoint
+from diptych.models.common.tokenizer import Tokenizer
+from diptych.models.z_image.capabilities import CAPABILITIES
 from diptych.models.z_image.config import PRESETS, Config
 from diptych.models.z_image.model import SPECIAL_TOKENS, ZImage
 
-__all__ = ["MODEL_TYPE", "PRESETS", "Config", "from_checkpoint", "from_preset"]
+__all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "Config", "from_checkpoint", "from_preset"]
 
 MODEL_TYPE = "ZImagePipeline"
 
@@ -22,12 +23,12 @@ def _usual_name(name: str) -> str | None:
 
 def from_checkpoint(
     checkpoint: Checkpoint, overrides: Mapping[str, Any]
-) -> tuple[Checkpoint, Callable[[Backend], ZImage]]:
-    files = Pipeline(checkpoint, ("text_encoder", "transformer", "vae"), _usual_name)
+) -> tuple[Checkpoint, Callable[[BuildConfig], ZImage]]:
+    files = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), _usual_name)
     return files, functools.partial(
         ZImage, Config.read(files.configs(), overrides), Tokenizer.read(files, "tokenizer/")
     )
 
 
-def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[Backend], ZImage]:
+def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[BuildConfig], ZImage]:
     return functools.partial(ZImage, Config.read(PRESETS[name], overrides), Tokenizer.of_bytes(SPECIAL_TOKENS))

@@ -4,12 +4,12 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from diptych.models.autoencoder import AutoencoderConfig
-from diptych.models.config import File, Section
-from diptych.models.pipeline import SchedulerConfig
+from diptych.models.common.config import ConfigFile, ConfigModel
+from diptych.models.common.diffusers import SchedulerConfig
+from diptych.models.common.vae import AutoencoderConfig
 
 
-class DitConfig(Section):
+class DitConfig(ConfigModel):
     dim: PositiveInt
     n_heads: PositiveInt
     n_layers: NonNegativeInt
@@ -33,12 +33,12 @@ class DitConfig(Section):
         return self
 
 
-class QwenRope(Section):
+class QwenRope(ConfigModel):
     rope_theta: PositiveFloat
     rope_type: Literal["default"] = "default"
 
 
-class QwenConfig(Section):
+class QwenConfig(ConfigModel):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -55,7 +55,7 @@ class QwenConfig(Section):
     use_sliding_window: Literal[False] = False
 
 
-class Config(File):
+class Config(ConfigFile):
     NAME = "A part's config.json"
 
     transformer: DitConfig

@@ -9,20 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diptych.kernels.attention import Rotation
+from diptych.kernels.attention import RopeAngles
 from diptych.kv.pool import Integers
 from diptych.layers.attention import UnpackedAttention
-from diptych.layers.backend import Backend
-from diptych.layers.batch import PassBatch, Row, spread_rows
-from diptych.layers.feed_forward import SwiGlu
+from diptych.layers.batch import PassBatch, Row, shard_rows
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.mlp import MLPNames, SwiGLU
 from diptych.layers.norm import RMSNorm
-from diptych.layers.replay import Replay
 from diptych.layers.rope import axial_rope
-from diptych.layers.step_caches import StepCache, run_blocks
 from diptych.layers.timestep import sinusoids
-from diptych.models.painting import grid_positions
+from diptych.models.common.diffusion import grid_positions
 from diptych.models.z_image.config import DitConfig
 from diptych.parallel import Layout
+from diptych.runtime.cuda_graph import CudaGraphRunner
+from diptych.runtime.step_cache import StepCache, run_blocks
 
 _MULTIPLE = 32  # captions and pictures are padded to it, with learned tokens that all others attend to
 _TIME_WIDTH = 256
@@ -37,7 +37,7 @@ def _pad(x: Tensor, token: Tensor) -> Tensor:
 
 
 class Places(NamedTuple):
-    rotation: Rotation
+    rotation: RopeAngles
     batch: PassBatch
 
 
@@ -51,7 +51,7 @@ class Branches(NamedTuple):
 
 
 class Attention(UnpackedAttention):
-    NAMES = ("to_q", "to_k", "to_v", "to_out.0", "norm_q", "norm_k")
+    QKV_NAMES, OUTPUT_NAME, NORM_NAMES = ("to_q", "to_k", "to_v"), "to_out.0", ("norm_q", "norm_k")
 
     def channel_order(self, head_dim: int) -> Sequence[int]:
         return [*range(0, head_dim, 2), *range(1, head_dim, 2)]  # RoPE turns adjacent pairs
@@ -60,16 +60,22 @@ class Attention(UnpackedAttention):
 class Block(nn.Module):
     """Norms before and after both halves. Time scales the first and gates the second."""
 
-    def __init__(self, config: DitConfig, backend: Backend, timed: bool) -> None:
+    def __init__(self, config: DitConfig, build_config: BuildConfig, prefix: str, timed: bool) -> None:
         super().__init__()
-        self.kernels, width, heads = backend.kernels, config.dim, config.n_heads
-        self.attention = Attention(0, width, (heads, heads, width // heads), "rms_rope", 1e-5, backend)
-        self.feed_forward = SwiGlu(width, int(width / 3 * 8), ("w1", "w3", "w2"), backend)
+        self.kernels, width, heads = build_config.kernels, config.dim, config.n_heads
+        self.attention = Attention(
+            0, width, (heads, heads, width // heads), "rms_rope", 1e-5, build_config, f"{prefix}.attention"
+        )
+        self.feed_forward = SwiGLU(
+            width, int(width / 3 * 8), MLPNames("w1", "w3", "w2"), build_config, f"{prefix}.feed_forward"
+        )
         self.attention_norm1, self.attention_norm2, self.ffn_norm1, self.ffn_norm2 = (
-            RMSNorm(width, config.norm_eps, backend) for _ in range(4)
+            RMSNorm(width, config.norm_eps, build_config) for _ in range(4)
         )
         if timed:
-            self.adaLN_modulation = nn.Sequential(nn.Linear(min(width, _TIME_WIDTH), 4 * width, dtype=backend.dtype))
+            self.adaLN_modulation = nn.Sequential(
+                nn.Linear(min(width, _TIME_WIDTH), 4 * width, dtype=build_config.dtype)
+            )
 
     def forward(self, x: Tensor, places: Places, time: Tensor | None = None) -> Tensor:
         modules = self.attention_norm1, self.attention_norm2, self.ffn_norm1, self.ffn_norm2
@@ -79,8 +85,8 @@ class Block(nn.Module):
             scales, gates = self.adaLN_modulation(time).view(2, 2, -1).unbind(1)
             factors = torch.stack([1 + scales, gates.tanh()], 1).flatten(0, 1)
             norms = [module.scaled(factor) for module, factor in zip(modules, factors, strict=True)]
-        x = self.kernels.normalise(self.attention(x, norms[0], *places), norms[1], residual=x)
-        return self.kernels.normalise(self.feed_forward(x, norms[2]), norms[3], residual=x)
+        x = self.kernels.normalize(self.attention(x, norms[0], *places), norms[1], residual=x)
+        return self.kernels.normalize(self.feed_forward(x, norms[2]), norms[3], residual=x)
 
 
 class FinalLayer(nn.Module):
@@ -94,26 +100,30 @@ class FinalLayer(nn.Module):
 
 
 class Dit(nn.Module):
-    def __init__(self, config: DitConfig, backend: Backend) -> None:
+    def __init__(self, config: DitConfig, build_config: BuildConfig) -> None:
         super().__init__()
-        self.config, width, patch, dtype = config, config.dim, 4 * config.in_channels, backend.dtype
+        self.config, width, patch, dtype = config, config.dim, 4 * config.in_channels, build_config.dtype
         time = nn.Sequential(nn.Linear(_TIME_WIDTH, 1024), nn.SiLU(), nn.Linear(1024, min(width, _TIME_WIDTH)))
         self.t_embedder = nn.ModuleDict({"mlp": time}).to(dtype)
         self.all_x_embedder = nn.ModuleDict({"2-1": nn.Linear(patch, width, dtype=dtype)})
         self.cap_embedder = nn.Sequential(
-            RMSNorm(config.cap_feat_dim, config.norm_eps, backend), nn.Linear(config.cap_feat_dim, width, dtype=dtype)
+            RMSNorm(config.cap_feat_dim, config.norm_eps, build_config),
+            nn.Linear(config.cap_feat_dim, width, dtype=dtype),
         )
         self.x_pad_token, self.cap_pad_token = (nn.Parameter(torch.empty(1, width, dtype=dtype)) for _ in range(2))
-        self.noise_refiner, self.context_refiner, self.layers = (
-            nn.ModuleList(Block(config, backend, timed) for _ in range(count))
-            for count, timed in [
-                (config.n_refiner_layers, True),
-                (config.n_refiner_layers, False),
-                (config.n_layers, True),
-            ]
-        )
+
+        def blocks(name: str, count: int, timed: bool) -> nn.ModuleList:
+            return nn.ModuleList(Block(config, build_config, f"transformer.{name}.{n}", timed) for n in range(count))
+
+        self.noise_refiner = blocks("noise_refiner", config.n_refiner_layers, timed=True)
+        self.context_refiner = blocks("context_refiner", config.n_refiner_layers, timed=False)
+        self.layers = blocks("layers", config.n_layers, timed=True)
         self.all_final_layer = nn.ModuleDict({"2-1": FinalLayer(width, patch)}).to(dtype)
-        self.backend, self.layout, self.replay = backend, backend.layout, Replay(backend)
+        self.build_config, self.layout, self.graph_runner = (
+            build_config,
+            build_config.layout,
+            CudaGraphRunner(build_config),
+        )
 
     def caption(self, features: Tensor) -> Tensor:
         """From the text encoder's `[tokens, width]`. No time enters, so it is made once."""
@@ -137,7 +147,7 @@ class Dit(nn.Module):
     def forward(self, latents: Tensor, progress: Tensor, branches: Branches, cache: StepCache | None = None) -> Tensor:
         """For `latents [1, C, H, W]` at `progress [1]`, which is 1 - sigma: each branch's way towards the picture."""
         run = functools.partial(self._pass, cache=cache)
-        ways = self.replay(run, latents, progress, branches, tokens=branches.joint.batch.spread.share)
+        ways = self.graph_runner(run, latents, progress, branches, tokens=branches.joint.batch.seq_shard.share)
         return self.layout.cfg.collect(ways, branches.in_all)
 
     def _pass(self, latents: Tensor, progress: Tensor, branches: Branches, cache: StepCache | None) -> Tensor:
@@ -145,7 +155,7 @@ class Dit(nn.Module):
         time = self.t_embedder["mlp"](sinusoids(progress * self.config.t_scale, _TIME_WIDTH).to(dtype))
         patches = latents.view(-1, rows, 2, columns, 2).permute(1, 3, 2, 4, 0).reshape(rows * columns, -1)
         cells = _pad(self.all_x_embedder["2-1"](patches.to(dtype)), self.x_pad_token)
-        pictures, joint, captions = branches.pictures.batch.spread, branches.joint.batch.spread, branches.captions
+        pictures, joint, captions = branches.pictures.batch.seq_shard, branches.joint.batch.seq_shard, branches.captions
         x = pictures.mine(cells.repeat(len(captions), 1))
         for block in self.noise_refiner:
             x = block(x, branches.pictures, time)
@@ -160,6 +170,6 @@ class Dit(nn.Module):
         return np.arange(1, tokens + 1)[:, None] * np.array([1, 0, 0])
 
     def _places(self, rows: Sequence[Integers], layout: Layout | None) -> Places:
-        batch = spread_rows([Row(row, [(0, len(row))]) for row in rows], layout, self.x_pad_token.device)
+        batch = shard_rows([Row(row, [(0, len(row))]) for row in rows], layout, self.x_pad_token.device)
         pairs = [size // 2 for size in self.config.axes_dims]
         return Places(axial_rope(batch.positions, pairs, self.config.rope_theta), batch)

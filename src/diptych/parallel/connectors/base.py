@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diptych.errors import InputError
-from diptych.validation import suggest
+from diptych.utils.validation import suggest
 
 Ticket = dict[str, Any]  # JSON: all that another process needs to fetch an offer
 

@@ -1,0 +1,95 @@
+"""What HunyuanImage's scripts wrap a prompt with. They know no checkpoint, so a marker stands for a system prompt."""
+
+from typing import Any, Self
+
+from diptych.errors import InputError
+from diptych.utils.validation import suggest
+
+MAX_IMAGES_PER_REQUEST = 3
+START, USER, ASSISTANT, IMAGE = "<|startoftext|>", "User: ", "\n\nAssistant: ", "<img>"
+NAMED = ("en_unified", "en_vanilla", "en_recaption", "en_think_recaption")
+
+_DYNAMIC = {"think": "en_think_recaption", "recaption": "en_recaption", "image": "en_vanilla"}
+_OPENINGS = {"think": "<think>", "think_recaption": "<think>", "recaption": "<recaption>"}
+_OWN_SYSTEM_PROMPT = {"think_recaption": "en_think_recaption", "vanilla": "en_vanilla"}
+
+
+def marker(name: str) -> str:
+    return f"<|system_prompt:{name}|>"
+
+
+def get_system_prompt(sys_type: str, bot_task: str | None = None, system_prompt: str | None = None) -> str | None:
+    """For one of the checkpoint's prompts, a marker that `Omni` resolves."""
+    name = _DYNAMIC.get(bot_task or "", "custom") if sys_type == "dynamic" else sys_type
+    if name not in (*NAMED, "None", "custom"):
+        raise InputError(f"sys_type is {sys_type!r}; {suggest(str(sys_type), [*NAMED, 'None', 'custom', 'dynamic'])}")
+    return None if name == "None" else system_prompt if name == "custom" else marker(name)
+
+
+def resolve_sys_type(bot_task: str | None) -> str:
+    if bot_task not in (None, "vanilla", *_OPENINGS):
+        raise InputError(f"bot_task is {bot_task!r}, but it should be None, vanilla, {', '.join(_OPENINGS)}.")
+    return _OWN_SYSTEM_PROMPT.get(bot_task or "", "en_unified")
+
+
+def resolve_stop_token_ids(*arguments: Any, **keywords: Any) -> list[int]:
+    """None are needed: the task decides where writing ends."""
+    return []
+
+
+# Older scripts name a task and its bot_task in one word, and look up the system prompt here.
+_TASK_PRESETS: dict[str, tuple[str, str | None, str | None]] = {
+    **dict.fromkeys(("t2t", "i2t", "t2i", "it2i"), ("en_unified", None, None)),
+    **{f"{task}_{bot}": ("en_unified", bot, tag) for task in ("t2i", "it2i") for bot, tag in _OPENINGS.items()},
+    "t2i_vanilla": ("en_vanilla", "vanilla", None),
+}
+
+
+def _settle(task: str, bot_task: str | None, sys_type: str | None) -> tuple[str | None, str]:
+    if task not in _TASK_PRESETS:
+        raise InputError(f"task is {task!r}; {suggest(task, _TASK_PRESETS)}")
+    implied = _TASK_PRESETS[task][1]
+    if bot_task == "":
+        bot_task = "think" if task == "it2i" else None
+    bot_task = bot_task or implied
+    return bot_task, sys_type or resolve_sys_type(bot_task)
+
+
+def build_prompt(
+    user_prompt: str,
+    task: str = "it2i",
+    bot_task: str | None = "",  # left out, which is not None
+    sys_type: str | None = None,
+    custom_system_prompt: str | None = None,
+    num_images: int = 1,
+) -> str:
+    bot_task, sys_type = _settle(task, bot_task, sys_type)
+    system = (get_system_prompt(sys_type, bot_task, custom_system_prompt) or "").strip()
+    head = f"{START}{system}\n\n" if system else START
+    images = IMAGE * num_images if task.startswith("i") else ""
+    return f"{head}{USER}{images}{user_prompt}{ASSISTANT}{_OPENINGS.get(bot_task or '', '')}"
+
+
+class PromptTokens(list[int]):
+    """Some scripts take it for the ids, and others for a record that holds them."""
+
+    system_prompt_type: str
+
+    @property
+    def token_ids(self) -> Self:
+        return self
+
+
+def build_prompt_tokens(
+    user_prompt: str,
+    tokenizer: Any,
+    task: str = "it2i",
+    bot_task: str | None = "",
+    sys_type: str | None = None,
+    custom_system_prompt: str | None = None,
+    num_images: int = 1,
+) -> PromptTokens:
+    text = build_prompt(user_prompt, task, bot_task, sys_type, custom_system_prompt, num_images)
+    tokens = PromptTokens(tokenizer.encode(text, add_special_tokens=False))
+    tokens.system_prompt_type = _settle(task, bot_task, sys_type)[1]
+    return tokens

@@ -1,0 +1,149 @@
+"""From a prompt and its stages' sampling parameters to a `Request`."""
+
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from diptych.compat.hunyuan_template import START
+from diptych.compat.hunyuan_template_parser import unwrap
+from diptych.compat.params import LoRARequest, OmniDiffusionSamplingParams, SamplingParams
+from diptych.config.dialects import request_aliases
+from diptych.errors import InputError
+from diptych.models.hunyuan_image3.model import HunyuanImage3
+from diptych.request import Request
+from diptych.runtime.model import Model
+
+Warn = Callable[[str], None]
+
+_PROCESSOR = {"target_h": "height", "target_w": "width"}
+_IMPOSSIBLE = {
+    **dict.fromkeys(("sigmas", "timesteps"), "set the schedule with num_inference_steps and flow_shift"),
+    "latents": "the noise comes from the seed",
+}
+
+
+class ParamsByStage(NamedTuple):
+    ar: SamplingParams | None
+    denoise: OmniDiffusionSamplingParams | None
+
+    @classmethod
+    def of(cls, given: object) -> "ParamsByStage":
+        """Each is known by its class, so a list need not match the deployment's stages."""
+        entries = list(given) if isinstance(given, list | tuple) else [given]
+        ar = [entry for entry in entries if isinstance(entry, SamplingParams)]
+        denoise = [entry for entry in entries if isinstance(entry, OmniDiffusionSamplingParams)]
+        if len(ar) > 1 or len(denoise) > 1 or len(ar) + len(denoise) + entries.count(None) < len(entries):
+            raise InputError(
+                f"sampling_params_list has {', '.join(type(entry).__name__ for entry in entries)}. It takes an entry "
+                "for each stage, not for each prompt: at most one SamplingParams and one OmniDiffusionSamplingParams "
+                "of diptych.compat. What differs between prompts goes into their dicts."
+            )
+        return cls(ar[0] if ar else None, denoise[0] if denoise else None)
+
+
+def read_request(
+    prompt: object, stages: ParamsByStage, defaults: Mapping[str, Any], model: Model, warn: Warn
+) -> Request:
+    """The prompt's dict beats the stages, the last stage beats the first, and all beat `defaults`."""
+    own = _of_prompt(prompt, model, warn)
+    ar = {name: value for name, value in (stages.ar.given() if stages.ar else {}).items() if (name, value) != ("n", 1)}
+    if "n" in ar:
+        raise InputError(f"SamplingParams has n={ar['n']}, but a prompt is written for once; repeat the prompt.")
+    layers = [("SamplingParams", ar), ("OmniDiffusionSamplingParams", stages.denoise.given() if stages.denoise else {})]
+    if own.get("modalities", defaults.get("modalities")) == ["text"]:
+        layers.reverse()
+
+    merged: dict[str, Any] = {}
+    for origin, values in [*layers, ("the prompt", own)]:
+        extras = {"extra_args": values.pop("extra_args", None)}
+        for where, part in ((origin, values), (f"the extra_args of {origin}", extras)):
+            for name, value in _plain(request_aliases.flatten(part), warn).items():
+                if name in merged and isinstance(value, str | int | float) and merged[name] != value:
+                    warn(f"{name} is {value!r}, from {where}; the {merged[name]!r} given elsewhere has no effect.")
+                merged[name] = value
+    unset = {name: value for name, value in defaults.items() if name != "modalities" or "output" not in merged}
+    fields = request_aliases.translate(unset | merged, warn)
+    if isinstance(model, HunyuanImage3):
+        fields = unwrap(fields, model.request_parser._system_prompts, warn)
+    elif str(fields.get("prompt")).startswith(START):
+        raise InputError(
+            f"The prompt is wrapped in HunyuanImage's template, but the model is {model.capabilities.family}."
+        )
+    return Request(**fields)
+
+
+def _of_prompt(prompt: object, model: Model, warn: Warn) -> dict[str, Any]:
+    if not isinstance(prompt, str | Mapping):
+        raise InputError(f"A prompt is {reprlib.repr(prompt)}, but it should be a string or a dict.")
+    given = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    fields = {name: value for name, value in given.items() if value is not None}
+    for kind, data in _pop_dict(fields, "multi_modal_data").items():
+        if kind not in ("image", "img2img") or "images" in fields:
+            raise InputError(f"multi_modal_data has {kind!r}; these models read only images, all under 'image'.")
+        fields["images"] = data
+    if not isinstance(fields.get("images", []), list | tuple):
+        fields["images"] = [fields["images"]]
+    if processor := _pop_dict(fields, "mm_processor_kwargs"):
+        fields["extra_params"] = {_PROCESSOR.get(name, name): value for name, value in processor.items()}
+    if (ids := fields.pop("prompt_token_ids", None)) is not None:
+        text = _decode(ids, model)
+        if str(fields.get("prompt", "")) not in text:
+            warn("prompt has no effect: prompt_token_ids say something else.")
+        fields["prompt"] = text
+    return fields
+
+
+def _pop_dict(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(found := fields.pop(name, {}), Mapping):
+        raise InputError(f"{name} is {reprlib.repr(found)}, but it should be a dict.")
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _decode(ids: Any, model: Model) -> str:
+    if not isinstance(model, HunyuanImage3):
+        raise InputError(f"prompt_token_ids cannot be used with {model.capabilities.family}; give the text as prompt.")
+    tokenizer = model.template.tokenizer
+    if not isinstance(ids, Sequence) or not all(isinstance(n, int) and 0 <= n < len(tokenizer) for n in ids):
+        raise InputError(f"prompt_token_ids should be a list of this model's ids, which are below {len(tokenizer)}.")
+    return tokenizer.decode(ids)
+
+
+def _plain(fields: dict[str, Any], warn: Warn) -> dict[str, Any]:
+    """Without the objects and names that only Python callers have."""
+    for name in ("output_kind", "guidance_scale_provided"):  # `Omni` reads the first; the second says nothing new
+        fields.pop(name, None)
+    for name, instead in _IMPOSSIBLE.items():
+        if name in fields:
+            raise InputError(f"{name} cannot be used: {instead}.")
+    for name, reason in request_aliases.WITHOUT_EFFECT_IN_STAGES.items():
+        if fields.pop(name, None):
+            warn(f"{name} has no effect: {reason}.")
+    if (kind := fields.pop("output_type", "pil")) in ("latent", "latents"):
+        fields["return_latents"] = True
+    elif kind != "pil":
+        raise InputError(f"output_type is {kind!r}, but it should be 'pil' or 'latent'.")
+    if (adapter := fields.pop("lora_request", None)) is not None:
+        if not isinstance(adapter, LoRARequest):
+            raise InputError(f"lora_request is {reprlib.repr(adapter)}, but it should be a LoRARequest.")
+        fields["lora"] = adapter.lora_path
+    if "generator" in fields:
+        seed = _seed(fields.pop("generator"), warn)
+        if fields.get("seed", seed) != seed:
+            warn(f"seed {fields['seed']} has no effect: the generator's is {seed}.")
+        fields["seed"] = seed
+    return fields
+
+
+def _seed(given: Any, warn: Warn) -> int:
+    generators = list(given) if isinstance(given, list | tuple) else [given]
+    if not generators or not all(isinstance(generator, torch.Generator) for generator in generators):
+        raise InputError(f"generator is {reprlib.repr(given)}, but it should be a torch.Generator.")
+    first: int = generators[0].initial_seed()
+    for number, generator in enumerate(generators):
+        if generator.initial_seed() != first + number:
+            raise InputError("Picture i is drawn from seed + i; give one generator, or ones with consecutive seeds.")
+        if not generator.get_state().equal(torch.Generator(generator.device).manual_seed(first + number).get_state()):
+            warn("Only the generator's seed counts, not what has been drawn from it.")
+    return first

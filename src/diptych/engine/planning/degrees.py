@@ -1,0 +1,136 @@
+"""From the options to a layout that the model can take. What cannot work is refused before anything is loaded."""
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterator
+
+from diptych.config.options import DENOISE_DEGREES, Options
+from diptych.config.torchrun import find_launch
+from diptych.engine.planning.hardware import Machine, requested_build_config
+from diptych.engine.planning.memory import least_bytes
+from diptych.errors import InputError
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.moe import MoE
+from diptych.parallel import Degrees
+from diptych.parallel.world import World
+from diptych.runtime.model import Model, build_on_meta
+
+log = logging.getLogger("diptych")
+
+_WIDEST_SUM = 8  # GPUs on one board; to decode on more would lose more in its sums than it gains
+_USABLE = 0.95  # of a GPU's memory, beside CUDA's and NCCL's own
+
+
+def choose_degrees(build: Callable[[BuildConfig], Model], options: Options, machine: Machine | None = None) -> Degrees:
+    """Degrees that are left open go to CFG, then to Ulysses. Weights are split only as far as memory demands."""
+    machine, launch = machine or Machine.find(options), find_launch()
+    build_config = requested_build_config(options, machine)
+    model = build_on_meta(build, build_config)
+    given = {name: degree for name in DENOISE_DEGREES if (degree := getattr(options, name))}
+    others = {name: getattr(options, name) for name in ("ar_tensor_parallel_size", "vae_patch_parallel_size")}
+    ranks = options.gpus or (math.prod(given.values()) if given else max(degree or 1 for degree in others.values()))
+    for name, degree in others.items():
+        if degree and ranks % degree:
+            raise InputError(
+                f"{name} is {degree}, but it must divide the {ranks} ranks that denoise: use one of "
+                f"{_divisors(ranks)}, or add ranks with gpus={math.lcm(ranks, degree)}."
+            )
+
+    def rank_zero(degrees: Degrees) -> Model | InputError:
+        layout, ar_layout = World(degrees).layouts()
+        try:
+            return build_on_meta(build, dataclasses.replace(build_config, layout=layout, ar_layout=ar_layout))
+        except InputError as error:
+            return error
+
+    has_experts = any(isinstance(module, MoE) for module in model.networks.modules())
+    widest = min(launch.local_ranks if launch else ranks, _WIDEST_SUM)
+    candidates = list(_candidates(options, ranks, given, model, has_experts, widest))
+    if not candidates:
+        named = " x ".join(f"{name}={degree}" for name, degree in given.items())
+        raise InputError(f"gpus is {ranks}, which {named} cannot fill: the degrees of denoising must multiply to it.")
+    room, chosen = _room(machine, options, ranks), None
+    for degrees in candidates:
+        if chosen and chosen.tensor_parallel_size == degrees.tensor_parallel_size:
+            continue  # it would need as much memory
+        if not isinstance(built := rank_zero(degrees), InputError):
+            chosen = degrees
+            if least_bytes(built, build_config, options) <= room:
+                break
+    else:
+        if chosen and options.tensor_parallel_size is None and chosen.tensor_parallel_size < ranks:
+            log.warning(
+                "The weights may not fit: with %d ranks and these degrees tensor_parallel_size is only %d. "
+                "A power of two for gpus splits them furthest.", ranks, chosen.tensor_parallel_size,
+            )  # fmt: skip
+    if chosen is None:
+        last = candidates[-1] if given else candidates[0]
+        raise InputError(
+            f"{model.capabilities.family} cannot run as {describe(last, model)}: {rank_zero(last)}. "
+            f"{_advice(last, rank_zero)}"
+        )
+    if chosen.ring_degree > 1 and options.diffusion_kv_cache_dtype == "fp8":
+        raise InputError("diffusion_kv_cache_dtype='fp8' does not work in a ring; use ulysses_degree, or leave it out.")
+
+    if options.enable_expert_parallel and not chosen.enable_expert_parallel:
+        log.warning("enable_expert_parallel has no effect: it needs a tensor_parallel_size above 1.")
+    return chosen
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _candidates(
+    options: Options, ranks: int, given: dict[str, int], model: Model, has_experts: bool, widest: int
+) -> Iterator[Degrees]:
+    """The best first."""
+    experts = options.enable_expert_parallel and has_experts
+    tensors = sorted(_divisors(ranks), key=lambda degree: experts and degree == 1)
+    for tensor, cfg, ring in itertools.product(tensors, (2, 1) if model.guides() else (1, 2), _divisors(ranks)):
+        ulysses, rest = divmod(ranks, tensor * cfg * ring)
+        degrees = dict(zip(DENOISE_DEGREES, (tensor, ulysses, ring, cfg), strict=True))
+        if rest or not given.items() <= degrees.items():
+            continue
+        if not model.capabilities.has_ar_phase:
+            writers = [1]
+        elif options.ar_tensor_parallel_size or (given and not options.gpus):
+            writers = [options.ar_tensor_parallel_size or tensor]
+        else:
+            writers = [degree for degree in reversed(_divisors(ranks)) if degree <= max(widest, tensor)]
+        for ar in writers:
+            yield Degrees(
+                tensor, ulysses, ring, cfg, ar, options.vae_patch_parallel_size or ranks, experts and tensor > 1
+            )
+
+
+def describe(degrees: Degrees, model: Model) -> str:
+    ar = degrees.ar_tensor_parallel_size
+    writing = "" if not model.capabilities.has_ar_phase else f", writing as {f'TP{ar}' if ar > 1 else 'one device'}"
+    return f"{degrees} for denoising{writing}, the VAE in {degrees.vae_patch_parallel_size}"
+
+
+def _advice(refused: Degrees, rank_zero: Callable[[Degrees], Model | InputError]) -> str:
+    def working(make: Callable[[int], Degrees], degrees: list[int]) -> list[int]:
+        return [degree for degree in degrees if not isinstance(rank_zero(make(degree)), InputError)]
+
+    few, tensor, experts = list(range(1, 9)), refused.tensor_parallel_size, refused.enable_expert_parallel
+    tensors = working(lambda n: Degrees(n, ar_tensor_parallel_size=n, enable_expert_parallel=experts), few)
+    if tensor not in tensors:
+        return f"Up to 8, these values of tensor_parallel_size work: {tensors}. ring_degree may be any number."
+    ulysses = working(lambda n: Degrees(tensor, n, 1, 1, tensor, 1, experts), few)
+    writers = working(lambda n: Degrees(tensor, 1, refused.ranks // tensor, 1, n, 1, experts), _divisors(refused.ranks))
+    return (
+        f"With tensor_parallel_size={tensor}, ulysses_degree may be {ulysses}, ar_tensor_parallel_size "
+        f"{writers}, and ring_degree any number."
+    )
+
+
+def _room(machine: Machine, options: Options, ranks: int) -> float:
+    """For one rank. The ranks measure what is really free once they have started."""
+    if not machine.on_gpu:
+        return machine.bytes / ranks
+    total = min(_USABLE, options.gpu_memory_utilization or 1) * machine.bytes
+    return total / ranks if options.names_a_gpu and not find_launch() else total

@@ -1,0 +1,128 @@
+"""The device, and the fastest kernels that it can run. A slower path is always announced."""
+
+import contextlib
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from diptych.config.options import Options
+from diptych.config.step_cache import parse_cache_config
+from diptych.errors import InputError
+from diptych.kernels import Kernels
+from diptych.layers.build_config import BuildConfig
+from diptych.parallel.world import World
+from diptych.quant import Capability, select_config, slow_path_warning
+
+log = logging.getLogger("diptych")
+
+
+def choose_device(options: Options) -> torch.device:
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cpu":
+        return device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        choices = ", ".join(["cpu", *(f"cuda:{index}" for index in range(count))])
+        raise InputError(f"PyTorch {torch.__version__} sees no device {device}; the choices are {choices}.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def on_device(options: Options, number: int) -> Options:
+    """For the rank that is given GPU `number`, unless the options name a CPU or another GPU."""
+    device = choose_device(options)
+    name = str(device) if device.type == "cpu" or options.names_a_gpu else f"cuda:{number}"
+    return options.model_copy(update={"device": name})
+
+
+def capability_of(device: torch.device) -> Capability | None:
+    """Return a GPU's compute capability, or None for a CPU."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+def host_bytes() -> int:
+    """The host's memory, or a container's share of it."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+class Machine(NamedTuple):
+    """What a plan is made for. It need not be this one."""
+
+    device: torch.device
+    bytes: int  # of one device
+    host_bytes: int
+    capability: Capability | None  # None for a CPU
+    gpus: int
+
+    @classmethod
+    def find(cls, options: Options) -> "Machine":
+        if (device := choose_device(options)).type == "cpu":
+            return cls(device, host_bytes(), host_bytes(), None, 0)
+        total = torch.cuda.get_device_properties(device).total_memory
+        return cls(device, total, host_bytes(), capability_of(device), torch.cuda.device_count())
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+
+def requested_build_config(options: Options, machine: Machine) -> BuildConfig:
+    """Return the precision that the options ask for. The memory plan may still quantize a model that does not fit."""
+    dtype = getattr(torch, options.dtype or ("bfloat16" if machine.on_gpu else "float32"))
+    return BuildConfig(
+        dtype,
+        quant=select_config(options.quantization, machine.capability),
+        fp8_attention=options.diffusion_kv_cache_dtype == "fp8",
+        vae_dtype=torch.float16 if machine.on_gpu and dtype == torch.bfloat16 else torch.float32,  # as the publishers'
+        vae_tiling=options.vae_use_tiling,
+        step_cache=parse_cache_config(options.cache_backend, options.cache_config, lambda warning: None),
+    )
+
+
+def choose_build_config(options: Options, device: torch.device, world: World | None = None) -> BuildConfig:
+    layout, ar_layout = (world or World()).layouts()
+    build_config = replace(requested_build_config(options, Machine.find(options)), layout=layout, ar_layout=ar_layout)
+    if warning := slow_path_warning(options.quantization, capability_of(device)):
+        log.warning("%s", warning)
+    if device.type == "cpu":
+        return build_config
+    kernels = _choose_kernels(build_config.dtype, device)
+    if build_config.fp8_attention and (reason := kernels.why_no_fp8_attention()):
+        raise InputError(f"diffusion_kv_cache_dtype='fp8' cannot be used: {reason}. Leave it out.")
+    graphs, communicator = kernels.tuned and not options.enforce_eager, ar_layout.tensor.communicator
+    if (
+        world
+        and kernels.tuned
+        and communicator.size > 1
+        and (reason := world.enable_fast_all_reduce(communicator, device))
+    ):
+        graphs &= communicator.captures_small_all_reduce
+        way = "NCCL" if communicator.captures_small_all_reduce else "gloo, without CUDA graphs"
+        log.warning("Decoding sums over %s, which is slower than symmetric memory: %s.", way, reason)
+    return replace(build_config, kernels=kernels, cuda_graphs=graphs)
+
+
+def _choose_kernels(dtype: torch.dtype, device: torch.device) -> Kernels:
+    if dtype != torch.bfloat16:
+        reason = "the tuned kernels need dtype='bfloat16'"
+    elif torch.cuda.get_device_capability(device) < (8, 0):
+        reason = "the tuned kernels need an Ampere GPU or later"
+    else:
+        try:
+            from diptych.kernels.flash_attention import why_no_fa3
+            from diptych.kernels.tuned import TunedKernels
+        except ImportError as error:
+            reason = f"the tuned kernels need Triton ({error})"
+        else:
+            if missing := why_no_fa3():
+                log.warning("Attention runs on cuDNN: %s.", missing)
+            return TunedKernels()
+    log.warning("Running plain PyTorch, which is many times slower: %s.", reason)
+    return Kernels()

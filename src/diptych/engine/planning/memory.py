@@ -1,0 +1,206 @@
+"""The memory plan: the precision, which weights live on the host, and the size of the KV pool."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from diptych.config.options import Options
+from diptych.config.torchrun import find_launch
+from diptych.engine.planning.hardware import Machine
+from diptych.errors import InputError, OutOfMemoryError
+from diptych.layers.build_config import BuildConfig
+from diptych.parallel.world import World
+from diptych.quant import fallback_configs
+from diptych.runtime.model import Model, build_on_meta, page_shape
+from diptych.runtime.offload.policy import OffloadPolicy, OffloadUnit, choose_resident
+from diptych.runtime.work import WORK_KINDS
+
+log = logging.getLogger("diptych")
+
+GIB = 2**30
+CONTEXT_BYTES = int(0.6 * GIB)  # CUDA's own, in each process
+
+_LARGEST_DEFAULT_POOL = 12 * GIB
+_UNCOUNTED = 3 * GIB // 2  # on a device that is filled to the brim: kernels' code, workspaces, the allocator's gaps
+_HELD_BY_REQUESTS = 2 * GIB  # for which offloaded weights can make way
+_USABLE_OF_HOST = 0.9
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Of one rank, in bytes."""
+
+    model: Model  # without storage
+    build_config: BuildConfig
+    available: int
+    pages: int
+    pool: int
+    peak: int
+    spare: int  # for requests to hold outside the pool
+    offloaded_units: Sequence[OffloadUnit] = ()
+    policy: OffloadPolicy = OffloadPolicy()  # noqa: RUF009
+
+
+def available_bytes(machine: Machine) -> int:
+    if not machine.on_gpu:
+        return machine.bytes
+    cached = torch.cuda.memory_reserved(machine.device) - torch.cuda.memory_allocated(machine.device)
+    return torch.cuda.mem_get_info(machine.device)[0] + cached
+
+
+def weight_bytes(model: Model) -> int:
+    return OffloadUnit(model.networks, ()).bytes
+
+
+def activation_bytes(model: Model) -> int:
+    return max(map(model.activation_bytes, WORK_KINDS))
+
+
+def _pool_needs(model: Model, build_config: BuildConfig, options: Options) -> tuple[int, int]:
+    """The bytes of a page, and of the smallest pool."""
+    page = page_shape(model, build_config.dtype).bytes
+    return page, page and (options.kv_cache_memory_bytes or page * model.max_length)
+
+
+def least_bytes(model: Model, build_config: BuildConfig, options: Options) -> int:
+    """With all weights resident."""
+    return weight_bytes(model) + activation_bytes(model) + _pool_needs(model, build_config, options)[1]
+
+
+def plan_memory(
+    build: Callable[[BuildConfig], Model],
+    asked: BuildConfig,
+    options: Options,
+    machine: Machine,
+    world: World,
+    free: int,
+) -> MemoryPlan:
+    """Return the first plan that fits: as asked, then quantized, then quantized and offloaded.
+
+    A quantization that the user named is never changed.
+
+    All ranks plan for the one with the least room and the one with the largest share, so that their schedulers agree.
+    """
+    if options.gpu_memory_utilization and machine.on_gpu:
+        free = min(free, int(options.gpu_memory_utilization * machine.bytes) - CONTEXT_BYTES)
+    (available,) = world.all_reduce_min([max(free, 0) // world.sharers])
+    candidates, needs = [asked], list[str]()
+    if options.quantization is None:
+        candidates += [dataclasses.replace(asked, quant=quant) for quant in fallback_configs(machine.capability)]
+    policy = OffloadPolicy(options.enable_cpu_offload, options.enable_layerwise_offload)
+    if any(policy):
+        tries = [(build_config, True) for build_config in candidates]
+    else:
+        tries = [(build_config, False) for build_config in candidates] + [(candidates[-1], True)] * machine.on_gpu
+    for build_config, offloads in tries:
+        model = build_on_meta(build, build_config := dataclasses.replace(build_config, offloads=offloads))
+        planner = _Planner(model, build_config, options, machine, world, available)
+        found = planner.offloaded(policy) if offloads else planner.resident()
+        if isinstance(found, MemoryPlan):
+            _announce(found, needs, machine, options)
+            return found
+        needs.append(found)
+    advice = ["more GPUs (gpus), which split the weights" if machine.on_gpu else "a GPU"]
+    if not build_config.quant.is_quantized:
+        advice.append("quantization='fp8'")
+    advice += ["vae_use_tiling"] * (machine.on_gpu and not asked.vae_tiling)
+    host = f", beside {machine.host_bytes / GIB:.0f} GiB on the host" * machine.on_gpu
+    raise OutOfMemoryError(
+        f"The model needs {', or '.join(needs)}, and {machine.device} has {available / GIB:.1f} GiB available{host}. "
+        f"That counts weights, activations and the KV pool. Use more memory, or {', or '.join(advice)}."
+    )
+
+
+def _announce(plan: MemoryPlan, needs: Sequence[str], machine: Machine, options: Options) -> None:
+    hosted, quant = sum(part.bytes for part in plan.offloaded_units), plan.build_config.quant
+    choices, advice = [], ""
+    if quant.is_quantized and options.quantization is None:
+        choices.append(f"using {quant.label}")
+        advice = f" Pass quantization={quant.name!r} to choose it yourself."
+    if hosted:
+        choices.append(f"keeping {hosted / GIB:.1f} GiB of weights on the host")
+    if needs:
+        log.warning(
+            "The model needs %s, and %s has %.1f GiB available: %s.%s",
+            " or ".join(needs), machine.device, plan.available / GIB, " and ".join(choices), advice,
+        )  # fmt: skip
+    elif hosted:
+        log.info("Offloading: %s.", choices[-1])
+    if options.kv_cache_memory_bytes and not plan.pages:
+        log.warning("kv_cache_memory_bytes has no effect: this stage keeps no KV cache.")
+
+
+@dataclass
+class _Planner:
+    """Each method gives a plan, or else says what one would need."""
+
+    model: Model
+    build_config: BuildConfig
+    options: Options
+    machine: Machine
+    world: World
+    available: int
+
+    def __post_init__(self) -> None:
+        quant = self.build_config.quant
+        self._precision = f"in {quant.label}" if quant.is_quantized else quant.label
+        self._page, self._least_pool = self._most(*_pool_needs(self.model, self.build_config, self.options))
+        if self._least_pool < self._page:
+            raise InputError(f"kv_cache_memory_bytes is {self._least_pool}, but one token takes {self._page} bytes.")
+
+    def resident(self) -> MemoryPlan | str:
+        (fixed,) = self._most(weight_bytes(self.model) + activation_bytes(self.model))
+        if fixed + self._least_pool > self.available:
+            return f"{(fixed + self._least_pool) / GIB:.1f} GiB {self._precision}"
+        useful = max(self.options.max_num_seqs * self.model.usual_pages, self.model.max_length) * self._page
+        pool = min(self.available - fixed, useful, _LARGEST_DEFAULT_POOL)
+        pool = self._least_pool if self.options.kv_cache_memory_bytes else pool
+        return self._plan(pool, fixed + pool, self.available - fixed - pool)
+
+    def offloaded(self, policy: OffloadPolicy) -> MemoryPlan | str:
+        """The pool is the smallest, since every byte of it is one of weights to be streamed."""
+        model, parts = self.model, [part for part in self.model.offload_units() if part.bytes]
+        sizes = [part.bytes for part in parts]
+        fixed = weight_bytes(model) - sum(sizes) + self._least_pool
+        uncounted = _UNCOUNTED * self.machine.on_gpu
+
+        def choices(room: int) -> list[tuple[frozenset[int], int]]:
+            found = [
+                choose_resident(parts, sizes, work, room - model.activation_bytes(work), policy) for work in WORK_KINDS
+            ]
+            return [
+                (c.resident, fixed + c.bytes + model.activation_bytes(w))
+                for c, w in zip(found, WORK_KINDS, strict=True)
+            ]
+
+        room = self.available - uncounted - fixed
+        staying = frozenset.intersection(*(resident for resident, _ in choices(room - _HELD_BY_REQUESTS)))
+        hosted = [part for number, part in enumerate(parts) if number not in staying]
+        least, peak, on_host = self._most(
+            uncounted + max(need for _, need in choices(0)),
+            max(need for _, need in choices(room)),
+            sum(part.bytes for part in hosted) * self._ranks_on_host(),
+        )
+        if least > self.available or on_host > _USABLE_OF_HOST * self.machine.host_bytes:
+            host = math.ceil(on_host / _USABLE_OF_HOST / GIB)
+            needed = max(least, self.available)  # the host's figure is for this much; a smaller GPU raises it
+            return f"{needed / GIB:.1f} GiB {self._precision} with {host} GiB on the host"
+        return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), hosted, policy)
+
+    def _ranks_on_host(self) -> int:
+        """Another stage is taken to need as much as this one. Where Ray puts other groups is not known."""
+        if launch := find_launch():
+            return launch.local_ranks
+        groups = self.options.data_parallel_size * (2 if self.build_config.phase else 1)
+        return self.world.degrees.ranks * (groups if self.options.distributed_executor_backend == "mp" else 1)
+
+    def _plan(self, pool: int, *rest: Any) -> MemoryPlan:
+        return MemoryPlan(self.model, self.build_config, self.available, self._page and pool // self._page, pool, *rest)
+
+    def _most(self, *values: int) -> list[int]:
+        return [-value for value in self.world.all_reduce_min([-value for value in values])]

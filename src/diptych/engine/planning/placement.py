@@ -1,0 +1,214 @@
+"""From a deployment to each stage's layout and devices. Nothing is loaded or started here."""
+
+import itertools
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from diptych.config import Deployment, Stage, resolve
+from diptych.config.options import Options, Phase
+from diptych.config.step_cache import parse_cache_config
+from diptych.config.torchrun import find_launch
+from diptych.engine.planning.degrees import choose_degrees, describe
+from diptych.engine.planning.hardware import Machine
+from diptych.errors import InputError
+from diptych.layers.build_config import BuildConfig
+from diptych.loader.checkpoint import Checkpoint
+from diptych.models import open_family
+from diptych.parallel import Degrees
+from diptych.quant import select_config
+from diptych.runtime.capabilities import Capabilities
+from diptych.runtime.model import Model, build_on_meta, for_phase
+
+log = logging.getLogger("diptych")
+
+
+class Placed(NamedTuple):
+    phase: Phase | None  # None runs the whole model
+    options: Options
+    degrees: Degrees
+    devices: Sequence[Sequence[int]]  # for each replica
+    machine: Machine
+
+
+class Arrangement(NamedTuple):
+    deployment: Deployment
+    checkpoint: Checkpoint
+    build: Callable[[BuildConfig], Model]
+    model: Model  # without storage
+    stages: list[Placed]
+
+
+def arrange(
+    name: str | os.PathLike[str] | None, given: Mapping[str, Any], find: Callable[[Options], Machine] = Machine.find
+) -> Arrangement:
+    deployment = resolve(given)
+    find(options := deployment.stages[-1].options)
+    checkpoint, build = open_family(name, options)
+    if not (model := build_on_meta(build)).capabilities.has_ar_phase:
+        deployment = resolve(given, writes=False)
+    for warning in deployment.warnings:
+        log.warning("%s", warning)
+    parse_cache_config(options.cache_backend, options.cache_config, log.warning)
+    deployment = _with_supported_options(deployment, model.capabilities)
+    if options.load_format != "dummy" and (stored := checkpoint.quantization()):
+        deployment = _with_stored_quantization(deployment, stored, checkpoint.name)
+    return Arrangement(deployment, checkpoint, build, model, _place(deployment, build, model, find))
+
+
+def _with_supported_options(deployment: Deployment, capabilities: Capabilities) -> Deployment:
+    """Take out of every stage the options that the family ignores, and warn of each once."""
+    stages, warnings = [], []
+    for stage in deployment.stages:
+        options, ignored = capabilities.check_options(stage.options)
+        stages.append(replace(stage, options=options))
+        warnings += ignored
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
+    return replace(deployment, stages=stages)
+
+
+def _with_stored_quantization(deployment: Deployment, stored: str, name: str) -> Deployment:
+    """Make the quantization that the checkpoint `name` is stored in the default of every stage."""
+    stages = []
+    for stage in deployment.stages:
+        if (asked := stage.options.quantization) == "none":
+            label = select_config(stored).label
+            raise InputError(f"quantization is 'none', but {name} is stored in {label}; use the published weights.")
+        stages.append(replace(stage, options=stage.options.model_copy(update={"quantization": asked or stored})))
+    return replace(deployment, stages=stages)
+
+
+def _place(
+    deployment: Deployment, build: Callable[[BuildConfig], Model], model: Model, find: Callable[[Options], Machine]
+) -> list[Placed]:
+    stages = _stages_of(model, deployment.stages)
+    apart = len(stages) > 1
+    named = {device for stage in stages for devices in stage.devices or () for device in devices}
+    free = (device for device in itertools.count() if device not in named)
+    placed = []
+    for stage in stages:
+        degrees = _degrees(build, stage, apart, machine := find(stage.options))
+        replicas = range(stage.options.data_parallel_size)
+        devices = stage.devices or [list(itertools.islice(free, degrees.ranks)) for _ in replicas]
+        if len(devices[0]) < degrees.ranks:
+            raise InputError(f"The layout has {degrees.ranks} ranks, but devices names {len(devices[0])}; add more.")
+        own = [list(each[: degrees.ranks]) for each in devices]
+        placed.append(Placed(stage.phase if apart else None, stage.options, degrees, own, machine))
+    if apart and model.capabilities.shares_weights:
+        ranks = len({device for stage in placed for device in stage.devices[0]})
+        log.warning(
+            "The stages are apart, so %s's weights are held twice. One copy serves both, on the same devices and "
+            "quicker for each request: give both stages the same devices and no connector, or pass only --gpus %d.",
+            model.capabilities.family, ranks,
+        )  # fmt: skip
+    return placed
+
+
+def _stages_of(model: Model, stages: Sequence[Stage]) -> Sequence[Stage]:
+    if [stage.phase for stage in stages] == ["ar"] and not model.capabilities.answers_in_text:
+        raise InputError(
+            f"{model.capabilities.family} only paints, so it needs its denoising stage; leave out the mode or the file."
+        )
+    if len(stages) > 1 and not model.capabilities.has_ar_phase:
+        log.warning("The AR stage has no effect: %s writes nothing.", model.capabilities.family)
+        return stages[1:]
+    return stages
+
+
+def _degrees(build: Callable[[BuildConfig], Model], stage: Stage, apart: bool, machine: Machine) -> Degrees:
+    options = stage.options
+    if stage.phase == "ar":
+        ranks = options.tensor_parallel_size or options.ar_tensor_parallel_size or options.gpus
+        options = options.model_copy(update={"tensor_parallel_size": ranks})
+    if not (options.parallel or options.enable_expert_parallel):
+        return Degrees()
+    return choose_degrees(for_phase(build, stage.phase if apart else None), options, machine)
+
+
+def count_ranks(placed: Sequence[Placed]) -> int:
+    return sum(len(devices) for stage in placed for devices in stage.devices)
+
+
+def check_devices(placed: Sequence[Placed]) -> None:
+    options, ranks = placed[0].options, count_ranks(placed)
+    if options.ray_address and options.distributed_executor_backend != "ray":
+        raise InputError("ray_address is given, but Ray is not used; add distributed_executor_backend='ray'.")
+    if options.connector == "cuda_ipc" and not all(stage.machine.on_gpu for stage in placed):
+        raise InputError("The connector 'cuda_ipc' is for GPUs; on a CPU use 'shared_memory'.")
+    if launch := find_launch():
+        if ranks > placed[0].degrees.ranks or options.distributed_executor_backend == "ray":
+            raise InputError("Under a launcher there is one stage and one replica; start without it, or use Ray.")
+        if ranks not in (1, launch.ranks):
+            raise InputError(
+                f"The layout has {ranks} ranks, but the launcher started {launch.ranks} processes. "
+                f"Start {ranks}, or pass gpus={launch.ranks}."
+            )
+    elif _takes_gpus(placed[0]) and options.distributed_executor_backend == "mp":
+        needed = 1 + max(device for stage in placed for devices in stage.devices for device in devices)
+        if (count := placed[0].machine.gpus) < needed:
+            wish = f"The layout has {ranks} ranks" if needed == ranks else f"The layout names device {needed - 1}"
+            raise InputError(
+                f"{wish}, but PyTorch sees {count} GPU{'s' * (count > 1)}. Lower the degrees, or "
+                "try the layout with device='cpu', or with all ranks on device='cuda:0'."
+            )
+
+
+def announce(placed: Sequence[Placed], model: Model) -> None:
+    for phase, _, degrees, devices, machine in placed if count_ranks(placed) > 1 else ():
+        kind = "GPUs" if machine.on_gpu else "CPU ranks"
+        if len(placed) == len(devices) == 1:
+            log.info("Layout on %d %s: %s.", degrees.ranks, kind, describe(degrees, model))
+        else:
+            name = {"ar": "The AR stage", "denoise": "The denoising stage", None: "The model"}[phase]
+            log.info("%s runs as %s, on the %s %s.", name, degrees, kind, " and ".join(map(str, devices)))
+
+
+def _takes_gpus(stage: Placed) -> bool:
+    return stage.machine.on_gpu and not stage.options.names_a_gpu
+
+
+def _cards(stage: Placed) -> list[object]:
+    """Once for each replica that is on a GPU."""
+    if not stage.machine.on_gpu or stage.options.distributed_executor_backend == "ray":
+        return []
+    return [card for own in stage.devices for card in ({*own} if _takes_gpus(stage) else [stage.options.device])]
+
+
+def with_shares(placed: Sequence[Placed]) -> list[Placed]:
+    """Stages and replicas on one GPU load at the same time, so each plans for its share of the memory."""
+    users = Counter(card for stage in placed for card in _cards(stage))
+    shares, found = defaultdict[object, float](float), []
+    for stage in placed:
+        if (most := max((users[card] for card in _cards(stage)), default=1)) > 1:
+            share = stage.options.gpu_memory_utilization or 0.96 / most
+            stage = stage._replace(options=stage.options.model_copy(update={"gpu_memory_utilization": share}))
+            for card in _cards(stage):
+                shares[card] += share
+        found.append(stage)
+    for card, total in shares.items():
+        if total > 1.001:
+            raise InputError(
+                f"{users[card]} stages or replicas share GPU {card}, and their gpu_memory_utilization adds up to "
+                f"{total:g}. Lower it, or leave it out for equal shares."
+            )
+    return found
+
+
+def choose_connector(placed: Sequence[Placed]) -> str:
+    options = placed[0].options
+    if options.connector not in (None, "auto"):
+        return options.connector
+    if not all(stage.machine.on_gpu for stage in placed):
+        return "shared_memory"
+    if not _takes_gpus(placed[0]):
+        return "cuda_ipc"
+    writers, painters = ({device for devices in stage.devices for device in devices} for stage in placed)
+    known = options.distributed_executor_backend == "mp" and max(writers | painters) < torch.cuda.device_count()
+    near = known and all(a == b or torch.cuda.can_device_access_peer(b, a) for a in writers for b in painters)
+    return "cuda_ipc" if near else "shared_memory"

@@ -1,0 +1,96 @@
+"""What an engine would do with some options, found without loading any weight."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from diptych.config import ResolvedOption
+from diptych.config.options import DENOISE_DEGREES, MAX_RANKS, Options, Phase
+from diptych.engine.planning.hardware import Machine, requested_build_config
+from diptych.engine.planning.memory import CONTEXT_BYTES, GIB, MemoryPlan, activation_bytes, plan_memory, weight_bytes
+from diptych.engine.planning.placement import Placed, arrange, check_devices, choose_connector, with_shares
+from diptych.errors import InputError, OutOfMemoryError
+from diptych.layers.build_config import BuildConfig
+from diptych.parallel.world import World
+from diptych.runtime.model import Model
+
+_ASSUMED_CAPABILITY = (9, 0)  # of a GPU that is described only by its memory
+
+
+def make_report(
+    name: str | None, given: Mapping[str, Any], gpu_bytes: int | None = None, host_bytes: int | None = None
+) -> dict[str, Any]:
+    """For this machine with its GPUs idle, or for one with as many GPUs of `gpu_bytes` as the layout takes."""
+
+    def find(options: Options) -> Machine:
+        if gpu_bytes and options.device == "cpu":
+            raise InputError("--gpu-memory is for GPUs, but device is 'cpu'; leave one of them out.")
+        machine = Machine.find(options.model_copy(update={"device": "cpu"}) if gpu_bytes else options)
+        if gpu_bytes:
+            machine = Machine(torch.device("cuda"), gpu_bytes, machine.host_bytes, _ASSUMED_CAPABILITY, MAX_RANKS**2)
+        host = host_bytes or machine.host_bytes
+        return machine._replace(host_bytes=host, bytes=machine.bytes if machine.on_gpu else host)
+
+    deployment, checkpoint, build, model, placed = arrange(name, given, find)
+    problems, phases, memory = [], {}, {}
+    try:
+        check_devices(placed)
+        placed = with_shares(placed)
+    except InputError as error:
+        problems.append(str(error))
+    for stage in placed:
+        chosen: dict[str, Any] = {"connector": choose_connector(placed)} if len(placed) > 1 else {}
+        try:
+            found = _fit(build, stage)
+        except OutOfMemoryError as error:
+            problems.append(str(error))
+        else:
+            chosen |= {"quantization": found.build_config.quant.name, "kv_cache_memory_bytes": found.pool or None}
+            chosen["dtype"] = str(found.build_config.dtype).removeprefix("torch.")
+            memory[stage.phase or "all"] = _budget(found)
+        for phase, settings in deployment.settings.items():
+            if stage.phase in (None, phase) and (phase != "ar" or model.capabilities.has_ar_phase):
+                phases[phase] = _filled(settings, chosen | _layout(stage, phase))
+    report = {"model": checkpoint.name, "family": model.capabilities.family, "fits": not problems, "problems": problems}
+    return report | {"stages_apart": len(placed) > 1, "phases": phases, "memory_gib": memory}
+
+
+def _fit(build: Callable[[BuildConfig], Model], stage: Placed) -> MemoryPlan:
+    """For rank 0, which has the largest share."""
+    machine, options, world = stage.machine, stage.options, World(stage.degrees)
+    layout, ar_layout = world.layouts()
+    build_config = dataclasses.replace(
+        requested_build_config(options, machine), layout=layout, ar_layout=ar_layout, phase=stage.phase
+    )
+    build_config = dataclasses.replace(build_config, cuda_graphs=machine.on_gpu and not options.enforce_eager)
+    world.sharers = stage.degrees.ranks if options.names_a_gpu or not machine.on_gpu else 1
+    free = machine.bytes - machine.on_gpu * world.sharers * CONTEXT_BYTES
+    return plan_memory(build, build_config, options, machine, world, free)
+
+
+def _budget(found: MemoryPlan) -> dict[str, float]:
+    sizes = {"available": found.available, "weights": weight_bytes(found.model)}
+    sizes |= {"weights_on_host": sum(part.bytes for part in found.offloaded_units), "kv_pool": found.pool}
+    sizes |= {"activations": activation_bytes(found.model), "peak": found.peak}
+    return {name: round(size / GIB, 2) for name, size in sizes.items()}
+
+
+def _layout(stage: Placed, phase: Phase) -> dict[str, Any]:
+    degrees = dataclasses.asdict(stage.degrees)
+    if phase == "ar":
+        degrees |= dict.fromkeys(DENOISE_DEGREES, 1) | {"tensor_parallel_size": degrees["ar_tensor_parallel_size"]}
+    devices = [device for replica in stage.devices for device in replica]
+    return degrees | {"devices": devices, "gpus": len(devices), "device": stage.machine.device.type}
+
+
+def _filled(settings: Mapping[str, ResolvedOption], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """What nobody gave takes the value that the engine would choose."""
+    found = dict(settings)
+    for name in found.keys() & chosen.keys():
+        if found[name].value in (None, "auto") or (
+            found[name].source == "default" and found[name].value != chosen[name]
+        ):
+            found[name] = ResolvedOption(chosen[name], "default")
+    return {name: setting._asdict() for name, setting in found.items()}

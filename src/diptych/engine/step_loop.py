@@ -1,0 +1,216 @@
+"""The step loop: each tick chooses one batch of work, runs it, and moves its programs on."""
+
+import math
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from diptych.config.options import Options
+from diptych.engine.scheduler import DECODE_COST, Scheduler, cost_of
+from diptych.errors import DiptychError, OutOfMemoryError, explain
+from diptych.kernels import MANY_TOKENS
+from diptych.kv.pool import PagePool
+from diptych.kv.prefix_cache import PrefixCache
+from diptych.result import Result
+from diptych.runtime.decode_runner import DecodeRunner
+from diptych.runtime.job import Job
+from diptych.runtime.model import Model, Program
+from diptych.runtime.offload.manager import OffloadManager
+from diptych.runtime.precision import ExactConvolutions
+from diptych.runtime.prefill_runner import prefill
+from diptych.runtime.work import DECODE, WORK_KINDS, Compute, Decode, Hold, Prefill, Reserve, Steps, Work
+
+_CACHED_PREFIXES = 64
+
+Prepared = TypeVar("Prepared")  # a program, or a request packed for other processes
+
+
+@dataclass(frozen=True, eq=False)
+class Submission(Generic[Prepared]):
+    """`send` gets the events in order and, last, the result or an error. It must not block or raise."""
+
+    program: Prepared
+    send: Callable[[Any], None]
+    arrived: float = field(default_factory=time.perf_counter)
+
+
+@dataclass
+class _Running:
+    job: Job
+    steps: Steps[Result]
+    work: Work | None = None
+
+
+class Load(NamedTuple):
+    waiting: int = 0
+    running: int = 0
+    pages: int = 0
+    used_pages: int = 0
+    cached_pages: int = 0  # of the used ones; the prefix cache gives them up to any request
+
+
+class StepLoop:
+    """Not thread-safe: one thread submits, ends and ticks.
+
+    Unless it runs `alone`, a failure that its peers may not share is raised: they would wait for this rank for ever.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        pool: PagePool,
+        options: Options,
+        graphs: bool,
+        spare_bytes: float = math.inf,
+        alone: bool = True,
+        offload_manager: OffloadManager | None = None,
+    ) -> None:
+        self.pool, self._alone, self._offload_manager = pool, alone, offload_manager
+        self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
+        self._transformer, self._kv_reuse = model.transformer, options.kv_reuse
+        self._decoder = model.transformer and DecodeRunner(
+            model.transformer, pool, self.cache, options.max_num_seqs + 1, model.max_length, graphs
+        )
+        if offload_manager and self._decoder:
+            offload_manager.on_move = self._decoder.forget_graphs
+        self._scheduler = Scheduler[Submission[Program]](pool.capacity, options.max_num_seqs, spare_bytes)
+        self._running: dict[Submission[Program], _Running] = {}
+
+    @property
+    def submissions(self) -> list[Submission[Program]]:
+        return list(self._running)
+
+    @property
+    def load(self) -> Load:
+        """Any thread may look."""
+        waiting, pool = self._scheduler.waiting, self.pool
+        running = max(len(self._running) - waiting, 0)
+        return Load(waiting, running, pool.capacity, pool.capacity - pool.free, self.cache.pages)
+
+    def submit(self, submission: Submission[Program]) -> None:
+        job = Job(self.pool, submission.send, self._kv_reuse)
+        self._running[submission] = _Running(job, submission.program(job))
+        self._resume(submission, None)
+
+    def end(self, submission: Submission[Program], outcome: Result | DiptychError | None = None) -> None:
+        """The one way out, for finishing, failing and (without an outcome) cancelling."""
+        if (running := self._running.pop(submission, None)) is None:
+            return
+        if self._decoder and isinstance(running.work, Decode):
+            self._decoder.leave(running.work)
+        running.steps.close()
+        running.job.release()
+        self._scheduler.remove(submission)
+        if isinstance(outcome, DiptychError):
+            for error in filter(None, (outcome, outcome.__cause__)):
+                traceback.clear_frames(error.__traceback__)  # or the caller would keep their tensors alive
+        if outcome is not None:
+            submission.send(outcome)
+
+    def free(self) -> None:
+        """Drop the pool and the graphs. The loop cannot run afterwards."""
+        self.pool.storage = torch.empty(0)
+        self._decoder = None
+        if self._offload_manager is not None:
+            self._offload_manager.close()
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        """Disable autograd and select the CUDA device for the loop's thread."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if self.pool.storage.is_cuda:
+                stack.enter_context(torch.cuda.device(self.pool.storage.device))
+                if self.pool.storage.dtype == torch.float32:
+                    stack.enter_context(ExactConvolutions())
+            yield
+
+    def tick(self) -> bool:
+        """False if there is nothing to do until the next submission or cancellation."""
+        while (admitted := self._scheduler.admit()) is not None:
+            self._resume(admitted, None)
+        if not (batch := self._scheduler.choose()):
+            return False
+        work = self._running[batch[0]].work
+        assert isinstance(work, Prefill | Decode | Compute)
+        began = time.perf_counter()
+        try:
+            self._bring_weights(work)
+            outcomes, cost = self._decode(batch) if isinstance(work, Decode) else self._compute(batch[0], work)
+        except Exception as error:
+            # A failed decode step takes the step in flight with it, so its whole batch fails.
+            outcomes, cost = {submission: self._explain(error, work.doing) for submission in batch}, 0.0
+        self._scheduler.charge(batch, cost)
+        for submission in batch:
+            self._running[submission].job.timings[f"{work.name}_seconds"] += time.perf_counter() - began
+        for submission, outcome in outcomes.items():
+            if isinstance(outcome, DiptychError):
+                self.end(submission, outcome)
+            else:
+                self._resume(submission, outcome)
+        return True
+
+    def _bring_weights(self, work: Prefill | Decode | Compute) -> None:
+        if self._offload_manager is None or work.name not in WORK_KINDS:
+            return
+        name, tokens = work.name, work.tokens if isinstance(work, Compute) else 0
+        if isinstance(work, Prefill):
+            tokens = len(work.prefix.token_keys) - work.lease.common(work.prefix.token_keys)
+            name = DECODE if tokens < MANY_TOKENS else name  # a few tokens need only a few experts
+        self._offload_manager.prepare(name, tokens, self._scheduler.held_bytes)
+
+    def _explain(self, error: Exception, doing: str) -> DiptychError:
+        """Our own errors follow from values that all ranks hold alike."""
+        if self._alone or isinstance(error, DiptychError):
+            return explain(error, doing)
+        raise explain(error, doing)
+
+    def _decode(self, batch: list[Submission[Program]]) -> tuple[dict[Submission[Program], Any], float]:
+        assert self._decoder
+        owners = {work: owner for owner in batch if isinstance(work := self._running[owner].work, Decode)}
+        adapters = {work: self._running[owner].job.lora for work, owner in owners.items()}
+        return {owners[work]: outcome for work, outcome in self._decoder.step(adapters).items()}, DECODE_COST
+
+    def _compute(
+        self, submission: Submission[Program], work: Prefill | Compute
+    ) -> tuple[dict[Submission[Program], Any], float]:
+        job = self._running[submission].job
+        with job.lora.applied(self.pool.storage.device) if job.lora else nullcontext():
+            if isinstance(work, Prefill):
+                assert self._transformer
+                outcome, tokens = None, prefill(work, job, self._transformer, self.cache)
+            else:
+                outcome, tokens = work.run(), work.tokens
+        if self.pool.storage.is_cuda:  # so that this work answers for its own time and its own errors
+            torch.cuda.current_stream().synchronize()
+        return {submission: outcome}, cost_of(tokens)
+
+    def _resume(self, submission: Submission[Program], outcome: Any) -> None:
+        """Run the program up to its next piece of work."""
+        running = self._running[submission]
+        try:
+            running.work = work = running.steps.send(outcome)
+        except StopIteration as done:
+            running.job.timings["total_seconds"] = time.perf_counter() - submission.arrived
+            self.end(submission, done.value)
+        except Exception as error:
+            self.end(submission, self._explain(error, "running the request"))
+        else:
+            if isinstance(work, Hold):
+                self._scheduler.hold(submission)
+            elif not isinstance(work, Reserve):
+                self._scheduler.set_decoding(submission, isinstance(work, Decode))
+            elif work.pages <= self.pool.capacity:
+                self._scheduler.request(submission, work.pages, work.bytes, work.text_only)
+            else:
+                message = (
+                    f"This request may need keys and values for {work.pages} tokens, and the pool holds "
+                    f"{self.pool.capacity}. Raise kv_cache_memory_bytes, shorten the input, "
+                    "or lower max_new_tokens or the size, whichever the model goes by."
+                )
+                self.end(submission, OutOfMemoryError(message))

@@ -1,0 +1,149 @@
+"""The arithmetic-bound matmul, for many tokens: dense or grouped by expert, bfloat16 or FP8.
+
+One persistent kernel. On Hopper, where rows are aligned, tiles move by TMA;
+anywhere else they move by masked loads.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from diptych.kernels import launch_triton
+from diptych.kernels.fp8 import FP8
+from diptych.kernels.fp8_triton import align, dequantize, loadable_values, scale_for
+from diptych.kernels.matrix import Matrix
+
+TILE_ROWS = 128
+_BAND = 8  # tiles of rows
+
+
+class SortedTokens(NamedTuple):
+    """Rows sorted by expert, each expert's run padded to whole tiles of `TILE_ROWS`."""
+
+    sources: Tensor  # [most tiles * TILE_ROWS] the token of each row; -1 for padding
+    experts: Tensor  # [most tiles] the expert of each tile
+    used: Tensor  # [1] tiles in use
+
+
+@triton.jit
+def _store(
+    out: tl.tensor, value: tl.tensor, row: tl.tensor, column: tl.tensor, M: int, N: tl.constexpr, TMA: tl.constexpr
+) -> None:
+    if TMA:
+        out.store([row, column], value.to(out.dtype))
+    else:
+        rows, columns = row + tl.arange(0, value.shape[0]), column + tl.arange(0, value.shape[1])
+        inside = (rows < M)[:, None] & (columns < N)[None, :]
+        tl.store(out + rows[:, None].to(tl.int64) * N + columns[None, :], value.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _load(
+    x: tl.tensor, rows: tl.tensor, live: tl.tensor, start: tl.tensor, K: tl.constexpr, BK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    columns = start + tl.arange(0, BK)
+    inside = live[:, None] & (columns < K)[None, :]
+    return tl.load(x + rows[:, None].to(tl.int64) * STEP + columns[None, :], inside, 0.0)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _gemm(
+    a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, out: tl.tensor, out_scale: tl.tensor,
+    residual: tl.tensor, bias: tl.tensor, sources: tl.tensor, experts: tl.tensor, tile_count: tl.tensor, M: int,
+    N: tl.constexpr, K: tl.constexpr, ROW_STRIDE: tl.constexpr, EXPERT_STRIDE: tl.constexpr, BM: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, SWIGLU: tl.constexpr, TMA: tl.constexpr, PROGRAMS: tl.constexpr,
+    BAND: tl.constexpr, FORMAT: tl.constexpr,
+) -> None:  # fmt: skip
+    ACROSS: tl.constexpr = (N + BN - 1) // BN
+    HALF: tl.constexpr = BN // 2
+    down = tl.cdiv(M, BM) if tile_count is None else tl.load(tile_count)
+    for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=True):
+        # Tiles are visited in bands of rows, so that those in flight share operands in L2.
+        band, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
+        height = tl.minimum(down - band, BAND)
+        m, n = band + within % height, within // height
+        first = n * BN if experts is None else tl.load(experts + m) * EXPERT_STRIDE + n * BN
+        rows = m * BM + tl.arange(0, BM)
+        tokens = tl.where(rows < M, rows, -1) if sources is None else tl.load(sources + rows)
+
+        total = tl.zeros((BM, BN), tl.float32)
+        for k in range(0, K, BK):
+            left = a.load([m * BM, k]) if TMA and sources is None else _load(a, tokens, tokens >= 0, k, K, BK, K)
+            if TMA:
+                right = b.load([first, k])
+            else:
+                right = _load(b, first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, k, K, BK, ROW_STRIDE)
+            total = tl.dot(left, dequantize(right, left, FORMAT).T, total)
+
+        if a_scale is not None:
+            total *= tl.load(a_scale + tokens, tokens >= 0, 0.0)[:, None]
+        if b_scale is not None:
+            total *= tl.load(b_scale + first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, 0.0)[None, :]
+        if SWIGLU:
+            linear, gate = total.reshape(BM, HALF, 2).split()
+            value = linear * gate * tl.fdiv(1.0, 1.0 + tl.exp(-gate))
+            if out_scale is not None:
+                scale = scale_for(tl.max(tl.abs(value), 1))
+                tl.store(out_scale + rows * ACROSS + n, scale)
+                value *= (1 / scale)[:, None]
+            _store(out, value, m * BM, n * HALF, M, N // 2, TMA)
+        else:
+            # Half a tile at a time leaves shared memory for one more stage of the main loop.
+            halves = total.reshape(BM, 2, HALF).permute(0, 2, 1).split()
+            for half in tl.static_range(2):
+                value = halves[half]
+                if bias is not None:
+                    columns = n * BN + half * HALF + tl.arange(0, HALF)
+                    value += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)[None, :]
+                if residual is not None:
+                    value += _load(residual, rows, rows < M, n * BN + half * HALF, N, HALF, N).to(tl.float32)
+                _store(out, value, m * BM, n * BN + half * HALF, M, N, TMA)
+
+
+def gemm(
+    x: Matrix,
+    weight: Matrix,
+    dtype: torch.dtype,
+    *,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    groups: SortedTokens | None = None,
+    up: bool = False,
+) -> Matrix:
+    """`residual + x @ weight.T + bias`, or with `groups` each sorted row against its expert's weight.
+
+    `up` makes it the first half of an expert: it gathers the sorted rows from the tokens `x`,
+    applies SwiGLU, and returns the format that it was given.
+    """
+    (n, k), (row_stride, expert_stride) = weight.values.shape[-2:], weight.strides
+    a, b = (
+        x.values,
+        loadable_values(weight).as_strided(((len(weight.values) - 1) * expert_stride + n, k), (row_stride, 1)),
+    )
+    m = len(a) if groups is None else len(groups.sources)
+    block_k = 128 // a.element_size()
+    processors, hopper = launch_triton.device_info(a.device)
+    tma = hopper and n % 128 == 0 and not (k | row_stride | int(b.storage_offset())) * b.element_size() % 16
+    block_n = 256 if tma else 128
+    quantized = up and weight.quantizes_activations
+    out = a.new_empty(m, n // 2 if up else n, dtype=FP8 if quantized else dtype)
+    block_scales = a.new_empty(m, triton.cdiv(n, block_n), dtype=torch.float32) if quantized else None
+    sources, experts, count = groups or (None, None, None)
+
+    def tiles(tensor: Tensor, *shape: int) -> Tensor | TensorDescriptor:
+        return TensorDescriptor.from_tensor(tensor, list(shape)) if tma else tensor
+
+    _gemm[(processors,)](
+        a if up else tiles(a, TILE_ROWS, block_k), x.scale, tiles(b, block_n, block_k), weight.scale,
+        tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, sources if up else None, experts, count,
+        m, n, k, row_stride, expert_stride, TILE_ROWS, block_n, block_k, up, tma, processors, _BAND, weight.format,
+        num_warps=8, num_stages=4 if tma and residual is None else 3,  # as many as shared memory holds
+    )  # fmt: skip
+    if block_scales is None or count is None:
+        return Matrix(out)
+    return align(out, block_scales, block_n // 2, count, TILE_ROWS)

@@ -1,0 +1,96 @@
+"""The bandwidth-bound matmul, for decoding: each weight that some token needs is read once.
+
+The weights are the left operand of the tensor cores and the tokens, padded to `GEMV_MAX_TOKENS`, the
+right one. So a token's result is the same, bit for bit, whatever shares its batch.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diptych.kernels import MANY_TOKENS, launch_triton
+from diptych.kernels.fp8_triton import dequantize, loadable_values
+from diptych.kernels.launch_triton import pdl_options, pdl_wait
+from diptych.kernels.matrix import Matrix
+
+GEMV_MAX_TOKENS = MANY_TOKENS - 1
+_BLOCK_OUTPUTS = 64  # the fewest rows that a Hopper tensor core takes
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gemv(
+    x: tl.tensor, x_scale: tl.tensor, w: tl.tensor, w_scale: tl.tensor, out: tl.tensor, residual: tl.tensor,
+    bias: tl.tensor, choices: tl.tensor, count: int, N: tl.constexpr, K: tl.constexpr,
+    ROW_STRIDE: tl.constexpr, EXPERT_STRIDE: tl.constexpr, CHOICES: tl.constexpr, BC: tl.constexpr, BT: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, UP: tl.constexpr, FORMAT: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    pdl_wait(PDL)
+    tokens = tl.arange(0, BT)
+    rows, live, expert = tokens, tokens < count, 0
+    if choices is not None:
+        # A program for each (token, choice) pair. The first pair to name an expert serves them all.
+        expert = tl.load(choices + tl.program_id(0)).to(tl.int64)
+        pairs = tokens[:, None] * CHOICES + tl.arange(0, BC)[None, :]
+        chosen = tl.load(choices + pairs, live[:, None] & (tl.arange(0, BC) < CHOICES)[None, :], -1)
+        rows = tl.min(tl.where(chosen == expert, pairs, BT * CHOICES), 1)
+        live = rows < BT * CHOICES
+        if (tl.min(rows) != tl.program_id(0)) | (expert < 0):
+            return
+    inputs = tokens if UP else rows
+    outputs = tl.program_id(1) * BN + tl.arange(0, BN)
+    weights = expert * EXPERT_STRIDE + outputs
+
+    total = tl.zeros((BN, BT), tl.float32)
+    for k in range(0, K, BK):
+        columns = k + tl.arange(0, BK)[None, :]
+        left = tl.load(w + weights[:, None] * ROW_STRIDE + columns, (outputs < N)[:, None] & (columns < K), 0.0)
+        right = tl.load(x + inputs[:, None] * K + columns, live[:, None] & (columns < K), 0.0)
+        total = tl.dot(dequantize(left, right, FORMAT), right.T, total)
+
+    value = total.T
+    if x_scale is not None:
+        value *= tl.load(x_scale + inputs, live, 0.0)[:, None]
+    if w_scale is not None:
+        value *= tl.load(w_scale + weights, outputs < N, 0.0)[None, :]
+    if bias is not None:
+        value += tl.load(bias + outputs, outputs < N, 0.0).to(tl.float32)[None, :]
+    WIDTH: tl.constexpr = N // 2 if UP else N
+    if UP:
+        linear, gate = value.reshape(BT, BN // 2, 2).split()
+        value = linear * gate * tl.sigmoid(gate)
+        outputs = tl.program_id(1) * (BN // 2) + tl.arange(0, BN // 2)
+    at, inside = rows[:, None] * WIDTH + outputs[None, :], live[:, None] & (outputs < WIDTH)[None, :]
+    if residual is not None:
+        value += tl.load(residual + at, inside).to(tl.float32)
+    tl.store(out + at, value, inside)
+
+
+def gemv(
+    x: Matrix,
+    weight: Matrix,
+    dtype: torch.dtype,
+    *,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    choices: Tensor | None = None,
+    up: bool = False,
+) -> Tensor:
+    """`residual + x @ weight.T + bias`, or with `choices` a row for each (token, chosen expert) pair.
+
+    `up` makes it the first half of an expert: `x` has a row a token, and SwiGLU is applied.
+    """
+    n, k = weight.values.shape[-2:]
+    count, per_token = (len(x.values), 1) if choices is None else choices.shape
+    out = x.values.new_empty(count * per_token, n // 2 if up else n, dtype=dtype)
+    block_bytes, stages, (processors, hopper) = 256, 5, launch_triton.device_info(out.device)
+    if choices is not None and not up:  # small enough to be resident all at once, in small blocks
+        block_bytes, stages = 128, 3
+    elif choices is None and hopper and n <= processors * _BLOCK_OUTPUTS:  # a program has its processor to itself
+        block_bytes = 512
+    _gemv[(1 if choices is None else len(out), triton.cdiv(n, _BLOCK_OUTPUTS))](
+        x.values, x.scale, loadable_values(weight), weight.scale, out, residual, bias, choices, count, n, k,
+        *weight.strides, per_token, triton.next_power_of_2(per_token), GEMV_MAX_TOKENS, _BLOCK_OUTPUTS,
+        block_bytes // x.values.element_size(), up, weight.format, num_stages=stages, **pdl_options(out.device),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,52 @@
+"""`experts.mixture` in Triton."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diptych.kernels.gemm_triton import gemm
+from diptych.kernels.gemv_triton import gemv
+from diptych.kernels.moe import ExpertWeights
+from diptych.kernels.norm import Norm
+from diptych.kernels.routing_triton import route
+from diptych.kernels.tokenwise_triton import prepare
+
+
+@triton.jit
+def _weighted_sum(
+    updates: tl.tensor, choices: tl.tensor, rows: tl.tensor, shares: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    # In a fixed order and in float32: atomic adds from the matmul would be neither.
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    total = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(CHOICES):
+        pair = token * CHOICES + choice
+        row = pair if rows is None else tl.load(rows + pair).to(tl.int64)
+        here = inside if choices is None else inside & (tl.load(choices + pair) >= 0)
+        total += tl.load(shares + pair) * tl.load(updates + row * WIDTH + columns, here, 0.0).to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + token * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, total, inside)
+
+
+def fused_moe(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    normed = torch.empty_like(x)
+    tokens = prepare(x, weights.up, norm, keep=normed)
+    choices, shares, rows, groups = route(normed, weights)
+    if groups is None:
+        unrounded = torch.float32 if weights.up.quantizes_activations else x.dtype
+        inner = prepare(gemv(tokens, weights.up, unrounded, choices=choices, up=True), weights.down)
+        updates = gemv(inner, weights.down, x.dtype, choices=choices)
+    else:
+        inner = gemm(tokens, weights.up, x.dtype, groups=groups, up=True)
+        updates = gemm(inner, weights.down, x.dtype, groups=groups).values
+    count, width = x.shape
+    out = torch.empty_like(x)
+    _weighted_sum[(count, triton.cdiv(width, 1024))](
+        updates, choices if weights.holders > 1 else None, rows, shares, residual, out, width, choices.shape[1], 1024
+    )
+    return out

@@ -1,0 +1,33 @@
+"""The settings that every layer receives when it is built."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from diptych.config.options import Phase
+from diptych.config.step_cache import StepCacheConfig
+from diptych.kernels import Kernels
+from diptych.parallel import Layout
+from diptych.quant import QuantConfig
+
+
+@dataclass(frozen=True)
+class BuildConfig:
+    """How to build a model. The default is its reference definition: one device, float32, plain PyTorch, trainable."""
+
+    dtype: torch.dtype = torch.float32
+    quant: QuantConfig = field(default_factory=QuantConfig)
+    kernels: Kernels = field(default_factory=Kernels)
+    layout: Layout = field(default_factory=Layout)  # for denoising
+    ar_layout: Layout = field(default_factory=Layout)  # for prefill and decode
+    phase: Phase | None = None  # the only phase that these ranks run; None is both
+    cuda_graphs: bool = False
+    offloads: bool = False  # whether some weights live in host memory
+    vae_dtype: torch.dtype = torch.float32
+    vae_tiling: bool = False
+    fp8_attention: bool = False  # whether denoising runs attention in FP8; weights are not affected
+    step_cache: StepCacheConfig | None = None
+
+    def for_ar_phase(self) -> "BuildConfig":
+        """Return the config for a network that only prefills and decodes: its `layout` is the AR phase's."""
+        return replace(self, layout=self.ar_layout)

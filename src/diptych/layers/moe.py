@@ -1,0 +1,144 @@
+"""The mixture-of-experts (MoE) feed-forward layer."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+from diptych.kernels.matrix import Matrix
+from diptych.kernels.moe import ExpertWeights, fused_moe
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.linear import scaled
+from diptych.layers.mlp import MLPNames, SwiGLU
+from diptych.layers.norm import RMSNorm
+from diptych.layers.weight import Weight, all_reduce_amax
+from diptych.layers.weight_loader import (
+    LoadableModule,
+    LoRAByMatrix,
+    LoRAShard,
+    LoRAWeights,
+    ShardSpec,
+    WeightLoader,
+    nest,
+)
+from diptych.parallel import Group
+
+# An expert's layers in the checkpoint. Despite its name, gate_and_up_proj has the up projection first.
+_EXPERT = MLPNames("gate_and_up_proj", "gate_and_up_proj", "down_proj", gate_first=False)
+_ROUTER, _SHARED = "gate.wg", "shared_mlp"
+
+
+class MoE(LoadableModule):
+    """Top-k routed SwiGLU experts, plus a shared expert that is `shared` times as wide as a routed one.
+
+    All experts lie in one stack, so that one grouped GEMM runs them. A feed-forward network is a sum over its inner
+    units, so the shared expert is simply `shared` more experts of the stack, which every token visits. Only if its
+    `QuantMethod` differs from that of the routed experts does it run apart, as a dense MLP.
+
+    With tensor parallelism each rank holds a slice of every expert's inner units. With expert parallelism it holds
+    some of the routed experts whole.
+    """
+
+    def __init__(
+        self, width: int, inner: int, routed: int, top_k: int, shared: int, build_config: BuildConfig, prefix: str
+    ) -> None:
+        super().__init__()
+        self.width, self.inner, self.routed, self.top_k, self.shared = width, inner, routed, top_k, shared
+        self.group, self.kernels = build_config.layout.tensor, build_config.kernels
+        ep_size = build_config.layout.expert_parts
+        ep_rank, tp_rank = divmod(self.group.rank, self.group.size // ep_size)
+        self.ep_group = Group(ep_rank, ep_size)
+        self.held = self.ep_group.even_span(routed, "experts")
+        self.units = Group(tp_rank, self.group.size // ep_size).even_span(inner, "inner units of an expert")
+        self._unit_group = self.group if ep_size == 1 else Group()  # the ranks that split one expert's units
+
+        quant, layers = build_config.quant, (_EXPERT.up, _EXPERT.down)
+        up_method, down_method = routed_methods = [
+            quant.method_for("routed_expert", *(f"{prefix}.experts.{expert}.{layer}" for expert in range(routed)))
+            for layer in layers
+        ]
+        shared_methods = [quant.method_for("shared_expert", f"{prefix}.{_SHARED}.{layer}") for layer in layers]
+        self.shared_mlp: SwiGLU | None = None
+        if shared and shared_methods != routed_methods:
+            name = f"{prefix}.{_SHARED}"
+            self.shared_mlp = SwiGLU(width, shared * inner, _EXPERT, build_config, name, "shared_expert")
+
+        stacked, dtype = len(self.held) + (shared if self.shared_mlp is None else 0), build_config.dtype
+        self.router = nn.Parameter(torch.empty(routed, width, dtype=torch.float32))
+        self.up = Weight((stacked, 2 * inner, width), -2, scaled(self.units, 2), up_method, dtype)
+        self.down = Weight((stacked, width, inner), -1, self.units, down_method, dtype)
+
+    @property
+    def weights(self) -> ExpertWeights:
+        """The router and the stack, as the kernels take them."""
+        ep = self.ep_group
+        return ExpertWeights(self.router, self.up.matrix, self.down.matrix, self.top_k, ep.rank, ep.size)
+
+    def forward(self, x: Tensor, norm: RMSNorm, lora: LoRAByMatrix | None = None) -> Tensor:
+        """Return `x + experts(norm(x))`.
+
+        A LoRA's update is due before the activation, which the fused kernel hides. So with one, experts run one by one.
+        """
+
+        def multiply(rows: Tensor, matrix: Matrix, key: Hashable) -> Tensor:
+            y = self.kernels.linear(rows, matrix)
+            return lora[key].add_to(y, rows) if lora and key in lora else y
+
+        def local_term(onto: Tensor | None) -> Tensor:
+            if self.shared_mlp is not None:
+                onto = self.shared_mlp(x, norm.fused, onto, reduce_results=False)
+            if lora:
+                return fused_moe(x, self.weights, norm.fused, onto, multiply)
+            return self.kernels.fused_moe(x, self.weights, norm.fused, onto)
+
+        return self.group.all_reduce_onto(x, local_term)
+
+    def weight_loaders(self) -> dict[str, WeightLoader]:
+        experts = {f"experts.{expert}": self._stack_loaders(expert, 1) for expert in range(self.routed)}
+        if self.shared_mlp is not None:
+            experts[_SHARED] = self.shared_mlp.weight_loaders()
+        elif self.shared:
+            experts[_SHARED] = self._stack_loaders(self.routed, self.shared)
+        return {f"{_ROUTER}.weight": WeightLoader.of(self.router)} | nest(experts)
+
+    def _stack_loaders(self, first: int, count: int) -> dict[str, WeightLoader]:
+        """Return the loaders of one of the checkpoint's experts, which becomes `count` experts of the stack.
+
+        `first` counts all ranks' routed experts, and then the shared ones.
+        """
+        up_name, down_name = f"{_EXPERT.up}.weight", f"{_EXPERT.down}.weight"
+        up_shape, down_shape = (2 * count * self.inner, self.width), (self.width, count * self.inner)
+        if first < self.routed and first not in self.held:  # another rank holds it
+            shapes = {up_name: up_shape, down_name: down_shape}
+            return {name: WeightLoader(shape, None, shard_lora=lambda lora: []) for name, shape in shapes.items()}
+        first = first - self.held.start if first < self.routed else first - self.routed + len(self.held)
+        experts, units = slice(first, first + count), self.units
+        runs = tuple(range(n * self.inner + units.start, n * self.inner + units.stop) for n in range(2 * count))
+        up_shard, down_shard = ShardSpec(runs), ShardSpec(runs[:count], 1)
+
+        def interleave(rows: Tensor) -> Tensor:
+            """Turn all up rows and then all gate rows into `[count, 2 * units, ...]`, with alternating rows."""
+            return rows.view(2, count, len(units), -1).permute(1, 2, 0, 3).flatten(1, 2)
+
+        def reduce_amax(amax: Tensor) -> Tensor:
+            """A row of the checkpoint's matrix spans all `count` experts, as well as all ranks."""
+            return all_reduce_amax(amax.amax(0), self._unit_group).expand_as(amax)
+
+        def load_up(rows: Tensor) -> None:
+            self.up.load(interleave(rows), experts)
+
+        def load_down(columns: Tensor) -> None:
+            self.down.load(columns.view(self.width, count, -1).transpose(0, 1), experts, reduce_amax)
+
+        def shard_up_lora(lora: LoRAWeights) -> list[LoRAShard]:
+            ups = interleave(up_shard.of(lora.up).contiguous())
+            return [(self, ("up", n), lora._replace(up=up)) for n, up in enumerate(ups, first)]
+
+        def shard_down_lora(lora: LoRAWeights) -> list[LoRAShard]:
+            downs = down_shard.of(lora.down).chunk(count, 1)
+            return [(self, ("down", n), lora._replace(down=down)) for n, down in enumerate(downs, first)]
+
+        return {
+            up_name: WeightLoader(up_shape, load_up, up_shard, shard_up_lora, self.up.method),
+            down_name: WeightLoader(down_shape, load_down, down_shard, shard_down_lora, self.down.method),
+        }

@@ -1,0 +1,98 @@
+"""How a layer takes its tensors from a checkpoint, and its share of a LoRA.
+
+Loading is strict: every tensor of a checkpoint has one `WeightLoader`, and every loader has one tensor.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from diptych.quant import QuantMethod, UnquantizedMethod
+
+
+class LoRAWeights(NamedTuple):
+    """The low-rank update `up @ down` to one matrix."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+
+    def add_to(self, y: Tensor, x: Tensor) -> Tensor:
+        """Add the update's output for `x` to the base layer's output `y`. In place, which spares two passes over it."""
+        narrow = F.linear(x.to(self.down.dtype), self.down).reshape(-1, len(self.down))
+        y.view(-1, len(self.up)).addmm_(narrow.to(y.dtype), self.up.T.to(y.dtype))
+        return y
+
+
+LoRAByMatrix = Mapping[Hashable, LoRAWeights]
+"""A LoRA's updates to one module, by the key of each of its matrices. A module with one matrix has the key None."""
+
+LoRAShard = tuple[nn.Module, Hashable, LoRAWeights]
+"""A module, the key of one of its matrices, and the update to this rank's shard of that matrix."""
+
+
+class ShardSpec(NamedTuple):
+    """The part of a stored tensor that one rank needs: some runs of its rows, or of its columns."""
+
+    runs: tuple[range, ...]
+    dim: Literal[0, 1] = 0
+
+    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape of this shard of a tensor of the shape `whole`."""
+        return (*whole[: self.dim], sum(map(len, self.runs)), *whole[self.dim + 1 :])
+
+    def of(self, whole: Tensor) -> Tensor:
+        """Return this shard of the tensor `whole`."""
+        if self.shape(whole.shape) == whole.shape:
+            return whole
+        return torch.cat([whole.narrow(self.dim, run.start, len(run)) for run in self.runs], self.dim)
+
+
+class WeightLoader(NamedTuple):
+    """Describes one tensor of a checkpoint, and stores it in the model."""
+
+    shape: tuple[int, ...]  # in the checkpoint
+    load: Callable[[Tensor], object] | None  # None if the tensor must exist, but this rank never reads it
+    shard: ShardSpec | None = None  # the only part that is read and passed to `load`; None is the whole tensor
+    shard_lora: Callable[[LoRAWeights], list[LoRAShard]] | None = None  # takes a LoRA's update to the whole tensor
+    quant_method: QuantMethod = UnquantizedMethod()  # how the model holds the tensor
+
+    @classmethod
+    def of(cls, parameter: Tensor) -> "WeightLoader":
+        """Return the loader that copies a tensor into `parameter` as it is."""
+        return cls(tuple(parameter.shape), parameter.copy_)
+
+
+class LoadableModule(nn.Module):
+    """A module that fuses, shards or quantizes the checkpoint's tensors, and therefore provides their loaders."""
+
+    def weight_loaders(self) -> dict[str, WeightLoader]:
+        """Return the loaders by the checkpoint's names, relative to this module."""
+        raise NotImplementedError
+
+
+def find_weight_loaders(module: nn.Module) -> dict[str, WeightLoader]:
+    """Return all loaders of a module tree by dotted name. Parameters outside a `LoadableModule` are simply copied."""
+    if isinstance(module, LoadableModule):
+        return module.weight_loaders()
+    loaders = {name: WeightLoader.of(parameter) for name, parameter in module.named_parameters(recurse=False)}
+    if isinstance(module, nn.Linear):
+        loaders["weight"] = loaders["weight"]._replace(shard_lora=lambda lora: [(module, None, lora)])
+    return loaders | child_weight_loaders(module)
+
+
+def child_weight_loaders(module: nn.Module) -> dict[str, WeightLoader]:
+    """Return the loaders of a module's children, without those of its own parameters."""
+    return nest({name: find_weight_loaders(child) for name, child in module.named_children()})
+
+
+def nest(groups: Mapping[str, Mapping[str, WeightLoader]]) -> dict[str, WeightLoader]:
+    """Join groups of loaders, with each group's key as a prefix of its names."""
+    return {f"{prefix}.{name}": loader for prefix, group in groups.items() for name, loader in group.items()}
+
+
+def unused(loaders: Mapping[str, WeightLoader]) -> dict[str, WeightLoader]:
+    """Return loaders for tensors that a checkpoint must have, but that are never read."""
+    return {name: loader._replace(load=None, quant_method=UnquantizedMethod()) for name, loader in loaders.items()}

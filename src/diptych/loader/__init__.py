@@ -1,0 +1,1 @@
+"""Finds, checks and reads checkpoints and LoRA files, and writes quantized checkpoints."""

@@ -1,0 +1,1 @@
+"""Networks and request handling that several model families share."""

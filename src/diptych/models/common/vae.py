@@ -1,0 +1,191 @@
+"""The 2D VAE of diffusers' pipelines, `AutoencoderKL`. Tensors are `[N, C, H, W]`."""
+
+from typing import Literal, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.norm import GroupNormSiLU
+from diptych.layers.spatial_shards import SpatialShards, strip_bytes
+from diptych.layers.weight_loader import (
+    LoadableModule,
+    WeightLoader,
+    child_weight_loaders,
+    find_weight_loaders,
+    nest,
+    unused,
+)
+from diptych.models.common.config import ConfigModel
+
+_EPS = 1e-6
+_LIVE_TENSORS = 4.5  # at full resolution, with the convolutions' workspace and the allocator's slack
+
+
+class AutoencoderConfig(ConfigModel):
+    block_out_channels: list[PositiveInt] = Field(min_length=4, max_length=4)
+    latent_channels: PositiveInt
+    layers_per_block: PositiveInt
+    norm_num_groups: PositiveInt = 32
+    mid_block_add_attention: bool = True
+    use_quant_conv: bool = True
+    use_post_quant_conv: bool = True
+    scaling_factor: PositiveFloat = 0.18215
+    shift_factor: float | None = None
+    latents_mean: list[float] | None = None
+    latents_std: list[float] | None = None
+    act_fn: Literal["silu"] = "silu"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if any(len(values) != self.latent_channels for values in (self.latents_mean, self.latents_std) if values):
+            raise ValueError("latents_mean and latents_std should have a value for each latent channel")
+        return self
+
+
+def _conv(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, groups: int, build_config: BuildConfig) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = GroupNormSiLU(inputs, _EPS, build_config, groups), _conv(inputs, outputs)
+        self.norm2, self.conv2 = GroupNormSiLU(outputs, _EPS, build_config, groups), _conv(outputs, outputs)
+        self.conv_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x: SpatialShards) -> SpatialShards:
+        y = x.convolve(self.norm1.fit(x), self.conv1)
+        y = y.convolve(self.norm2.fit(y), self.conv2)
+        return x.map(lambda x, y: self.conv_shortcut(x) + y, y)
+
+
+class AttentionBlock(nn.Module):
+    """One head, over all positions."""
+
+    def __init__(self, width: int, groups: int) -> None:
+        super().__init__()
+        self.group_norm = nn.GroupNorm(groups, width, _EPS)
+        self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
+        self.to_out = nn.Sequential(nn.Linear(width, width))
+
+    def forward(self, x: SpatialShards) -> SpatialShards:
+        """Keys and values are made whole on every rank: at this resolution they are small."""
+        normed = self.group_norm(x.whole().contiguous())
+        keys, values = (project(normed.flatten(2).mT[:, None]) for project in (self.to_k, self.to_v))
+
+        def attend(x: Tensor, normed: Tensor) -> Tensor:
+            mixed = F.scaled_dot_product_attention(self.to_q(normed.flatten(2).mT[:, None]), keys, values)
+            return x + self.to_out(mixed[:, 0]).mT.unflatten(2, x.shape[2:])
+
+        return x.map(attend, x.like(normed))
+
+
+class Middle(nn.Module):
+    def __init__(self, config: AutoencoderConfig, build_config: BuildConfig) -> None:
+        super().__init__()
+        width, groups = config.block_out_channels[-1], config.norm_num_groups
+        self.resnets = nn.ModuleList(Block(width, width, groups, build_config) for _ in range(2))
+        self.attentions = nn.Sequential(*[AttentionBlock(width, groups)] * config.mid_block_add_attention)
+
+    def forward(self, x: SpatialShards) -> SpatialShards:
+        return self.resnets[1](self.attentions(self.resnets[0](x)))
+
+
+class Downsample(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(width, width, 3, stride=2)
+
+    def forward(self, x: SpatialShards) -> SpatialShards:
+        return x.convolve(lambda x: F.pad(x, (0, 1, 0, 1)), self.conv, reach=2)
+
+
+class Upsample(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = _conv(width, width)
+
+    def forward(self, x: SpatialShards) -> SpatialShards:
+        return x.convolve(lambda x: F.interpolate(x, scale_factor=2), self.conv)
+
+
+def _levels(
+    widths: list[int], blocks: int, resample: type[Downsample | Upsample], groups: int, build_config: BuildConfig
+) -> nn.Sequential:
+    levels = nn.Sequential()
+    for number, width in enumerate(widths):
+        inputs = [widths[max(number - 1, 0)], *[width] * (blocks - 1)]
+        level = nn.Sequential()
+        level.resnets = nn.Sequential(*(Block(before, width, groups, build_config) for before in inputs))
+        if number < len(widths) - 1:
+            level.add_module(f"{resample.__name__.lower()}rs", nn.Sequential(resample(width)))
+        levels.append(level)
+    return levels
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: AutoencoderConfig, build_config: BuildConfig) -> None:
+        super().__init__()
+        widths, groups = config.block_out_channels, config.norm_num_groups
+        self.conv_in = _conv(3, widths[0])
+        self.down_blocks = _levels(widths, config.layers_per_block, Downsample, groups, build_config)
+        self.mid_block = Middle(config, build_config)
+        self.conv_norm_out = GroupNormSiLU(widths[-1], _EPS, build_config, groups)
+        self.conv_out = _conv(widths[-1], 2 * config.latent_channels)
+
+    def forward(self, pixels: SpatialShards) -> Tensor:
+        x = self.mid_block(self.down_blocks(pixels.convolve(self.conv_in)))
+        return x.convolve(self.conv_norm_out.fit(x), self.conv_out).whole()
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: AutoencoderConfig, build_config: BuildConfig) -> None:
+        super().__init__()
+        widths, groups = config.block_out_channels[::-1], config.norm_num_groups
+        self.conv_in = _conv(config.latent_channels, widths[0])
+        self.mid_block = Middle(config, build_config)
+        self.up_blocks = _levels(widths, config.layers_per_block + 1, Upsample, groups, build_config)
+        self.conv_norm_out = GroupNormSiLU(widths[-1], _EPS, build_config, groups)
+        self.conv_out = _conv(widths[-1], 3)
+
+    def forward(self, latents: SpatialShards) -> Tensor:
+        x = self.up_blocks(self.mid_block(latents.convolve(self.conv_in)))
+        return x.convolve(self.conv_norm_out.fit(x), self.conv_out).whole()
+
+
+class Autoencoder(LoadableModule):
+    """Pixels are in -1..1, and 8 x 8 make a latent. It runs in the model's dtype, since float16 can overflow."""
+
+    def __init__(self, config: AutoencoderConfig, build_config: BuildConfig, encodes: bool) -> None:
+        super().__init__()
+        self.config, self.dtype, channels = config, build_config.dtype, config.latent_channels
+        self.build_config, encoder = build_config, Encoder(config, build_config)
+        self._left_out = {} if encodes else unused(nest({"encoder": find_weight_loaders(encoder)}))
+        self.encoder = encoder if encodes else nn.Identity()
+        self.quant_conv = nn.Conv2d(2 * channels, 2 * channels, 1) if config.use_quant_conv else nn.Identity()
+        self.post_quant_conv = nn.Conv2d(channels, channels, 1) if config.use_post_quant_conv else nn.Identity()
+        self.decoder = Decoder(config, build_config)
+        self.to(self.dtype)
+        if build_config.kernels.tuned:  # the layout of cuDNN's fastest convolutions
+            nn.utils.convert_conv2d_weight_memory_format(self, torch.channels_last)
+
+    def weight_loaders(self) -> dict[str, WeightLoader]:
+        return self._left_out | child_weight_loaders(self)
+
+    def activation_bytes(self, pixels: int) -> int:
+        largest = pixels * self.config.block_out_channels[1] * self.dtype.itemsize
+        return strip_bytes(int(_LIVE_TENSORS * largest), self.build_config)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """The posterior's mode, unscaled."""
+        strips = SpatialShards.cut(
+            pixels.to(self.dtype), self.build_config, pixels.shape[2] // 8, pixels.shape[2:].numel()
+        )
+        return self.quant_conv(self.encoder(strips)).chunk(2, 1)[0]
+
+    def decode(self, latents: Tensor) -> Tensor:
+        x = self.post_quant_conv(latents.to(self.dtype))
+        return self.decoder(SpatialShards.cut(x, self.build_config, x.shape[2], 64 * x.shape[2:].numel()))

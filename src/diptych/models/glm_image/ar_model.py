@@ -1,0 +1,76 @@
+"""The AR model, which writes a picture as a grid of codes."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from diptych.kernels.attention import RopeAngles
+from diptych.kv.pool import PageShape
+from diptych.layers.attention import UnpackedAttention
+from diptych.layers.batch import Batch
+from diptych.layers.build_config import BuildConfig
+from diptych.layers.embedding import Embedding
+from diptych.layers.linear import LMHead
+from diptych.layers.mlp import MLPNames, SwiGLU
+from diptych.layers.norm import RMSNorm
+from diptych.layers.rope import sectioned_rope
+from diptych.models.glm_image.config import ARConfig
+
+_LAYERS = "vision_language_encoder.model.language_model.layers"  # their name in the checkpoint
+_MLP_NAMES = MLPNames("gate_up_proj", "gate_up_proj", "down_proj")
+
+
+class Attention(UnpackedAttention):
+    def __init__(self, config: ARConfig, number: int, build_config: BuildConfig) -> None:
+        heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        prefix, biases = f"{_LAYERS}.{number}.self_attn", (config.attention_bias, False)
+        super().__init__(number, config.hidden_size, heads, "rope", 0.0, build_config, prefix, biases)
+        self.pairs = sum(config.rope_parameters.mrope_section)
+
+    def channel_order(self, head_dim: int) -> Sequence[int]:
+        """Only the first `2 * pairs` channels turn, as two halves. The others fill up each half."""
+        pairs, middle = self.pairs, self.pairs + head_dim // 2
+        return [*range(pairs), *range(2 * pairs, middle), *range(pairs, 2 * pairs), *range(middle, head_dim)]
+
+
+class Layer(nn.Module):
+    def __init__(self, config: ARConfig, number: int, build_config: BuildConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.self_attn = Attention(config, number, build_config)
+        self.mlp = SwiGLU(width, config.intermediate_size, _MLP_NAMES, build_config, f"{_LAYERS}.{number}.mlp")
+        self.input_layernorm, self.post_self_attn_layernorm, self.post_attention_layernorm, self.post_mlp_layernorm = (
+            RMSNorm(width, config.rms_norm_eps, build_config) for _ in range(4)
+        )
+
+    def forward(self, x: Tensor, rotation: RopeAngles, batch: Batch) -> Tensor:
+        x = self.post_self_attn_layernorm(self.self_attn(x, self.input_layernorm.fused, rotation, batch), x)
+        return self.post_mlp_layernorm(self.mlp(x, self.post_attention_layernorm.fused), x)
+
+
+class ARModel(nn.Module):
+    axes = 3  # time, row and column
+
+    def __init__(self, config: ARConfig, build_config: BuildConfig) -> None:
+        super().__init__()
+        self.config, self.vocab_size = config, config.vision_vocab_size
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
+        self.layers = nn.ModuleList(layers := [Layer(config, n, build_config) for n in range(config.num_hidden_layers)])
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, build_config)
+        self.lm_head = LMHead(config.hidden_size, self.vocab_size, build_config, "vision_language_encoder.lm_head")
+        self.kv_head_numbers: Sequence[int] = layers[0].self_attn.kv_head_numbers
+        kv_heads = len(self.kv_head_numbers)
+        self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.head_dim, build_config.dtype)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.embed_tokens.weight[ids]
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        rope = self.config.rope_parameters
+        rotation = sectioned_rope(batch.positions, rope.mrope_section, self.config.head_dim, rope.rope_theta)
+        for layer in self.layers:
+            x = layer(x, rotation, batch)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden, self.norm.fused)

@@ -1,0 +1,47 @@
+"""FP8 (e4m3) weights with one power-of-two scale for each output channel."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from diptych.kernels import fp8
+from diptych.kernels.matrix import Matrix
+from diptych.quant.method import QuantMethod, ReduceAmax, SplitDim
+
+
+class Fp8Method(QuantMethod):
+    """W8A8: activations are quantized for each token as they arrive, and the tensor cores multiply in FP8."""
+
+    label = "FP8"
+    min_capability = (8, 9)
+    activation_dtype: ClassVar[torch.dtype | None] = fp8.FP8
+
+    def create_weights(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
+        return {"values": torch.empty(shape, dtype=fp8.FP8), "scale": torch.empty(shape[:-1], dtype=torch.float32)}
+
+    def quantize(self, source: Tensor, reduce_amax: ReduceAmax | None = None) -> dict[str, Tensor]:
+        amax = reduce_amax(source.abs().amax(-1).float()) if reduce_amax else None
+        values, scale, *_ = fp8.quantize(source, amax)
+        assert scale is not None
+        return {"values": values, "scale": scale}
+
+    def narrow(self, tensors: Mapping[str, Tensor], dim: SplitDim, start: int, length: int) -> dict[str, Tensor]:
+        """Scales are sliced with their rows. All slices of a row's columns share its scale."""
+        scale = tensors["scale"].narrow(-1, start, length) if dim == -2 else tensors["scale"]
+        return {"values": tensors["values"].narrow(dim, start, length), "scale": scale}
+
+    def operand(self, tensors: Mapping[str, Tensor]) -> Matrix:
+        return Matrix(tensors["values"], tensors["scale"], "fp8")
+
+
+class Fp8WeightOnlyMethod(Fp8Method):
+    """W8A16: the same weights, which the kernels dequantize to the model's dtype. It needs no FP8 hardware."""
+
+    label = "weight-only FP8"
+    min_capability = (0, 0)
+    activation_dtype = None
+
+    def operand(self, tensors: Mapping[str, Tensor]) -> Matrix:
+        return Matrix(tensors["values"], tensors["scale"], "fp8_weight_only")

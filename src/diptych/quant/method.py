@@ -1,0 +1,77 @@
+"""The interface of a weight format, and the format that leaves weights as they are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from diptych.kernels.matrix import Matrix
+
+Capability = tuple[int, int]
+"""An NVIDIA GPU's compute capability, such as (9, 0) for Hopper."""
+
+SplitDim = Literal[-2, -1]
+"""The dimension of a weight `[..., outputs, inputs]` that tensor parallelism splits."""
+
+ReduceAmax = Callable[[Tensor], Tensor]
+"""Turns the absolute maxima of a shard's rows into those of the whole rows."""
+
+
+@dataclass(frozen=True)
+class QuantMethod(ABC):
+    """One way to hold a linear layer's weights and to multiply by them.
+
+    A method has no state. It describes a weight as named tensors, which `layers.weight.Weight` owns. Every one of
+    them starts with the weight's leading dimensions, `[..., outputs]`, so that rows and experts are indexed alike in
+    all of them.
+    """
+
+    label: ClassVar[str]  # the format's name in messages
+    min_capability: ClassVar[Capability] = (0, 0)  # of the oldest GPU that its kernels run on
+    activation_dtype: ClassVar[torch.dtype | None] = None  # of the matmul's operands; None is the model's dtype
+
+    @abstractmethod
+    def create_weights(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return the uninitialized tensors that hold a weight of this shape, in a model of this dtype."""
+
+    @abstractmethod
+    def quantize(self, source: Tensor, reduce_amax: ReduceAmax | None = None) -> dict[str, Tensor]:
+        """Convert a checkpoint's floating-point rows to the tensors of `create_weights`.
+
+        `reduce_amax` is given if `source` has only some of each row's columns. With it, the result is a slice of
+        what the whole rows would give, so that weights do not depend on the tensor-parallel degree.
+        """
+
+    @abstractmethod
+    def narrow(self, tensors: Mapping[str, Tensor], dim: SplitDim, start: int, length: int) -> dict[str, Tensor]:
+        """Return views of `tensors` that hold `length` of the weight's rows or columns, from `start` on."""
+
+    @abstractmethod
+    def operand(self, tensors: Mapping[str, Tensor]) -> Matrix:
+        """Return the weight as the linear and MoE kernels take it. Its `format` selects their arithmetic."""
+
+    def nbytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+        """Return the memory that a weight of this shape takes."""
+        with torch.device("meta"):
+            return sum(tensor.nbytes for tensor in self.create_weights(shape, dtype).values())
+
+
+class UnquantizedMethod(QuantMethod):
+    """Holds weights in the model's dtype. They can be trained."""
+
+    label = "unquantized"
+
+    def create_weights(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
+        return {"values": torch.nn.Parameter(torch.empty(shape, dtype=dtype))}
+
+    def quantize(self, source: Tensor, reduce_amax: ReduceAmax | None = None) -> dict[str, Tensor]:
+        return {"values": source}
+
+    def narrow(self, tensors: Mapping[str, Tensor], dim: SplitDim, start: int, length: int) -> dict[str, Tensor]:
+        return {"values": tensors["values"].narrow(dim, start, length)}
+
+    def operand(self, tensors: Mapping[str, Tensor]) -> Matrix:
+        return Matrix(tensors["values"])

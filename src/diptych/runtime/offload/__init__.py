@@ -1,0 +1,1 @@
+"""Keeps weights in host memory and brings them to the GPU for the work that needs them."""

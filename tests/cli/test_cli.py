@@ -1,0 +1,256 @@
+"""The command line, as a user meets it."""
+
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from PIL import Image, PngImagePlugin
+
+from diptych import InputError, Request
+from diptych.cli import main, outputs, record
+from diptych.cli.prompt_files import read_prompts
+from diptych.config.options import Options
+from support import CASES, LEVELS, TALL, Case, levels, python
+
+FAST = ["--bot-task", "image", "--aspect-ratio", "3:1", "--num-inference-steps", "1"]
+
+
+@pytest.fixture
+def diptych(checkpoints, tmp_path, monkeypatch, capsys):
+    """Run a command in this process, in an empty folder; on tiny-instruct unless `model` says otherwise."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, model="tiny-instruct"):
+        extra = ["--model", checkpoints / model, "--device", "cpu"] if model else []
+        monkeypatch.setattr(sys, "argv", ["diptych", *map(str, [*arguments, *extra])])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return run
+
+
+def files():
+    return sorted(str(path) for path in Path().rglob("*") if path.is_file())
+
+
+def test_help_and_bad_input_answer_without_torch(tmp_path):
+    for arguments in (["--help"], ["generate", "--help"], ["bench", "-h"], ["generate", "a", "--image", "none.png"]):
+        run = python("-X", "importtime", "-m", "diptych", *arguments, cwd=tmp_path)
+        assert "typer" in run.stderr
+        assert not re.search(r" torch$", run.stderr, re.MULTILINE)
+
+
+def test_every_field_is_a_flag(diptych):
+    text = diptych("generate", "--help", model=None).out
+    missing = {
+        name for name in [*Request.model_fields, *Options.model_fields] if f"--{name.replace('_', '-')}" not in text
+    }
+    assert missing == {"images", "return_latents", "partial_images", "prior_token_ids", "prompt_embeds"}
+
+
+def test_an_edit_matches_its_case_and_can_be_painted_again(diptych):
+    case = Case("edit_think_auto")
+    flags = ["--image", CASES / "inputs/wide.png", "--seed", 9848, "--temperature", 0, "--max-new-tokens", 48]
+    run = diptych("generate", case.spec["request"]["prompt"], *flags, "-o", "new/图.png")
+    assert (run.code, run.out, files()) == (0, "new/图.png\n", ["new/图.png"])
+    assert case.image["cot_text"] in run.err
+    assert "4/4" in run.err
+    picture = Image.open("new/图.png")
+    assert levels(picture, Image.open(CASES / "edit_think_auto.png")) <= LEVELS
+    stored = json.loads(picture.info["diptych"])
+    assert (stored["prompt"], stored["reasoning"]) == (case.spec["request"]["prompt"], case.image["cot_text"])
+
+    again = diptych("generate", "--repaint", "new/图.png", "-o", "again.png", "--json", model=None)
+    assert json.loads(again.out)["warnings"] == []
+    assert levels(Image.open("again.png"), picture) <= LEVELS
+
+
+def test_a_record_of_version_1_stays_readable(tmp_path):
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt(
+        "diptych",
+        '{"version": 1, "prompt": "雪", "images": ["a.jpg"], "reasoning": "<think>b</think>", "seed": 8, "settings": '
+        '{"seed": 8, "n": 1, "height": 64, "width": 32, "temperature": 0.6, "model": "m", "device": "cuda:1"}}',
+    )
+    Image.new("RGB", (1, 1)).save(tmp_path / "a.png", pnginfo=info)
+    fields = {"prompt": "雪", "images": ["a.jpg"], "reasoning": "<think>b</think>", "seed": 8, "n": 1}
+    fields["temperature"] = 0.6
+    engine = {"model": "m", "device": "cuda", "family": "HunyuanImage-3.0"}
+    assert record.recall(tmp_path / "a.png") == (fields | {"height": 64, "width": 32}, engine)
+
+
+def test_an_answer_goes_to_standard_output_or_a_text_file(diptych):
+    case = Case("i2t")
+    flags = [
+        case.spec["request"]["prompt"],
+        "--image",
+        TALL,
+        "--seed",
+        8019,
+        "--temperature",
+        0,
+        "--max-new-tokens",
+        10,
+    ]
+    assert diptych("generate", *flags, "--modality", "img2text").out == case.text["generated_text"] + "\n"
+    assert files() == []
+    diptych("generate", *flags, "-o", "answer.txt")
+    assert Path("answer.txt").read_text() == case.text["generated_text"] + "\n"
+
+
+def test_zero_flags_are_values_and_each_picture_records_its_seed(diptych):
+    run = diptych("generate", "a", *FAST, "--seed", 0, "--guidance-scale", 0, "--n", 2, "--json", model="tiny-distil")
+    line = json.loads(run.out)
+    assert (line["seed"], line["settings"]["guidance_scale"]) == (0, 0)
+    assert [record.recall(Path(name))[0]["seed"] for name in line["files"]] == [0, 1]
+
+
+def test_one_failure_does_not_cost_the_other_prompts_or_an_earlier_picture(diptych):
+    Path("output.png").write_text("earlier")
+    lines = [{"prompt": "a", "seed": 5}, {"prompt": "fox " * 5000}, {"prompt": "c", "height": 128, "width": 512}]
+    Path("list.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    run = diptych("generate", "list.jsonl", *FAST, "--seed", 1, "--json", model="tiny-distil")
+    first, second, third = map(json.loads, run.out.splitlines())
+    assert run.code == 1
+    assert "list.jsonl, line 2: The input is too long" in run.err
+    assert (first["seed"], third["seed"], "error" in second) == (5, 1, True)
+    assert Image.open(third["files"][0]).size == (512, 128)
+    assert Path("output.png").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Give a prompt"),
+        (["a", "-o", "file/a.png"], "cannot be written"),
+        (["a", "-o", "/proc/a.png"], "cannot be written"),
+        (["a", "-o", "x" * 300 + ".png"], "cannot be written"),
+        (["a", "-o", "a.gif"], "should end in .png"),
+        (["a", "--modality", "text2text", "-o", "a.png"], "should end in .txt"),
+        (["a", "--modality", "img2img"], "needs an --image"),
+        (["a", "--modality", "text2img", "--image", TALL], "takes no image"),
+        (["a", TALL], "Pass a photo with --image"),
+        (["promts.jsonl"], "promts.jsonl cannot be read"),
+        (["a", "--image", "~cat.jpg"], "does not exist"),
+        (["a", "--image", "file"], "not an image"),
+        (["a", "--guidance-scale", "nan"], "finite"),
+        (["a", "--hf-overrides", "{"], "--hf-overrides should be JSON"),
+        (["a", "--quantization", "int4"], "'fp8_weights' or 'none'"),
+        (["--repaint", TALL], "no record"),
+        (["-f", "none.txt"], "none.txt cannot be read"),
+    ],
+)
+def test_bad_input_is_refused_before_the_model_is_looked_for(arguments, message, diptych):
+    Path("file").write_text("text")
+    run = diptych("generate", *arguments, model="no such model")
+    assert (run.code, run.out, files()) == (1, "", ["file"])
+    assert message in run.err
+
+
+def test_a_write_that_fails_keeps_the_old_file_and_the_picture(tmp_path, engine, monkeypatch):
+    request, target, warnings = Case("t2i_direct").request(), tmp_path / "a.png", []
+    result, save = engine.generate(request), Image.Image.save
+    target.write_text("earlier")
+
+    def full_disk(image, file, *arguments, **options):
+        save(image, file, *arguments, **options)
+        if not warnings:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Image.Image, "save", full_disk)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (rescued,) = outputs.save(request, result, [outputs.Target(target, replace=True)], warnings.append)
+    assert target.read_text() == "earlier"
+    assert levels(Image.open(rescued), result.images[0]) == 0
+    assert sorted(path for path in tmp_path.rglob("*") if path.is_file()) == [target, rescued]
+
+
+def test_two_runs_that_chose_one_name_keep_both_pictures(tmp_path, engine):
+    request = Case("t2i_direct").request()
+    result, plans = engine.generate(request), [outputs.plan_targets(str(tmp_path), [request]) for _ in range(2)]
+    saved = [outputs.save(request, result, targets, pytest.fail)[0].name for (targets,) in plans]
+    assert saved == sorted(path.name for path in tmp_path.iterdir()) == ["output.png", "output_1.png"]
+
+
+def test_flags_change_a_repaint(diptych):
+    diptych("generate", "a", *FAST, "--load-format", "dummy", "-o", "a.png", model="tiny-distil")
+    flags = ["--repaint", "a.png", "--bot-task", "think", "--max-new-tokens", 3, "--json"]
+    line = json.loads(diptych("generate", *flags, model="tiny-distil").out)
+    assert 1 <= len(line["token_ids"]) <= 3
+    assert "load_format" not in line["settings"]
+
+
+def test_ctrl_c_exits_cleanly_and_keeps_what_is_finished(checkpoints, tmp_path):
+    lines = [Case("t2i_think_retokenised").request(num_inference_steps=1000).model_dump(exclude_none=True)]
+    lines += [{"prompt": "b", "output": "text", "max_new_tokens": 1}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = ["--model", checkpoints / "tiny-instruct", "--device", "cpu", "-o", "./"]
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import diptych.__main__"
+    with python("-c", code, "generate", "a.jsonl", *flags, cwd=tmp_path, wait=False) as process:
+        next(line for line in process.stderr if "<think>" in line)  # by its end, the answer is long done
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+    assert (process.returncode, sorted(path.name for path in tmp_path.iterdir())) == (130, ["a.jsonl", "output.txt"])
+    assert "Traceback" not in errors
+
+
+PROMPTS = ["a red fox", "雪の山, café"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "a red fox\n雪の山, café"),
+        ("a.txt", "\n  a red fox \r\n\r\n雪の山, café\r\n\x1a"),
+        ("a.txt", "a red fox\r\ufeff雪の山, café\r"),
+        ("a.jsonl", '{"prompt": "a red fox"}\r\n\r\n{"prompt": "雪の山, café", "seed": null}\r\n'),
+        ("a.txt", '{"prompt": "a red fox"},\n{\n "prompt": "雪の山, café"\n}'),
+        ("a.txt", '["a red fox", "雪の山, café"]'),
+        ("a.json", '[\n{"prompt": "a red fox"},\n"雪の山, café"]'),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_prompt_files_as_people_save_them(name, text, encoding, tmp_path):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert [entry.fields for entry in read_prompts(tmp_path / name)] == [{"prompt": prompt} for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", b"\n \n", "no prompts"),
+        ("a.txt", "fox\ncafé".encode("cp1252"), "line 2.*save the file as UTF-8"),
+        ("a.txt", "fox".encode("utf-16-le"), "UTF-16 without"),
+        ("a.csv", b"prompt,seed\nfox,1", "looks like a table"),
+        ("a.jsonl", b'"fox"\n{"prompt": fox}', "line 2, column 12"),
+        ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "line 1: 'prompt' is given twice"),
+        ("a.jsonl", b"7", "line 1: expected a prompt"),
+    ],
+)
+def test_prompt_files_that_cannot_be_read_surely(name, data, message, tmp_path):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(InputError, match=message):
+        read_prompts(tmp_path / name)
+
+
+def test_images_in_a_prompt_file_are_relative_to_it(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "images": "in/b.png"}')
+    assert read_prompts(tmp_path / "a.jsonl")[0].fields["images"] == [tmp_path / "in" / "b.png"]
+
+
+def test_bench_runs_every_part_on_the_lengths_asked_for(diptych):
+    lengths = ["--prompt-tokens", 100, "--reasoning-tokens", 20, "--context-tokens", 120]
+    run = diptych("bench", "--repeats", 1, *lengths, model="tiny-distil")
+    figures = {figure["name"]: figure["median"] for figure in json.loads(run.out)["figures"]}
+    assert run.code == 0
+    assert "whole request (float32, 20 tokens, 4 steps)" in figures
+    assert figures["whole request: reused"] == 100 + 20 - 1
+    for part in ("denoising step", "batch 8", "edit with", "bfloat16", "transformers", "cold", "warm", "from disk"):
+        assert any(part in name for name in figures)
+        assert part.split()[0] in run.err

@@ -1,0 +1,165 @@
+"""vLLM-Omni's flags, and flags that new options get by themselves."""
+
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Literal
+
+import pytest
+import typer
+from PIL import Image, PngImagePlugin
+from pydantic import create_model
+
+from diptych import Request
+from diptych.cli import app, main, record
+from diptych.cli.flags import given, with_flags
+from diptych.config.dialects.vllm_omni_args import FOREIGN
+from diptych.config.options import Options
+from support import SQUARE, TALL, WIDE
+
+
+@pytest.fixture
+def diptych(tmp_path, monkeypatch, capsys):
+    """Run a command up to where the engine would start, and return what that would get."""
+    monkeypatch.chdir(tmp_path)
+    seen = SimpleNamespace()
+
+    def run_tasks(tasks, model, options, as_json):
+        seen.tasks, seen.requests, seen.model, seen.options = tasks, [task.request for task in tasks], model, options
+        return True
+
+    def serve(listener, model, options, settings):
+        seen.model, seen.options, seen.settings = model, options, settings
+
+    monkeypatch.setattr(sys.modules["diptych.cli.generate"], "run_tasks", run_tasks)
+    monkeypatch.setattr("diptych.server.process.serve", serve)
+    monkeypatch.setattr(
+        "logging.Logger.addHandler", lambda log, handler: monkeypatch.setattr(log, "handlers", [handler])
+    )
+
+    def run(line, *more, code=0):
+        monkeypatch.setattr(sys, "argv", ["diptych", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        assert stop.value.code == code, err
+        return SimpleNamespace(out=out, err=err, **vars(seen))
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["generate", "serve"])
+def test_every_name_has_one_flag_in_each_spelling_and_help_shows_only_ours(name, diptych):
+    command = typer.main.get_command(app).commands[name]
+    flags = [flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)]
+    assert [flag for flag in set(flags) if flags.count(flag) > 1] == []
+    for key in (*Options.model_fields, *FOREIGN):
+        assert {f"--{key}", f"--{key.replace('_', '-')}"} <= set(flags)
+    shown = [word for word in diptych(f"{name} --help").out.split() if word.startswith("--")]
+    assert not [flag for flag in shown if "_" in flag]
+    assert not {"--omni", "--usp", "--steps", "--trust-remote-code"} & set(shown)
+
+
+@pytest.mark.parametrize("joint", ["-", "_"])
+def test_the_text_to_image_command(joint, diptych):
+    flags = "num.inference.steps=9 cfg.scale=4 num.images.per.prompt=2 tensor.parallel.size=2 no.enable.prefix.caching"
+    flags += " init.timeout=600 trust.remote.code lora.path=style lora.scale=0.5 flow.shift=2"
+    run = diptych(
+        "generate --prompt fox --output out.png",
+        *(f"--{flag}".replace(".", joint, flag.split("=")[0].count(".")) for flag in flags.split()),
+    )
+    assert run.requests == [
+        Request(prompt="fox", num_inference_steps=9, n=2, lora="style", lora_scale=0.5, flow_shift=2)
+    ]
+    assert run.options == {
+        "tensor_parallel_size": 2,
+        "enable_prefix_caching": False,
+        "init_timeout": 600,
+        "trust_remote_code": True,
+    }
+    assert [target.path.name for target in run.tasks[0].targets] == ["out_0.png", "out_1.png"]
+    assert "cfg_scale has no effect" in run.err
+
+
+def test_a_second_adapter_does_not_replace_the_first(diptych):
+    assert "takes one adapter" in diptych("generate fox --lora a --lora b", code=1).err
+    assert "two adapters named 'a'" in diptych("serve --lora-modules a=. --lora-modules a=..", code=1).err
+
+
+def test_the_hunyuan_command(diptych):
+    line = "generate --modality img2img --prompts one a.txt --steps 3 --bot-task none --sys-type en_vanilla --stream"
+    run = diptych(line, "--image-path", f"{WIDE}, {TALL}", "--output", "results")
+    fields = {"images": [WIDE, TALL], "num_inference_steps": 3, "bot_task": "image", "use_system_prompt": "en_vanilla"}
+    assert run.requests == [Request(prompt="one", **fields), Request(prompt="a.txt", **fields)]
+    assert (run.tasks[0].targets[0].path, run.options, run.err) == (Path("results/output.png"), {}, "")
+
+
+def test_the_edit_and_glm_commands(diptych):
+    run = diptych("generate --prompt snow --image", WIDE, TALL, SQUARE, "--model-path", "glm", "--num-prompts", 2)
+    assert (run.model, run.requests) == ("glm", [Request(prompt="snow", images=[WIDE, TALL, SQUARE])] * 2)
+
+
+def test_extras_beat_flags_and_say_so(diptych):
+    run = diptych("generate fox --seed 1 --extra-body", '{"seed": 2, "bot_task": "vanilla"}')
+    assert run.requests == [Request(prompt="fox", seed=2, bot_task="image", use_system_prompt="en_vanilla")]
+    assert "the flag's 1 has no effect" in run.err
+
+
+def test_a_mode_that_only_writes_answers(diptych):
+    assert diptych("generate why --mode text-to-text").requests == [Request(prompt="why", output="text")]
+
+
+def test_the_serve_command(diptych):
+    line = "serve some/model --omni --port 0 -tp 2 --usp 2 --no-async-chunk --max_generated_image_size 99"
+    run = diptych(line, "--stage-overrides", '{"0": {"max_num_seqs": 2}}', "--uvicorn-log-level", "debug")
+    assert (run.model, run.settings.max_generated_image_size) == ("some/model", 99)
+    overrides = {"0": {"max_num_seqs": 2}}
+    assert run.options == {"tensor_parallel_size": 2, "usp": 2, "async_chunk": False, "stage_overrides": overrides}
+    assert "--uvicorn-log-level has no effect" in run.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--steps 2 --num-inference-steps 3", "given twice"),
+        ("--top_k 2 --top-k 3", "given twice"),
+        ('--extra-body {"bot_tsk":"think"}', "did you mean 'bot_task'"),
+        ("--extra-args [1]", "should be an object"),
+        ("--stage_overrides {", "--stage-overrides should be JSON"),
+        ("--pipeline-parallel-size 2", "tensor_parallel_size"),
+        ("--deploy-config none.yaml", "none.yaml"),
+        ("--config-path none.yaml", "none.yaml"),
+        ("--model a --model-path b", "Two models"),
+        ("--num-prompts 0", "at least 1"),
+    ],
+)
+def test_bad_flags_are_explained_before_anything_loads(flags, message, diptych):
+    assert message in diptych(f"generate fox {flags}", code=1).err
+
+
+def test_a_field_of_any_type_becomes_a_flag():
+    kinds = {
+        "file": Path,
+        "some_ids": tuple[int, ...],
+        "names": list[str],
+        "table": dict[str, int],
+        "bits": Literal[4, 8],
+    }
+    model = create_model("New", **{name: (kind | None, None) for name, kind in kinds.items()})
+    values, new = {}, typer.Typer()
+    new.command()(with_flags(model)(lambda **flags: values.update(given(model, flags))))
+    new(
+        ["--file", "a.yaml", "--some_ids", "0,1", "--names", '["a b"]', "--table", '{"a": 1}', "--bits", "4"],
+        standalone_mode=False,
+    )
+    assert model(**values) == model(file="a.yaml", some_ids=(0, 1), names=["a b"], table={"a": 1}, bits=4)
+
+
+def test_repainting_recalls_nothing_of_the_deployment(diptych):
+    settings = {"model": "builtin", "device": "cpu", "dtype": "float32", "gpus": 4, "data_parallel_size": 2}
+    settings |= {"deploy_config": "gone.yaml", "devices": [2, 3], "connector": "nixl", "mode": "image-editing"}
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt(record.KEY, json.dumps({"version": 1, "prompt": "fox", "images": [], "settings": settings}))
+    Image.new("RGB", (8, 8)).save("old.png", pnginfo=info)
+    assert diptych("generate --repaint old.png").options == {"device": "cpu", "dtype": "float32"}

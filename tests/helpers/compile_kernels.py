@@ -1,0 +1,65 @@
+"""Compile, without a GPU, every kernel that a real-size layer launches. Prints the most shared memory used.
+
+Usage: python compile_kernels.py CAPABILITY. It runs apart because it replaces Triton's driver.
+"""
+
+import sys
+import typing
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from diptych.kernels import launch_triton
+from diptych.kernels.attention import BlockTables, HeadNorm, HeadStyle, RopeAngles
+from diptych.kernels.fp8 import FP8
+from diptych.kernels.fp8_triton import quantize_heads
+from diptych.kernels.matrix import Matrix
+from diptych.kernels.moe import ExpertWeights
+from diptych.kernels.norm import Norm
+from diptych.kernels.tuned import TunedKernels
+
+capability, compiled, launch = int(sys.argv[1]), [], triton.JITFunction.run
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+)
+triton.JITFunction.run = lambda self, *args, **kwargs: compiled.append(launch(self, *args, **kwargs | {"warmup": True}))
+launch_triton.device_info = lambda device: launch_triton.DeviceInfo(108, capability == 90)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def matrix(fp8, *shape):
+    format = "fp8" if capability >= 89 else "fp8_weight_only"
+    return Matrix(empty(*shape, dtype=FP8), torch.empty(shape[:-1]), format) if fp8 else Matrix(empty(*shape))
+
+
+kernels, norm = TunedKernels(), Norm(empty(4096), 1e-5)
+for fp8 in (False, True):
+    experts = ExpertWeights(torch.empty(64, 4096), matrix(fp8, 65, 6144, 4096), matrix(fp8, 65, 4096, 3072), 8)
+    for x in (empty(1, 4096), empty(17, 4096)):
+        kernels.linear(x, matrix(fp8, 6144, 4096), norm)
+        kernels.linear(x, matrix(fp8, 4096, 4096), None, x)
+        kernels.fused_moe(x, experts, norm, x)
+        kernels.linear(x, matrix(fp8, 4096, 4096), "gelu", None, x[0])
+        kernels.linear(empty(len(x), 2 * 13696), matrix(fp8, 6144, 13696), "swiglu")
+stored = Matrix(empty(4096, 4096, dtype=FP8), torch.empty(4096), "fp8_weight_only")
+kernels.linear(x, stored)
+kernels.normalize(x, Norm(empty(2, 4096), 1e-5, "layer", empty(2, 4096), empty(17, dtype=torch.int64)), x)
+kv, index, angles = empty(9, 2, 8, 128), empty(1, dtype=torch.int64), torch.empty(1, 64)
+for style in typing.get_args(HeadStyle):
+    head_norm = HeadNorm(style, 1e-5, *[empty(128)] * 2 * ("rms" in style))
+    q = kernels.rope_and_cache(empty(1, 6144), RopeAngles(angles, angles), head_norm, kv, index)
+kernels.attend_paged(q, kv, BlockTables(empty(1, 9, dtype=torch.int32), index, index))
+if capability == 90:
+    quantize_heads(kv, 16)
+kernels.moments(video := empty(1, 128, 4, 8, 8))
+kernels.affine_silu(video, *torch.empty(2, 1, 128))
+print(max(kernel.metadata.shared for kernel in compiled))

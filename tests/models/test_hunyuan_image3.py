@@ -1,0 +1,125 @@
+"""The engine against what the publisher's code computes from the tiny checkpoints."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from diptych.models.hunyuan_image3.conditioning import Conditioning
+from diptych.models.hunyuan_image3.preprocess import InputImage
+from diptych.runtime import flow_matching
+from support import CASES, FINAL_LATENTS, INTERMEDIATE, REQUEST_CASES, Case, difference, skip_vae_decoding
+
+NO_REUSE = {"kv_reuse": False, "enable_prefix_caching": False}
+
+each_case = pytest.mark.parametrize("case", REQUEST_CASES, ids=lambda case: case.name)
+
+
+def record(monkeypatch, owner, name):
+    """The list that will hold (arguments, result) for each call of a method."""
+    calls, original = [], getattr(owner, name)
+
+    def recording(*arguments):
+        calls.append((arguments, original(*arguments)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(owner, name, recording)
+    return calls
+
+
+@each_case
+def test_alone(case, engines, monkeypatch):
+    engine = engines(case.checkpoint, enable_prefix_caching=False)
+    if "output" not in case.spec:  # it has no pixels to compare with
+        skip_vae_decoding(engine, monkeypatch)
+    result = engine.generate(case.request())
+    case.check(result)
+    if case.image:
+        assert result.timings["phase_reused_tokens"] == min(
+            case.image.get("text_phase_common_prefix", 0),
+            # The last token that was written has not been run.
+            len(case.text["prompt_ids"]) + len(case.text["generated_ids"]) - 1 if case.text else 0,
+        )
+        assert result.timings["branch_reused_tokens"] == case.image.get("cfg_common_prefix", 0)
+
+
+@pytest.mark.parametrize("options", [{}, NO_REUSE], ids=["reuse", "no reuse"])
+@pytest.mark.parametrize("checkpoint", ["tiny-base", "tiny-instruct", "tiny-distil"])
+def test_batched(checkpoint, options, engines, monkeypatch):
+    vae = engines(checkpoint, **options)._loaded.model.networks.vae
+    # The one large picture has no stored pixels to compare with, and would take half of this test's time.
+    monkeypatch.setattr(vae, "decode", lambda z, decode=vae.decode: z[:, :3] if z.shape[2:] == (48, 64) else decode(z))
+    cases = [case for case in REQUEST_CASES if case.checkpoint == checkpoint]
+    results = engines(checkpoint, **options).generate([case.request() for case in cases])
+    for case, result in zip(cases, results, strict=True):
+        case.check(result)
+    assert any(result.timings["reused_tokens"] for result in results) == (not options)
+
+
+@each_case
+def test_every_stage_without_reuse(case, engines, monkeypatch):
+    engine, tensors = engines(case.checkpoint, **NO_REUSE), case.tensors
+    skip_vae_decoding(engine, monkeypatch)
+    networks = engine._loaded.model.networks
+    prefixes = record(monkeypatch, Conditioning, "prefix")
+    noises = record(monkeypatch, Conditioning, "picture_noise")
+    samples = record(monkeypatch, networks.vae, "sample")
+    visions = record(monkeypatch, networks.vision, "forward")
+    logits = record(monkeypatch, networks.backbone, "logits")
+    velocities = record(monkeypatch, networks, "velocities")
+    result = engine.generate(case.request())
+
+    for number in range(len(case.spec.get("cond_images", []))):
+        (_, noise), latent = samples[number]
+        assert torch.equal(noise, tensors[f"cond.{number}.posterior_noise"].squeeze(2))
+        assert difference(latent, tensors[f"cond.{number}.latent"]) <= INTERMEDIATE
+        assert difference(visions[number][1][0], tensors[f"cond.{number}.vit_embeds"]) <= INTERMEDIATE
+
+    sequences = [arguments[1] for arguments, _ in prefixes]
+    if case.text:
+        prompt = sequences.pop(0)
+        assert list(prompt.ids) == case.text["prompt_ids"]
+        assert [list(span) for span in prompt.spans] == case.text["full_attention_spans"]
+        assert prompt.positions().T.tolist() == [case.text["rope_y"], case.text["rope_x"]]
+        assert difference(logits[0][1][0], tensors["text.prefill_logits"]) <= INTERMEDIATE
+        # One step may have run ahead of the stop token.
+        assert min(difference(row[0], tensors["text.last_logits"]) for _, row in logits[-2:]) <= INTERMEDIATE
+
+    if case.image:
+        template = engine._loaded.model.template
+        picture = template.picture(template.buckets[case.image["ratio_index"]]) + template.ending
+        assert torch.equal(noises[0][1].float(), tensors["noise"])
+        sigmas = flow_matching.shifted_sigmas(result.settings["num_inference_steps"], result.settings["flow_shift"])
+        assert (1000 * sigmas[:-1]).tolist() == pytest.approx(case.image["timesteps"], abs=1e-3)
+        for row, (branch, prefix) in enumerate(zip(case.image["ids"], sequences, strict=True)):
+            whole = prefix + picture
+            assert list(whole.ids) == case.image["ids"][branch]
+            assert [list(span) for span in whole.spans] == case.image["full_attention_spans"]
+            assert whole.positions().T.tolist() == [case.image["rope_y"], case.image["rope_x"]]
+            for step, (_, velocity) in enumerate(velocities):
+                if f"velocity{step}.{branch}" in tensors:
+                    assert difference(velocity[row : row + 1], tensors[f"velocity{step}.{branch}"]) <= INTERMEDIATE
+        assert difference(result.latents, tensors["final_latents"]) <= FINAL_LATENTS
+
+
+@pytest.mark.parametrize("case", [case for case in REQUEST_CASES if "cond_images" in case.spec], ids=lambda c: c.name)
+def test_input_images_are_cut_exactly(case, engines):
+    plan = engines(case.checkpoint)._loaded.model.request_parser.parse(case.request())
+    for image, expected in zip(plan.inputs, case.spec["cond_images"], strict=True):
+        assert isinstance(image, InputImage)
+        assert np.array_equal(image.vae_bytes.permute(1, 2, 0), Image.open(CASES / expected["vae_input"]))
+        assert list(image.vision_grid) == expected["vit_grid"]
+        assert torch.equal(image.patches(24)[0], load_file(CASES / expected["vit_input"])["pixel_values"])
+
+
+@pytest.mark.parametrize("name", ["vae", "vae_widths"])
+def test_vae(name, engines):
+    case = Case(name)
+    vae, tensors = engines(case.checkpoint)._loaded.model.networks.vae, case.tensors
+    mean, log_variance = posterior = vae.encode(tensors["encode.pixels"])
+    assert difference(mean, tensors["encode.mean"].squeeze(2)) <= INTERMEDIATE
+    assert difference(log_variance, tensors["encode.logvar"].squeeze(2)) <= INTERMEDIATE
+    latent = vae.sample(posterior, tensors["encode.posterior_noise"].squeeze(2))
+    assert difference(latent, tensors["encode.latent"]) <= INTERMEDIATE
+    assert difference(vae.decode(tensors["decode.latent"]), tensors["decode.pixels"]) <= INTERMEDIATE

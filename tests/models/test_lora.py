@@ -1,0 +1,158 @@
+"""Adapters against the same weights merged, in each style of keys."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import adapters
+from diptych import Engine, InputError
+from diptych.loader import lora_file
+from support import FAMILIES, FINAL_LATENTS, difference, relative_error, small_request
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_adapter_equals_merged_weights_and_leaves_no_trace(family, models, tmp_path):
+    pairs, request = adapters.for_every_layer(models(family)), small_request(family)
+    with Engine(adapters.merged(models(family), pairs, 0.5, tmp_path / "merged"), device="cpu") as engine:
+        expected = engine.generate(request)
+    adapted = request.model_copy(update={"lora": adapters.save(pairs, tmp_path), "lora_scale": 0.5})
+    with Engine(models(family), device="cpu") as engine:
+        plain = engine.generate(request)  # and its prefix is cached
+        result, beside = engine.generate([adapted, request])
+        after = engine.generate(request)
+    assert result.token_ids == expected.token_ids
+    assert (
+        difference(result.latents, expected.latents) <= FINAL_LATENTS < difference(result.latents, plain.latents) / 20
+    )
+    assert all(difference(other.latents, plain.latents) <= FINAL_LATENTS for other in (beside, after))
+    assert (result.settings["lora_scale"], "lora" in after.settings) == (0.5, False)
+
+
+def test_beside_fp8_it_is_as_near_to_float32_as_merged_weights_are(models, tmp_path):
+    pairs, request = adapters.for_every_layer(model := models("z_image")), small_request("z_image")
+
+    def latents(folder, **options):
+        with Engine(folder, device="cpu", quantization=options.pop("quantization", None)) as engine:
+            return engine.generate(request.model_copy(update=options)).latents
+
+    exact = latents(merged := adapters.merged(model, pairs, 1, tmp_path / "merged"))
+    beside = latents(model, quantization="fp8", lora=adapters.save(pairs, tmp_path))
+    assert relative_error(beside, exact) < 1.2 * relative_error(latents(merged, quantization="fp8"), exact)
+
+
+@pytest.fixture(scope="module")
+def z_image(models):
+    with Engine(models("z_image"), device="cpu") as engine:
+        yield lambda path, **more: engine.generate(small_request("z_image", lora=path, **more)).latents
+
+
+@pytest.fixture(scope="module")
+def pairs(models):
+    """Of the DiT, without its prefix. Queries, keys and values share A, so that they can be fused."""
+    found = adapters.for_every_layer(models("z_image"), "transformer.")
+    found = {
+        name: (found[name.replace(".to_k", ".to_q").replace(".to_v", ".to_q")][0], up)
+        for name, (_, up) in found.items()
+    }
+    return {name.removeprefix("transformer."): pair for name, pair in found.items()}
+
+
+def fused(pairs):
+    found = {}
+    for name, (down, up) in pairs.items():
+        if name.endswith("to_q"):
+            found[name.replace("to_q", "qkv")] = down, torch.cat([pairs[name[:-1] + letter][1] for letter in "qkv"])
+        elif not name.endswith(("to_k", "to_v")):
+            found[name.replace("to_out.0", "out").replace("all_", "").replace(".2-1", "")] = down, up
+    return found
+
+
+HALVES = {"A": "down", "B": "up"}
+STYLES = {
+    "ai-toolkit": "diffusion_model.{}.lora_{}.weight".format,
+    "diffusers": lambda name, half: f"transformer.{name}.lora_{HALVES[half]}.weight",
+    "raw PEFT": "{}.lora_{}.default.weight".format,
+    "kohya": lambda name, half: f"lora_unet_{name.replace('.', '_')}.lora_{HALVES[half]}.weight",
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("form", ["split", "fused", "both"])
+def test_key_styles(style, form, z_image, pairs, tmp_path):
+    expected = z_image(adapters.save(pairs, tmp_path), lora_scale=1.5)
+    stale = {name: (down, up + 1) for name, (down, up) in fused(pairs).items() if name.endswith((".qkv", ".out"))}
+    own = {"split": pairs, "fused": fused(pairs), "both": stale | pairs}[form]
+    alphas = {STYLES[style](name, "A").rpartition(".lora_")[0] + ".alpha": torch.tensor(3) for name in own}
+    assert difference(z_image(adapters.save(own, tmp_path, STYLES[style], alphas)), expected) < 1e-5
+
+
+def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
+    expected = z_image(adapters.save(pairs, tmp_path), lora_scale=2)
+    metadata = {"lora_adapter_metadata": json.dumps({"transformer.r": 2, "transformer.lora_alpha": 4})}
+    assert difference(z_image(adapters.save(pairs, tmp_path, STYLES["diffusers"], None, metadata)), expected) < 1e-5
+    adapters.save(pairs, tmp_path)
+    patterns = {r"[\w-]+": 4}, {f"^{name}": 4 for name in pairs}
+    for config in (
+        {"lora_alpha": 8**0.5, "use_rslora": True},
+        *({"lora_alpha": 1, "alpha_pattern": p} for p in patterns),
+    ):
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2} | config))
+        assert difference(z_image(tmp_path), expected) < 1e-5
+    renamed = (tmp_path / "adapter_model.safetensors").rename(tmp_path / "style.safetensors")
+    assert difference(z_image(renamed), expected) < 1e-5
+
+
+def test_an_adapter_is_read_again_only_once_it_has_changed(z_image, pairs, tmp_path, monkeypatch):
+    reads, changes, path = [], lora_file.LoRAFile.changes, adapters.save(pairs, tmp_path)
+    monkeypatch.setattr(lora_file.LoRAFile, "changes", lambda *arguments: reads.append(1) or changes(*arguments))
+    monkeypatch.setattr(lora_file, "_COARSEST_CLOCK", 1e9)
+    once, twice, _ = z_image(path), z_image(path, lora_scale=2), z_image(path)
+    assert len(reads) == 3  # too new to be kept
+    monkeypatch.setattr(lora_file, "_COARSEST_CLOCK", -1)
+    assert (all(torch.equal(z_image(path), once) for _ in range(3)), len(reads)) == (True, 4)
+    assert torch.equal(z_image(path, lora_scale=2), twice)
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 4}')
+    assert torch.equal(z_image(path), twice)
+    adapters.save({name: (down / 2, up) for name, (down, up) in pairs.items()}, tmp_path)
+    assert torch.equal(z_image(path), once)
+
+
+def test_a_config_that_may_be_another_adapters_is_named(models, pairs, tmp_path):
+    second = shutil.copy(adapters.save(pairs, tmp_path), tmp_path / "second.safetensors")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with Engine(models("z_image"), device="cpu") as engine:
+        assert "is not used" in engine.generate(small_request("z_image", lora=second)).warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"lora_alpha": "16"}, "take numbers"),
+        ({"init_lora_weights": "pissa_niter_4"}, "changes the base weights"),
+        ({"transformer.init_lora_weights": "OLoRA"}, "changes the base weights"),
+        ({"lora_bias": True}, "made with lora_bias"),
+    ],
+)
+def test_refused_settings(config, message, z_image, pairs, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2} | config))
+    with pytest.raises(InputError, match=message):
+        z_image(adapters.save(pairs, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"layers.9.attention.to_q.lora_A.weight": torch.ones(2, 96)}, r"1 of the \d+ keys .* match no .*layers\.9"),
+        ({"layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96)}, "and nothing"),
+        ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 95)}, r"takes \[rank, 96\]"),
+        ({"layers.0.attention.to_q.dora_scale": torch.ones(96)}, "is DoRA"),
+        ({"layers.0.attention.to_q.lokr_w1": torch.ones(2)}, "is LoKr"),
+        ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96) / 0}, "not finite; its training"),
+        ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96).char()}, "quantised as"),
+    ],
+)
+def test_refusals(more, message, z_image, pairs, tmp_path):
+    with pytest.raises(InputError, match=message):
+        z_image(adapters.save(pairs, tmp_path, more=more))

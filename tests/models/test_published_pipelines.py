@@ -1,0 +1,177 @@
+"""GLM-Image and Z-Image at their real dimensions, without storage, and as the GPU runs them."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tiny_pipelines
+from diptych import Engine, InputError, Request
+from diptych.bench.ceilings import has_fp8
+from diptych.bench.hunyuan.meta_model import hunyuan_on_meta
+from diptych.bench.pipelines import reference
+from diptych.bench.speed import open_suite
+from diptych.config.options import Options
+from diptych.engine.planning import hardware
+from diptych.kernels import Kernels
+from diptych.kernels.attention import BlockTables
+from diptych.layers.batch import PagedBatch, Row, SpanBatch
+from diptych.loader.weights import check_tensors
+from diptych.models import glm_image, open_family, z_image
+from diptych.runtime import cuda_graph
+from diptych.runtime.model import build_on_meta
+from support import relative_error
+
+GLM, TURBO = "zai-org/GLM-Image", "Tongyi-MAI/Z-Image-Turbo"
+
+
+def builder(name):
+    return open_family(name, Options(load_format="dummy"))[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "published"), [(TURBO, z_image, 10_261_196_515), (GLM, glm_image, 17_664_886_627)]
+)
+def test_a_preset_has_the_libraries_tensors_and_the_published_size(name, family, published):
+    model = build_on_meta(builder(name))
+    ours = model.weight_loaders()
+    with torch.device("meta"):
+        theirs = torch.nn.ModuleDict(reference.networks(model.config))
+    check_tensors(ours, {family._usual_name(name): tuple(value.shape) for name, value in theirs.named_parameters()})
+    assert sum(math.prod(shape) for shape, *_ in ours.values()) == published
+
+
+def test_checking_layers_is_refused_for_another_family():
+    with pytest.raises(InputError, match="--quality works for any model"):
+        hunyuan_on_meta(builder(TURBO))
+
+
+@pytest.mark.parametrize(("family", "written", "steps"), [("z_image", "", 8), ("glm_image", "260 tokens, ", 50)])
+def test_bench_times_diffusers_in_the_same_run(family, written, steps, tmp_path):
+    getattr(tiny_pipelines, family)(tmp_path)
+    suite = open_suite(str(tmp_path), {"device": "cpu"}, {"side": 64}, 1)
+    assert suite.usual_parts() == ["request", "concurrent", "baseline", "startup"]
+    figures = {f.name: f.samples for part in suite.usual_parts()[:3] for f in getattr(suite, part)()}
+    assert f"whole request (float32, {written}{steps} steps)" in figures
+    assert len(figures["diffusers, eager: denoising step"]) == steps - 1
+    assert len(figures["extra for a new prompt length and size"]) == 2
+    for name in ("AR token", "diffusers: AR phase", "8 requests at once: their shared AR phase"):
+        assert (name in figures) == bool(written)
+
+
+@pytest.mark.parametrize(("name", "length", "flag"), [(TURBO, "context", "context-tokens"), (None, "side", "side")])
+def test_bench_refuses_another_familys_lengths(name, length, flag):
+    with pytest.raises(InputError, match=f"--{flag} has no meaning"):
+        open_suite(name, {"load_format": "dummy"}, {length: 64}, 1)
+
+
+def test_a_preset_paints_without_files():
+    small = {"dim": 32, "n_heads": 2, "n_layers": 1, "cap_feat_dim": 16, "axes_dims": [4, 6, 6]}
+    overrides = {"transformer": small, "vae": {"block_out_channels": [32] * 4, "layers_per_block": 1}}
+    overrides["text_encoder"] = {"vocab_size": 300, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    with Engine(TURBO, device="cpu", load_format="dummy", hf_overrides=overrides) as engine:
+        result = engine.generate(Request(prompt="a fox", height=32, width=48, return_latents=True))
+    assert (result.images[0].size, result.settings["num_inference_steps"]) == ((48, 32), 8)
+    assert 0.3 < result.latents.std() < 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("quantization", "bound"), [("none", 0.03), ("fp8", 0.1)])
+@pytest.mark.parametrize("family", ["z_image", "glm_image"])
+def test_the_tuned_path_stays_near_the_plain_one(family, quantization, bound, tmp_path, monkeypatch):
+    if quantization == "fp8" and not has_fp8(torch.device("cuda")):
+        pytest.skip("needs FP8 arithmetic")
+    getattr(tiny_pipelines, family)(tmp_path)
+    noise = torch.randn(1, 16, 12, 20, generator=torch.manual_seed(0)).cuda()
+    monkeypatch.setattr(f"diptych.models.{family}.program.draw_noise", lambda *arguments: noise)
+    request = Request(prompt="'Hi'", height=96, width=160, num_inference_steps=3, guidance_scale=2, return_latents=True)
+    with Engine(tmp_path, quantization=quantization) as tuned, Engine(tmp_path, dtype="float32") as plain:
+        near = tuned.generate(request)
+        exact = plain.generate(request.model_copy(update={"prior_token_ids": near.token_ids or None}))
+    assert (near.latents - exact.latents).norm() / exact.latents.norm() < bound
+
+
+FEW_LAYERS = {
+    TURBO: {"transformer": {"n_layers": 2, "n_refiner_layers": 1}, "text_encoder": {"num_hidden_layers": 3}},
+    GLM: {
+        "transformer": {"num_layers": 3},
+        "vision_language_encoder": {"text_config": {"num_hidden_layers": 3}, "vision_config": {"depth": 1}},
+    },
+}
+
+
+def outputs_at_real_width(name, monkeypatch, plain=False, **options):
+    """One guided step at 1024 x 1024, the VAE, and for GLM-Image an edit, and the logits of a decoded token."""
+    with monkeypatch.context() as patch:
+        if plain:
+            patch.setattr(hardware, "_choose_kernels", lambda *_: Kernels())
+        engine = Engine(name, load_format="dummy", hf_overrides=FEW_LAYERS[name], max_num_seqs=1, **options)
+    with engine, torch.no_grad():
+        model, generator = engine._loaded.model, torch.manual_seed(0)
+        noise = torch.randn(1, 16, 128, 128, generator=generator).cuda()
+        monkeypatch.setattr(f"{model.__module__.removesuffix('.model')}.program.draw_noise", lambda *_: noise)
+        request = Request(prompt="A sign: 'Hi'", num_inference_steps=1, guidance_scale=2, return_latents=True)
+        found = {"VAE": model.networks.vae.decode(noise[..., :32, :48])}
+        if name == GLM:
+            codes = torch.randint(16384, (1024,), generator=generator)
+            request = request.model_copy(update={"prior_token_ids": codes})
+            monkeypatch.setattr(model.networks.code_encoder, "forward", lambda view: codes.view(32, 32))
+            edit = request.model_copy(update={"images": [tiny_pipelines.photo(1024, 1024)]})
+            found["edit"] = engine.generate(edit).latents - noise.cpu()
+            ar_model, pool, pages = model.transformer, engine._loaded.loop.pool.storage, np.arange(1, 302)
+            positions, x = np.arange(903).reshape(-1, 3) % 41, ar_model.embed(codes[:301].cuda())
+            ar_model(x[:300], SpanBatch.pack([Row(positions[:300])], pool.device, pool, pages[:300]))
+            table, rows, length, last = (torch.tensor(v).cuda() for v in (pages[None], [0], [301], positions[300:]))
+            batch = PagedBatch(last, BlockTables(table.int(), rows, length), length, pool)
+            found["logits"] = ar_model.logits(ar_model(x[300:], batch))
+        return found | {"step": engine.generate(request).latents - noise.cpu()}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [TURBO, GLM])
+def test_real_size_layers_agree_with_the_plain_path(name, monkeypatch):
+    """The tuned path may be a fifth further from float32 than the plain path in its own precision is."""
+    exact = outputs_at_real_width(name, monkeypatch, dtype="float32")
+    for quantization in ["none", *["fp8"] * has_fp8(torch.device("cuda"))]:
+        tuned, plain = (outputs_at_real_width(name, monkeypatch, p, quantization=quantization) for p in (False, True))
+        for part, expected in exact.items():
+            errors = [relative_error(path[part].float(), expected) for path in (tuned, plain)]
+            print(f"{name} {quantization} {part}: against float32, tuned {errors[0]:.4f}, plain {errors[1]:.4f}")
+            assert errors[0] < 1.2 * errors[1] < 0.25
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["none", "fp8"])
+def test_graphs_and_batches_write_the_codes_of_eager_single_requests(quantization):
+    if quantization == "fp8" and not has_fp8(torch.device("cuda")):
+        pytest.skip("needs FP8 arithmetic")
+    requests = [
+        Request(prompt="fox " * 9 * n, height=64 * n, width=96, seed=n, num_inference_steps=1) for n in (1, 2, 3)
+    ]
+    options = {"load_format": "dummy", "hf_overrides": FEW_LAYERS[GLM], "quantization": quantization}
+    with Engine(GLM, enforce_eager=True, enable_prefix_caching=False, **options) as engine:
+        alone = [engine.generate(request) for request in requests]
+    with Engine(GLM, max_num_seqs=3, enable_prefix_caching=False, **options) as engine:
+        for result, expected in zip(engine.generate(requests), alone, strict=True):
+            assert result.token_ids == expected.token_ids
+            assert tiny_pipelines.levels_apart(result.images[0], expected.images[0]) == 0
+
+
+@pytest.mark.gpu
+def test_replayed_passes_equal_eager_ones(monkeypatch):
+    monkeypatch.setattr(cuda_graph, "_KEPT", 2)
+    monkeypatch.setattr(cuda_graph, "_IDLE_CALLS", 4)
+    forms = [("a fox", 64, 0), ("a hen", 64, 0), ("an owl " * 9, 64, 0), ("a fox", 96, 2), ("a cat", 64, 0)]
+    requests = [
+        Request(prompt=prompt, height=height, width=80, guidance_scale=guidance, seed=1, return_latents=True)
+        for prompt, height, guidance in forms
+    ]
+    with Engine(TURBO, load_format="dummy", hf_overrides=FEW_LAYERS[TURBO], enforce_eager=True) as engine:
+        eager = engine.generate(requests)
+    with Engine(TURBO, load_format="dummy", hf_overrides=FEW_LAYERS[TURBO]) as engine:
+        for results in (map(engine.generate, requests), engine.generate(requests)):
+            assert all(torch.equal(a.latents, b.latents) for a, b in zip(results, eager, strict=True))
+        assert len(recordings := engine._loaded.model.networks.transformer.graph_runner._recordings) == 2
+    assert not recordings
+    assert not torch.equal(eager[0].latents, eager[1].latents)

@@ -1,0 +1,215 @@
+"""vLLM-Omni's offline interface gives what the engine gives."""
+
+import argparse
+import copy
+
+import pytest
+import tokenizers
+import torch
+from PIL import Image
+
+import tiny_pipelines
+from diptych import DiptychError, InputError, Request, compat
+from diptych.compat import LoRARequest, Omni, SamplingParams, get_system_prompt
+from diptych.compat import OmniDiffusionSamplingParams as DiffusionParams
+from diptych.compat.request_parser import ParamsByStage, read_request
+from support import WIDE, levels, skip_vae_decoding
+
+PHOTO = Image.open(WIDE)
+START = "<|startoftext|>"
+SMALL = {"height": 128, "width": 384, "num_inference_steps": 1}
+
+
+@pytest.fixture(scope="module")
+def omni(checkpoints):
+    with Omni(model=checkpoints / "tiny-instruct", device="cpu", log_stats=False, cache_backend=None) as omni:
+        yield omni
+
+
+@pytest.fixture
+def read(omni):
+    def read(prompt, *params):
+        return read_request(prompt, ParamsByStage.of(params), {}, omni._model, read.warnings.append)
+
+    read.warnings = []
+    return read
+
+
+def chat(system, images, tag, prompt):
+    return f"{START}{system}\n\nUser: {images}{prompt}\n\nAssistant: {tag}"
+
+
+def plain(system, images, tag, prompt):
+    return f"{START}{system}{images}{tag}{prompt}"
+
+
+@pytest.mark.parametrize("template", [chat, plain])
+@pytest.mark.parametrize("literal", [False, True])
+@pytest.mark.parametrize("images", [0, 2])
+@pytest.mark.parametrize(("tag", "task"), [("", "image"), ("<think>", "think_recaption"), ("<recaption>", "recaption")])
+def test_a_wrapped_prompt_is_the_plain_one(template, literal, images, tag, task, omni, read):
+    prompt = "a sign:\n\nUser: <think> twice "
+    for name, text in omni._model.request_parser._system_prompts.items():
+        wrapped = template((text if literal else get_system_prompt(name, task)).strip(), "<img>" * images, tag, prompt)
+        request = read({"prompt": wrapped, "multi_modal_data": {"image": [PHOTO] * images}})
+        assert request == Request(prompt=prompt, images=[PHOTO] * images, bot_task=task, use_system_prompt=name)
+    assert read.warnings == []
+
+
+@pytest.mark.parametrize("template", [chat, plain])
+def test_other_system_prompts(template, omni, read):
+    def system(text):
+        prompt = {"prompt": template(text, "<img>", "", "What?"), "multi_modal_data": {"image": PHOTO}}
+        request = read(prompt | {"modalities": ["text"]})
+        assert (request.prompt, request.output, request.bot_task) == ("What?", "text", None)
+        return request.use_system_prompt, request.system_prompt
+
+    assert system("") == ("None", None)
+    assert system(get_system_prompt("custom", None, "Be brief.")) == ("custom", "Be brief.")
+    published = omni._model.request_parser._system_prompts["en_recaption"].strip()
+    assert system(f"{get_system_prompt('dynamic', 'recaption')} Be brief.") == ("custom", f"{published} Be brief.")
+
+
+def test_a_marker_as_system_prompt_and_tags_in_a_plain_prompt(read):
+    request = read({"prompt": "<img><think>", "system_prompt": get_system_prompt("en_vanilla")})
+    assert request == Request(prompt="<img><think>", use_system_prompt="en_vanilla")
+
+
+def test_token_ids_are_read_back(checkpoints, read):
+    inner = tokenizers.Tokenizer.from_file(str(checkpoints / "tiny-instruct/tokenizer.json"))
+    tokenizer = argparse.Namespace(encode=lambda text, **options: inner.encode(text, **options).ids)
+    built = compat.build_prompt_tokens("雪, isn't it ?", tokenizer, task="it2i", bot_task="recaption")
+    prompt = {
+        "prompt_token_ids": built.token_ids,
+        "prompt": "雪, isn't it ?",
+        "use_system_prompt": built.system_prompt_type,
+    }
+    request = read(prompt | {"multi_modal_data": {"image": PHOTO}})
+    assert request == Request(
+        prompt="雪, isn't it ?", images=[PHOTO], bot_task="recaption", use_system_prompt="en_unified"
+    )
+    assert read.warnings == []
+
+
+def test_only_what_was_given_takes_part(omni, read):
+    assert read("fox", *omni.default_sampling_params_list) == Request(prompt="fox")
+    assert compat.DiffusionParallelConfig(ring_degree=1).given() == {"ring_degree": 1}
+    shown = SamplingParams.showing({"max_new_tokens": 9, "seed": 42})
+    edited = compat.clone_sampling_params(shown)
+    edited.seed = 42
+    assert (shown.max_tokens, copy.deepcopy(shown).given(), edited.given()) == (9, {}, {"seed": 42})
+
+
+def test_names_and_objects(read):
+    generator, adapter = torch.Generator().manual_seed(7), LoRARequest("style", 1, "adapters/style")
+    request = read(
+        {"prompt": "fox", "mm_processor_kwargs": {"target_h": 64, "target_w": 96, "infer_align_image_size": True}},
+        SamplingParams(temperature=0, max_tokens=5, n=1, detokenize=False),
+        DiffusionParams(
+            generator=generator,
+            guidance_scale=0,
+            num_outputs_per_prompt=2,
+            lora_request=adapter,
+            extra_args={"lora_scale": 0.5},
+        ),
+    )
+    fields = {"height": 64, "width": 96, "infer_align_image_size": True, "temperature": 0, "max_new_tokens": 5, "n": 2}
+    assert request == Request(prompt="fox", seed=7, guidance_scale=0, lora="adapters/style", lora_scale=0.5, **fields)
+    assert read.warnings == []
+
+
+def used_generator():
+    torch.rand(1, generator=(generator := torch.Generator().manual_seed(1)))
+    return generator
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ("fox", [DiffusionParams(true_cfg_scale=4)], "true_cfg_scale has no effect"),
+        ("fox", [SamplingParams(stop=["."])], "stop has no effect"),
+        ("fox", [SamplingParams(seed=1), DiffusionParams(seed=2)], "seed is 2"),
+        ("fox", [DiffusionParams(generator=used_generator())], "Only the generator's seed"),
+        ({"prompt": "fox", "seed": 3}, [DiffusionParams(seed=2)], "seed is 3, from the prompt"),
+        ({"prompt": chat("Hi.", "", "", "fox"), "use_system_prompt": "en_vanilla"}, [], "use_system_prompt has no"),
+        ({"prompt": chat("Hi.", "", "<think>", "fox"), "bot_task": "image"}, [], "takes the place"),
+    ],
+)
+def test_nothing_is_dropped_in_silence(prompt, params, message, read):
+    read(prompt, *params)
+    assert len(read.warnings) == 1
+    assert message in read.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ("fox", [DiffusionParams(), DiffusionParams()], "not for each prompt"),
+        ("fox", [DiffusionParams(sigmas=[1.0])], "flow_shift"),
+        ("fox", [DiffusionParams(extra_args={"bot_tsk": "think"})], "did you mean 'bot_task'"),
+        ("fox", [DiffusionParams(generator=[torch.Generator(), torch.Generator()])], "consecutive"),
+        ("fox", [SamplingParams(n=2)], "repeat the prompt"),
+        (7, None, "a string or a dict"),
+        ({"prompt": "fox", "multi_modal_data": {"audio": b"."}}, None, "only images"),
+        ({"prompt_token_ids": [10**9]}, None, "this model's ids"),
+        (chat("", "<img>", "", "fox"), None, "one for each"),
+        (chat("", "", "<think>Well", "fox"), None, "words of the assistant"),
+        (f"{get_system_prompt('en_unified')} fox", None, "out of place"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(prompt, params, message, omni):
+    with pytest.raises(InputError, match=message):
+        omni.generate(prompt, params)
+
+
+def test_two_stages_give_the_engines_text_and_picture(omni, caplog):
+    ar, denoise = map(compat.clone_sampling_params, omni.default_sampling_params_list)
+    ar.max_tokens, denoise.seed, denoise.true_cfg_scale = 6, 5, 4
+    vars(denoise).update(SMALL)
+    text, picture = omni.generate(chat(get_system_prompt("en_unified"), "", "<think>", "a fox"), [ar, denoise])
+    expected = omni.engine.generate(Request(prompt="a fox", max_new_tokens=6, seed=5, **SMALL))
+    assert [(each.stage_id, each.final_output_type) for each in (text, picture)] == [(0, "text"), (1, "image")]
+    assert text.request_output.outputs[0].text == expected.text
+    assert levels(picture.request_output.images[0], expected.images[0]) <= 1
+    assert "true_cfg_scale has no effect" in caplog.text
+
+
+def test_without_ar_parameters_the_first_output_has_the_picture(omni, monkeypatch):
+    skip_vae_decoding(omni.engine, monkeypatch)
+    (output,) = omni.generate("a fox", DiffusionParams(**SMALL, output_type="latent", extra_args={"max_tokens": 3}))
+    assert output.custom_output["ar_generated_text"] == output.result.text
+    assert len(output.images) == len(output.latents) == 1
+
+
+def test_streaming_and_aborting(omni):
+    prompts = [{"prompt": text, "modalities": ["text"]} for text in ("Why?", "How?")]
+    params = SamplingParams(max_tokens=6, temperature=0, output_kind=compat.RequestOutputKind.DELTA)
+    whole, other = omni.generate(prompts, params)
+    pieces = []
+    for piece in omni.generate(prompts, params, py_generator=True):
+        pieces.append(piece)
+        omni.abort(str(int(other.request_id) + 2))
+    assert "".join(piece.outputs[0].text for piece in pieces) == whole.outputs[0].text
+    assert [piece.finished for piece in pieces[-2:]] == [False, True]
+
+
+def test_a_mode_that_only_writes_has_one_stage_with_its_defaults(checkpoints):
+    defaults = {"0": {"max_tokens": 3}}
+    omni = Omni(checkpoints / "tiny-instruct", device="cpu", mode="text-to-text", default_sampling_params=defaults)
+    assert [params.max_tokens for params in omni.default_sampling_params_list] == [3]
+    assert omni.generate("Why?")[0].result.settings["max_new_tokens"] == 3
+    omni.close()
+    with pytest.raises(DiptychError, match="closed"):
+        omni.generate("Why?")
+
+
+@pytest.mark.parametrize(("make", "stages"), [(tiny_pipelines.z_image, 1), (tiny_pipelines.glm_image, 2)])
+def test_the_other_families(make, stages, tmp_path):
+    make(tmp_path)
+    fields = {"height": 64, "width": 96, "num_inference_steps": 1, "seed": 3}
+    with Omni(tmp_path, device="cpu", parallel_config=compat.DiffusionParallelConfig(ulysses_degree=1)) as omni:
+        (output,) = omni.generate({"prompt": "a fox", **fields})
+        assert (omni.num_stages, output.stage_id) == (stages, stages - 1)
+        assert levels(output.images[0], omni.engine.generate(Request(prompt="a fox", **fields)).images[0]) <= 1
+        with pytest.raises(InputError, match="HunyuanImage's template"):
+            omni.generate(chat("", "", "", "a fox"))

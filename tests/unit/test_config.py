@@ -1,0 +1,443 @@
+"""The precedence rule and the three dialects of config files. No engine is started."""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from diptych.config import resolve, with_defaults
+from diptych.config.dialects.vllm_omni_args import FOREIGN, KEYS
+from diptych.config.options import Options
+from diptych.errors import InputError
+from diptych.request import Request, ScriptedRequest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+APART = """\
+pipeline: hunyuan_image_3_moe
+connectors:
+  fast:
+    name: MooncakeTransferEngineConnector
+    extra: {host: auto, protocol: tcp, zmq_port: 50051}
+  other:
+    name: VendorConnector
+    extra: {address: "${NOT_SET_ANYWHERE}"}
+stages:
+  - stage_id: 0
+    devices: "0,1"
+    tensor_parallel_size: 2
+    enforce_eager: true
+    hf_overrides: {rope_parameters: {mrope_section: [0, 32, 32]}}
+    output_connectors: {to_stage_1: fast}
+    default_sampling_params: {temperature: 0, max_tokens: 99, detokenize: true}
+  - stage_id: 1
+    devices: [2, 3]
+    parallel_config: {tensor_parallel_size: 2, enable_expert_parallel: true, pipeline_parallel_size: 1}
+    input_connectors: {from_stage_0: fast}
+    default_sampling_params: {num_inference_steps: 7, guidance_scale: 0}
+edges:
+  - {from: 0, to: 1, window_size: -1, max_inflight: 3}
+platforms:
+  npu:
+    stages: [{stage_id: 0, tensor_parallel_size: 4, unheard_of: 1}]
+"""
+
+PAINTER = """\
+stage_args:
+  - stage_id: 0
+    stage_type: diffusion
+    runtime: {process: true, devices: "4,5,6,7", max_batch_size: 2}
+    engine_args:
+      model_stage: dit
+      worker_cls: no_such_module.Worker
+      parallel_config: {tensor_parallel_size: 4, sequence_parallel_size: 1}
+    default_sampling_params: {seed: 42, aspect_ratio: 16:9}
+"""
+
+LIGHTX2V = {
+    "infer_steps": 20,
+    "target_height": 768,
+    "target_width": 1280,
+    "enable_cfg": False,
+    "text_do_sample": False,
+    "use_system_prompt": "None",
+    "attn_impl": "sdpa",
+    "use_taylor_cache": False,
+    "feature_caching": "NoCaching",
+    "parallel": {"phase_aware": True, "ar": {"tensor_p_size": 4}, "denoise": {"tensor_p_size": 2, "seq_p_size": 2}},
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="config.yaml"):
+        if not isinstance(content, str):
+            content = json.dumps(content, indent="\t") if name.endswith(".json") else yaml.safe_dump(content)
+        (path := tmp_path / name).write_text(content)
+        return path
+
+    return write
+
+
+def layout(deployment):
+    return [(stage.phase, stage.devices) for stage in deployment.stages]
+
+
+def chosen(deployment, number=0):
+    return deployment.stages[number].options.model_dump(exclude_unset=True)
+
+
+def warned(deployment, *words):
+    return any(all(word in warning for word in words) for warning in deployment.warnings)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"gpus": 4, "device": "cpu", "dtype": None},
+        {"tensor_parallel_size": 2, "ulysses_degree": 2, "ar_tensor_parallel_size": 4, "enforce_eager": True},
+        {"tensor_parallel_size": 2, "ar_tensor_parallel_size": 3, "gpus": 5},  # for the engine to refuse
+        {"hf_overrides": {"a": 1}, "quantization": "none", "max_num_seqs": 1, "vae_patch_parallel_size": 2},
+    ],
+)
+def test_plain_options_stay_as_they_are(given):
+    deployment = resolve(given)
+    assert layout(deployment) == [(None, None)]
+    assert deployment.stages[0].options == Options(**given)
+    assert not deployment.warnings
+
+
+@pytest.mark.parametrize("given", [{"dtype": "int4"}, {"gpus": 0}, {"max_num_seqs": 65}, {"quantisation": "fp8"}])
+def test_plain_options_keep_their_errors(given):
+    with pytest.raises(InputError) as expected:
+        Options(**given)
+    with pytest.raises(InputError) as found:
+        resolve(given)
+    assert str(found.value) == str(expected.value)
+
+
+def test_foreign_names():
+    deployment = resolve(
+        {
+            "parallel_config": {"sequence_parallel_size": 4, "ring_degree": 2, "use_hsdp": False},
+            "num_gpus": 8,
+            "quantization_config": {"method": "fp8"},
+            "diffusion_load_format": "dummy",
+            "worker_backend": "multi_process",
+            "flow_shift": 3,
+            "log_stats": False,
+            "init_timeout": 600,
+        }
+    )
+    assert chosen(deployment) == {
+        "ulysses_degree": 2,
+        "ring_degree": 2,
+        "gpus": 8,
+        "quantization": "fp8",
+        "load_format": "dummy",
+        "distributed_executor_backend": "mp",
+    }
+    assert deployment.sampling["denoise"] == {"flow_shift": 3}
+    assert deployment.warnings == ["In the options, init_timeout has no effect here."]
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_no_foreign_name_is_dropped_in_silence(name):
+    value = {bool: True, int: 2, float: 2.5, str: "other", dict: {"other": 1}}[FOREIGN[name]]
+    try:
+        deployment = resolve({name: value})
+    except InputError:
+        assert KEYS[name].refusal or KEYS[name].means
+    else:
+        assert warned(deployment, name) or chosen(deployment) or deployment.sampling["denoise"]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"pipeline_parallel_size": 2}, "use tensor_parallel_size"),
+        ({"quantization_config": {"method": "int8"}}, "'int8'.*'fp8'"),
+        ({"parallel_config": {"ulyses_degree": 2}}, "did you mean 'ulysses_degree'"),
+        ({"sequence_parallel_size": 4, "usp": 3}, "ulysses_degree x ring_degree"),
+        ({"stage_overrides": {"2": {"devices": 0}}}, "the stages are 0, 1, ar, denoise"),
+        ({"stage_overrides": {"0": {"temperature": 0}}}, "belongs under default_sampling_params"),
+        ({"default_sampling_params": {"1": {"height": 512}}}, "both height and width"),
+        ({"default_sampling_params": {"0": {"top_p": 2}}}, "top_p is 2"),
+        ({"deploy_config": "a.yaml", "stage_configs_path": "b.yaml"}, "not both"),
+        ({"deploy_config": "missing.yaml"}, "missing.yaml cannot be read"),
+        ({"devices": "0", "tensor_parallel_size": 2}, "needs 2 devices"),
+        ({"devices": "0", "gpus": 2, "connector": "auto"}, "needs 2 devices"),
+        ({"devices": "0,0"}, "twice"),
+        ({"gpus": 3, "data_parallel_size": 2}, "should divide it"),
+        ({"gpus": 3, "tensor_parallel_size": 2, "connector": "auto"}, "Give 4"),
+    ],
+)
+def test_refusals(given, message):
+    with pytest.raises(InputError, match=message):
+        resolve(given)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_the_strongest_source_wins_key_by_key(seed, write):
+    draw = random.Random(seed)
+    choices = {
+        "tensor_parallel_size": [1, 2, 4],
+        "max_num_seqs": [2, 3, 5],
+        "enforce_eager": [False, True],
+        "quantization": ["fp8", "none"],
+        "gpu_memory_utilization": [0.5, 0.8],
+    }
+
+    def some():
+        return {name: draw.choice([*values, None]) for name, values in choices.items() if draw.random() < 0.5}
+
+    def entry(number, values):
+        values = dict(values)
+        if draw.random() < 0.5:
+            values["parallel_config"] = {"tensor_parallel_size": values.pop("tensor_parallel_size", None)}
+        return {"stage_id": number, **({"engine_args": values} if legacy else values)}
+
+    legacy, options = draw.random() < 0.5, some()
+    stages, overrides = [some(), some()], [some(), some()]
+    path = write({"stage_args" if legacy else "stages": [entry(*stage) for stage in enumerate(stages)]})
+    file = {"stage_configs_path" if legacy else "deploy_config": path}
+    deployment = resolve(options | file | {"stage_overrides": dict(enumerate(overrides)), "connector": "auto"})
+
+    for number, phase in enumerate(("ar", "denoise")):
+        order = [("stage_overrides", overrides[number]), ("option", options)]
+        order.insert(0 if legacy else 2, (str(path), stages[number]))
+        for name in choices:
+            said = [(source, values[name]) for source, values in order if values.get(name) is not None]
+            source, value = [*said, ("default", Options.model_fields[name].default)][0]
+            setting = deployment.settings[phase][name]
+            assert setting.value == value == getattr(deployment.stages[number].options, name)
+            assert setting.source.startswith(source)
+            if legacy and source == str(path):
+                assert all(
+                    warned(deployment, f"{name}={lost} ({by})", "overruled") for by, lost in said[1:2] if lost != value
+                )
+    json.dumps(deployment.settings)
+
+
+def test_a_file_with_stages_apart(write):
+    deployment = resolve({"deploy_config": (path := write(APART))})
+    assert layout(deployment) == [("ar", [[0, 1]]), ("denoise", [[2, 3]])]
+    shared = {"connector": "mooncake", "connector_config": {"protocol": "tcp"}, "max_inflight": 3}
+    assert chosen(deployment, 0) == shared | {"tensor_parallel_size": 2, "enforce_eager": True}
+    assert chosen(deployment, 1) == shared | {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    assert deployment.settings["ar"]["max_new_tokens"] == (99, f"{path}, line 16")
+    assert warned(deployment, "no effect", "detokenize", "zmq_port", "rope_parameters")
+    assert warned(deployment, "line 13", "--no-enforce-eager")
+    assert warned(deployment, "guidance_scale=0", "--guidance-scale")
+    assert chosen(resolve({"deploy_config": path, "connector": "nixl"})).keys().isdisjoint({"connector_config"})
+
+
+@pytest.mark.parametrize(
+    ("given", "ar", "denoise"),
+    [
+        ({"tensor_parallel_size": 1}, [[0]], [[2]]),
+        ({"tensor_parallel_size": 1, "data_parallel_size": 2}, [[0], [1]], [[2], [3]]),
+        ({"usp": 2}, [[0, 1]], [[2, 3, 4, 5]]),
+        ({"stage_0_tensor_parallel_size": 4}, [[0, 1, 4, 5]], [[2, 3]]),
+        ({"devices": "4,5,6,7"}, [[4, 5]], [[6, 7]]),
+        ({"devices": "0,1"}, [[0, 1]], [[0, 1]]),
+        ({"gpus": 4}, [[0, 1]], [[2, 3]]),
+        ({"gpus": 6}, [[0, 1]], [[2, 3, 4, 5]]),
+        ({"gpus": 1}, [[0]], [[0]]),
+        ({"stage_overrides": {"denoise": {"devices": [6, 7]}}}, [[0, 1]], [[6, 7]]),
+    ],
+)
+def test_devices_follow_the_degrees(given, ar, denoise, write):
+    assert layout(resolve({"deploy_config": write(APART), **given})) == [("ar", ar), ("denoise", denoise)]
+
+
+def test_devices_without_a_file():
+    assert layout(replicated := resolve({"devices": "0,1,2,3", "data_parallel_size": 2})) == [(None, [[0, 1], [2, 3]])]
+    assert chosen(replicated)["gpus"] == chosen(resolve({"gpus": 4, "data_parallel_size": 2}))["gpus"] == 2
+    assert layout(apart := resolve({"connector": "auto", "ulysses_degree": 2})) == [("ar", None), ("denoise", None)]
+    assert "ulysses_degree" not in chosen(apart, 0)
+    assert [stage.options.gpus for stage in resolve({"connector": "auto", "gpus": 4}).stages] == [2, 2]
+    assert layout(resolve({"connector": "auto", "gpus": 1})) == [("ar", [[0]]), ("denoise", [[0]])]
+    assert layout(resolve({"stage_1_devices": 0})) == [("ar", [[1]]), ("denoise", [[0]])]
+    assert layout(resolve({"stage_0_devices": 1}, writes=False)) == [(None, [[1]])]
+
+
+def test_a_legacy_file_beats_options_and_names_them(write):
+    given = {"tensor_parallel_size": 2, "cfg_parallel_size": 2, "gpus": 8, "quantization": "fp8", "max_num_seqs": 2}
+    deployment = resolve({"stage_configs_path": write(PAINTER), **given})
+    assert layout(deployment) == [(None, [[4, 5, 6, 7]])]
+    assert chosen(deployment).items() >= {"tensor_parallel_size": 4, "quantization": "fp8"}.items()
+    assert [name for name in given if warned(deployment, f"{name}={given[name]} (option)")] == list(given)[:3]
+    assert deployment.sampling["denoise"] == {"seed": 42, "aspect_ratio": "16:9"}
+    assert warned(deployment, "worker_cls", "no effect")
+    assert "no_such_module" not in sys.modules
+
+
+def test_gpus_beside_a_files_own_counts(write):
+    assert len(resolve({"stage_configs_path": EXAMPLES / "four-gpus.yaml", "gpus": 1}).stages) == 1
+    path = write({"stage_args": [{"stage_id": 0, "devices": 0}, {"stage_id": 1, "devices": 1, "num_gpus": 1}]})
+    assert not resolve({"stage_configs_path": path, "gpus": 2}).warnings
+    assert warned(resolve({"stage_configs_path": path, "gpus": 1}), "gpus=1 (option)", "overruled")
+    replicated = resolve({"deploy_config": path, "data_parallel_size": 2})
+    assert layout(replicated) == [("ar", [[0], [2]]), ("denoise", [[1], [3]])]
+
+
+def test_a_step_cache_for_the_ar_stage_alone_is_named():
+    cache = {"cache_backend": "taylor"}
+    assert warned(resolve({"connector": "auto", "stage_overrides": {0: cache}}), "taylor", "no effect")
+    assert not resolve({"connector": "auto", **cache}).warnings
+
+
+def test_options_beat_a_deploy_config(write):
+    lowered = resolve({"deploy_config": (path := write(PAINTER)), "tensor_parallel_size": 2})
+    assert layout(lowered) == [(None, [[4, 5]])]
+    assert warned(lowered, "first", "4,5")
+    assert layout(resolve({"deploy_config": path, "gpus": 1})) == [(None, [[4]])]
+    assert layout(resolve({"deploy_config": path, "stage_0_devices": "0,1,2,3"})) == [(None, [[0, 1, 2, 3]])]
+
+
+def test_stages_on_the_same_devices_share_weights_unless_they_differ():
+    hybrid = {"deploy_config": EXAMPLES / "four-gpus.yaml"}
+    assert warned(eager := resolve(hybrid | {"stage_1_enforce_eager": True}), "enforce_eager", "both phases")
+    assert len(eager.stages) == 1
+    assert warned(apart := resolve(hybrid | {"stage_0_quantization": "fp8"}), "apart", "quantization")
+    assert [stage.options.quantization for stage in apart.stages] == ["fp8", None]
+    assert chosen(fewer := resolve(hybrid | {"gpus": 2})) == {"gpus": 2, "ar_tensor_parallel_size": 2}
+    assert layout(fewer) == [(None, [[0, 1]])]
+
+
+def test_only_the_stages_needed(write):
+    deployment = resolve({"deploy_config": write(APART), "mode": "image-to-text"})
+    assert layout(deployment) == [("ar", [[0, 1]])]
+    assert list(deployment.settings) == ["ar"]
+    assert deployment.stages[0].options.connector is None
+    writer = write({"pipeline": "hunyuan_image3_ar", "stages": [{"stage_id": 0, "tensor_parallel_size": 4}]})
+    assert layout(resolve({"deploy_config": writer})) == [("ar", None)]
+    with pytest.raises(InputError, match="only an AR stage"):
+        resolve({"deploy_config": writer, "mode": "text-to-image"})
+
+
+def test_base_config_and_platforms(write):
+    write(APART, "base.yaml")
+    stages = [
+        {"stage_id": 0, "default_sampling_params": {"top_k": 5}},
+        {"stage_id": 1, "parallel_config": {"ulysses_degree": 2}},
+    ]
+    platforms = {"cuda": {"stages": [{"stage_id": 0, "enforce_eager": False}]}}
+    write({"base_config": "base.yaml", "stages": stages, "platforms": platforms}, "middle.yaml")
+    deployment = resolve({"deploy_config": write({"base_config": "middle.yaml", "dtype": "bfloat16"})})
+    assert deployment.sampling["ar"] == {"temperature": 0, "max_new_tokens": 99, "top_k": 5}
+    assert "base.yaml, line 12" in deployment.settings["ar"]["tensor_parallel_size"].source
+    assert not deployment.stages[0].options.enforce_eager
+    assert chosen(deployment, 1).keys() & {"dtype", "ulysses_degree", "tensor_parallel_size"} == {
+        "dtype",
+        "ulysses_degree",
+    }
+    flat = write({"base_config": "base.yaml", "stages": [{"stage_id": 1, "tensor_parallel_size": 1}]})
+    assert chosen(resolve({"deploy_config": flat}), 1)["tensor_parallel_size"] == 1
+
+
+def test_lightx2v(write):
+    deployment = resolve({"deploy_config": (path := write(LIGHTX2V, "config.json"))})
+    assert chosen(deployment) == {"tensor_parallel_size": 2, "ulysses_degree": 2, "ar_tensor_parallel_size": 4}
+    assert deployment.sampling == {
+        "ar": {"temperature": 0, "use_system_prompt": "None"},
+        "denoise": {"num_inference_steps": 20, "height": 768, "width": 1280, "guidance_scale": 1},
+    }
+    assert deployment.settings["denoise"]["num_inference_steps"].source == f"{path}, line 2"
+    assert chosen(resolve({"deploy_config": path, "usp": 1}))["ar_tensor_parallel_size"] == 2
+    gathered = write({"parallel": {"seq_p_size": 2, "seq_p_attn_type": "kv_all_gather"}}, "config.json")
+    assert chosen(resolve({"deploy_config": gathered})) == {"ring_degree": 2}
+    with pytest.raises(InputError, match=r"line 2: 'infer_step' is unknown; did you mean 'infer_steps'"):
+        resolve({"deploy_config": write({"infer_step": 3}, "config.json")})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("    tensor_parallel_size", "    tensor_paralel_size", "line 12: .*did you mean 'tensor_parallel_size'"),
+        ("max_tokens", "max_token", "line 16: .*did you mean 'max_tokens'"),
+        ("stages:\n  - stage_id: 0", "stagse:\n  - stage_id: 0", "line 9: .*did you mean 'stages'"),
+        ("- stage_id: 1", "- stageid: 1", "line 17: .*did you mean 'stage_id'"),
+        ("protocol", "protokol", "line 5: .*did you mean 'protocol'"),
+        ("pipeline_parallel_size: 1", "pipeline_parallel_size: 2", "line 19: pipeline_parallel_size is 2"),
+        ("enforce_eager: true", "quantization: int8", "line 13: quantization is 'int8'"),
+        ("enforce_eager: true", "devices: 0", "line 13: 'devices' is given twice"),
+        ("    enforce_eager", "\tenforce_eager", "line 13, column 1: .*indent with spaces"),
+        ("to_stage_1: fast", "to_stage_1: fats", "line 15: .*did you mean 'fast'"),
+        (": fast}", ": other}", "line 7: connector is 'VendorConnector'"),
+        ("tcp", '"${NOT_SET_ANYWHERE}"', "line 5: .*NOT_SET_ANYWHERE"),
+        ("pipeline: hunyuan_image_3_moe", "base_config: config.yaml", "line 1: .*circle"),
+        ("enforce_eager: true", "worker_cls: !!python/name:os.getcwd", "line 13"),
+    ],
+)
+def test_errors_name_the_line(old, new, message, write):
+    with pytest.raises(InputError, match=f"config.yaml, {message}"):
+        resolve({"deploy_config": write(APART.replace(old, new))})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows_and_variables(encoding, tmp_path, monkeypatch):
+    monkeypatch.setenv("WRITERS", "4, 5")
+    (path := tmp_path / "config.yml").write_bytes(
+        APART.replace("0,1", "${WRITERS}").replace("\n", "\r\n").encode(encoding)
+    )
+    assert resolve({"deploy_config": path}).settings["ar"]["devices"] == ([4, 5], f"{path}, line 11")
+
+
+def test_a_request_beats_the_defaults_and_takes_only_what_bears_on_it():
+    defaults = {
+        "ar": {"temperature": 0.5, "max_tokens": 9, "sys_type": "en_unified", "seed": 1},
+        "denoise": {"size": "512x256", "num_outputs_per_prompt": 2, "infer_align_image_size": True, "seed": 2},
+    }
+    deployment = resolve({"default_sampling_params": defaults})
+
+    def added(writes=True, **fields):
+        request = with_defaults(Request(**{"prompt": "a fox"} | fields), deployment, writes)
+        assert request.model_dump(include=set(fields) - {"messages", "seed"}).items() <= fields.items()
+        return request.model_dump(exclude_unset=True, exclude={"prompt", *fields})
+
+    writing = {"temperature": 0.5, "max_new_tokens": 9, "use_system_prompt": "en_unified"}
+    painting = {"width": 512, "height": 256, "n": 2, "seed": 2}
+    assert added() == writing | painting
+    assert added(writes=False) == painting
+    assert added(output="text") == writing | {"seed": 1}
+    assert added(aspect_ratio="1:1", n=1, temperature=0, system_prompt="Be brief") == {"max_new_tokens": 9, "seed": 2}
+    assert "temperature" not in added(bot_task="image")
+    assert with_defaults(Request(prompt="a", seed=None), deployment, True).seed == 2
+    assert with_defaults(Request(prompt="a", images=b""), deployment, True).infer_align_image_size
+    assert with_defaults(Request(prompt="a"), deployment, True, ["max_new_tokens"]).max_new_tokens is None
+    assert with_defaults(ScriptedRequest(prompt="a", script="b"), deployment, True).script == "b"
+
+
+def test_the_examples():
+    examples = {path.stem: resolve({"deploy_config": path}) for path in EXAMPLES.glob("*.yaml")}
+    assert {name: layout(deployment) for name, deployment in examples.items()} == {
+        "one-gpu": [(None, [[0]])],
+        "four-gpus": [(None, [[0, 1, 2, 3]])],
+        "four-gpus-editing": [(None, [[0, 1, 2, 3]])],
+        "stages-apart": [("ar", [[0]]), ("denoise", [[1]])],
+    }
+    assert not any(deployment.warnings for deployment in examples.values())
+    hybrid = examples["four-gpus"].settings
+    assert [hybrid[phase]["tensor_parallel_size"].value for phase in hybrid] == [4, 2]
+
+
+def test_offloading_and_caches_under_other_engines_names(tmp_path):
+    theirs = {"cache_backend": "tea_cache", "diffusion_offload_config": {"mode": "layer", "components": ["dit"]}}
+    deployment = resolve(theirs | {"lora_path": "style", "lora_scale": 0.5})
+    options = deployment.stages[0].options
+    assert (options.cache_backend, options.enable_layerwise_offload) == ("residual", True)
+    assert deployment.sampling["denoise"] == {"lora": "style", "lora_scale": 0.5}
+    assert ["'residual'" in (warnings := " ".join(deployment.warnings)), "components" in warnings] == [True, True]
+    (path := tmp_path / "a.json").write_text(
+        '{"use_taylor_cache": true, "taylor_cache_interval": 3, "cpu_offload": true}'
+    )
+    options = resolve({"deploy_config": path}).stages[0].options
+    assert (options.cache_backend, options.cache_config) == ("taylor", {"taylor_cache_interval": 3})
+    assert options.enable_layerwise_offload
+    assert resolve({"deploy_config": path, "cache_backend": "residual"}).stages[0].options.cache_config == {}

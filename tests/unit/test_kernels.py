@@ -1,0 +1,333 @@
+"""Each tuned kernel against the plain function that defines it.
+
+On a GPU: bfloat16 and FP8, at the real shapes and at awkward ones. Without one: the same logic at
+the small shapes, in float32 under Triton's interpreter, which rounds bfloat16 and FP8 wrongly.
+"""
+
+import typing
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from diptych.kernels import (
+    attention,
+    attention_triton,
+    flash_attention,
+    gemm_triton,
+    launch_triton,
+    linear,
+    linear_triton,
+    moe,
+    moe_triton,
+    norm,
+    norm_triton,
+    routing_triton,
+    tokenwise_triton,
+)
+from diptych.kernels.fp8 import FP8, quantize
+from diptych.kernels.matrix import Matrix
+from support import python
+
+GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
+# Relative L2 errors. One rounding to bfloat16 is 0.0017; a path and its definition round a few times each.
+CLOSE = 6e-3 if GPU else 1e-5
+# Two roundings to FP8 of nearly equal numbers fall a whole step (9%) apart for a few percent of them.
+CLOSE_AFTER_REQUANTISING = 2e-2
+
+gpu = pytest.mark.gpu
+formats = pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=gpu)], ids=["plain", "fp8"])
+
+
+def real(*values):
+    return pytest.param(*values, marks=gpu)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    assert actual.dtype == expected.dtype
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def make_norm(width):
+    return norm.Norm(1 + 0.2 * randn(width), 1e-5)
+
+
+def make_modulation(style, tokens, width):
+    kinds = torch.randint(2, (tokens,), device=DEVICE)
+    return norm.Norm(1 + 0.2 * randn(2, width), 1e-5, style, randn(2, width) if style == "layer" else None, kinds)
+
+
+def make_matrix(fp8, *shape):
+    if fp8 and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8 arithmetic")
+    values = randn(*shape).mul_(shape[-1] ** -0.5 * randn(*shape[:-1], 1).mul(0.5).exp())
+    return quantize(values) if fp8 else Matrix(values)
+
+
+def make_experts(fp8, width, inner, routed, top_k, shared):
+    router = randn(routed, width, dtype=torch.float32) * width**-0.5
+    count = routed + shared
+    return moe.ExpertWeights(
+        router, make_matrix(fp8, count, 2 * inner, width), make_matrix(fp8, count, width, inner), top_k
+    )
+
+
+@gpu
+@pytest.mark.parametrize("width", [72, 3072, 4096, 13696])
+def test_quantisation_is_exact(width):
+    x = randn(300, width) * randn(300, 1).mul(4).exp()
+    x[7] = 0
+    actual, expected = tokenwise_triton.prepare(x, make_matrix(True, 1, width)), quantize(x)
+    assert torch.equal(actual.scale, expected.scale)
+    assert torch.equal(actual.values.float(), expected.values.float())
+
+
+@formats
+@pytest.mark.parametrize(
+    ("tokens", "width", "out"),
+    [(1, 72, 50), (16, 72, 50), (150, 72, 50), (150, 128, 256), real(1, 4096, 6144), real(8194, 4096, 6144)],
+)
+def test_linear(fp8, tokens, width, out):
+    x, weight, residual = randn(tokens, width), make_matrix(fp8, out, width), randn(tokens, out)
+    modulated = make_modulation("layer", tokens, width), None, randn(out)
+    for extras in [(make_norm(width), None), (None, residual), modulated, (None, residual, randn(out))]:
+        assert error(linear_triton.linear(x, weight, *extras), linear.linear(x, weight, *extras)) < CLOSE
+
+
+@formats
+@pytest.mark.parametrize("activation", typing.get_args(linear.Activation))
+@pytest.mark.parametrize(
+    ("tokens", "width", "out"), [(3, 2100, 50), (20, 72, 50), real(1, 13696, 4096), real(8194, 16384, 4096)]
+)
+def test_linear_after_an_activation(fp8, activation, tokens, width, out):
+    arguments = 2 * randn(tokens, width * (1 + (activation == "swiglu"))), make_matrix(fp8, out, width), activation
+    actual, expected = linear_triton.linear(*arguments), linear.linear(*arguments)
+    assert error(actual, expected) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
+
+
+@pytest.mark.parametrize("style", ["rms", "layer", "gate"])
+@pytest.mark.parametrize(("tokens", "width"), [(5, 72), real(4128, 3840), real(8194, 4096)])
+def test_normalise(style, tokens, width):
+    x = 3 + randn(width, tokens).T
+    for extras in [(make_modulation(style, tokens, width), randn(tokens, width)), (make_norm(width),)]:
+        assert error(tokenwise_triton.normalize(x, *extras), norm.normalize(x, *extras)) < CLOSE
+
+
+@pytest.mark.parametrize(("tokens", "width", "out"), [(150, 72, 50), (300, 128, 512), (130, 80, 384)])
+def test_dense_matmul(tokens, width, out):
+    x, weight, residual = randn(tokens, width), make_matrix(False, out, width), randn(tokens, out)
+    actual = gemm_triton.gemm(Matrix(x), weight, DTYPE, residual=residual, bias=residual[0]).values
+    assert error(actual, linear.linear(x, weight, None, residual, residual[0])) < CLOSE
+
+
+SHAPES = [
+    (1, 72, 40, 6, 2, 1),
+    (5, 72, 40, 6, 3, 2),
+    (70, 72, 40, 6, 3, 0),
+    (140, 256, 128, 3, 2, 1),
+    *(real(tokens, 4096, 3072, 64, 8, 1) for tokens in (1, 8, 17, 8194)),
+]
+shapes = pytest.mark.parametrize(("tokens", "width", "inner", "routed", "top_k", "shared"), SHAPES)
+
+
+@shapes
+def test_routing(tokens, width, inner, routed, top_k, shared):
+    x, weights = randn(tokens, width), make_experts(False, width, 1, routed, top_k, shared)
+    actual, (choices, shares) = routing_triton.route(x, weights), moe.route(x, weights)
+    same = (actual.choices == choices).all(1)
+    assert same.float().mean() > 0.995  # logits within 1e-5 of each other may swap
+    assert error(actual.shares, shares) < 1e-4
+    if actual.groups is not None:
+        rows = actual.rows.long()
+        assert len(rows.unique()) == rows.numel() == (actual.groups.sources >= 0).sum()
+        assert (actual.groups.sources[rows] == torch.arange(tokens, device=DEVICE)[:, None]).all()
+        assert torch.equal(actual.groups.experts[rows // gemm_triton.TILE_ROWS], actual.choices)
+        assert rows.max() // gemm_triton.TILE_ROWS == actual.groups.used - 1
+
+
+@formats
+@shapes
+def test_mixture(fp8, tokens, width, inner, routed, top_k, shared):
+    x, rms = randn(tokens, width), make_norm(width)
+    weights = make_experts(fp8, width, inner, routed, top_k, shared)
+    actual = moe_triton.fused_moe(x, weights, rms)
+    assert error(actual, moe.fused_moe(x, weights, rms)) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
+    assert error(moe_triton.fused_moe(x, weights, rms, x), x + actual) < CLOSE
+    assert torch.equal(moe_triton.fused_moe(x, weights, rms), actual)
+
+
+@formats
+@pytest.mark.parametrize(
+    ("tokens", "width", "inner", "routed"),
+    [(3, 72, 40, 4), (41, 128, 128, 4), *(real(tokens, 4096, 3072, 16) for tokens in (1, 4097))],
+)
+def test_shares_of_a_mixture(fp8, tokens, width, inner, routed):
+    """Half of the experts, and of those a slice of the units, which is how a finer layout sees them."""
+    x, rms, whole = randn(tokens, width), make_norm(width), make_experts(fp8, width, inner, routed, 2, 1)
+    for holder in range(2):
+        held = [*range(routed)[holder * routed // 2 :][: routed // 2], routed]
+        up, down = (m.select(held) for m in (whole.up, whole.down))
+        up = up._replace(values=up.values[:, inner:], scale=up.scale[:, inner:] if fp8 else None)
+        share = whole._replace(
+            up=up, down=down._replace(values=down.values[..., inner // 2 :]), holder=holder, holders=2
+        )
+        actual, expected = moe_triton.fused_moe(x, share, rms, x / 8), moe.fused_moe(x, share, rms, x / 8)
+        assert error(actual, expected) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "inner"),
+    [(3, 72, 40), (40, 72, 40), (40, 128, 64), real(1, 4096, 3072), real(999, 4096, 3072)],
+)
+def test_weights_that_are_only_stored_in_fp8(tokens, width, inner):
+    def stored(matrix):
+        return quantize(matrix.values)._replace(format="fp8_weight_only")
+
+    x, weights, layer_norm = randn(tokens, width), make_experts(False, width, inner, 4, 2, 1), make_norm(width)
+    weights = weights._replace(up=stored(weights.up), down=stored(weights.down))
+    assert error(moe_triton.fused_moe(x, weights, layer_norm), moe.fused_moe(x, weights, layer_norm)) < 2 * CLOSE
+    arguments = x, weights.up.select(1), layer_norm
+    assert error(linear_triton.linear(*arguments), linear.linear(*arguments)) < CLOSE
+
+
+@pytest.mark.parametrize("tokens", [16, 64])
+def test_every_fp8_value_is_dequantized_exactly(tokens):
+    codes = (torch.arange(256)[:, None] + 5 * torch.arange(tokens)).to(DEVICE, torch.uint8)
+    values = codes.masked_fill(codes % 128 == 127, 0).view(FP8)  # all but the NaNs
+    weight = Matrix(values, torch.ones(256, device=DEVICE), "fp8_weight_only")
+    actual = linear_triton.linear(torch.eye(tokens, device=DEVICE, dtype=DTYPE), weight)
+    assert torch.equal(actual.float(), weight.dequantize().T)
+
+
+@gpu
+def test_attention_in_fp8():
+    if reason := flash_attention.why_no_fp8():
+        pytest.skip(reason)
+    q, kv = randn(4097, 32, 128), randn(5697, 2, 8, 128) * randn(2, 8, 1).mul(0.5).exp()
+    values, scales = flash_attention.round_heads(kv, 16)
+    assert torch.equal((values.float() * scales.view(2, 8, 1)).to(DTYPE), attention.quantize_heads(kv, 16))
+    segments = [attention.Segment(slice(1), slice(1601), True), attention.Segment(slice(1, 4097), slice(5697), False)]
+    # The kernel also rounds the probabilities, and one rounding to FP8 is 0.027.
+    assert error(flash_attention.attend(q, kv, segments, True), attention.attend(q, kv, segments, True)) < 0.04
+
+
+@gpu
+@formats
+def test_mixture_without_hopper_features(fp8, monkeypatch):
+    monkeypatch.setattr(launch_triton, "device_info", lambda device: launch_triton.DeviceInfo(108, False))
+    test_mixture(fp8, 1000, 4096, 3072, 8, 2, 1)
+
+
+@formats
+@pytest.mark.parametrize("tokens", [9, 40])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_broken_token_leaves_its_neighbours_alone(fp8, tokens):
+    x, rms, weights = randn(tokens, 72), make_norm(72), make_experts(fp8, 72, 40, 6, 2, 1)
+    before = moe_triton.fused_moe(x, weights, rms)
+    x[0] = float("nan")
+    after = moe_triton.fused_moe(x, weights, rms)
+    assert after[0].isnan().all()
+    assert error(after[1:], before[1:]) < 1e-6
+
+
+@gpu
+@formats
+def test_decoding_does_not_depend_on_the_batch(fp8):
+    x, rms, weights = randn(16, 4096), make_norm(4096), make_experts(fp8, 4096, 3072, 16, 8, 1)
+    together = moe_triton.fused_moe(x, weights, rms, x)
+    assert torch.equal(together[5:6], moe_triton.fused_moe(x[5:6], weights, rms, x[5:6]))
+
+
+@pytest.mark.parametrize(("tokens", "kv_heads", "group", "dim"), [(5, 3, 5, 12), (3, 4, 2, 16), real(8194, 8, 4, 128)])
+@pytest.mark.parametrize("style", typing.get_args(attention.HeadStyle))
+def test_rotate(tokens, kv_heads, group, dim, style):
+    qkv, angles = randn(tokens, kv_heads * (group + 2) * dim), randn(tokens, dim // 2, dtype=torch.float32)
+    norm = attention.HeadNorm(style, 1e-5, *(make_norm(dim).weight for _ in range(2 * ("rms" in style))))
+    common = (qkv, attention.RopeAngles(angles.cos(), angles.sin()), norm)
+    places, kv = torch.randperm(tokens + 4, device=DEVICE)[:tokens], randn(tokens + 4, 2, kv_heads, dim)
+    written = kv.clone()
+    assert (
+        error(attention_triton.rope_and_cache(*common, written, places), attention.rope_and_cache(*common, kv, places))
+        < CLOSE
+    )
+    assert error(written, kv) < CLOSE
+
+
+@pytest.mark.parametrize(
+    ("lengths", "kv_heads", "group", "dim"), [([1, 70, 2100], 1, 3, 12), real([1600, 1, 64, 22800], 8, 4, 128)]
+)
+def test_paged_attention(lengths, kv_heads, group, dim):
+    longest, count = max(lengths), len(lengths)
+    q, kv = 2 * randn(count, kv_heads * group, dim), randn(longest + 1, 2, kv_heads, dim)
+    kv[0] = float("nan")  # pages that no row holds may contain anything
+    pages = torch.stack([torch.randperm(longest, device=DEVICE).int() + 1 for _ in lengths])
+    tables = attention.BlockTables(pages, torch.arange(count, device=DEVICE).flip(0), pages.new_tensor(lengths).long())
+    actual, expected = attention_triton.attend_paged(q, kv, tables), attention.attend_paged(q, kv, tables)
+    assert max(map(error, actual, expected)) < CLOSE
+
+
+@gpu
+@pytest.mark.parametrize("fa3", [True, False], ids=["fa3", "cudnn"])
+@pytest.mark.parametrize(
+    ("prefix", "causal", "full", "dim"), [(1600, 1, 4096, 128), (0, 1250, 5121, 128), (37, 3, 255, 16), (9, 5, 33, 12)]
+)
+def test_segment_attention(fa3, prefix, causal, full, dim, monkeypatch):
+    if not fa3:
+        monkeypatch.setattr(flash_attention, "why_no_fa3", lambda: "turned off")
+    elif reason := flash_attention.why_no_fa3():
+        pytest.skip(reason)
+    q, kv = 2 * randn(causal + full, 32, dim), randn(2 + prefix + causal + full, 2, 8, dim)
+    segments = [
+        attention.Segment(slice(0, causal), slice(2, 2 + prefix + causal), causal=True),
+        attention.Segment(slice(causal, len(q)), slice(2, len(kv)), causal=False),
+    ]
+    actual, expected = flash_attention.attend(q, kv, segments), attention.attend(q.float(), kv.float(), segments)
+    assert max(error(actual[part].float(), expected[part]) for part, _, _ in segments) < CLOSE
+
+
+@gpu
+@pytest.mark.parametrize("fa3", [True, False], ids=["fa3", "flash"])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1601), (2049, 2048)])
+def test_partial_attention(fa3, queries, keys, monkeypatch):
+    if not fa3:
+        monkeypatch.setattr(flash_attention, "why_no_fa3", lambda: "turned off")
+    elif reason := flash_attention.why_no_fa3():
+        pytest.skip(reason)
+    q, kv = 2 * randn(queries, 16, 128), randn(keys, 2, 4, 128)
+    assert max(map(error, flash_attention.attend_part(q, kv), attention.attend_part(q, kv))) < CLOSE
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 96, 7, 5), (1, 32, 2, 20, 19), real((2, 4096, 64, 64)), real((1, 128, 4, 1024, 1024))]
+)
+def test_group_norm(shape):
+    x, (gain, shift) = 3 + randn(*shape), randn(2, *shape[:2], dtype=torch.float32)
+    assert error(norm_triton.moments(x), norm.moments(x)) < 1e-5
+    assert error(norm_triton.affine_silu(x, gain, shift), norm.affine_silu(x, gain, shift)) < CLOSE
+
+
+def test_the_tuned_path_does_not_import_torchs_compiler():
+    run = python("-c", "import sys, diptych.kernels.tuned; print('torch._dynamo' in sys.modules)")
+    assert run.stdout == "False\n", run.stderr
+
+
+@pytest.mark.parametrize(("capability", "shared_kib"), [(86, 99), (89, 99), (90, 227)], ids=["Ampere", "Ada", "Hopper"])
+def test_kernels_compile_and_fit(capability, shared_kib):
+    run = python(
+        Path(__file__).parents[1] / "helpers" / "compile_kernels.py", capability, env={"TRITON_INTERPRET": "0"}
+    )
+    assert run.returncode == 0, run.stderr
+    assert int(run.stdout) <= shared_kib * 1024

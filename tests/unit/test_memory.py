@@ -1,0 +1,120 @@
+"""The memory plan for any hardware, `diptych plan`, and weights that live on the host."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from diptych import DiptychError, Engine
+from diptych.cli import app
+from diptych.engine.planning.memory import CONTEXT_BYTES
+from diptych.engine.planning.report import make_report
+from diptych.runtime.offload.policy import OffloadPolicy, OffloadUnit, choose_resident
+from diptych.runtime.work import WORK_KINDS
+from support import FAMILIES, WIDE, small_request
+
+INSTRUCT, GIB = "tencent/HunyuanImage-3.0-Instruct", 2**30
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "host", "options", "precision", "hosted"),
+    [
+        (180, 64, {}, "none", 0),
+        (140, 64, {}, "fp8", 0),
+        (180, 64, {"quantization": "fp8"}, "fp8", 0),
+        (140, 64, {"quantization": "none"}, "none", 45),
+        (80, 64, {}, "fp8", 22),
+        (80, 64, {"gpus": 4}, "none", 0),
+        (24, 128, {}, "fp8", 80),
+    ],
+)
+def test_precision_and_placement_follow_memory(gpu, host, options, precision, hosted, caplog):
+    report = make_report(INSTRUCT, {"load_format": "dummy", **options}, gpu * GIB, host * GIB)
+    sizes = report["memory_gib"]["all"]
+    assert (report["fits"], report["phases"]["denoise"]["quantization"]["value"]) == (True, precision)
+    assert 0.7 * hosted <= sizes["weights_on_host"] <= hosted
+    assert sizes["peak"] <= sizes["available"] < gpu
+    assert ("using FP8" in caplog.text) == (precision == "fp8" and "quantization" not in options)
+    assert ("on the host" in caplog.text) == bool(hosted)
+
+
+def test_stages_and_replicas_are_counted_together_and_each_for_what_it_holds():
+    apart = {"load_format": "dummy", "deploy_config": EXAMPLES / "stages-apart.yaml"}
+    assert [make_report(INSTRUCT, apart, 24 * GIB, host * GIB)["fits"] for host in (100, 200)] == [False, True]
+    twice = {"load_format": "dummy", "devices": "0,0", "data_parallel_size": 2, "gpu_memory_utilization": 0.9}
+    assert "adds up to 1.8" in make_report(INSTRUCT, twice, 141 * GIB, 256 * GIB)["problems"][0]
+    assert (
+        make_report("zai-org/GLM-Image", apart, 24 * GIB, 64 * GIB)["phases"]["ar"]["quantization"]["value"] == "none"
+    )
+
+
+def test_what_cannot_fit_is_refused_with_what_would_and_json_still_comes(capsys):
+    flags = f"plan -m {INSTRUCT} --load-format dummy --gpu-memory 24GiB --host-memory 32GB --json"
+    with pytest.raises(DiptychError, match=r"23\.4 GiB in FP8 with 8\d GiB on the host.* more GPUs"):
+        app(flags.split(), standalone_mode=False)
+    assert json.loads(capsys.readouterr().out)["fits"] is False
+
+
+@pytest.mark.parametrize(("gpu", "host"), [(80, 16), (8, 256), (0.1, 1)])
+def test_the_memory_that_a_refusal_names_is_enough(gpu, host):
+    (problem,) = make_report(INSTRUCT, {"load_format": "dummy"}, int(gpu * GIB), host * GIB)["problems"]
+    gpu, host = re.search(r"([\d.]+) GiB in FP8 with (\d+) GiB on the host, and cuda has \d", problem).groups()
+    assert make_report(
+        INSTRUCT, {"load_format": "dummy"}, int((float(gpu) + 0.05) * GIB) + CONTEXT_BYTES, int(host) * GIB
+    )["fits"]
+
+
+def test_the_plan_refuses_what_the_ranks_would():
+    with pytest.raises(DiptychError, match="in a ring"):
+        make_report(None, {"ring_degree": 2, "diffusion_kv_cache_dtype": "fp8"})
+
+
+def test_the_plan_gives_each_value_and_its_origin(capsys, caplog):
+    flags = ["plan", "-m", INSTRUCT, "--load-format", "dummy", "--gpu-memory", "141GiB", "--max-num-seqs", "3"]
+    app(
+        [*flags, "--deploy-config", str(hybrid := EXAMPLES / "four-gpus.yaml"), "--json"],
+        standalone_mode=False,
+    )
+    ar, denoise = json.loads(capsys.readouterr().out)["phases"].values()
+    assert [phase["tensor_parallel_size"]["value"] for phase in (ar, denoise)] == [4, 2]
+    assert ar["devices"]["value"] == denoise["devices"]["value"] == [0, 1, 2, 3]
+    assert (str(hybrid) in ar["devices"]["source"], ar["max_num_seqs"]) == (True, {"value": 3, "source": "option"})
+    assert "held twice" not in caplog.text
+    app([*flags, "--deploy-config", str(EXAMPLES / "stages-apart.yaml")], standalone_mode=False)
+    assert ("with its stages apart" in capsys.readouterr().out, "held twice" in caplog.text) == (True, True)
+
+
+@given(
+    st.lists(st.tuples(st.sets(st.sampled_from(WORK_KINDS)), st.booleans(), st.integers(1, 9)), max_size=12),
+    st.sampled_from(WORK_KINDS),
+    st.integers(0, 60),
+    st.builds(OffloadPolicy, st.booleans(), st.booleans()),
+)
+def test_a_choice_holds_what_cannot_stream_and_otherwise_fits(specs, work, room, policy):
+    parts, sizes = [OffloadUnit(None, works, streams) for works, streams, _ in specs], [size for *_, size in specs]
+    choice, least = (choose_resident(parts, sizes, work, given, policy) for given in (room, 0))
+    absent = [n for n, part in enumerate(parts) if work in part.works and n not in choice.resident]
+    assert all(parts[n].streams and (work == "decode" or sizes[n] <= choice.staging) for n in absent)
+    assert choice.bytes == sum(sizes[n] for n in choice.resident) + 2 * choice.staging <= max(room, least.bytes)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_offloaded_weights_give_the_resident_results(family, device, models):
+    requests = [small_request(family, images=[WIDE] * (family != "z_image")), small_request(family, seed=2)]
+    options = {"device": device, "quantization": "fp8", "enable_prefix_caching": False, "max_num_seqs": 1}
+    with Engine(models(family), **options) as engine:
+        expected = engine.generate(requests)
+    with Engine(models(family), enable_cpu_offload=True, enable_layerwise_offload=True, **options) as engine:
+        results, offloaded_modules = engine.generate(requests), engine._loaded.loop._offload_manager._offloaded_modules
+        assert [offloaded.part.works for offloaded in offloaded_modules if offloaded.copy is not None] == [
+            ("decode_image",)
+        ]
+    for result, other in zip(results, expected, strict=True):
+        assert (result.token_ids, result.images) == (other.token_ids, other.images)
+        assert torch.equal(result.latents, other.latents)
