@@ -1,4 +1,4 @@
-# The layout of four-gpus.yaml, with defaults for editing: the picture keeps the aspect of the photo.
+# The layout of four-gpus.yaml, with defaults for editing: the output keeps the aspect ratio of the input image.
 #   diptych generate "Make it winter" --image park.jpg --model tencent/HunyuanImage-3.0-Instruct \
 #       --deploy-config examples/four-gpus-editing.yaml
 base_config: four-gpus.yaml

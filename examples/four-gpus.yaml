@@ -1,4 +1,5 @@
-# Four GPUs write as TP4 and paint as TP2 x Ulysses2. The stages name the same devices, so they share the weights.
+# Four GPUs run the AR phase as TP4 and denoising as TP2 x Ulysses2.
+# Both stages name the same devices, so they share one copy of the weights.
 #   diptych generate "A fox asleep on fresh snow" --model tencent/HunyuanImage-3.0-Instruct \
 #       --deploy-config examples/four-gpus.yaml
 stages:

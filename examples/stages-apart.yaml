@@ -1,5 +1,5 @@
-# One GPU writes while another paints the request before. GLM-Image's two networks then have a GPU each;
-# HunyuanImage-3.0 has one, and holds a copy of it on both.
+# Disaggregated stages: one GPU runs the AR phase while another denoises the previous request.
+# Each GPU holds one of the two networks of GLM-Image. HunyuanImage-3.0 has one backbone, so both GPUs hold a copy.
 #   diptych serve --model zai-org/GLM-Image --deploy-config examples/stages-apart.yaml
 connectors:
   this_host:
