@@ -177,12 +177,12 @@ def test_mixture(fp8, tokens, width, inner, routed, top_k, shared):
 def test_shares_of_a_mixture(fp8, tokens, width, inner, routed):
     """Half of the experts, and of those a slice of the units, which is how a finer layout sees them."""
     x, rms, whole = randn(tokens, width), make_norm(width), make_experts(fp8, width, inner, routed, 2, 1)
-    for holder in range(2):
-        held = [*range(routed)[holder * routed // 2 :][: routed // 2], routed]
+    for ep_rank in range(2):
+        held = [*range(routed)[ep_rank * routed // 2 :][: routed // 2], routed]
         up, down = (m.select(held) for m in (whole.up, whole.down))
         up = up._replace(values=up.values[:, inner:], scale=up.scale[:, inner:] if fp8 else None)
         share = whole._replace(
-            up=up, down=down._replace(values=down.values[..., inner // 2 :]), holder=holder, holders=2
+            up=up, down=down._replace(values=down.values[..., inner // 2 :]), ep_rank=ep_rank, ep_size=2
         )
         actual, expected = moe_triton.fused_moe(x, share, rms, x / 8), moe.fused_moe(x, share, rms, x / 8)
         assert error(actual, expected) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)

@@ -1,7 +1,7 @@
 """The operations on the hot path.
 
-Each is defined by a plain, differentiable PyTorch function in `NAME.py`, and made fast by a
-function of the same name in a `*_triton.py`. Layers call them through a `Kernels` value.
+Each is defined by a plain, differentiable PyTorch function in `NAME.py`, and made fast by a function of the same name
+in a `*_triton.py`. Layers call them through a `Kernels` object, which holds one set or the other.
 """
 
 from collections.abc import Callable
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from diptych.kernels import attention, linear, moe, norm
 
-MANY_TOKENS = 17  # from this many on, the tuned path uses other kernels than for decoding
+MANY_TOKENS = 17  # from this many tokens on, a matmul is a GEMM; below, it is a GEMV
 
 FusedMoE = Callable[[Tensor, moe.ExpertWeights, norm.Norm, Tensor | None], Tensor]
 
 
 class Kernels:
-    """The plain path: any device, any dtype. `diptych.kernels.tuned` overrides every member."""
+    """The plain PyTorch kernels, for any device and dtype. `tuned.TunedKernels` overrides every member."""
 
     tuned = False
 
@@ -31,6 +31,7 @@ class Kernels:
     attend_paged = staticmethod(attention.attend_paged)
 
     def why_no_fp8_attention(self) -> str | None:
+        """Return the reason why attention cannot run in FP8 with these kernels, or None if it can."""
         return None
 
     def __str__(self) -> str:

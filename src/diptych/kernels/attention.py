@@ -1,6 +1,6 @@
-"""Grouped-query attention and what leads up to it, as plain PyTorch.
+"""Grouped-query attention, with RoPE, QK-norm and the write to the KV cache, in plain PyTorch.
 
-Keys and values travel together as `kv [tokens, 2, kv_heads, head_dim]`.
+Keys and values are kept together, as `kv [tokens, 2, kv_heads, head_dim]`.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from diptych.kernels.norm import Norm, normalize
 
 
 class RopeAngles(NamedTuple):
-    """RoPE angles, float32 `[tokens, head_dim / 2]`. Channels j and j + head_dim / 2 are a pair."""
+    """The cosines and sines of RoPE, float32 `[tokens, head_dim / 2]`. Channels j and j + head_dim / 2 are a pair."""
 
     cos: Tensor
     sin: Tensor
@@ -25,7 +25,7 @@ HeadStyle = Literal["rope", "rope_rms", "rms_rope", "layer_rope"]
 
 
 class HeadNorm(NamedTuple):
-    """What is done to each head's query and key, in the order that `style` names. Only an RMS norm has weights."""
+    """The QK-norm of a model. `style` names the steps for each query and key in order. Only an RMS norm has weights."""
 
     style: HeadStyle
     eps: float = 0.0
@@ -34,7 +34,7 @@ class HeadNorm(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """A run of queries and the run of keys that it sees. If causal, the two runs end together."""
+    """A run of queries with the keys that it attends to. If it is causal, the last query sees the last key."""
 
     queries: slice
     keys: slice
@@ -42,7 +42,7 @@ class Segment(NamedTuple):
 
 
 class BlockTables(NamedTuple):
-    """Where decoding rows find their keys: row i sees pages `pages[rows[i], :lengths[i]]`."""
+    """A decode batch's block tables, with one token a page: sequence i attends to `pages[rows[i], :lengths[i]]`."""
 
     pages: Tensor
     rows: Tensor
@@ -50,9 +50,10 @@ class BlockTables(NamedTuple):
 
 
 def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor, slot_mapping: Tensor) -> Tensor:
-    """Apply RoPE and QK-norm. Write keys and values to `kv[places]` and return the queries.
+    """Apply QK-norm and RoPE, write the keys and values to `kv[slot_mapping]`, and return the queries.
 
-    A row of `qkv` holds, for each KV head in turn, its query heads, its key and its value.
+    This is where a token's KV is written. A row of `qkv` holds, for each KV head in turn, its query heads, its key and
+    its value.
     """
     kv_heads, head_dim = kv.shape[2:]
     heads = qkv.view(len(qkv), kv_heads, -1, head_dim)
@@ -75,19 +76,22 @@ def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor
 
 
 def sdpa(q: Tensor, kv: Tensor, mask: Tensor | None = None) -> Tensor:
-    """PyTorch's attention on our layouts: `q [queries, heads, head_dim]`, and the result likewise."""
+    """Call PyTorch's attention on our layouts. `q` and the result are `[queries, heads, head_dim]`."""
     q, k, v = (part.transpose(0, 1)[None] for part in (q, kv[:, 0], kv[:, 1]))
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
 
 
 def quantize_heads(x: Tensor, groups: int) -> Tensor:
-    """`x [tokens, ...]` rounded to FP8, with one scale for each of so many `groups` of its channels."""
+    """Round `x [tokens, ...]` to FP8 and back, with one scale for each of so many `groups` of its channels."""
     grouped = x.reshape(len(x), groups, -1).transpose(0, 1)
     return quantize(grouped.flatten(1)).dequantize().view_as(grouped).transpose(0, 1).reshape(x.shape).to(x.dtype)
 
 
 def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment], fp8: bool = False) -> Tensor:
-    """Attention for segments that cover the queries in order. With `fp8`, the full ones take rounded operands."""
+    """Compute attention for segments that cover the queries in order.
+
+    With `fp8`, the non-causal ones have FP8 operands.
+    """
     full = (quantize_heads(q, kv.shape[2]), quantize_heads(kv, 2 * kv.shape[2])) if fp8 else (q, kv)
     parts = []
     for segment in segments:
@@ -101,7 +105,10 @@ def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment], fp8: bool = False
 
 
 def attend_part(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
-    """Full attention over some of the keys, and the log of their weight, `[queries, heads]`, to merge parts by."""
+    """Attend to some of the keys.
+
+    Also return the log-sum-exp of the scores, `[queries, heads]`, by which such partial results are merged.
+    """
     keys, values = kv.float().unbind(1)
     scores = torch.einsum("qhgd,khd->qhgk", q.float().unflatten(1, (kv.shape[2], -1)), keys) * q.shape[-1] ** -0.5
     mixed = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), values)
@@ -109,6 +116,6 @@ def attend_part(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def attend_paged(q: Tensor, kv: Tensor, tables: BlockTables) -> Tensor:
-    """Attention for one query a row, over keys and values that lie scattered in the pool `kv`."""
+    """Compute paged attention: one query for each sequence, over its pages of the KV pool `kv`."""
     rows = zip(q.split(1), tables.rows.tolist(), tables.lengths.tolist(), strict=True)
     return torch.cat([sdpa(query, kv[tables.pages[row, :length]]) for query, row, length in rows])

@@ -1,4 +1,7 @@
-"""`attention.rotate` and `attention.attend_paged` in Triton."""
+"""`attention.rope_and_cache` and `attention.attend_paged` in Triton.
+
+Paged attention splits the keys, as in flash-decoding.
+"""
 
 import torch
 import triton
@@ -29,7 +32,7 @@ def _rope_and_cache(
     source = qkv + (token * KV_HEADS * (GROUP + 2) + heads) * 2 * HALF + channels
     a, b = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
     c, s = tl.load(cos + token * HALF + channels, paired, 0.0), tl.load(sin + token * HALF + channels, paired, 0.0)
-    given = (a, b)
+    original = (a, b)
     if STYLE == "rope_rms":
         a, b = a * c - b * s, b * c + a * s
     if STYLE == "layer_rope":
@@ -44,13 +47,13 @@ def _rope_and_cache(
         b *= tl.where(is_query, tl.load(q_weight + at, paired), tl.load(k_weight + at, paired))
     if STYLE != "rope_rms":
         a, b = a * c - b * s, b * c + a * s
-    turned = (a, b)
+    rotated = (a, b)
 
     to_q = q + ((token * KV_HEADS + group) * GROUP + slot) * 2 * HALF
     to_kv = kv + ((tl.load(slot_mapping + token).to(tl.int64) * 2 + slot - GROUP) * KV_HEADS + group) * 2 * HALF
     for half in tl.static_range(2):
         at = half * HALF + channels
-        value = tl.where(is_value, given[half], turned[half])
+        value = tl.where(is_value, original[half], rotated[half])
         tl.store(to_q + at, value, inside & is_query)
         tl.store(to_kv + at, value, inside & ~is_query)
 
@@ -73,6 +76,7 @@ def _attend_split(
     weights: tl.tensor, table_width: int, scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     D: tl.constexpr, SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Attend to one split of a sequence's keys. Store the result in `sums`, and its log-sum-exp in `weights`."""
     pdl_wait(PDL)
     split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     length = tl.load(lengths + row).to(tl.int32)
@@ -83,8 +87,8 @@ def _attend_split(
     inside = (members < GROUP)[:, None] & (channels < D)
     query = tl.load(q + heads[:, None] * D + channels, inside, 0.0)
 
-    peak = tl.full((BG,), -float("inf"), tl.float32)
-    mass, total = tl.zeros((BG,), tl.float32), tl.zeros((BG, BD), tl.float32)
+    running_max = tl.full((BG,), -float("inf"), tl.float32)
+    denominator, total = tl.zeros((BG,), tl.float32), tl.zeros((BG, BD), tl.float32)
     for start in range(split * share, tl.minimum((split + 1) * share, length), BN):
         live = start + tl.arange(0, BN) < length
         page = tl.load(table + start + tl.arange(0, BN), live, 0).to(tl.int64)
@@ -92,14 +96,14 @@ def _attend_split(
         keys = tl.load(at, live[:, None] & (channels < D), 0.0)
         values = tl.load(at + KV_HEADS * D, live[:, None] & (channels < D), 0.0)
         scores = tl.where(live[None, :], tl.dot(query, keys.T) * scale, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        decay, odds = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
-        total = tl.dot(odds.to(values.dtype), values, total * decay[:, None])
-        mass, peak = mass * decay + tl.sum(odds, 1), higher
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        decay, probabilities = tl.exp(running_max - new_max), tl.exp(scores - new_max[:, None])
+        total = tl.dot(probabilities.to(values.dtype), values, total * decay[:, None])
+        denominator, running_max = denominator * decay + tl.sum(probabilities, 1), new_max
 
-    mass = tl.maximum(mass, 1.0)  # a split without keys: its peak already gives it no weight
-    tl.store(sums + (heads[:, None] * SPLITS + split) * D + channels, total / mass[:, None], inside)
-    tl.store(weights + heads * SPLITS + split, peak + tl.log(mass), members < GROUP)
+    denominator = tl.maximum(denominator, 1.0)  # a split without keys: its running_max already gives it no weight
+    tl.store(sums + (heads[:, None] * SPLITS + split) * D + channels, total / denominator[:, None], inside)
+    tl.store(weights + heads * SPLITS + split, running_max + tl.log(denominator), members < GROUP)
 
 
 @triton.jit
@@ -107,6 +111,7 @@ def _merge_splits(
     sums: tl.tensor, weights: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr, BD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Merge the splits' results for one head by their log-sum-exps."""
     pdl_wait(PDL)
     splits, channels = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BD)
     weight = tl.load(weights + splits)

@@ -1,4 +1,7 @@
-"""`attention.attend` and `attend_part` on fused library kernels: native grouped queries, and no dense mask."""
+"""`attention.attend` and `attend_part` on FlashAttention 3, or else on PyTorch's fused kernels.
+
+No dense mask is built.
+"""
 
 import functools
 import importlib
@@ -20,7 +23,7 @@ _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.
 
 @functools.cache
 def why_no_fa3() -> str | None:
-    """None if FlashAttention 3 can run here, else the reason."""
+    """Return the reason why FlashAttention 3 cannot run here, or None if it can."""
     if torch.cuda.get_device_capability()[0] > 9:
         return "FlashAttention 3 has no kernels for this GPU"
     try:
@@ -33,11 +36,13 @@ def why_no_fa3() -> str | None:
 
 
 def describe() -> str:
+    """Return the name of the attention library in use, for the log."""
     reason = why_no_fa3()
     return "FlashAttention 3" if reason is None else f"cuDNN attention ({reason})"
 
 
 def why_no_fp8() -> str | None:
+    """Return the reason why attention cannot run in FP8 here, or None if it can."""
     return "it needs a Hopper GPU" if torch.cuda.get_device_capability()[0] != 9 else why_no_fa3()
 
 
@@ -85,6 +90,7 @@ def _torch_flash_attention() -> Callable[..., Sequence[Tensor]] | None:
 
 
 def _has_kernels(q: Tensor) -> bool:
+    """Return whether the flash kernels support this head size."""
     return q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
 
 

@@ -1,4 +1,4 @@
-"""The pieces of `fp8.quantize` that Triton kernels fuse with their own work."""
+"""The pieces of FP8 quantization and dequantization that Triton kernels fuse with their own work."""
 
 import torch
 import triton
@@ -23,8 +23,9 @@ _DEQUANTIZE_FOUR = tl.constexpr("""{
 
 
 @triton.jit
-def scale_for(peak: tl.tensor) -> tl.tensor:
-    bits = (tl.maximum(peak, MIN_AMAX) * (1 / FP8_MAX)).to(tl.int32, bitcast=True)
+def scale_for(amax: tl.tensor) -> tl.tensor:
+    """Return the power-of-two scale that `fp8.quantize` chooses for this absolute maximum."""
+    bits = (tl.maximum(amax, MIN_AMAX) * (1 / FP8_MAX)).to(tl.int32, bitcast=True)
     return ((bits + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
 
 
@@ -67,9 +68,9 @@ def _align(
 
 
 def align(values: Tensor, block_scales: Tensor, block: int, tile_count: Tensor, tile_rows: int) -> Matrix:
-    """Bring rows that were quantised `block` columns at a time to one scale a row, in place.
+    """Bring rows that were quantized `block` columns at a time to one scale for each row, in place.
 
-    Only exponents change, and only in the blocks whose scale is not the row's already.
+    Only exponents change, so nothing is rounded again, and only in the blocks whose scale is not the row's already.
     """
     rows, width = values.shape
     scales = block_scales.new_empty(rows)
@@ -80,33 +81,33 @@ def align(values: Tensor, block_scales: Tensor, block: int, tile_count: Tensor, 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _quantize_heads(
-    x: tl.tensor, peaks: tl.tensor, out: tl.tensor, scales: tl.tensor, tokens: int, GROUPS: tl.constexpr,
+    x: tl.tensor, amax: tl.tensor, out: tl.tensor, scales: tl.tensor, tokens: int, GROUPS: tl.constexpr,
     WIDTH: tl.constexpr, BT: tl.constexpr, BW: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `out`, it finds the peaks."""
+    """Find each group's absolute maximum if `out` is None. Otherwise quantize with the maxima that were found."""
     group, rows, columns = tl.program_id(0), tl.program_id(1) * BT + tl.arange(0, BT), tl.arange(0, BW)
     at = (rows[:, None].to(tl.int64) * GROUPS + group) * WIDTH + columns[None, :]
     inside = (rows < tokens)[:, None] & (columns < WIDTH)[None, :]
     value = tl.load(x + at, inside, 0.0).to(tl.float32)
     if out is None:
-        tl.atomic_max(peaks + group, tl.max(tl.abs(value)).to(tl.int32, bitcast=True), sem="relaxed")
+        tl.atomic_max(amax + group, tl.max(tl.abs(value)).to(tl.int32, bitcast=True), sem="relaxed")
     else:
-        scale = scale_for(tl.load(peaks + group).to(tl.float32, bitcast=True))
+        scale = scale_for(tl.load(amax + group).to(tl.float32, bitcast=True))
         tl.store(out + at, (value * (1 / scale)).to(tl.float8e4nv), inside)
         if tl.program_id(1) == 0:
             tl.store(scales + group, scale)
 
 
 def quantize_heads(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """`attention.round_heads`, as FP8 values and their scales."""
-    width, peaks = x[0].numel() // groups, x.new_zeros(groups, dtype=torch.int32)
+    """Return the FP8 values and the scales that `attention.quantize_heads` defines."""
+    width, amax = x[0].numel() // groups, x.new_zeros(groups, dtype=torch.int32)
     block = triton.next_power_of_2(width)
     rows, found = (
         max(16384 // block, 1),
-        (torch.empty_like(x, dtype=fp8.FP8), peaks.new_empty(groups, dtype=torch.float32)),
+        (torch.empty_like(x, dtype=fp8.FP8), amax.new_empty(groups, dtype=torch.float32)),
     )
     for outputs in ((None, None), found):
         _quantize_heads[(groups, triton.cdiv(len(x), rows))](
-            x, peaks, *outputs, len(x), groups, width, rows, block, num_warps=8
+            x, amax, *outputs, len(x), groups, width, rows, block, num_warps=8
         )
     return found

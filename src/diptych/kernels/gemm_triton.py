@@ -1,7 +1,7 @@
-"""The arithmetic-bound matmul, for many tokens: dense or grouped by expert, bfloat16 or FP8.
+"""The GEMM: the compute-bound matmul for many tokens, either dense or grouped by expert.
 
-One persistent kernel. On Hopper, where rows are aligned, tiles move by TMA;
-anywhere else they move by masked loads.
+It is one persistent kernel for every weight format. On Hopper, tiles move by TMA if the rows are aligned. Anywhere else
+they move by masked loads.
 """
 
 from typing import NamedTuple
@@ -18,11 +18,11 @@ from diptych.kernels.fp8_triton import align, dequantize, loadable_values, scale
 from diptych.kernels.matrix import Matrix
 
 TILE_ROWS = 128
-_BAND = 8  # tiles of rows
+_BAND = 8  # row tiles that are visited together
 
 
 class SortedTokens(NamedTuple):
-    """Rows sorted by expert, each expert's run padded to whole tiles of `TILE_ROWS`."""
+    """The rows of a grouped GEMM: tokens sorted by expert, with each expert's run padded to whole tiles."""
 
     sources: Tensor  # [most tiles * TILE_ROWS] the token of each row; -1 for padding
     experts: Tensor  # [most tiles] the expert of each tile
@@ -115,10 +115,10 @@ def gemm(
     groups: SortedTokens | None = None,
     up: bool = False,
 ) -> Matrix:
-    """`residual + x @ weight.T + bias`, or with `groups` each sorted row against its expert's weight.
+    """Return `residual + x @ weight.T + bias`. With `groups`, multiply each sorted row by its expert's weight.
 
-    `up` makes it the first half of an expert: it gathers the sorted rows from the tokens `x`,
-    applies SwiGLU, and returns the format that it was given.
+    `up=True` makes it an expert's first matmul: it gathers the sorted rows from the tokens `x`, applies SwiGLU, and
+    returns the result as the second matmul takes it.
     """
     (n, k), (row_stride, expert_stride) = weight.values.shape[-2:], weight.strides
     a, b = (

@@ -1,7 +1,7 @@
-"""The bandwidth-bound matmul, for decoding: each weight that some token needs is read once.
+"""The GEMV: the memory-bound matmul for decoding, which reads each weight that some token needs exactly once.
 
-The weights are the left operand of the tensor cores and the tokens, padded to `GEMV_MAX_TOKENS`, the
-right one. So a token's result is the same, bit for bit, whatever shares its batch.
+The weights are the left operand of the tensor cores, and the tokens, padded to `GEMV_MAX_TOKENS`, are the right one. So
+a token's result is the same, bit for bit, whatever shares its batch.
 """
 
 import torch
@@ -76,9 +76,9 @@ def gemv(
     choices: Tensor | None = None,
     up: bool = False,
 ) -> Tensor:
-    """`residual + x @ weight.T + bias`, or with `choices` a row for each (token, chosen expert) pair.
+    """Return `residual + x @ weight.T + bias`. With `choices`, return a row for each pair of a token and its expert.
 
-    `up` makes it the first half of an expert: `x` has a row a token, and SwiGLU is applied.
+    `up=True` makes it an expert's first matmul: `x` then has one row for each token, and SwiGLU is applied.
     """
     n, k = weight.values.shape[-2:]
     count, per_token = (len(x.values), 1) if choices is None else choices.shape

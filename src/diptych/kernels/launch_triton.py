@@ -1,4 +1,4 @@
-"""What a launch needs to know of its device."""
+"""What a kernel launch needs to know about its GPU, and programmatic dependent launch (PDL)."""
 
 import functools
 from typing import NamedTuple
@@ -16,6 +16,7 @@ class DeviceInfo(NamedTuple):
 
 @functools.cache
 def device_info(device: torch.device) -> DeviceInfo:
+    """Return the device's number of streaming multiprocessors, and whether it is a Hopper GPU."""
     if device.type != "cuda":  # Triton's interpreter
         return DeviceInfo(3, True)
     properties = torch.cuda.get_device_properties(device)
@@ -23,15 +24,17 @@ def device_info(device: torch.device) -> DeviceInfo:
 
 
 def pdl_options(device: torch.device) -> dict[str, bool]:
-    """Options that let a kernel start while the one before it still runs. It must begin with `pdl_wait`.
+    """Return the launch options that let a kernel start while the one before it still runs.
 
-    A decoding step is hundreds of kernels of a few microseconds, so the gaps between them count.
+    Such a kernel must begin with `pdl_wait`. A decode step is hundreds of kernels of a few microseconds each, so the
+    gaps between them count.
     """
     return dict.fromkeys(("PDL", "launch_pdl"), device_info(device).hopper and not triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def pdl_wait(PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel's results, and let the next kernel launch."""
     if PDL:
         gdc_wait()
         gdc_launch_dependents()

@@ -1,4 +1,4 @@
-"""Matrix products, as plain PyTorch."""
+"""Linear layers with their fused prologue and epilogue, in plain PyTorch."""
 
 from typing import Literal
 
@@ -11,20 +11,21 @@ from diptych.kernels.norm import Norm, normalize
 
 Activation = Literal["swiglu", "gelu"]
 Prologue = Norm | Activation | None
-"""What is done to each token on its way into a product."""
+"""The norm or activation that is applied to each token before a matmul."""
 
 
 def swiglu(paired: Tensor) -> Tensor:
-    """Channels alternate: linear branch, SiLU branch."""
+    """Return `up * silu(gate)`, where the channels of `paired` alternate between up and gate."""
     return paired[..., 0::2] * F.silu(paired[..., 1::2])
 
 
 def activate(x: Tensor, activation: Activation | None) -> Tensor:
+    """Apply an activation function, if there is one."""
     return x if activation is None else swiglu(x) if activation == "swiglu" else F.gelu(x, approximate="tanh")
 
 
 def product(x: Tensor, weight: Matrix) -> Tensor:
-    """`x @ weight.T`. Against FP8 weights the result is float32."""
+    """Return `x @ weight.T`. With a quantized weight the result is float32."""
     if weight.format == "unquantized":
         return F.linear(x, weight.values)
     return F.linear(quantize(x).dequantize() if weight.quantizes_activations else x.float(), weight.dequantize())
@@ -33,7 +34,7 @@ def product(x: Tensor, weight: Matrix) -> Tensor:
 def linear(
     x: Tensor, weight: Matrix, prologue: Prologue = None, residual: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    """`residual + prologue(x) @ weight.T + bias` for `x [tokens, in]`."""
+    """Return `residual + prologue(x) @ weight.T + bias` for `x [tokens, inputs]`."""
     x = normalize(x, prologue) if isinstance(prologue, Norm) else activate(x, prologue)
     y = product(x, weight)
     y = y if bias is None else y + bias

@@ -1,4 +1,4 @@
-"""`linear.linear` on the matmul that suits the token count."""
+"""`linear.linear` on a GPU: a GEMV for a few tokens, and otherwise a GEMM."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""`experts.mixture` in Triton."""
+"""`moe.fused_moe` in Triton: routing, two grouped matmuls and a weighted sum."""
 
 import torch
 import triton
@@ -15,10 +15,12 @@ from diptych.kernels.tokenwise_triton import prepare
 
 @triton.jit
 def _weighted_sum(
-    updates: tl.tensor, choices: tl.tensor, rows: tl.tensor, shares: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    updates: tl.tensor, choices: tl.tensor, rows: tl.tensor, gates: tl.tensor, residual: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    # In a fixed order and in float32: atomic adds from the matmul would be neither.
+    """Add up each token's expert outputs in float32 and in a fixed order, which atomic adds from the matmul would not
+    do.
+    """
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -27,7 +29,7 @@ def _weighted_sum(
         pair = token * CHOICES + choice
         row = pair if rows is None else tl.load(rows + pair).to(tl.int64)
         here = inside if choices is None else inside & (tl.load(choices + pair) >= 0)
-        total += tl.load(shares + pair) * tl.load(updates + row * WIDTH + columns, here, 0.0).to(tl.float32)
+        total += tl.load(gates + pair) * tl.load(updates + row * WIDTH + columns, here, 0.0).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + token * WIDTH + columns, inside).to(tl.float32)
     tl.store(out + token * WIDTH + columns, total, inside)
@@ -36,10 +38,10 @@ def _weighted_sum(
 def fused_moe(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | None = None) -> Tensor:
     normed = torch.empty_like(x)
     tokens = prepare(x, weights.up, norm, keep=normed)
-    choices, shares, rows, groups = route(normed, weights)
-    if groups is None:
-        unrounded = torch.float32 if weights.up.quantizes_activations else x.dtype
-        inner = prepare(gemv(tokens, weights.up, unrounded, choices=choices, up=True), weights.down)
+    choices, gates, rows, groups = route(normed, weights)
+    if groups is None:  # too few tokens to sort
+        inner_dtype = torch.float32 if weights.up.quantizes_activations else x.dtype
+        inner = prepare(gemv(tokens, weights.up, inner_dtype, choices=choices, up=True), weights.down)
         updates = gemv(inner, weights.down, x.dtype, choices=choices)
     else:
         inner = gemm(tokens, weights.up, x.dtype, groups=groups, up=True)
@@ -47,6 +49,6 @@ def fused_moe(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | 
     count, width = x.shape
     out = torch.empty_like(x)
     _weighted_sum[(count, triton.cdiv(width, 1024))](
-        updates, choices if weights.holders > 1 else None, rows, shares, residual, out, width, choices.shape[1], 1024
+        updates, choices if weights.ep_size > 1 else None, rows, gates, residual, out, width, choices.shape[1], 1024
     )
     return out

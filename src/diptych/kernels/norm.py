@@ -1,4 +1,4 @@
-"""Normalisation, as plain PyTorch."""
+"""RMS, layer and group normalization, in plain PyTorch."""
 
 from typing import Literal, NamedTuple
 
@@ -8,9 +8,10 @@ from torch import Tensor
 
 
 class Norm(NamedTuple):
-    """`standardised(x) * weight + shift`, in the form in which a kernel takes it to fuse it with its own work.
+    """Describes `standardize(x) * weight + shift`, so that a kernel can fuse it with its own work.
 
-    With `kinds`, which holds a number for each token, `weight` and `shift` have a row for each kind of token.
+    If `kinds` is given, it holds each token's type, such as text or image, and `weight` and `shift` have a row for each
+    type.
     """
 
     weight: Tensor
@@ -21,7 +22,10 @@ class Norm(NamedTuple):
 
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-    """`residual + norm(x)`. The last axis is standardised in float32, and cast back before it meets the weight."""
+    """Return `residual + norm(x)`.
+
+    The last axis is standardized in float32, and cast back before the weight is applied.
+    """
     wide, rows = x.float(), ... if norm.kinds is None else norm.kinds
     if norm.style == "layer":
         wide = wide - wide.mean(-1, keepdim=True)
@@ -33,7 +37,7 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 
 
 def moments(x: Tensor) -> Tensor:
-    """For `x [N, C, ...]`, each channel's sum and sum of squares: float64 `[N, 2, C]`."""
+    """Return each channel's sum and sum of squares for `x [N, C, ...]`, as float64 `[N, 2, C]`."""
     flat = x.float().movedim(1, -1).reshape(len(x), -1, x.shape[1])
     mean = flat.mean(1)
     variance, mean = (flat - mean[:, None]).square().mean(1).double(), mean.double()
@@ -41,7 +45,10 @@ def moments(x: Tensor) -> Tensor:
 
 
 def affine_silu(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-    """`silu(x * gain + shift)` for `x [N, C, ...]` and float32 `[N, C]`: what is left of a group norm."""
+    """Return `silu(x * gain + shift)` for `x [N, C, ...]` and float32 `[N, C]`.
+
+    With `moments`, this makes a group norm.
+    """
     last = x.float().movedim(1, -1)
     flat = shift[:, None].addcmul(last.reshape(len(x), -1, x.shape[1]), gain[:, None])
     return F.silu(flat).view(last.shape).movedim(-1, 1).to(x.dtype)

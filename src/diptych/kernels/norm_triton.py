@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_CHUNKS = 1024  # partial sums a sample, at most
+_CHUNKS = 1024  # the most partial sums for one sample
 
 
 @triton.jit(do_not_specialize=["pixels", "chunk"])

@@ -1,4 +1,4 @@
-"""`experts.route` in Triton, and the sort by expert that the grouped matmul needs."""
+"""`moe.route` in Triton, and the sort by expert that the grouped GEMM needs."""
 
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from diptych.kernels.moe import ExpertWeights
 
 
 class Routing(NamedTuple):
-    """Each tensor is `[tokens, top_k + shared]`."""
+    """The experts that the router chose. Each tensor is `[tokens, top_k + shared]`."""
 
     choices: Tensor
-    shares: Tensor
-    rows: Tensor | None = None  # where each pair lies once sorted; few tokens are not sorted
+    gates: Tensor
+    rows: Tensor | None = None  # each (token, expert) pair's row in the sorted order; None if they are not sorted
     groups: SortedTokens | None = None
 
 
@@ -26,6 +26,7 @@ def _logits(
     x: tl.tensor, router: tl.tensor, parts: tl.tensor, count: int, E: tl.constexpr, K: tl.constexpr,
     SPAN: tl.constexpr, BT: tl.constexpr, BE: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Compute the router's logits as partial sums, each over `SPAN` input channels."""
     tokens = (tl.program_id(0) * BT + tl.arange(0, BT))[:, None].to(tl.int64)
     experts = tl.arange(0, BE)
     total = tl.zeros((BT, BE), tl.float32)
@@ -41,12 +42,16 @@ def _logits(
     tl.store(parts + at, total, (tokens < count) & (experts < E)[None, :])
 
 
-@triton.jit(do_not_specialize=["count", "holder"])
+@triton.jit(do_not_specialize=["count", "ep_rank"])
 def _choose(
-    parts: tl.tensor, choices: tl.tensor, shares: tl.tensor, ranks: tl.tensor, loads: tl.tensor, count: int,
-    holder: int, HOLDERS: tl.constexpr, PARTS: tl.constexpr, E: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
-    BT: tl.constexpr, BE: tl.constexpr,
+    parts: tl.tensor, choices: tl.tensor, gates: tl.tensor, ranks: tl.tensor, loads: tl.tensor, count: int,
+    ep_rank: int, EP_SIZE: tl.constexpr, PARTS: tl.constexpr, E: tl.constexpr, TOP_K: tl.constexpr,
+    SHARED: tl.constexpr, BT: tl.constexpr, BE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Add up the partial logits, and store each token's top-k experts with their softmax weights.
+
+    With `ranks`, also count each expert's tokens in `loads`, and store each token's position among them.
+    """
     tokens = (tl.program_id(0) * BT + tl.arange(0, BT))[:, None]
     experts = tl.arange(0, BE)[None, :]
     inside = (tokens < count) & (experts < E)
@@ -63,16 +68,16 @@ def _choose(
     chosen = inside & (place >= 0)
     share = tl.where(place >= 0, tl.exp(logits - tl.max(logits, 1)[:, None]), 0.0)
 
-    HELD: tl.constexpr = E // HOLDERS
-    pairs, here = tokens * (TOP_K + SHARED), experts // HELD == holder
+    HELD: tl.constexpr = E // EP_SIZE
+    pairs, here = tokens * (TOP_K + SHARED), experts // HELD == ep_rank
     tl.store(choices + pairs + place, tl.where(here, experts % HELD, -1), chosen)
-    tl.store(shares + pairs + place, share / tl.sum(share, 1)[:, None], chosen)
+    tl.store(gates + pairs + place, share / tl.sum(share, 1)[:, None], chosen)
     for shared in tl.static_range(SHARED):
-        mine = tl.where(tokens % HOLDERS == holder, HELD + shared, -1)
+        mine = tl.where(tokens % EP_SIZE == ep_rank, HELD + shared, -1)
         tl.store(choices + pairs + TOP_K + shared, mine, tokens < count)
-        tl.store(shares + pairs + TOP_K + shared, 1.0, tokens < count)
+        tl.store(gates + pairs + TOP_K + shared, 1.0, tokens < count)
         if ranks is not None:
-            tl.store(ranks + pairs + TOP_K + shared, tokens // HOLDERS, tokens < count)
+            tl.store(ranks + pairs + TOP_K + shared, tokens // EP_SIZE, tokens < count)
     if ranks is not None:
         # The order within an expert varies from run to run. No row's result depends on it.
         taken = chosen.to(tl.int32)
@@ -86,6 +91,7 @@ def _place(
     tile_count: tl.tensor, count: int, shared_load: int, first: int, most_tiles: int, E: tl.constexpr,
     SHARED: tl.constexpr, CHOICES: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, BE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Give each (token, expert) pair its row in the sorted order. Store each row's token and each tile's expert."""
     experts = tl.arange(0, BE)
     load = tl.load(loads + first + experts, experts < E, 0)
     load = tl.where((experts >= E) & (experts < E + SHARED), shared_load, load)
@@ -105,6 +111,7 @@ def _place(
 
 
 def route(x: Tensor, weights: ExpertWeights) -> Routing:
+    """Route `x [tokens, width]`. If there are too many tokens for the GEMV, also sort them by expert."""
     count, width = x.shape
     routed, shared, per_token = len(weights.router), weights.shared, weights.top_k + weights.shared
     few = count <= GEMV_MAX_TOKENS
@@ -118,23 +125,23 @@ def route(x: Tensor, weights: ExpertWeights) -> Routing:
     )
 
     choices = x.new_empty(count, per_token, dtype=torch.int32)
-    shares = x.new_empty(count, per_token, dtype=torch.float32)
+    gates = x.new_empty(count, per_token, dtype=torch.float32)
     rows, loads = (None, None) if few else (torch.empty_like(choices), choices.new_zeros(routed))
     block_tokens = 1 if few else 32
     _choose[(triton.cdiv(count, block_tokens),)](
-        parts, choices, shares, rows, loads, count, weights.holder, weights.holders, len(parts), routed,
+        parts, choices, gates, rows, loads, count, weights.ep_rank, weights.ep_size, len(parts), routed,
         weights.top_k, shared, block_tokens, block_experts, num_warps=1 if few else 4,
     )  # fmt: skip
     if few:
-        return Routing(choices, shares)
+        return Routing(choices, gates)
 
     most_tiles = count * per_token // TILE_ROWS + weights.held + shared
     groups = SortedTokens(
         choices.new_full((most_tiles * TILE_ROWS,), -1), choices.new_empty(most_tiles), choices.new_empty(1)
     )
     _place[(triton.cdiv(max(count * per_token, most_tiles), 128),)](
-        choices, rows, loads, *groups, count, len(range(weights.holder, count, weights.holders)),
-        weights.holder * weights.held, most_tiles, weights.held, shared, per_token, TILE_ROWS, 128,
+        choices, rows, loads, *groups, count, len(range(weights.ep_rank, count, weights.ep_size)),
+        weights.ep_rank * weights.held, most_tiles, weights.held, shared, per_token, TILE_ROWS, 128,
         triton.next_power_of_2(weights.held + shared),
     )  # fmt: skip
-    return Routing(choices, shares, rows, groups)
+    return Routing(choices, gates, rows, groups)

@@ -1,4 +1,6 @@
-"""All that is done to each token between two matmuls, in one pass: a norm or an activation, a residual, and FP8."""
+"""One kernel for all that happens to a token between two matmuls: a norm or an activation, a residual, and
+quantization.
+"""
 
 import torch
 import triton
@@ -17,7 +19,7 @@ _CHUNK = 2048  # a row is held in chunks, so that a width such as 10,240 is not 
 
 @triton.jit
 def _read(row: tl.tensor, columns: tl.tensor, STYLE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Some of a row's values, after any activation."""
+    """Load some columns of a row in float32, and apply the activation, if there is one."""
     if STYLE == "swiglu":
         pairs = tl.load(row + 2 * columns[:, None] + tl.arange(0, 2)[None, :], (columns < WIDTH)[:, None], 0.0)
         linear, gate = pairs.to(tl.float32).split()
@@ -34,6 +36,7 @@ def _norm(
     value: tl.tensor, weight: tl.tensor, shift: tl.tensor, at: tl.tensor, inside: tl.tensor, eps: float,
     STYLE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """Apply `norm.normalize` to a whole row."""
     dtype = weight.dtype.element_ty
     if STYLE == "layer":
         value = tl.where(inside, value - tl.sum(value) / WIDTH, 0.0)
@@ -48,12 +51,12 @@ def _norm(
 @triton.jit
 def _tokenwise(
     x: tl.tensor, weight: tl.tensor, shift: tl.tensor, kinds: tl.tensor, residual: tl.tensor, out: tl.tensor,
-    rounded: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
+    quantized: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
-    values, peak = (), tl.zeros((CHUNK,), tl.float32)
+    values, amax = (), tl.zeros((CHUNK,), tl.float32)
     for chunk in tl.static_range(CHUNKS):
         columns = (tl.program_id(1) + chunk) * CHUNK + tl.arange(0, CHUNK)
         at, inside = token * WIDTH + columns, columns < WIDTH
@@ -66,18 +69,18 @@ def _tokenwise(
         value = value.to(x.dtype.element_ty)
         if out is not None:
             tl.store(out + at, value, inside)
-        values, peak = values + (value,), tl.maximum(peak, tl.abs(value).to(tl.float32))  # type: ignore[assignment]  # noqa: RUF005
-    if rounded is not None:
-        scale = scale_for(tl.max(peak))
+        values, amax = values + (value,), tl.maximum(amax, tl.abs(value).to(tl.float32))  # type: ignore[assignment]  # noqa: RUF005
+    if quantized is not None:
+        scale = scale_for(tl.max(amax))
         tl.store(scales + token, scale)
         for chunk in tl.static_range(CHUNKS):
             columns = chunk * CHUNK + tl.arange(0, CHUNK)
             value = values[chunk].to(tl.float32) * (1 / scale)
-            tl.store(rounded + token * WIDTH + columns, value.to(tl.float8e4nv), columns < WIDTH)
+            tl.store(quantized + token * WIDTH + columns, value.to(tl.float8e4nv), columns < WIDTH)
 
 
 def _launch(
-    x: Tensor, width: int, step: Prologue, residual: Tensor | None, out: Tensor | None, rounded: Matrix | None
+    x: Tensor, width: int, step: Prologue, residual: Tensor | None, out: Tensor | None, quantized: Matrix | None
 ) -> None:
     tensors: tuple[Tensor | None, ...]
     chunk = triton.next_power_of_2(width)
@@ -86,10 +89,11 @@ def _launch(
     else:
         tensors, style, eps, chunk = (None, None, None), step or "", 0.0, min(chunk, _CHUNK)
     chunks = -(-width // chunk)
-    programs = chunks if rounded is None else 1  # a row's scale needs the whole row
+    programs = chunks if quantized is None else 1  # a row's scale needs the whole row
     _tokenwise[(len(x), programs)](
-        x.contiguous(), *tensors, residual, out, *(rounded[:2] if rounded else (None, None)), eps, style, width, chunk,
-        chunks // programs, num_warps=min(max(triton.next_power_of_2(width) // 512, 1), 8), **pdl_options(x.device),
+        x.contiguous(), *tensors, residual, out, *(quantized[:2] if quantized else (None, None)), eps, style, width,
+        chunk, chunks // programs, num_warps=min(max(triton.next_power_of_2(width) // 512, 1), 8),
+        **pdl_options(x.device),
     )  # fmt: skip
 
 
@@ -99,12 +103,15 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 
 
 def prepare(x: Tensor, weight: Matrix, prologue: Prologue = None, keep: Tensor | None = None) -> Matrix:
-    """`prologue(x)` in the format of the weight that it will meet. `keep` receives it unquantised."""
+    """Return `prologue(x)` in the format in which `weight` multiplies it.
+
+    If `keep` is given, it receives the unquantized values.
+    """
     shape = len(x), weight.values.shape[-1]
     if weight.quantizes_activations:
-        rounded = Matrix(x.new_empty(shape, dtype=FP8), x.new_empty(len(x), dtype=torch.float32), "fp8")
-        _launch(x, shape[1], prologue, None, keep, rounded)
-        return rounded
+        quantized = Matrix(x.new_empty(shape, dtype=FP8), x.new_empty(len(x), dtype=torch.float32), "fp8")
+        _launch(x, shape[1], prologue, None, keep, quantized)
+        return quantized
     if prologue is None:
         return Matrix(x)
     _launch(x, shape[1], prologue, None, out := x.new_empty(shape) if keep is None else keep, None)

@@ -1,4 +1,4 @@
-"""The tuned path. Importing this module imports Triton."""
+"""The set of Triton and FlashAttention kernels. Importing this module imports Triton."""
 
 from diptych.kernels import (
     Kernels,
@@ -12,7 +12,10 @@ from diptych.kernels import (
 
 
 class TunedKernels(Kernels):
-    """For bfloat16 inference on NVIDIA GPUs from Ampere on. No member waits for the host."""
+    """The kernels for bfloat16 inference on NVIDIA GPUs from Ampere on.
+
+    None syncs with the host, so all can be captured in CUDA graphs.
+    """
 
     tuned = True
 

@@ -1,1 +1,4 @@
-"""The pieces that networks are made of. Sharding, FP8 and the choice of kernels end here."""
+"""The modules that networks are made of.
+
+They hide sharding, weight formats and the choice of kernels from the models.
+"""

@@ -1,4 +1,4 @@
-"""Self-attention over the KV pool."""
+"""Self-attention, over the paged KV cache or over the tokens of one pass."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,10 @@ from diptych.layers.weight_loader import LoadableModule, WeightLoader, child_wei
 
 
 def repeated_kv_heads(queries: int, kv_heads: int, parts: int) -> int:
-    """How many there are once each is repeated, with a share of its queries, so that `parts` ranks can split them."""
+    """Return the number of KV heads after replicating them so that `parts` ranks can split them.
+
+    Each copy of a KV head takes a share of its query heads.
+    """
     counts = [count for count in range(kv_heads, queries + 1, kv_heads) if queries % count == 0 and count >= parts]
     if not counts:
         raise InputError(f"{queries} attention heads cannot be split {parts} ways")
@@ -26,7 +29,10 @@ def repeated_kv_heads(queries: int, kv_heads: int, parts: int) -> int:
 
 
 class Attention(LoadableModule):
-    """Grouped-query attention. Rows of `qkv_proj` are grouped by KV head; `layer` is its place in the pool."""
+    """Grouped-query attention with a fused QKV projection, whose rows are grouped by KV head.
+
+    `layer` is its index in the KV pool, and `prefix` is its name in the checkpoint.
+    """
 
     # The checkpoint's names for the input projections and the output projection.
     QKV_NAMES: tuple[str, ...] = ("qkv_proj",)
@@ -41,23 +47,24 @@ class Attention(LoadableModule):
         eps: float,
         build_config: BuildConfig,
         prefix: str,
-        biases: tuple[bool, bool] = (False, False),  # on the way in, and out
+        biases: tuple[bool, bool] = (False, False),  # of the QKV projection and of the output projection
     ) -> None:
         super().__init__()
         self.layer, self.kernels, self.heads, self.style, self.eps = layer, build_config.kernels, heads, style, eps
         queries, kv_heads, head_dim = heads
-        self.fp8 = build_config.fp8_attention  # only in passes that paint
+        self.fp8_attention = build_config.fp8_attention  # used only while denoising
         self.kv_heads = repeated_kv_heads(queries, kv_heads, build_config.layout.head_parts)
         self.held = build_config.layout.tensor.span(self.kv_heads)
-        self.kv_head_numbers = [head * kv_heads // self.kv_heads for head in self.held]  # the checkpoint's
-        inward, outward = ((queries // self.kv_heads + more) * head_dim for more in (2, 0))  # for each KV head
+        self.kv_head_numbers = [head * kv_heads // self.kv_heads for head in self.held]  # in the checkpoint
+        group = queries // self.kv_heads
+        qkv_width, out_width = (group + 2) * head_dim, group * head_dim  # the features of one KV head
         qkv_method = build_config.quant.method_for("attention", *(f"{prefix}.{name}" for name in self.QKV_NAMES))
         o_method = build_config.quant.method_for("attention", f"{prefix}.{self.OUTPUT_NAME}")
         self.qkv_proj = ColumnParallelLinear(
-            width, self.kv_heads * inward, build_config, qkv_method, biases[0], scaled(self.held, inward)
+            width, self.kv_heads * qkv_width, build_config, qkv_method, biases[0], scaled(self.held, qkv_width)
         )
         self.o_proj = RowParallelLinear(
-            queries * head_dim, width, build_config, o_method, biases[1], scaled(self.held, outward)
+            queries * head_dim, width, build_config, o_method, biases[1], scaled(self.held, out_width)
         )
         if "rms" in style:
             self.query_layernorm = RMSNorm(head_dim, eps, build_config)
@@ -66,37 +73,38 @@ class Attention(LoadableModule):
     def forward(
         self, x: Tensor, norm: Norm, rotation: RopeAngles, batch: Batch, residual: Tensor | None = None
     ) -> Tensor:
-        """`residual + attention(norm(x))`."""
+        """Return `residual + attention(norm(x))`."""
         qkv = self.qkv_proj(x, norm)
         weights = (self.query_layernorm.weight, self.key_layernorm.weight) if "rms" in self.style else ()
 
-        def queries(kv: Tensor) -> Tensor:
+        def write_kv(kv: Tensor) -> Tensor:
+            """Write the new tokens' keys and values into `kv`, and return their queries."""
             return self.kernels.rope_and_cache(
                 qkv, rotation, HeadNorm(self.style, self.eps, *weights), kv, batch.slot_mapping
             )
 
-        if isinstance(batch, PagedBatch):
+        if isinstance(batch, PagedBatch):  # decode: KV goes straight into the pool
             pool = batch.pool[self.layer]
-            return self.o_proj(self.kernels.attend_paged(queries(pool), pool, batch.tables).flatten(1), residual)
+            return self.o_proj(self.kernels.attend_paged(write_kv(pool), pool, batch.tables).flatten(1), residual)
 
         qkv = batch.seq_shard.to_heads(qkv, len(self.held))[: len(batch.positions)]
         kv_shape = 2, len(batch.seq_shard.ulysses.span(len(self.held))), self.heads[2]
-        if isinstance(batch, SpanBatch):
+        if isinstance(batch, SpanBatch):  # prefill or denoise: KV goes into a buffer, beside the cached KV
             if batch.pool is None:
                 context = qkv.new_empty(len(batch.context), *kv_shape)
             else:
                 context = batch.pool[self.layer].index_select(0, batch.context)
-            fp8 = self.fp8 and batch.store is None and not all(segment.causal for segment in batch.segments)
-            mixed = self.kernels.attend(queries(context), context, batch.segments, fp8)
-            if batch.pool is not None and batch.store is not None:
+            fp8 = self.fp8_attention and batch.store is None and not all(segment.causal for segment in batch.segments)
+            attended = self.kernels.attend(write_kv(context), context, batch.segments, fp8)
+            if batch.pool is not None and batch.store is not None:  # only a prefill keeps it
                 batch.pool[self.layer, batch.store] = context[batch.slot_mapping]
         else:
             block = qkv.new_empty(len(qkv), *kv_shape)
-            mixed = attend_in_ring(self.kernels, queries(block), block, batch, self.layer)
-        return self.o_proj(batch.seq_shard.to_tokens(mixed.flatten(1), len(self.held)), residual)
+            attended = attend_in_ring(self.kernels, write_kv(block), block, batch, self.layer)
+        return self.o_proj(batch.seq_shard.to_tokens(attended.flatten(1), len(self.held)), residual)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
-        """The checkpoint's matrix is packed as ours is, but repeats no head."""
+        """Return loaders for a checkpoint whose QKV matrix is packed as ours is, but has no replicated heads."""
         (queries, kv_heads, head_dim), (theirs, ours) = self.heads, self._slots()
         group = queries // kv_heads
         first_query = theirs[0] // group * (group + 2) + theirs[0] % group
@@ -107,24 +115,25 @@ class Attention(LoadableModule):
         return child_weight_loaders(self) | nest({"qkv_proj": packed})
 
     def _slots(self) -> tuple[list[Integers], list[Integers]]:
-        """For queries, keys and values: the checkpoint's numbers of this rank's heads, and their slots here."""
+        """Return this rank's query, key and value heads: by their numbers in the checkpoint, and in `qkv_proj`."""
         queries, held = self.heads[0], np.array(self.held)[:, None]
         group, original = queries // self.kv_heads, np.array(self.kv_head_numbers)[:, None]
         slots = np.arange(len(held) * (group + 2)).reshape(len(held), -1)
         return [held * group + np.arange(group), original, original], np.hsplit(slots, [group, group + 1])
 
     def _rows(self, heads: Integers, channels: Sequence[int] | None = None) -> Integers:
+        """Return the matrix rows of some heads, with each head's channels in the given order."""
         return heads[..., None] * self.heads[2] + np.array(channels or range(self.heads[2]))
 
 
 class UnpackedAttention(Attention):
-    """For checkpoints that keep queries, keys and values apart."""
+    """The same attention, for checkpoints that store the query, key and value projections apart."""
 
     QKV_NAMES = ("q_proj", "k_proj", "v_proj")
     NORM_NAMES = ("q_norm", "k_norm")
 
     def channel_order(self, head_dim: int) -> Sequence[int]:
-        """The checkpoint's channels of a head, so ordered that RoPE pairs j with j + head_dim / 2.
+        """Return the order in which to load a head's channels, so that RoPE pairs channel j with j + head_dim / 2.
 
         Scores do not change, since queries and keys are reordered alike.
         """

@@ -1,4 +1,4 @@
-"""The immutable argument of a forward pass: where its tokens are, and what each may see."""
+"""The attention metadata of a forward pass: where its tokens' KV goes, and which keys each token attends to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,10 @@ from diptych.parallel import Layout
 
 @dataclass(frozen=True)
 class Row:
-    """New tokens that continue one sequence. They attend causally, but fully within a span."""
+    """The new tokens of one sequence in a batch.
+
+    They attend causally, except that the tokens of a span all see each other.
+    """
 
     positions: Integers  # [new tokens, axes]
     spans: Sequence[tuple[int, int]] = ()  # [start, stop) in the whole sequence, in order
@@ -26,20 +29,24 @@ class Row:
 
 @dataclass(frozen=True)
 class SpanBatch:
-    """Rows of any length, packed flat. Each layer lines up their keys, old and new, as one context."""
+    """A prefill or denoising batch: rows of any length, packed flat.
+
+    Each layer gathers the rows' cached KV and writes their new KV into one buffer, the context, over which it attends.
+    """
 
     positions: Tensor  # [tokens, axes]
     segments: Sequence[Segment]
-    context: Tensor  # for each key of the context, its page; the spare page where the key is new
-    slot_mapping: Tensor  # for each token, its index in the context
+    context: Tensor  # for each key of the context, its page in the pool; the spare page for a new key
+    slot_mapping: Tensor  # for each new token, the index in the context to which its KV is written
     pool: Tensor | None  # [layers, pages, 2, kv_heads, head_dim]
-    store: Tensor | None  # for each token, the page that keeps its keys; None if they are not kept
+    store: Tensor | None  # for each new token, the page to which its KV is then copied; None if it is not cached
     seq_shard: SequenceShard = SequenceShard(0)  # by default, each rank has all tokens
 
     @classmethod
     def pack(
         cls, rows: Sequence[Row], device: torch.device, pool: Tensor | None = None, store: Integers | None = None
     ) -> "SpanBatch":
+        """Build the batch of `rows`. If `store` names a page for each new token, the pass caches their KV there."""
         segments: list[Segment] = []
         context, slot_mapping = [], []
         first_query = first_key = 0
@@ -54,28 +61,36 @@ class SpanBatch:
             slot_mapping.append(first_key + old + np.arange(new))
             first_query, first_key = first_query + new, first_key + old + new
 
-        def send(parts: Sequence[Integers]) -> Tensor:
+        def to_device(parts: Sequence[Integers]) -> Tensor:
             return torch.from_numpy(np.concatenate(parts)).to(device)
 
-        positions = send([row.positions for row in rows])
+        positions = to_device([row.positions for row in rows])
         return cls(
-            positions, segments, send(context), send(slot_mapping), pool, None if store is None else send([store])
+            positions,
+            segments,
+            to_device(context),
+            to_device(slot_mapping),
+            pool,
+            None if store is None else to_device([store]),
         )
 
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """One new token a row, read and written in the pool. All of it is on the device, for graphs."""
+    """A decode batch: one new token for each sequence.
+
+    All its tensors are on the device, so a CUDA graph can hold it.
+    """
 
     positions: Tensor  # [tokens, axes]
     tables: BlockTables
-    slot_mapping: Tensor  # for each token, its page
+    slot_mapping: Tensor  # for each token, the page to which its KV is written
     pool: Tensor
     seq_shard: SequenceShard = SequenceShard(0)
 
 
 class AttentionSpan(NamedTuple):
-    """A run of queries that all see a run of keys."""
+    """A run of queries that all attend to one run of keys."""
 
     queries: slice
     keys: slice
@@ -83,12 +98,14 @@ class AttentionSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class RingBatch:
-    """Rows of any length, as the rank of a ring sees them: its block's queries, and keys that come block by block."""
+    """A `SpanBatch` as one rank of ring attention sees it: its own block of queries, and keys that arrive block by
+    block.
+    """
 
     positions: Tensor  # [tokens of the block, axes]
-    slot_mapping: Tensor  # they count up
-    sights: Sequence[list[AttentionSpan]]  # into each block
-    past: Tensor  # the pages of all rows' old keys
+    slot_mapping: Tensor  # 0, 1, 2, ...: new KV goes into a buffer of its own
+    block_spans: Sequence[list[AttentionSpan]]  # what the queries attend to in each rank's block
+    past: Tensor  # the pages of all rows' cached keys
     past_spans: list[AttentionSpan]
     pool: Tensor | None
     store: Tensor | None  # for all tokens
@@ -96,28 +113,33 @@ class RingBatch:
 
     @classmethod
     def of(cls, whole: SpanBatch, seq_shard: SequenceShard) -> "RingBatch":
-        device, mine = whole.slot_mapping.device, seq_shard.block(seq_shard.ring.rank)
+        """Return this rank's view of the batch `whole`."""
+        device, own_block = whole.slot_mapping.device, seq_shard.block(seq_shard.ring.rank)
         new = whole.slot_mapping.cpu().numpy()
         old = np.setdiff1d(np.arange(len(whole.context)), new)
-        runs = []  # of queries, with the context that they see; causal ones each by itself
+        runs = []  # (first query, end of queries, first key, end of keys); each causal query is a run of its own
         for queries, keys, causal in whole.segments:
-            start, stop = max(queries.start, mine.start), min(queries.stop, mine.stop)
+            start, stop = max(queries.start, own_block.start), min(queries.stop, own_block.stop)
             if causal:
                 runs += [(at, at + 1, keys.start, keys.stop - (queries.stop - at - 1)) for at in range(start, stop)]
             elif start < stop:
                 runs.append((start, stop, keys.start, keys.stop))
 
-        def sights(keys: Integers) -> list[AttentionSpan]:
+        def spans_into(keys: Integers) -> list[AttentionSpan]:
+            """Return the spans into a buffer that holds only the context's keys with these indices."""
             found = [
-                (slice(a - mine.start, b - mine.start), np.searchsorted(keys, seen).tolist()) for a, b, *seen in runs
+                (slice(a - own_block.start, b - own_block.start), np.searchsorted(keys, seen).tolist())
+                for a, b, *seen in runs
             ]
             return [AttentionSpan(queries, slice(first, stop)) for queries, (first, stop) in found if first < stop]
 
-        slot_mapping = torch.arange(len(mine), device=device)
-        positions = whole.positions[(slot_mapping + mine.start).clamp(max=seq_shard.tokens - 1)]
-        blocks = [sights(new[block.start : block.stop]) for block in map(seq_shard.block, range(seq_shard.ring.size))]
+        slot_mapping = torch.arange(len(own_block), device=device)
+        positions = whole.positions[(slot_mapping + own_block.start).clamp(max=seq_shard.tokens - 1)]
+        blocks = [
+            spans_into(new[block.start : block.stop]) for block in map(seq_shard.block, range(seq_shard.ring.size))
+        ]
         past = whole.context[torch.from_numpy(old).to(device)]
-        return cls(positions, slot_mapping, blocks, past, sights(old), whole.pool, whole.store, seq_shard)
+        return cls(positions, slot_mapping, blocks, past, spans_into(old), whole.pool, whole.store, seq_shard)
 
 
 PassBatch = SpanBatch | RingBatch
@@ -131,7 +153,10 @@ def shard_rows(
     pool: Tensor | None = None,
     store: Integers | None = None,
 ) -> PassBatch:
-    """A batch whose tokens the layout's sequence ranks share. `pool` has the heads that this rank attends with."""
+    """Build a batch whose tokens are split among the sequence-parallel ranks of `layout`.
+
+    `pool` holds the heads that this rank attends with.
+    """
     whole = SpanBatch.pack(rows, device, pool, store)
     seq_shard = SequenceShard.over(layout, len(whole.slot_mapping))
     return replace(whole, seq_shard=seq_shard) if seq_shard.ring.size == 1 else RingBatch.of(whole, seq_shard)

@@ -5,7 +5,10 @@ from torch import nn
 
 
 class Embedding(nn.Module):
-    """Embeddings. Unlike `nn.Embedding` it draws no values, which costs seconds on the meta device."""
+    """An embedding table.
+
+    Unlike `nn.Embedding` it draws no initial values, which would cost seconds on the meta device.
+    """
 
     def __init__(self, rows: int, width: int, dtype: torch.dtype) -> None:
         super().__init__()

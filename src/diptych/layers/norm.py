@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalization layers."""
 
 import functools
 
@@ -11,7 +11,10 @@ from diptych.layers.spatial_shards import SpatialShards, Step
 
 
 class RMSNorm(nn.Module):
-    """Where a linear layer follows, that takes `fused` and applies the norm inside its own first kernel."""
+    """RMS normalization.
+
+    A linear layer that follows takes `fused` instead, and applies the norm in its own first kernel.
+    """
 
     def __init__(self, width: int, eps: float, build_config: BuildConfig) -> None:
         super().__init__()
@@ -19,19 +22,22 @@ class RMSNorm(nn.Module):
         self.eps, self.kernels = eps, build_config.kernels
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """`residual + norm(x)` for `x [tokens, width]`."""
+        """Return `residual + norm(x)` for `x [tokens, width]`."""
         return self.kernels.normalize(x, self.fused, residual)
 
     @property
     def fused(self) -> Norm:
+        """The norm as a kernel takes it."""
         return Norm(self.weight, self.eps)
 
     def scaled(self, scale: Tensor) -> Norm:
-        """The norm, followed by a factor for each channel."""
+        """Return `fused`, followed by a factor for each channel."""
         return Norm((self.weight * scale).to(self.weight.dtype), self.eps)
 
 
 class GroupNormSiLU(nn.Module):
+    """Group normalization followed by SiLU, for an image that may be split into strips."""
+
     GROUPS = 32
 
     def __init__(self, channels: int, eps: float, build_config: BuildConfig, groups: int = GROUPS) -> None:
@@ -42,7 +48,10 @@ class GroupNormSiLU(nn.Module):
         self.kernels = build_config.kernels
 
     def fit(self, x: SpatialShards, modulation: Tensor | None = None) -> Step:
-        """What gives `silu(norm(x) * (1 + scale) + shift)` for any rows of `x`. `modulation` is scale, then shift."""
+        """Measure the statistics of the whole of `x`, and return a function that normalizes any of its rows.
+
+        The function gives `silu(norm(x) * (1 + scale) + shift)`. `modulation` holds the scale and then the shift.
+        """
         weight: Tensor = self.weight
         bias: Tensor = self.bias
         if modulation is not None:

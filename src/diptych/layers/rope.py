@@ -1,4 +1,7 @@
-"""From positions to RoPE's angles. Everything is made on the device, so that a graph can hold it."""
+"""Rotary position embeddings (RoPE) over several axes.
+
+Angles are computed on the device, so a CUDA graph can hold that.
+"""
 
 from collections.abc import Sequence
 
@@ -14,21 +17,21 @@ def _frequencies(pairs: int, theta: float, device: torch.device) -> Tensor:
 
 
 def interleaved_rope(positions: Tensor, head_dim: int, theta: float) -> RopeAngles:
-    """Frequencies take turns among the axes of `positions [tokens, axes]`."""
+    """Return angles whose frequencies take turns among the axes of `positions [tokens, axes]`."""
     pairs = head_dim // 2
     angles = positions.repeat(1, pairs)[:, :pairs] * _frequencies(pairs, theta, positions.device)
     return RopeAngles(angles.cos(), angles.sin())
 
 
 def axial_rope(positions: Tensor, pairs: Sequence[int], theta: float) -> RopeAngles:
-    """Each axis has a run of `pairs`, over the whole range of frequencies."""
+    """Return angles in which axis i has `pairs[i]` channel pairs, and spans the whole range of frequencies."""
     runs = zip(positions.split(1, 1), pairs, strict=True)
     angles = torch.cat([axis * _frequencies(count, theta, positions.device) for axis, count in runs], 1)
     return RopeAngles(angles.cos(), angles.sin())
 
 
 def sectioned_rope(positions: Tensor, pairs: Sequence[int], head_dim: int, theta: float) -> RopeAngles:
-    """Each axis has a run of `pairs`, out of one range of frequencies. The head's other pairs do not turn."""
+    """Return M-RoPE's angles: axis i has the next `pairs[i]` frequencies of one range. Other pairs are not rotated."""
     runs = zip(positions.split(1, 1), _frequencies(sum(pairs), theta, positions.device).split(pairs), strict=True)
     angles = F.pad(torch.cat([axis * frequencies for axis, frequencies in runs], 1), (0, head_dim // 2 - sum(pairs)))
     return RopeAngles(angles.cos(), angles.sin())

@@ -1,4 +1,4 @@
-"""Sequence parallelism: which of a pass's tokens a rank computes, and Ulysses' trade of tokens for heads."""
+"""Sequence parallelism (SP): which of a pass's tokens a rank computes, and the all-to-all exchanges of Ulysses."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,10 @@ from diptych.parallel import Group, Layout
 
 @dataclass(frozen=True)
 class SequenceShard:
-    """Ranks take equal runs of the flat tokens. Copies of the last token fill up, and no token attends to them.
+    """One rank's share of the flat tokens of a pass.
 
-    The runs of one Ulysses group make a block, which is what its ranks' attention is given.
+    All ranks take equally long runs. Copies of the last token pad the sequence, and no token attends to them. The runs
+    of one Ulysses group make a block, over which its ranks attend, each with some of the heads.
     """
 
     tokens: int
@@ -23,30 +24,32 @@ class SequenceShard:
 
     @classmethod
     def over(cls, layout: Layout | None, tokens: int) -> "SequenceShard":
+        """Return this rank's shard of so many tokens. Without a layout, it has all of them."""
         return cls(tokens) if layout is None else cls(tokens, layout.sequence, layout.ulysses, layout.ring)
 
     @property
     def share(self) -> int:
+        """The number of tokens on each rank, with padding."""
         return -(-self.tokens // self.sequence.size)
 
     def block(self, number: int) -> range:
-        """With the filling."""
+        """Return the tokens of the Ulysses group at this position in the ring, with padding."""
         length = self.share * self.ulysses.size
         return range(number * length, (number + 1) * length)
 
     def mine(self, x: Tensor) -> Tensor:
-        """This rank's rows of `x [tokens, ...]`."""
+        """Return this rank's rows of `x [tokens, ...]`."""
         if self.sequence.size == 1:
             return x
         first = self.sequence.rank * self.share
         return x[torch.arange(first, first + self.share, device=x.device).clamp(max=self.tokens - 1)]
 
     def whole(self, x: Tensor) -> Tensor:
-        """The inverse of `mine`, on every rank."""
+        """Gather all ranks' rows on every rank, and drop the padding."""
         return x if self.sequence.size == 1 else self.sequence.all_gather(x, 0, self.sequence.size)[: self.tokens]
 
     def to_heads(self, x: Tensor, heads: int) -> Tensor:
-        """From this rank's tokens with all `heads` side by side, to its block's tokens with its span of them."""
+        """Exchange this rank's tokens with all `heads` for its block's tokens with its own share of the heads."""
         if (group := self.ulysses).size == 1:
             return x
         widths, flat = self._widths(heads, x.shape[1] // heads), x.new_empty(x.numel())
@@ -56,7 +59,7 @@ class SequenceShard:
         return group.communicator.all_to_all(flat, sent, [sent[group.rank]] * group.size)().view(-1, widths[group.rank])
 
     def to_tokens(self, x: Tensor, heads: int) -> Tensor:
-        """The way back. `x` may lack the filling."""
+        """Undo `to_heads` after attention. `x` may lack the padding."""
         if (group := self.ulysses).size == 1:
             return x
         if missing := self.share * group.size - len(x):

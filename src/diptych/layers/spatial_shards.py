@@ -1,7 +1,8 @@
-"""A picture cut into strips of rows, for a convolutional network to work on exactly as on the whole.
+"""Patch parallelism and tiling for VAEs: an image is split into strips of rows, with halo exchange between them.
 
-Ranks hold a strip each. With tiling a rank has several and works on them in turn, and most of a large
-tensor waits in pinned host memory. On one device without tiling there is one strip, and nothing is copied.
+The result is exactly that of the whole image. Each rank holds one strip. With tiling it has several and works on them
+in turn, while most of a large tensor waits in pinned host memory. On one device without tiling there is one strip, and
+nothing is copied.
 """
 
 import math
@@ -16,13 +17,13 @@ from diptych.parallel.group import Group, part
 
 Step = Callable[[Tensor], Tensor]
 
-TILE_PIXELS = 2**17  # of the full-size picture, in one strip
-RESIDENT_BYTES = 2**29  # of one tiled tensor, on the device
+TILE_PIXELS = 2**17  # in one strip, at the image's full resolution
+RESIDENT_BYTES = 2**29  # the most that one tiled tensor keeps on the device
 _TILED_PEAK = 7 * RESIDENT_BYTES
 
 
 def strip_bytes(whole: int, build_config: BuildConfig) -> int:
-    """A rank's activations in a VAE that needs `whole` on one device."""
+    """Return one rank's activation memory in a VAE that needs `whole` bytes on a single device."""
     share = whole // build_config.layout.patches.size
     return min(share, _TILED_PEAK) if build_config.vae_tiling else share
 
@@ -32,13 +33,16 @@ def _rows(x: Tensor, start: int | None, stop: int | None) -> Tensor:
 
 
 def _join(parts: Iterable[Tensor | None]) -> Tensor:
-    """With channels last in memory."""
+    """Concatenate strips from top to bottom, in channels-last memory."""
     return torch.cat([x.movedim(1, -1) for x in parts if x is not None], -3).movedim(-1, 1)
 
 
 @dataclass(frozen=True)
 class SpatialShards:
-    """Each part is `[N, C, ..., rows, columns]`. Cuts fall between rows of latents, of which there are `cells`."""
+    """This rank's strips of a tensor `[N, C, ..., rows, columns]`.
+
+    Strips end between rows of latents, at any resolution. `cells` is the number of those rows in the whole image.
+    """
 
     parts: Sequence[Tensor]
     device: torch.device
@@ -47,7 +51,7 @@ class SpatialShards:
 
     @classmethod
     def among(cls, x: Tensor, group: Group, cells: int, tiles: float = 1) -> "SpatialShards":
-        """`x` is the whole at any resolution, on every rank. It is cut into at least `tiles`, if it has the rows."""
+        """Split `x`, which every rank has whole, into at least `tiles` strips, as far as it has rows for them."""
         group = group if cells >= group.size else Group()
         mine, unit = group.span(cells), x.shape[-2] // cells
         count = min(math.ceil(tiles / group.size), len(mine))
@@ -56,39 +60,40 @@ class SpatialShards:
 
     @classmethod
     def cut(cls, x: Tensor, build_config: BuildConfig, cells: int, pixels: int) -> "SpatialShards":
-        """For a VAE, whose full-size picture has so many `pixels`."""
+        """Split a VAE's input as the layout and the tiling option ask. The full-size image has so many `pixels`."""
         return cls.among(x, build_config.layout.patches, cells, pixels / TILE_PIXELS if build_config.vae_tiling else 1)
 
     @property
     def positions(self) -> int:
-        """In one channel of the whole."""
+        """The number of values in one channel of the whole tensor."""
         return sum(x.shape[2:].numel() for x in self.parts) // len(self.group.span(self.cells)) * self.cells
 
     def whole(self) -> Tensor:
+        """Gather the whole tensor on every rank."""
         mine = self.parts[0] if len(self.parts) == 1 else _join(x.to(self.device) for x in self.parts)
         return self.group.all_gather(mine.movedim(1, -1), -3, self.cells).movedim(-1, 1)
 
     def like(self, whole: Tensor) -> "SpatialShards":
-        """Cut another tensor of this resolution in the same places."""
+        """Split another tensor of this resolution at the same rows."""
         mine, unit = self.group.span(self.cells), whole.shape[-2] // self.cells
         parts = _rows(whole, mine.start * unit, mine.stop * unit).split([x.shape[-2] for x in self.parts], -2)
         return replace(self, parts=parts)
 
     def sum(self, measure: Step) -> Tensor:
-        """Over the strips of all ranks."""
+        """Return the sum of `measure` over the strips of all ranks."""
         first, *others = (measure(x.to(self.device)) for x in self.parts)
         return self.group.all_reduce(sum(others, first))
 
     def map(self, change: Callable[..., Tensor], *others: "SpatialShards") -> "SpatialShards":
-        """For what needs no row of another strip."""
+        """Apply a function that needs no row of another strip, such as an activation or a residual sum."""
         each = zip(self.parts, *(other.parts for other in others), strict=True)
-        return self._made_of(change(*(x.to(self.device) for x in parts)) for parts in each)
+        return self._with_strips(change(*(x.to(self.device) for x in parts)) for parts in each)
 
     def convolve(self, *steps: Step, reach: int = 1) -> "SpatialShards":
         """Apply `steps` in turn, which together look `reach` rows up and down, and stride by at most as many.
 
-        A strip is worked on alone, and its first and last rows again with their neighbours: to join the
-        neighbours to the strip itself would copy it.
+        Each strip is computed alone. Its first and last rows are then computed again with the neighbors' halo rows,
+        since joining the halos to the strip itself would copy it.
         """
 
         def run(x: Tensor) -> Tensor:
@@ -115,12 +120,13 @@ class SpatialShards:
         firsts, lasts = ([_rows(x, *at).to(self.device) for x in self.parts] for at in ((None, reach), (-reach, None)))
         above, below = self.group.exchange_halos(firsts[0], lasts[-1])
         each = zip(self.parts, [above, *lasts[:-1]], [*firsts[1:], below], strict=True)
-        return self._made_of(one(x.to(self.device), *halos) for x, *halos in each)
+        return self._with_strips(one(x.to(self.device), *halos) for x, *halos in each)
 
-    def _made_of(self, results: Iterable[Tensor]) -> "SpatialShards":
+    def _with_strips(self, results: Iterable[Tensor]) -> "SpatialShards":
+        """Return shards with new strips. Those beyond `RESIDENT_BYTES` move to pinned host memory."""
         parts, held = [], 0
         for x in results:
             held += x.nbytes
-            waits = x.is_cuda and len(self.parts) > 1 and held > RESIDENT_BYTES
-            parts.append(torch.empty_like(x, device="cpu", pin_memory=True).copy_(x) if waits else x)
+            offloads = x.is_cuda and len(self.parts) > 1 and held > RESIDENT_BYTES
+            parts.append(torch.empty_like(x, device="cpu", pin_memory=True).copy_(x) if offloads else x)
         return replace(self, parts=parts)

@@ -1,4 +1,4 @@
-"""LoRA files as trainers write them, matched to a checkpoint's names. Every key must find its matrix."""
+"""Reads LoRA files as PEFT, diffusers, kohya and ComfyUI save them. Every key must match a layer of the model."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from diptych.loader.weights import rename
 
 _FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
 _CONFIG = "adapter_config.json"
-_COARSEST_CLOCK = 2  # seconds, of a file system
+_COARSEST_CLOCK = 2  # seconds: the resolution of the coarsest file system's timestamps
 _KEY = re.compile(r"(.+?)\.(?:(lora_A|lora_down|lora\.down)|(lora_B|lora_up|lora\.up))(?:\.\w+)?\.weight|(.+)\.alpha")
 _OTHER_KINDS = {"dora_scale": "DoRA", "lora_magnitude_vector": "DoRA", "lokr_": "LoKr", "hada_": "LoHa"}
 _OTHER_SETTINGS = {  # PEFT's, under which an adapter is more than B A on the published weights
@@ -42,7 +42,7 @@ _COMFY = (
 
 
 class LoRAFile:
-    """Opening it reads and checks only its header."""
+    """A LoRA whose keys have been matched to a model's layers. Opening it reads and checks only its header."""
 
     def __init__(self, source: str | os.PathLike[str], weight_loaders: Mapping[str, WeightLoader]) -> None:
         self._path = path = _find(source)
@@ -51,7 +51,9 @@ class LoRAFile:
                 self._shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
                 self._config, self.warnings = _read_config(path, file.metadata() or {})
         except (SafetensorError, OSError, ValueError, AttributeError) as error:
-            raise InputError(f"The adapter {path} is damaged or not in safetensors ({error}); save it so.") from None
+            raise InputError(
+                f"The LoRA {path} is damaged or not in safetensors ({error}); save it as safetensors."
+            ) from None
         if kind := next(self._other_kinds(), None):
             raise InputError(f"{path} is {kind}, and only plain LoRA is loaded; merge it into the weights instead.")
         self._names = {name.replace(".", "_"): name for name, each in weight_loaders.items() if each.shard_lora}
@@ -80,7 +82,10 @@ class LoRAFile:
                 ) from None
 
     def changes(self, scale: float) -> Iterator[tuple[str, LoRAWeights]]:
-        """By the checkpoint's names. Where a file has both fused and split keys, the split ones count."""
+        """Yield each layer's update by its name in the checkpoint.
+
+        If a file has both fused and split keys, the split ones count.
+        """
         seen = set()
         with safe_open(self._path, "pt") as file:
             for module in sorted(self._modules, key=lambda module: module.endswith(("qkv", "out"))):
@@ -95,12 +100,13 @@ class LoRAFile:
     def _read(self, file: Any, key: str) -> Tensor:
         tensor: Tensor = file.get_tensor(key)
         if not (tensor.is_floating_point() or key.endswith(".alpha")):
-            raise InputError(f"In {self._path}, {key} is quantised as {tensor.dtype}; use the unquantised adapter.")
+            raise InputError(f"In {self._path}, {key} is quantized as {tensor.dtype}; use the unquantized LoRA.")
         if not (tensor := tensor.float()).isfinite().all():
             raise InputError(f"In {self._path}, {key} is not finite; its training may have diverged. Use another.")
         return tensor
 
     def _other_kinds(self) -> Iterator[str]:
+        """Yield a description of each sign that the file is more than a plain LoRA."""
         yield from (kind for mark, kind in _OTHER_KINDS.items() if any(mark in key for key in self._shapes))
         for key, value in self._config.items():
             if (name := key.rpartition(".")[2]) in _OTHER_SETTINGS and value:
@@ -109,7 +115,10 @@ class LoRAFile:
                 yield f"made with {name}={value!r}, which changes the base weights"
 
     def _targets(self, module: str) -> list[str]:
-        """A key may leave out the part of a pipeline that it is for."""
+        """Return the checkpoint's weights that a module of the file updates: one, three for a fused QKV, or none.
+
+        The module's name may leave out the pipeline's component.
+        """
         name = rename(module, _RENAMES)
         fused = [re.sub(r"qkv$", f"to_{letter}", name) for letter in "qkv"]
         for forms in ([name], [rename(name, _COMFY)], fused):
@@ -119,6 +128,7 @@ class LoRAFile:
         return []
 
     def _check(self, module: str, keys: Mapping[str, str], wholes: list[tuple[int, ...]]) -> None:
+        """Refuse a module whose matrices do not have the shapes of its target weights."""
         down, up, alpha = (self._shapes.get(keys.get(role, ""), []) for role in ("down", "up", "alpha"))
         rank, inputs, outputs = down[0] if down else 0, wholes[0][1], sum(whole[0] for whole in wholes)
         if not rank or (down, up, math.prod(alpha)) != ([rank, inputs], [outputs, rank], 1):
@@ -128,7 +138,10 @@ class LoRAFile:
             )
 
     def _factor(self, module: str, rank: int) -> float:
-        """PEFT's settings. diffusers stores them for each part, under its name."""
+        """Return PEFT's scaling, `alpha / rank`, from its settings.
+
+        diffusers stores those under each component's name.
+        """
         config = self._config
         prefix = next((part for part in (f"{module.partition('.')[0]}.", "transformer.") if f"{part}r" in config), "")
         patterns = config.get(f"{prefix}alpha_pattern") or {}
@@ -140,7 +153,10 @@ class LoRAFile:
 
 
 def version_of(source: str | os.PathLike[str]) -> Hashable:
-    """It changes whenever the adapter does. None if that is so new that another change could get the same time."""
+    """Return a value that changes whenever the LoRA's files do.
+
+    It is None if they are so new that another change could get the same time.
+    """
     path = _find(source)
     files = [path, *path.parent.glob(_CONFIG)]
     try:
@@ -157,19 +173,23 @@ def _is_alone(path: Path) -> bool:
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
+    """Return the LoRA's file, given that file or its folder."""
     path = Path(os.path.expanduser(source))
     if not path.is_dir():
         if not path.is_file():
-            raise InputError(f"The adapter {path} does not exist; name a .safetensors file or its folder.")
+            raise InputError(f"The LoRA {path} does not exist; name a .safetensors file or its folder.")
         return path
     found = [path / name for name in _FILES if (path / name).exists()] or sorted(path.glob("*.safetensors"))
     if len(found) != 1:
-        raise InputError(f"{path} has {len(found)} .safetensors files; name the adapter's. Pickles are never loaded.")
+        raise InputError(f"{path} has {len(found)} .safetensors files; name the LoRA's file. Pickles are never loaded.")
     return found[0]
 
 
 def _read_config(path: Path, metadata: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
-    """With warnings. PEFT's file belongs to the adapter of PEFT's name, or else to the only one in its folder."""
+    """Return the LoRA's PEFT settings, and any warnings.
+
+    `adapter_config.json` belongs to the file with PEFT's usual name, or else to the only one in its folder.
+    """
     text, beside, warnings = metadata.get("lora_adapter_metadata"), path.with_name(_CONFIG), []
     if beside.exists():
         if path.name == _FILES[0] or (text is None and _is_alone(path)):

@@ -1,1 +1,1 @@
-"""Decides how a model will run before any weight is read: devices, parallel degrees, placement and memory."""
+"""Decides how a model runs before anything is loaded: its devices, parallel degrees, precision and memory."""

@@ -1,4 +1,4 @@
-"""From the options to a layout that the model can take. What cannot work is refused before anything is loaded."""
+"""Chooses the parallel degrees. A layout that the model cannot take is refused before anything is loaded."""
 
 import dataclasses
 import itertools
@@ -19,12 +19,16 @@ from diptych.runtime.model import Model, build_on_meta
 
 log = logging.getLogger("diptych")
 
-_WIDEST_SUM = 8  # GPUs on one board; to decode on more would lose more in its sums than it gains
+_MAX_AR_TP = 8  # the GPUs of one board; across more, the all-reduces would cost decoding more than it gains
 _USABLE = 0.95  # of a GPU's memory, beside CUDA's and NCCL's own
 
 
 def choose_degrees(build: Callable[[BuildConfig], Model], options: Options, machine: Machine | None = None) -> Degrees:
-    """Degrees that are left open go to CFG, then to Ulysses. Weights are split only as far as memory demands."""
+    """Return the degrees that the options give, with the open ones filled in.
+
+    Spare GPUs go to CFG parallelism first, and then to Ulysses. Tensor parallelism is used only as far as memory
+    demands.
+    """
     machine, launch = machine or Machine.find(options), find_launch()
     build_config = requested_build_config(options, machine)
     model = build_on_meta(build, build_config)
@@ -38,7 +42,8 @@ def choose_degrees(build: Callable[[BuildConfig], Model], options: Options, mach
                 f"{_divisors(ranks)}, or add ranks with gpus={math.lcm(ranks, degree)}."
             )
 
-    def rank_zero(degrees: Degrees) -> Model | InputError:
+    def build_rank_zero(degrees: Degrees) -> Model | InputError:
+        """Return rank 0's model on the meta device, or the error that says why it cannot be split so."""
         layout, ar_layout = World(degrees).layouts()
         try:
             return build_on_meta(build, dataclasses.replace(build_config, layout=layout, ar_layout=ar_layout))
@@ -46,16 +51,16 @@ def choose_degrees(build: Callable[[BuildConfig], Model], options: Options, mach
             return error
 
     has_experts = any(isinstance(module, MoE) for module in model.networks.modules())
-    widest = min(launch.local_ranks if launch else ranks, _WIDEST_SUM)
-    candidates = list(_candidates(options, ranks, given, model, has_experts, widest))
+    max_ar_tp = min(launch.local_ranks if launch else ranks, _MAX_AR_TP)
+    candidates = list(_candidates(options, ranks, given, model, has_experts, max_ar_tp))
     if not candidates:
         named = " x ".join(f"{name}={degree}" for name, degree in given.items())
         raise InputError(f"gpus is {ranks}, which {named} cannot fill: the degrees of denoising must multiply to it.")
-    room, chosen = _room(machine, options, ranks), None
+    room, chosen = _bytes_per_rank(machine, options, ranks), None
     for degrees in candidates:
         if chosen and chosen.tensor_parallel_size == degrees.tensor_parallel_size:
             continue  # it would need as much memory
-        if not isinstance(built := rank_zero(degrees), InputError):
+        if not isinstance(built := build_rank_zero(degrees), InputError):
             chosen = degrees
             if least_bytes(built, build_config, options) <= room:
                 break
@@ -68,8 +73,8 @@ def choose_degrees(build: Callable[[BuildConfig], Model], options: Options, mach
     if chosen is None:
         last = candidates[-1] if given else candidates[0]
         raise InputError(
-            f"{model.capabilities.family} cannot run as {describe(last, model)}: {rank_zero(last)}. "
-            f"{_advice(last, rank_zero)}"
+            f"{model.capabilities.family} cannot run as {describe(last, model)}: {build_rank_zero(last)}. "
+            f"{_advice(last, build_rank_zero)}"
         )
     if chosen.ring_degree > 1 and options.diffusion_kv_cache_dtype == "fp8":
         raise InputError("diffusion_kv_cache_dtype='fp8' does not work in a ring; use ulysses_degree, or leave it out.")
@@ -84,9 +89,9 @@ def _divisors(number: int) -> list[int]:
 
 
 def _candidates(
-    options: Options, ranks: int, given: dict[str, int], model: Model, has_experts: bool, widest: int
+    options: Options, ranks: int, given: dict[str, int], model: Model, has_experts: bool, max_ar_tp: int
 ) -> Iterator[Degrees]:
-    """The best first."""
+    """Yield every layout of so many ranks that agrees with the `given` degrees, the fastest first."""
     experts = options.enable_expert_parallel and has_experts
     tensors = sorted(_divisors(ranks), key=lambda degree: experts and degree == 1)
     for tensor, cfg, ring in itertools.product(tensors, (2, 1) if model.guides() else (1, 2), _divisors(ranks)):
@@ -95,41 +100,47 @@ def _candidates(
         if rest or not given.items() <= degrees.items():
             continue
         if not model.capabilities.has_ar_phase:
-            writers = [1]
+            ar_degrees = [1]
         elif options.ar_tensor_parallel_size or (given and not options.gpus):
-            writers = [options.ar_tensor_parallel_size or tensor]
+            ar_degrees = [options.ar_tensor_parallel_size or tensor]
         else:
-            writers = [degree for degree in reversed(_divisors(ranks)) if degree <= max(widest, tensor)]
-        for ar in writers:
+            ar_degrees = [degree for degree in reversed(_divisors(ranks)) if degree <= max(max_ar_tp, tensor)]
+        for ar in ar_degrees:
             yield Degrees(
                 tensor, ulysses, ring, cfg, ar, options.vae_patch_parallel_size or ranks, experts and tensor > 1
             )
 
 
 def describe(degrees: Degrees, model: Model) -> str:
-    ar = degrees.ar_tensor_parallel_size
-    writing = "" if not model.capabilities.has_ar_phase else f", writing as {f'TP{ar}' if ar > 1 else 'one device'}"
-    return f"{degrees} for denoising{writing}, the VAE in {degrees.vae_patch_parallel_size}"
+    """Return a layout in words, for messages."""
+    ar, phases = degrees.ar_tensor_parallel_size, [f"{degrees} for denoising"]
+    if model.capabilities.has_ar_phase:
+        phases.append(f"{f'TP{ar}' if ar > 1 else 'one device'} for decoding")
+    return f"{', '.join(phases)}, the VAE in {degrees.vae_patch_parallel_size}"
 
 
-def _advice(refused: Degrees, rank_zero: Callable[[Degrees], Model | InputError]) -> str:
+def _advice(refused: Degrees, build_rank_zero: Callable[[Degrees], Model | InputError]) -> str:
+    """Return a sentence that lists the degrees that would work in place of the `refused` ones."""
+
     def working(make: Callable[[int], Degrees], degrees: list[int]) -> list[int]:
-        return [degree for degree in degrees if not isinstance(rank_zero(make(degree)), InputError)]
+        return [degree for degree in degrees if not isinstance(build_rank_zero(make(degree)), InputError)]
 
     few, tensor, experts = list(range(1, 9)), refused.tensor_parallel_size, refused.enable_expert_parallel
     tensors = working(lambda n: Degrees(n, ar_tensor_parallel_size=n, enable_expert_parallel=experts), few)
     if tensor not in tensors:
         return f"Up to 8, these values of tensor_parallel_size work: {tensors}. ring_degree may be any number."
     ulysses = working(lambda n: Degrees(tensor, n, 1, 1, tensor, 1, experts), few)
-    writers = working(lambda n: Degrees(tensor, 1, refused.ranks // tensor, 1, n, 1, experts), _divisors(refused.ranks))
+    ar_degrees = working(
+        lambda n: Degrees(tensor, 1, refused.ranks // tensor, 1, n, 1, experts), _divisors(refused.ranks)
+    )
     return (
         f"With tensor_parallel_size={tensor}, ulysses_degree may be {ulysses}, ar_tensor_parallel_size "
-        f"{writers}, and ring_degree any number."
+        f"{ar_degrees}, and ring_degree any number."
     )
 
 
-def _room(machine: Machine, options: Options, ranks: int) -> float:
-    """For one rank. The ranks measure what is really free once they have started."""
+def _bytes_per_rank(machine: Machine, options: Options, ranks: int) -> float:
+    """Estimate the memory of one rank. The ranks measure what is really free once they have started."""
     if not machine.on_gpu:
         return machine.bytes / ranks
     total = min(_USABLE, options.gpu_memory_utilization or 1) * machine.bytes

@@ -1,4 +1,4 @@
-"""The device, and the fastest kernels that it can run. A slower path is always announced."""
+"""Finds the device, and chooses the fastest kernels that it can run. A slower path is always announced."""
 
 import contextlib
 import logging
@@ -21,6 +21,7 @@ log = logging.getLogger("diptych")
 
 
 def choose_device(options: Options) -> torch.device:
+    """Return the device that the options name, or else the GPU if there is one."""
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cpu":
         return device
@@ -32,7 +33,7 @@ def choose_device(options: Options) -> torch.device:
 
 
 def on_device(options: Options, number: int) -> Options:
-    """For the rank that is given GPU `number`, unless the options name a CPU or another GPU."""
+    """Return the options for the rank that is given GPU `number`. A CPU or a named GPU in the options is kept."""
     device = choose_device(options)
     name = str(device) if device.type == "cpu" or options.names_a_gpu else f"cuda:{number}"
     return options.model_copy(update={"device": name})
@@ -44,7 +45,7 @@ def capability_of(device: torch.device) -> Capability | None:
 
 
 def host_bytes() -> int:
-    """The host's memory, or a container's share of it."""
+    """Return the host's memory, or a container's limit if that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
@@ -53,7 +54,7 @@ def host_bytes() -> int:
 
 
 class Machine(NamedTuple):
-    """What a plan is made for. It need not be this one."""
+    """The hardware that a plan is made for, which need not be this machine's."""
 
     device: torch.device
     bytes: int  # of one device
@@ -63,6 +64,7 @@ class Machine(NamedTuple):
 
     @classmethod
     def find(cls, options: Options) -> "Machine":
+        """Describe this machine."""
         if (device := choose_device(options)).type == "cpu":
             return cls(device, host_bytes(), host_bytes(), None, 0)
         total = torch.cuda.get_device_properties(device).total_memory
@@ -87,6 +89,7 @@ def requested_build_config(options: Options, machine: Machine) -> BuildConfig:
 
 
 def choose_build_config(options: Options, device: torch.device, world: World | None = None) -> BuildConfig:
+    """Return this rank's `BuildConfig`: the precision that was asked for, its layouts, kernels and CUDA graphs."""
     layout, ar_layout = (world or World()).layouts()
     build_config = replace(requested_build_config(options, Machine.find(options)), layout=layout, ar_layout=ar_layout)
     if warning := slow_path_warning(options.quantization, capability_of(device)):
@@ -97,15 +100,11 @@ def choose_build_config(options: Options, device: torch.device, world: World | N
     if build_config.fp8_attention and (reason := kernels.why_no_fp8_attention()):
         raise InputError(f"diffusion_kv_cache_dtype='fp8' cannot be used: {reason}. Leave it out.")
     graphs, communicator = kernels.tuned and not options.enforce_eager, ar_layout.tensor.communicator
-    if (
-        world
-        and kernels.tuned
-        and communicator.size > 1
-        and (reason := world.enable_fast_all_reduce(communicator, device))
-    ):
+    needs_all_reduce = kernels.tuned and communicator.size > 1
+    if world and needs_all_reduce and (reason := world.enable_fast_all_reduce(communicator, device)):
         graphs &= communicator.captures_small_all_reduce
         way = "NCCL" if communicator.captures_small_all_reduce else "gloo, without CUDA graphs"
-        log.warning("Decoding sums over %s, which is slower than symmetric memory: %s.", way, reason)
+        log.warning("Decoding's all-reduce runs on %s, which is slower than symmetric memory: %s.", way, reason)
     return replace(build_config, kernels=kernels, cuda_graphs=graphs)
 
 

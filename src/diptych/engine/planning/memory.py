@@ -1,4 +1,4 @@
-"""The memory plan: the precision, which weights live on the host, and the size of the KV pool."""
+"""The memory plan: the quantization, which weights are offloaded to the host, and the size of the KV pool."""
 
 import dataclasses
 import logging
@@ -23,19 +23,19 @@ from diptych.runtime.work import WORK_KINDS
 log = logging.getLogger("diptych")
 
 GIB = 2**30
-CONTEXT_BYTES = int(0.6 * GIB)  # CUDA's own, in each process
+CONTEXT_BYTES = int(0.6 * GIB)  # the CUDA context of each process
 
 _LARGEST_DEFAULT_POOL = 12 * GIB
-_UNCOUNTED = 3 * GIB // 2  # on a device that is filled to the brim: kernels' code, workspaces, the allocator's gaps
-_HELD_BY_REQUESTS = 2 * GIB  # for which offloaded weights can make way
+_UNCOUNTED = 3 * GIB // 2  # kept free on a full device, for kernel code, workspaces and fragmentation
+_HELD_BY_REQUESTS = 2 * GIB  # the most that requests may hold outside the pool, for which offloaded weights make way
 _USABLE_OF_HOST = 0.9
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Of one rank, in bytes."""
+    """How one rank uses its memory. Sizes are in bytes."""
 
-    model: Model  # without storage
+    model: Model  # on the meta device
     build_config: BuildConfig
     available: int
     pages: int
@@ -47,6 +47,7 @@ class MemoryPlan:
 
 
 def available_bytes(machine: Machine) -> int:
+    """Return the device's free memory, including what torch's allocator has cached."""
     if not machine.on_gpu:
         return machine.bytes
     cached = torch.cuda.memory_reserved(machine.device) - torch.cuda.memory_allocated(machine.device)
@@ -58,17 +59,18 @@ def weight_bytes(model: Model) -> int:
 
 
 def activation_bytes(model: Model) -> int:
+    """Return the activation memory of the kind of work that needs the most."""
     return max(map(model.activation_bytes, WORK_KINDS))
 
 
 def _pool_needs(model: Model, build_config: BuildConfig, options: Options) -> tuple[int, int]:
-    """The bytes of a page, and of the smallest pool."""
+    """Return the bytes of one KV page, and of the smallest pool that will do."""
     page = page_shape(model, build_config.dtype).bytes
     return page, page and (options.kv_cache_memory_bytes or page * model.max_length)
 
 
 def least_bytes(model: Model, build_config: BuildConfig, options: Options) -> int:
-    """With all weights resident."""
+    """Return the least memory in which the model runs without offloading."""
     return weight_bytes(model) + activation_bytes(model) + _pool_needs(model, build_config, options)[1]
 
 
@@ -96,7 +98,9 @@ def plan_memory(
     if any(policy):
         tries = [(build_config, True) for build_config in candidates]
     else:
-        tries = [(build_config, False) for build_config in candidates] + [(candidates[-1], True)] * machine.on_gpu
+        tries = [(build_config, False) for build_config in candidates]
+        if machine.on_gpu:
+            tries.append((candidates[-1], True))
     for build_config, offloads in tries:
         model = build_on_meta(build, build_config := dataclasses.replace(build_config, offloads=offloads))
         planner = _Planner(model, build_config, options, machine, world, available)
@@ -108,8 +112,9 @@ def plan_memory(
     advice = ["more GPUs (gpus), which split the weights" if machine.on_gpu else "a GPU"]
     if not build_config.quant.is_quantized:
         advice.append("quantization='fp8'")
-    advice += ["vae_use_tiling"] * (machine.on_gpu and not asked.vae_tiling)
-    host = f", beside {machine.host_bytes / GIB:.0f} GiB on the host" * machine.on_gpu
+    if machine.on_gpu and not asked.vae_tiling:
+        advice.append("vae_use_tiling")
+    host = f", beside {machine.host_bytes / GIB:.0f} GiB on the host" if machine.on_gpu else ""
     raise OutOfMemoryError(
         f"The model needs {', or '.join(needs)}, and {machine.device} has {available / GIB:.1f} GiB available{host}. "
         f"That counts weights, activations and the KV pool. Use more memory, or {', or '.join(advice)}."
@@ -117,19 +122,20 @@ def plan_memory(
 
 
 def _announce(plan: MemoryPlan, needs: Sequence[str], machine: Machine, options: Options) -> None:
-    hosted, quant = sum(part.bytes for part in plan.offloaded_units), plan.build_config.quant
+    """Tell the user what the plan chose for them. `needs` says what each plan that did not fit would have taken."""
+    offloaded, quant = sum(unit.bytes for unit in plan.offloaded_units), plan.build_config.quant
     choices, advice = [], ""
     if quant.is_quantized and options.quantization is None:
         choices.append(f"using {quant.label}")
         advice = f" Pass quantization={quant.name!r} to choose it yourself."
-    if hosted:
-        choices.append(f"keeping {hosted / GIB:.1f} GiB of weights on the host")
+    if offloaded:
+        choices.append(f"keeping {offloaded / GIB:.1f} GiB of weights on the host")
     if needs:
         log.warning(
             "The model needs %s, and %s has %.1f GiB available: %s.%s",
             " or ".join(needs), machine.device, plan.available / GIB, " and ".join(choices), advice,
         )  # fmt: skip
-    elif hosted:
+    elif offloaded:
         log.info("Offloading: %s.", choices[-1])
     if options.kv_cache_memory_bytes and not plan.pages:
         log.warning("kv_cache_memory_bytes has no effect: this stage keeps no KV cache.")
@@ -137,7 +143,7 @@ def _announce(plan: MemoryPlan, needs: Sequence[str], machine: Machine, options:
 
 @dataclass
 class _Planner:
-    """Each method gives a plan, or else says what one would need."""
+    """Tries to fit one model. Each method returns a plan, or else a phrase that says how much memory it would need."""
 
     model: Model
     build_config: BuildConfig
@@ -149,12 +155,13 @@ class _Planner:
     def __post_init__(self) -> None:
         quant = self.build_config.quant
         self._precision = f"in {quant.label}" if quant.is_quantized else quant.label
-        self._page, self._least_pool = self._most(*_pool_needs(self.model, self.build_config, self.options))
+        self._page, self._least_pool = self._max_over_ranks(*_pool_needs(self.model, self.build_config, self.options))
         if self._least_pool < self._page:
             raise InputError(f"kv_cache_memory_bytes is {self._least_pool}, but one token takes {self._page} bytes.")
 
     def resident(self) -> MemoryPlan | str:
-        (fixed,) = self._most(weight_bytes(self.model) + activation_bytes(self.model))
+        """Plan with all weights on the device. The pool takes what is left, as far as that is useful."""
+        (fixed,) = self._max_over_ranks(weight_bytes(self.model) + activation_bytes(self.model))
         if fixed + self._least_pool > self.available:
             return f"{(fixed + self._least_pool) / GIB:.1f} GiB {self._precision}"
         useful = max(self.options.max_num_seqs * self.model.usual_pages, self.model.max_length) * self._page
@@ -163,15 +170,18 @@ class _Planner:
         return self._plan(pool, fixed + pool, self.available - fixed - pool)
 
     def offloaded(self, policy: OffloadPolicy) -> MemoryPlan | str:
-        """The pool is the smallest, since every byte of it is one of weights to be streamed."""
-        model, parts = self.model, [part for part in self.model.offload_units() if part.bytes]
-        sizes = [part.bytes for part in parts]
+        """Plan with some weights on the host.
+
+        The pool is the smallest, since each of its bytes displaces one of weights.
+        """
+        model, units = self.model, [unit for unit in self.model.offload_units() if unit.bytes]
+        sizes = [unit.bytes for unit in units]
         fixed = weight_bytes(model) - sum(sizes) + self._least_pool
         uncounted = _UNCOUNTED * self.machine.on_gpu
 
         def choices(room: int) -> list[tuple[frozenset[int], int]]:
             found = [
-                choose_resident(parts, sizes, work, room - model.activation_bytes(work), policy) for work in WORK_KINDS
+                choose_resident(units, sizes, work, room - model.activation_bytes(work), policy) for work in WORK_KINDS
             ]
             return [
                 (c.resident, fixed + c.bytes + model.activation_bytes(w))
@@ -180,20 +190,23 @@ class _Planner:
 
         room = self.available - uncounted - fixed
         staying = frozenset.intersection(*(resident for resident, _ in choices(room - _HELD_BY_REQUESTS)))
-        hosted = [part for number, part in enumerate(parts) if number not in staying]
-        least, peak, on_host = self._most(
+        offloaded = [unit for number, unit in enumerate(units) if number not in staying]
+        least, peak, on_host = self._max_over_ranks(
             uncounted + max(need for _, need in choices(0)),
             max(need for _, need in choices(room)),
-            sum(part.bytes for part in hosted) * self._ranks_on_host(),
+            sum(unit.bytes for unit in offloaded) * self._ranks_on_host(),
         )
         if least > self.available or on_host > _USABLE_OF_HOST * self.machine.host_bytes:
             host = math.ceil(on_host / _USABLE_OF_HOST / GIB)
             needed = max(least, self.available)  # the host's figure is for this much; a smaller GPU raises it
             return f"{needed / GIB:.1f} GiB {self._precision} with {host} GiB on the host"
-        return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), hosted, policy)
+        return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), offloaded, policy)
 
     def _ranks_on_host(self) -> int:
-        """Another stage is taken to need as much as this one. Where Ray puts other groups is not known."""
+        """Return how many ranks share this host's memory.
+
+        Another stage is assumed to need as much as this one. Where Ray puts other groups is not known.
+        """
         if launch := find_launch():
             return launch.local_ranks
         groups = self.options.data_parallel_size * (2 if self.build_config.phase else 1)
@@ -202,5 +215,5 @@ class _Planner:
     def _plan(self, pool: int, *rest: Any) -> MemoryPlan:
         return MemoryPlan(self.model, self.build_config, self.available, self._page and pool // self._page, pool, *rest)
 
-    def _most(self, *values: int) -> list[int]:
+    def _max_over_ranks(self, *values: int) -> list[int]:
         return [-value for value in self.world.all_reduce_min([-value for value in values])]

@@ -1,4 +1,4 @@
-"""From a deployment to each stage's layout and devices. Nothing is loaded or started here."""
+"""Gives each stage of a deployment its parallel degrees and its devices. Nothing is loaded or started here."""
 
 import itertools
 import logging
@@ -29,6 +29,8 @@ log = logging.getLogger("diptych")
 
 
 class Placed(NamedTuple):
+    """One stage with its degrees and its devices."""
+
     phase: Phase | None  # None runs the whole model
     options: Options
     degrees: Degrees
@@ -37,6 +39,8 @@ class Placed(NamedTuple):
 
 
 class Arrangement(NamedTuple):
+    """All that is decided before weights are loaded."""
+
     deployment: Deployment
     checkpoint: Checkpoint
     build: Callable[[BuildConfig], Model]
@@ -87,23 +91,24 @@ def _with_stored_quantization(deployment: Deployment, stored: str, name: str) ->
 def _place(
     deployment: Deployment, build: Callable[[BuildConfig], Model], model: Model, find: Callable[[Options], Machine]
 ) -> list[Placed]:
+    """Choose each stage's degrees. A stage that names no devices gets the first ones that no other stage names."""
     stages = _stages_of(model, deployment.stages)
-    apart = len(stages) > 1
+    disaggregated = len(stages) > 1
     named = {device for stage in stages for devices in stage.devices or () for device in devices}
     free = (device for device in itertools.count() if device not in named)
     placed = []
     for stage in stages:
-        degrees = _degrees(build, stage, apart, machine := find(stage.options))
+        degrees = _degrees(build, stage, disaggregated, machine := find(stage.options))
         replicas = range(stage.options.data_parallel_size)
         devices = stage.devices or [list(itertools.islice(free, degrees.ranks)) for _ in replicas]
         if len(devices[0]) < degrees.ranks:
             raise InputError(f"The layout has {degrees.ranks} ranks, but devices names {len(devices[0])}; add more.")
         own = [list(each[: degrees.ranks]) for each in devices]
-        placed.append(Placed(stage.phase if apart else None, stage.options, degrees, own, machine))
-    if apart and model.capabilities.shares_weights:
+        placed.append(Placed(stage.phase if disaggregated else None, stage.options, degrees, own, machine))
+    if disaggregated and model.capabilities.shares_weights:
         ranks = len({device for stage in placed for device in stage.devices[0]})
         log.warning(
-            "The stages are apart, so %s's weights are held twice. One copy serves both, on the same devices and "
+            "The stages are disaggregated, so %s's weights are held twice. One copy would serve both, and be "
             "quicker for each request: give both stages the same devices and no connector, or pass only --gpus %d.",
             model.capabilities.family, ranks,
         )  # fmt: skip
@@ -111,31 +116,35 @@ def _place(
 
 
 def _stages_of(model: Model, stages: Sequence[Stage]) -> Sequence[Stage]:
+    """Return the stages that this model has work for."""
     if [stage.phase for stage in stages] == ["ar"] and not model.capabilities.answers_in_text:
         raise InputError(
-            f"{model.capabilities.family} only paints, so it needs its denoising stage; leave out the mode or the file."
+            f"{model.capabilities.family} only generates images, so it needs its denoising stage; "
+            "leave out the mode or the file."
         )
     if len(stages) > 1 and not model.capabilities.has_ar_phase:
-        log.warning("The AR stage has no effect: %s writes nothing.", model.capabilities.family)
+        log.warning("The AR stage has no effect: %s has no AR phase.", model.capabilities.family)
         return stages[1:]
     return stages
 
 
-def _degrees(build: Callable[[BuildConfig], Model], stage: Stage, apart: bool, machine: Machine) -> Degrees:
+def _degrees(build: Callable[[BuildConfig], Model], stage: Stage, disaggregated: bool, machine: Machine) -> Degrees:
     options = stage.options
     if stage.phase == "ar":
         ranks = options.tensor_parallel_size or options.ar_tensor_parallel_size or options.gpus
         options = options.model_copy(update={"tensor_parallel_size": ranks})
     if not (options.parallel or options.enable_expert_parallel):
         return Degrees()
-    return choose_degrees(for_phase(build, stage.phase if apart else None), options, machine)
+    return choose_degrees(for_phase(build, stage.phase if disaggregated else None), options, machine)
 
 
 def count_ranks(placed: Sequence[Placed]) -> int:
+    """Return the number of ranks in all stages and replicas."""
     return sum(len(devices) for stage in placed for devices in stage.devices)
 
 
 def check_devices(placed: Sequence[Placed]) -> None:
+    """Refuse a placement that this machine, or the launcher, cannot provide."""
     options, ranks = placed[0].options, count_ranks(placed)
     if options.ray_address and options.distributed_executor_backend != "ray":
         raise InputError("ray_address is given, but Ray is not used; add distributed_executor_backend='ray'.")
@@ -154,12 +163,13 @@ def check_devices(placed: Sequence[Placed]) -> None:
         if (count := placed[0].machine.gpus) < needed:
             wish = f"The layout has {ranks} ranks" if needed == ranks else f"The layout names device {needed - 1}"
             raise InputError(
-                f"{wish}, but PyTorch sees {count} GPU{'s' * (count > 1)}. Lower the degrees, or "
+                f"{wish}, but PyTorch sees {count} GPU{'s' if count > 1 else ''}. Lower the degrees, or "
                 "try the layout with device='cpu', or with all ranks on device='cuda:0'."
             )
 
 
 def announce(placed: Sequence[Placed], model: Model) -> None:
+    """Log the layout, unless there is only one rank."""
     for phase, _, degrees, devices, machine in placed if count_ranks(placed) > 1 else ():
         kind = "GPUs" if machine.on_gpu else "CPU ranks"
         if len(placed) == len(devices) == 1:
@@ -170,37 +180,44 @@ def announce(placed: Sequence[Placed], model: Model) -> None:
 
 
 def _takes_gpus(stage: Placed) -> bool:
+    """Return whether each rank gets a GPU of its own, rather than a CPU or one named GPU that all share."""
     return stage.machine.on_gpu and not stage.options.names_a_gpu
 
 
-def _cards(stage: Placed) -> list[object]:
-    """Once for each replica that is on a GPU."""
+def _gpus_in_use(stage: Placed) -> list[object]:
+    """Return the local GPUs of a stage, once for each replica that uses them."""
     if not stage.machine.on_gpu or stage.options.distributed_executor_backend == "ray":
         return []
-    return [card for own in stage.devices for card in ({*own} if _takes_gpus(stage) else [stage.options.device])]
+    return [gpu for own in stage.devices for gpu in ({*own} if _takes_gpus(stage) else [stage.options.device])]
 
 
 def with_shares(placed: Sequence[Placed]) -> list[Placed]:
-    """Stages and replicas on one GPU load at the same time, so each plans for its share of the memory."""
-    users = Counter(card for stage in placed for card in _cards(stage))
+    """Set `gpu_memory_utilization` for stages and replicas that share a GPU.
+
+    They load at the same time, so none can go by the free memory.
+    """
+    users = Counter(gpu for stage in placed for gpu in _gpus_in_use(stage))
     shares, found = defaultdict[object, float](float), []
     for stage in placed:
-        if (most := max((users[card] for card in _cards(stage)), default=1)) > 1:
+        if (most := max((users[gpu] for gpu in _gpus_in_use(stage)), default=1)) > 1:
             share = stage.options.gpu_memory_utilization or 0.96 / most
             stage = stage._replace(options=stage.options.model_copy(update={"gpu_memory_utilization": share}))
-            for card in _cards(stage):
-                shares[card] += share
+            for gpu in _gpus_in_use(stage):
+                shares[gpu] += share
         found.append(stage)
-    for card, total in shares.items():
+    for gpu, total in shares.items():
         if total > 1.001:
             raise InputError(
-                f"{users[card]} stages or replicas share GPU {card}, and their gpu_memory_utilization adds up to "
+                f"{users[gpu]} stages or replicas share GPU {gpu}, and their gpu_memory_utilization adds up to "
                 f"{total:g}. Lower it, or leave it out for equal shares."
             )
     return found
 
 
 def choose_connector(placed: Sequence[Placed]) -> str:
+    """Return the connector between two stages: the one named, or CUDA IPC if their GPUs reach each other, or shared
+    memory.
+    """
     options = placed[0].options
     if options.connector not in (None, "auto"):
         return options.connector
@@ -208,7 +225,9 @@ def choose_connector(placed: Sequence[Placed]) -> str:
         return "shared_memory"
     if not _takes_gpus(placed[0]):
         return "cuda_ipc"
-    writers, painters = ({device for devices in stage.devices for device in devices} for stage in placed)
-    known = options.distributed_executor_backend == "mp" and max(writers | painters) < torch.cuda.device_count()
-    near = known and all(a == b or torch.cuda.can_device_access_peer(b, a) for a in writers for b in painters)
+    ar_devices, denoise_devices = ({device for devices in stage.devices for device in devices} for stage in placed)
+    known = (
+        options.distributed_executor_backend == "mp" and max(ar_devices | denoise_devices) < torch.cuda.device_count()
+    )
+    near = known and all(a == b or torch.cuda.can_device_access_peer(b, a) for a in ar_devices for b in denoise_devices)
     return "cuda_ipc" if near else "shared_memory"

@@ -1,4 +1,4 @@
-"""What an engine would do with some options, found without loading any weight."""
+"""The report of `diptych plan`: what an engine would do with some options, found without loading any weight."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ _ASSUMED_CAPABILITY = (9, 0)  # of a GPU that is described only by its memory
 def make_report(
     name: str | None, given: Mapping[str, Any], gpu_bytes: int | None = None, host_bytes: int | None = None
 ) -> dict[str, Any]:
-    """For this machine with its GPUs idle, or for one with as many GPUs of `gpu_bytes` as the layout takes."""
+    """Plan for this machine with its GPUs idle, or for one with as many GPUs of `gpu_bytes` as the layout takes."""
 
     def find(options: Options) -> Machine:
         if gpu_bytes and options.device == "cpu":
@@ -58,7 +58,7 @@ def make_report(
 
 
 def _fit(build: Callable[[BuildConfig], Model], stage: Placed) -> MemoryPlan:
-    """For rank 0, which has the largest share."""
+    """Return the memory plan of a stage's rank 0, which has the largest shard."""
     machine, options, world = stage.machine, stage.options, World(stage.degrees)
     layout, ar_layout = world.layouts()
     build_config = dataclasses.replace(
@@ -71,6 +71,7 @@ def _fit(build: Callable[[BuildConfig], Model], stage: Placed) -> MemoryPlan:
 
 
 def _budget(found: MemoryPlan) -> dict[str, float]:
+    """Return a plan's sizes in GiB."""
     sizes = {"available": found.available, "weights": weight_bytes(found.model)}
     sizes |= {"weights_on_host": sum(part.bytes for part in found.offloaded_units), "kv_pool": found.pool}
     sizes |= {"activations": activation_bytes(found.model), "peak": found.peak}
@@ -78,6 +79,7 @@ def _budget(found: MemoryPlan) -> dict[str, float]:
 
 
 def _layout(stage: Placed, phase: Phase) -> dict[str, Any]:
+    """Return the degrees and devices of one phase, under the names of their options."""
     degrees = dataclasses.asdict(stage.degrees)
     if phase == "ar":
         degrees |= dict.fromkeys(DENOISE_DEGREES, 1) | {"tensor_parallel_size": degrees["ar_tensor_parallel_size"]}
@@ -86,7 +88,7 @@ def _layout(stage: Placed, phase: Phase) -> dict[str, Any]:
 
 
 def _filled(settings: Mapping[str, ResolvedOption], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """What nobody gave takes the value that the engine would choose."""
+    """Return the options with the values that the engine would choose in place of those that nobody gave."""
     found = dict(settings)
     for name in found.keys() & chosen.keys():
         if found[name].value in (None, "auto") or (
