@@ -36,7 +36,7 @@ DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
 # Relative L2 errors. One rounding to bfloat16 is 0.0017; a path and its definition round a few times each.
 CLOSE = 6e-3 if GPU else 1e-5
 # Two roundings to FP8 of nearly equal numbers fall a whole step (9%) apart for a few percent of them.
-CLOSE_AFTER_REQUANTISING = 2e-2
+CLOSE_AFTER_REQUANTIZING = 2e-2
 
 gpu = pytest.mark.gpu
 formats = pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=gpu)], ids=["plain", "fp8"])
@@ -87,7 +87,7 @@ def make_experts(fp8, width, inner, routed, top_k, shared):
 
 @gpu
 @pytest.mark.parametrize("width", [72, 3072, 4096, 13696])
-def test_quantisation_is_exact(width):
+def test_quantization_is_exact(width):
     x = randn(300, width) * randn(300, 1).mul(4).exp()
     x[7] = 0
     actual, expected = tokenwise_triton.prepare(x, make_matrix(True, 1, width)), quantize(x)
@@ -115,12 +115,12 @@ def test_linear(fp8, tokens, width, out):
 def test_linear_after_an_activation(fp8, activation, tokens, width, out):
     arguments = 2 * randn(tokens, width * (1 + (activation == "swiglu"))), make_matrix(fp8, out, width), activation
     actual, expected = linear_triton.linear(*arguments), linear.linear(*arguments)
-    assert error(actual, expected) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
+    assert error(actual, expected) < (CLOSE_AFTER_REQUANTIZING if fp8 else CLOSE)
 
 
 @pytest.mark.parametrize("style", ["rms", "layer", "gate"])
 @pytest.mark.parametrize(("tokens", "width"), [(5, 72), real(4128, 3840), real(8194, 4096)])
-def test_normalise(style, tokens, width):
+def test_normalize(style, tokens, width):
     x = 3 + randn(width, tokens).T
     for extras in [(make_modulation(style, tokens, width), randn(tokens, width)), (make_norm(width),)]:
         assert error(tokenwise_triton.normalize(x, *extras), norm.normalize(x, *extras)) < CLOSE
@@ -146,10 +146,10 @@ shapes = pytest.mark.parametrize(("tokens", "width", "inner", "routed", "top_k",
 @shapes
 def test_routing(tokens, width, inner, routed, top_k, shared):
     x, weights = randn(tokens, width), make_experts(False, width, 1, routed, top_k, shared)
-    actual, (choices, shares) = routing_triton.route(x, weights), moe.route(x, weights)
+    actual, (choices, gates) = routing_triton.route(x, weights), moe.route(x, weights)
     same = (actual.choices == choices).all(1)
     assert same.float().mean() > 0.995  # logits within 1e-5 of each other may swap
-    assert error(actual.shares, shares) < 1e-4
+    assert error(actual.gates, gates) < 1e-4
     if actual.groups is not None:
         rows = actual.rows.long()
         assert len(rows.unique()) == rows.numel() == (actual.groups.sources >= 0).sum()
@@ -160,11 +160,11 @@ def test_routing(tokens, width, inner, routed, top_k, shared):
 
 @formats
 @shapes
-def test_mixture(fp8, tokens, width, inner, routed, top_k, shared):
+def test_fused_moe(fp8, tokens, width, inner, routed, top_k, shared):
     x, rms = randn(tokens, width), make_norm(width)
     weights = make_experts(fp8, width, inner, routed, top_k, shared)
     actual = moe_triton.fused_moe(x, weights, rms)
-    assert error(actual, moe.fused_moe(x, weights, rms)) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
+    assert error(actual, moe.fused_moe(x, weights, rms)) < (CLOSE_AFTER_REQUANTIZING if fp8 else CLOSE)
     assert error(moe_triton.fused_moe(x, weights, rms, x), x + actual) < CLOSE
     assert torch.equal(moe_triton.fused_moe(x, weights, rms), actual)
 
@@ -174,7 +174,7 @@ def test_mixture(fp8, tokens, width, inner, routed, top_k, shared):
     ("tokens", "width", "inner", "routed"),
     [(3, 72, 40, 4), (41, 128, 128, 4), *(real(tokens, 4096, 3072, 16) for tokens in (1, 4097))],
 )
-def test_shares_of_a_mixture(fp8, tokens, width, inner, routed):
+def test_fused_moe_on_shards(fp8, tokens, width, inner, routed):
     """Half of the experts, and of those a slice of the units, which is how a finer layout sees them."""
     x, rms, whole = randn(tokens, width), make_norm(width), make_experts(fp8, width, inner, routed, 2, 1)
     for ep_rank in range(2):
@@ -185,14 +185,14 @@ def test_shares_of_a_mixture(fp8, tokens, width, inner, routed):
             up=up, down=down._replace(values=down.values[..., inner // 2 :]), ep_rank=ep_rank, ep_size=2
         )
         actual, expected = moe_triton.fused_moe(x, share, rms, x / 8), moe.fused_moe(x, share, rms, x / 8)
-        assert error(actual, expected) < (CLOSE_AFTER_REQUANTISING if fp8 else CLOSE)
+        assert error(actual, expected) < (CLOSE_AFTER_REQUANTIZING if fp8 else CLOSE)
 
 
 @pytest.mark.parametrize(
     ("tokens", "width", "inner"),
     [(3, 72, 40), (40, 72, 40), (40, 128, 64), real(1, 4096, 3072), real(999, 4096, 3072)],
 )
-def test_weights_that_are_only_stored_in_fp8(tokens, width, inner):
+def test_weight_only_fp8(tokens, width, inner):
     def stored(matrix):
         return quantize(matrix.values)._replace(format="fp8_weight_only")
 
@@ -228,7 +228,7 @@ def test_attention_in_fp8():
 @formats
 def test_mixture_without_hopper_features(fp8, monkeypatch):
     monkeypatch.setattr(launch_triton, "device_info", lambda device: launch_triton.DeviceInfo(108, False))
-    test_mixture(fp8, 1000, 4096, 3072, 8, 2, 1)
+    test_fused_moe(fp8, 1000, 4096, 3072, 8, 2, 1)
 
 
 @formats

@@ -109,7 +109,7 @@ def test_tiling_is_exact(kind, rows, pixels, engines, monkeypatch):
     ],
 )
 def test_a_layout_is_chosen(model, gib, options, expected, monkeypatch):
-    monkeypatch.setattr(choosing, "_room", lambda *_: 0.95 * gib * 2**30)
+    monkeypatch.setattr(choosing, "_bytes_per_rank", lambda *_: 0.95 * gib * 2**30)
     options = Options(load_format="dummy", device="cpu", dtype="bfloat16", **options)
     assert choose_degrees(open_family(model, options)[1], options) == expected
 
