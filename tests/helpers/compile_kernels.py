@@ -1,6 +1,6 @@
 """Compile, without a GPU, every kernel that a real-size layer launches. Prints the most shared memory used.
 
-Usage: python compile_kernels.py CAPABILITY. It runs apart because it replaces Triton's driver.
+Usage: python compile_kernels.py CAPABILITY QUANTIZATION.... It runs apart because it replaces Triton's driver.
 """
 
 import sys
@@ -19,6 +19,7 @@ from diptych.kernels.matrix import Matrix
 from diptych.kernels.moe import ExpertWeights
 from diptych.kernels.norm import Norm
 from diptych.kernels.tuned import TunedKernels
+from diptych.quant import select_config
 
 capability, compiled, launch = int(sys.argv[1]), [], triton.JITFunction.run
 triton.runtime.driver.set_active(
@@ -36,22 +37,23 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
-def matrix(fp8, *shape):
-    format = "fp8" if capability >= 89 else "fp8_weight_only"
-    return Matrix(empty(*shape, dtype=FP8), torch.empty(shape[:-1]), format) if fp8 else Matrix(empty(*shape))
+def matrix(quantization, *shape):
+    method = select_config(quantization, divmod(capability, 10)).method_for("routed_expert").for_shards(shape[-1])
+    return method.operand({name: x.data for name, x in method.create_weights(shape, torch.bfloat16).items()})
 
 
 kernels, norm = TunedKernels(), Norm(empty(4096), 1e-5)
-for fp8 in (False, True):
-    experts = ExpertWeights(torch.empty(64, 4096), matrix(fp8, 65, 6144, 4096), matrix(fp8, 65, 4096, 3072), 8)
+for name in sys.argv[2:]:
+    experts = ExpertWeights(torch.empty(64, 4096), matrix(name, 65, 6144, 4096), matrix(name, 65, 4096, 3072), 8)
     for x in (empty(1, 4096), empty(17, 4096)):
-        kernels.linear(x, matrix(fp8, 6144, 4096), norm)
-        kernels.linear(x, matrix(fp8, 4096, 4096), None, x)
+        kernels.linear(x, matrix(name, 6144, 4096), norm)
+        kernels.linear(x, matrix(name, 4096, 4096), None, x)
         kernels.fused_moe(x, experts, norm, x)
-        kernels.linear(x, matrix(fp8, 4096, 4096), "gelu", None, x[0])
-        kernels.linear(empty(len(x), 2 * 13696), matrix(fp8, 6144, 13696), "swiglu")
+        kernels.linear(x, matrix(name, 4096, 4096), "gelu", None, x[0])
+        kernels.linear(empty(len(x), 2 * 13696), matrix(name, 6144, 13696), "swiglu")
 stored = Matrix(empty(4096, 4096, dtype=FP8), torch.empty(4096), "fp8_weight_only")
 kernels.linear(x, stored)
+kernels.linear(x, Matrix(empty(4096, 4096, dtype=torch.int8), torch.empty(4096), "int8_weight_only"))
 kernels.normalize(x, Norm(empty(2, 4096), 1e-5, "layer", empty(2, 4096), empty(17, dtype=torch.int64)), x)
 kv, index, angles = empty(9, 2, 8, 128), empty(1, dtype=torch.int64), torch.empty(1, 64)
 for style in typing.get_args(HeadStyle):

@@ -4,6 +4,7 @@ On a GPU: bfloat16 and FP8, at the real shapes and at awkward ones. Without one:
 the small shapes, in float32 under Triton's interpreter, which rounds bfloat16 and FP8 wrongly.
 """
 
+import math
 import typing
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from diptych.kernels import (
     attention_triton,
     flash_attention,
     gemm_triton,
+    gemv_triton,
+    int8,
     launch_triton,
     linear,
     linear_triton,
@@ -26,9 +29,12 @@ from diptych.kernels import (
     norm_triton,
     routing_triton,
     tokenwise_triton,
+    w4a8,
+    w4a8_triton,
 )
 from diptych.kernels.fp8 import FP8, quantize
 from diptych.kernels.matrix import Matrix
+from diptych.quant import select_config
 from support import python
 
 GPU = torch.cuda.is_available()
@@ -37,9 +43,11 @@ DEVICE, DTYPE = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float32)
 CLOSE = 6e-3 if GPU else 1e-5
 # Two roundings to FP8 of nearly equal numbers fall a whole step (9%) apart for a few percent of them.
 CLOSE_AFTER_REQUANTIZING = 2e-2
+# In INT8 a step is 3% of a typical value, and inputs that differ by one rounding to bfloat16 tip a tenth of them.
+CLOSE_IN_INT8 = 2e-2
 
 gpu = pytest.mark.gpu
-formats = pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=gpu)], ids=["plain", "fp8"])
+formats = pytest.mark.parametrize("format", ["none", pytest.param("fp8", marks=gpu), "int8", "w4a8"])
 
 
 def real(*values):
@@ -49,6 +57,14 @@ def real(*values):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fewer_programs(monkeypatch):
+    """The interpreter's time goes by the number of programs, and the 4-bit kernels' are small."""
+    if not GPU:
+        monkeypatch.setattr(w4a8_triton, "_GEMV_TILE", (32, 2, 4))
+        monkeypatch.setattr(w4a8_triton, "_UNPACK_TILE", (64, 8, 4))
 
 
 def randn(*shape, dtype=DTYPE):
@@ -70,18 +86,33 @@ def make_modulation(style, tokens, width):
     return norm.Norm(1 + 0.2 * randn(2, width), 1e-5, style, randn(2, width) if style == "layer" else None, kinds)
 
 
-def make_matrix(fp8, *shape):
-    if fp8 and torch.cuda.get_device_capability() < (8, 9):
+def make_matrix(format, *shape):
+    if format == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8 arithmetic")
+    if format == "w4a8" and shape[-1] % 16:
+        pytest.skip("W4A8 needs whole groups")
+    if format == "w4a8" and not GPU and math.prod(shape) > 20_000:
+        pytest.skip("the interpreter takes minutes for W4A8 at this size")
+    method = select_config(format).method_for("routed_expert").for_shards(shape[-1])
     values = randn(*shape).mul_(shape[-1] ** -0.5 * randn(*shape[:-1], 1).mul(0.5).exp())
-    return quantize(values) if fp8 else Matrix(values)
+    if values.ndim == 2:
+        return method.operand(method.quantize(values))
+    experts = [method.quantize(expert) for expert in values]
+    return method.operand({name: torch.stack([expert[name] for expert in experts]) for name in experts[0]})
 
 
-def make_experts(fp8, width, inner, routed, top_k, shared):
+def close(format, requantizes=False):
+    """Return the tolerance for a kernel that quantizes its input once, or also what it has computed from it."""
+    if format in ("int8", "w4a8"):
+        return CLOSE_IN_INT8 if requantizes or GPU else 1e-3
+    return CLOSE_AFTER_REQUANTIZING if format == "fp8" and requantizes else CLOSE
+
+
+def make_experts(format, width, inner, routed, top_k, shared):
     router = randn(routed, width, dtype=torch.float32) * width**-0.5
     count = routed + shared
     return moe.ExpertWeights(
-        router, make_matrix(fp8, count, 2 * inner, width), make_matrix(fp8, count, width, inner), top_k
+        router, make_matrix(format, count, 2 * inner, width), make_matrix(format, count, width, inner), top_k
     )
 
 
@@ -90,32 +121,83 @@ def make_experts(fp8, width, inner, routed, top_k, shared):
 def test_quantization_is_exact(width):
     x = randn(300, width) * randn(300, 1).mul(4).exp()
     x[7] = 0
-    actual, expected = tokenwise_triton.prepare(x, make_matrix(True, 1, width)), quantize(x)
+    actual, expected = tokenwise_triton.prepare(x, make_matrix("fp8", 1, width)), quantize(x)
     assert torch.equal(actual.scale, expected.scale)
     assert torch.equal(actual.values.float(), expected.values.float())
+
+
+@pytest.mark.parametrize("tokens", [3, real(300)])
+@pytest.mark.parametrize("width", [72, 80, 192, 3072, real(3840), real(13696)])
+def test_rotation_and_int8_quantization(tokens, width):
+    x = randn(tokens, width) * randn(tokens, 1).mul(4).exp()
+    x[1] = 0
+    weight = make_matrix("int8", 1, width)
+    actual, expected = tokenwise_triton.prepare(x, weight), int8.quantize(x, weight.rotation)
+    assert error(actual.scale, expected.scale) < 1e-4
+    steps = (actual.values.int() - expected.values.int()).abs()
+    assert steps.max() <= 1
+    assert steps.float().mean() < 5e-3  # only ties may fall the other way
+
+
+@pytest.mark.parametrize("group_size", [16, 64])
+@pytest.mark.parametrize("shape", [(3, 5, 192), real((4, 4096, 3072))])
+def test_every_4_bit_code_is_unpacked_exactly_with_each_experts_codebook(group_size, shape):
+    def random_bytes(columns):
+        return torch.randint(0, 256, (*shape[:2], columns), device=DEVICE, dtype=torch.uint8)
+
+    tables = torch.stack([w4a8.make_table(codebook) for codebook in randn(shape[0], 16)])
+    scale, group_scale = randn(*shape[:2], dtype=torch.float32), random_bytes(shape[2] // group_size)
+    weight = Matrix(random_bytes(shape[2] // 2), scale, "w4a8", 1, group_scale, tables)
+    assert torch.equal(w4a8_triton.unpack(weight).values, weight.unpack().values)
+    x, choices = int8.quantize(randn(1, shape[2]), 1), torch.tensor([[2]], device=DEVICE, dtype=torch.int32)
+    actual = gemv_triton.gemv(x, weight, torch.float32, choices=choices)
+    assert error(actual, x.dequantize() @ weight.select(2).dequantize().T) < 1e-5
+
+
+def test_experts_are_unpacked_a_few_at_a_time(monkeypatch):
+    x, rms, weights = randn(40, 64), make_norm(64), make_experts("w4a8", 64, 32, 4, 2, 1)
+    at_once = moe_triton.fused_moe(x, weights, rms)
+    monkeypatch.setattr(w4a8, "UNPACKED_BYTES", 2 * 64 * 64)
+    assert w4a8.unpacking_runs(weights.up.shape) == [range(2), range(2, 4), range(4, 5)]
+    assert torch.equal(moe_triton.fused_moe(x, weights, rms), at_once)
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_weight_only_int8(tokens):
+    x, weight = randn(tokens, 72), int8.quantize(randn(50, 72), 1)._replace(format="int8_weight_only")
+    assert error(linear_triton.linear(x, weight), linear.linear(x, weight)) < CLOSE
 
 
 @formats
 @pytest.mark.parametrize(
     ("tokens", "width", "out"),
-    [(1, 72, 50), (16, 72, 50), (150, 72, 50), (150, 128, 256), real(1, 4096, 6144), real(8194, 4096, 6144)],
+    [
+        (1, 72, 50),
+        (2, 80, 18),
+        (16, 72, 50),
+        (150, 72, 50),
+        (150, 128, 256),
+        real(1, 4096, 6144),
+        real(8194, 4096, 6144),
+    ],
 )
-def test_linear(fp8, tokens, width, out):
-    x, weight, residual = randn(tokens, width), make_matrix(fp8, out, width), randn(tokens, out)
+def test_linear(format, tokens, width, out):
+    x, weight, residual = randn(tokens, width), make_matrix(format, out, width), randn(tokens, out)
     modulated = make_modulation("layer", tokens, width), None, randn(out)
     for extras in [(make_norm(width), None), (None, residual), modulated, (None, residual, randn(out))]:
-        assert error(linear_triton.linear(x, weight, *extras), linear.linear(x, weight, *extras)) < CLOSE
+        assert error(linear_triton.linear(x, weight, *extras), linear.linear(x, weight, *extras)) < close(format)
 
 
 @formats
 @pytest.mark.parametrize("activation", typing.get_args(linear.Activation))
 @pytest.mark.parametrize(
-    ("tokens", "width", "out"), [(3, 2100, 50), (20, 72, 50), real(1, 13696, 4096), real(8194, 16384, 4096)]
+    ("tokens", "width", "out"),
+    [(3, 2100, 50), (1, 2304, 10), (20, 72, 50), real(1, 13696, 4096), real(8194, 16384, 4096)],
 )
-def test_linear_after_an_activation(fp8, activation, tokens, width, out):
-    arguments = 2 * randn(tokens, width * (1 + (activation == "swiglu"))), make_matrix(fp8, out, width), activation
+def test_linear_after_an_activation(format, activation, tokens, width, out):
+    arguments = 2 * randn(tokens, width * (1 + (activation == "swiglu"))), make_matrix(format, out, width), activation
     actual, expected = linear_triton.linear(*arguments), linear.linear(*arguments)
-    assert error(actual, expected) < (CLOSE_AFTER_REQUANTIZING if fp8 else CLOSE)
+    assert error(actual, expected) < close(format, requantizes=True)
 
 
 @pytest.mark.parametrize("style", ["rms", "layer", "gate"])
@@ -128,7 +210,7 @@ def test_normalize(style, tokens, width):
 
 @pytest.mark.parametrize(("tokens", "width", "out"), [(150, 72, 50), (300, 128, 512), (130, 80, 384)])
 def test_dense_matmul(tokens, width, out):
-    x, weight, residual = randn(tokens, width), make_matrix(False, out, width), randn(tokens, out)
+    x, weight, residual = randn(tokens, width), make_matrix("none", out, width), randn(tokens, out)
     actual = gemm_triton.gemm(Matrix(x), weight, DTYPE, residual=residual, bias=residual[0]).values
     assert error(actual, linear.linear(x, weight, None, residual, residual[0])) < CLOSE
 
@@ -136,6 +218,7 @@ def test_dense_matmul(tokens, width, out):
 SHAPES = [
     (1, 72, 40, 6, 2, 1),
     (5, 72, 40, 6, 3, 2),
+    (2, 48, 16, 3, 2, 1),
     (70, 72, 40, 6, 3, 0),
     (140, 256, 128, 3, 2, 1),
     *(real(tokens, 4096, 3072, 64, 8, 1) for tokens in (1, 8, 17, 8194)),
@@ -145,7 +228,7 @@ shapes = pytest.mark.parametrize(("tokens", "width", "inner", "routed", "top_k",
 
 @shapes
 def test_routing(tokens, width, inner, routed, top_k, shared):
-    x, weights = randn(tokens, width), make_experts(False, width, 1, routed, top_k, shared)
+    x, weights = randn(tokens, width), make_experts("none", width, 1, routed, top_k, shared)
     actual, (choices, gates) = routing_triton.route(x, weights), moe.route(x, weights)
     same = (actual.choices == choices).all(1)
     assert same.float().mean() > 0.995  # logits within 1e-5 of each other may swap
@@ -160,11 +243,11 @@ def test_routing(tokens, width, inner, routed, top_k, shared):
 
 @formats
 @shapes
-def test_fused_moe(fp8, tokens, width, inner, routed, top_k, shared):
+def test_fused_moe(format, tokens, width, inner, routed, top_k, shared):
     x, rms = randn(tokens, width), make_norm(width)
-    weights = make_experts(fp8, width, inner, routed, top_k, shared)
+    weights = make_experts(format, width, inner, routed, top_k, shared)
     actual = moe_triton.fused_moe(x, weights, rms)
-    assert error(actual, moe.fused_moe(x, weights, rms)) < (CLOSE_AFTER_REQUANTIZING if fp8 else CLOSE)
+    assert error(actual, moe.fused_moe(x, weights, rms)) < close(format, requantizes=True)
     assert error(moe_triton.fused_moe(x, weights, rms, x), x + actual) < CLOSE
     assert torch.equal(moe_triton.fused_moe(x, weights, rms), actual)
 
@@ -172,20 +255,23 @@ def test_fused_moe(fp8, tokens, width, inner, routed, top_k, shared):
 @formats
 @pytest.mark.parametrize(
     ("tokens", "width", "inner", "routed"),
-    [(3, 72, 40, 4), (41, 128, 128, 4), *(real(tokens, 4096, 3072, 16) for tokens in (1, 4097))],
+    [(3, 72, 40, 4), (3, 48, 32, 4), (41, 128, 128, 4), *(real(tokens, 4096, 3072, 16) for tokens in (1, 4097))],
 )
-def test_fused_moe_on_shards(fp8, tokens, width, inner, routed):
+def test_fused_moe_on_shards(format, tokens, width, inner, routed):
     """Half of the experts, and of those a slice of the units, which is how a finer layout sees them."""
-    x, rms, whole = randn(tokens, width), make_norm(width), make_experts(fp8, width, inner, routed, 2, 1)
+    x, rms, whole = randn(tokens, width), make_norm(width), make_experts(format, width, inner, routed, 2, 1)
+
+    def second_half(matrix, dim):
+        method, length = select_config(format).method_for("routed_expert"), matrix.shape[dim] // 2
+        tensors = {name: tensor for name, tensor in matrix._asdict().items() if isinstance(tensor, torch.Tensor)}
+        return matrix._replace(**method.narrow(tensors, dim, length, length))
+
     for ep_rank in range(2):
         held = [*range(routed)[ep_rank * routed // 2 :][: routed // 2], routed]
-        up, down = (m.select(held) for m in (whole.up, whole.down))
-        up = up._replace(values=up.values[:, inner:], scale=up.scale[:, inner:] if fp8 else None)
-        share = whole._replace(
-            up=up, down=down._replace(values=down.values[..., inner // 2 :]), ep_rank=ep_rank, ep_size=2
-        )
+        up, down = second_half(whole.up.select(held), -2), second_half(whole.down.select(held), -1)
+        share = whole._replace(up=up, down=down, ep_rank=ep_rank, ep_size=2)
         actual, expected = moe_triton.fused_moe(x, share, rms, x / 8), moe.fused_moe(x, share, rms, x / 8)
-        assert error(actual, expected) < (CLOSE_AFTER_REQUANTIZING if fp8 else CLOSE)
+        assert error(actual, expected) < close(format, requantizes=True)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +282,7 @@ def test_weight_only_fp8(tokens, width, inner):
     def stored(matrix):
         return quantize(matrix.values)._replace(format="fp8_weight_only")
 
-    x, weights, layer_norm = randn(tokens, width), make_experts(False, width, inner, 4, 2, 1), make_norm(width)
+    x, weights, layer_norm = randn(tokens, width), make_experts("none", width, inner, 4, 2, 1), make_norm(width)
     weights = weights._replace(up=stored(weights.up), down=stored(weights.down))
     assert error(moe_triton.fused_moe(x, weights, layer_norm), moe.fused_moe(x, weights, layer_norm)) < 2 * CLOSE
     arguments = x, weights.up.select(1), layer_norm
@@ -226,16 +312,16 @@ def test_attention_in_fp8():
 
 @gpu
 @formats
-def test_mixture_without_hopper_features(fp8, monkeypatch):
+def test_mixture_without_hopper_features(format, monkeypatch):
     monkeypatch.setattr(launch_triton, "device_info", lambda device: launch_triton.DeviceInfo(108, False))
-    test_fused_moe(fp8, 1000, 4096, 3072, 8, 2, 1)
+    test_fused_moe(format, 1000, 4096, 3072, 8, 2, 1)
 
 
 @formats
 @pytest.mark.parametrize("tokens", [9, 40])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_broken_token_leaves_its_neighbours_alone(fp8, tokens):
-    x, rms, weights = randn(tokens, 72), make_norm(72), make_experts(fp8, 72, 40, 6, 2, 1)
+def test_a_broken_token_leaves_its_neighbours_alone(format, tokens):
+    x, rms, weights = randn(tokens, 72), make_norm(72), make_experts(format, 72, 40, 6, 2, 1)
     before = moe_triton.fused_moe(x, weights, rms)
     x[0] = float("nan")
     after = moe_triton.fused_moe(x, weights, rms)
@@ -245,8 +331,8 @@ def test_a_broken_token_leaves_its_neighbours_alone(fp8, tokens):
 
 @gpu
 @formats
-def test_decoding_does_not_depend_on_the_batch(fp8):
-    x, rms, weights = randn(16, 4096), make_norm(4096), make_experts(fp8, 4096, 3072, 16, 8, 1)
+def test_decoding_does_not_depend_on_the_batch(format):
+    x, rms, weights = randn(16, 4096), make_norm(4096), make_experts(format, 4096, 3072, 16, 8, 1)
     together = moe_triton.fused_moe(x, weights, rms, x)
     assert torch.equal(together[5:6], moe_triton.fused_moe(x[5:6], weights, rms, x[5:6]))
 

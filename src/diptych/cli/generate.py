@@ -152,7 +152,9 @@ def _look_at(model: str, options: dict[str, Any]) -> tuple[str, bool]:
     from diptych.runtime.model import build_on_meta
 
     checkpoint, build = open_family(model, checked := resolve(options).stages[-1].options)
-    return build_on_meta(build).capabilities.family, checked.load_format != "dummy" and bool(checkpoint.quantization())
+    return build_on_meta(build).capabilities.family, checked.load_format != "dummy" and bool(
+        checkpoint.declared_quantization()
+    )
 
 
 def _request(

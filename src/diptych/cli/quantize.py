@@ -32,7 +32,6 @@ def quantize(
     from diptych.engine.planning.hardware import choose_device
     from diptych.layers.build_config import BuildConfig
     from diptych.loader.export import write_quantized
-    from diptych.loader.safetensors_file import QUANTIZATION
     from diptych.models import open_family
     from diptych.quant import select_config
     from diptych.runtime.model import build_on_meta
@@ -44,8 +43,8 @@ def quantize(
         with explained(f"writing {output}"):
             compute_on = choose_device(options)
             checkpoint, build = open_family(model, options)
-            quantized = build_on_meta(build, BuildConfig(quant=select_config(QUANTIZATION)))
-            write_quantized(checkpoint, quantized.weight_loaders(), target, compute_on)
+            quantized = build_on_meta(build, BuildConfig(quant=select_config(options.quantization)))
+            write_quantized(checkpoint, quantized.weight_loaders(), options, target, compute_on)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -1,5 +1,6 @@
 """How an engine is set up. Each field is a keyword of `Engine` and a flag of the command line."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any, Literal
@@ -23,8 +24,14 @@ class Options(Checked):
     dtype: Literal["float32", "bfloat16"] | None = None
     """By default bfloat16 on a GPU and float32 on a CPU."""
 
-    quantization: Literal["fp8", "fp8_weights", "none"] | None = None
-    """By default none where the model fits, else fp8. fp8_weights only stores in FP8, and computes in dtype."""
+    quantization: Literal["fp8", "fp8_weights", "int8", "w4a8", "none"] | None = None
+    """By default the first that fits of none, 8 bits and w4a8. fp8_weights only stores in FP8, and computes in dtype."""
+
+    ignored_layers: tuple[str, ...] = ()
+    """Layers to leave unquantized, by names or patterns such as to_out or layers.0.*."""
+
+    weights: tuple[str, ...] = ()
+    """Single files that replace parts of the model."""
 
     load_format: Literal["auto", "dummy"] = "auto"
     """dummy makes random weights, and needs no files for a published model's hub id."""
@@ -153,6 +160,14 @@ class Options(Checked):
         if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
             raise ValueError("it should be 'cpu', 'cuda' or 'cuda:N'")
         return None if device is None else str(device)
+
+    @field_validator("weights", "ignored_layers", mode="before")
+    @classmethod
+    def _list_names(cls, names: object) -> object:
+        names = [names] if isinstance(names, str | os.PathLike) else names
+        if not isinstance(names, list | tuple):
+            return names
+        return [os.fspath(name) if isinstance(name, os.PathLike) else name for name in names]
 
     @field_validator("devices", mode="before")
     @classmethod

@@ -20,8 +20,9 @@ from diptych.engine.step_loop import StepLoop
 from diptych.kv.pool import PagePool
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import Checkpoint
-from diptych.loader.safetensors_file import StoredTensor
-from diptych.loader.weights import check_tensors, load_dummy_weights, load_weights
+from diptych.loader.conversions import log_conversions
+from diptych.loader.stored import StoredWeight
+from diptych.loader.weights import load_dummy_weights, load_weights, match_weights
 from diptych.parallel.connectors import CONNECTORS
 from diptych.parallel.world import World
 from diptych.request import Request
@@ -84,13 +85,12 @@ class Loaded(NamedTuple):
             torch.cuda.empty_cache()
 
 
-def find_tensors(checkpoint: Checkpoint, model: Model, options: Options) -> list[StoredTensor] | None:
+def find_tensors(checkpoint: Checkpoint, model: Model, options: Options) -> list[StoredWeight] | None:
     """Fetched if need be, and checked against the model; None for random weights."""
     if options.load_format == "dummy":
         return None
-    stored = checkpoint.tensors()
-    check_tensors(model.weight_loaders(), {tensor.name: tensor.shape for tensor in stored})
-    return stored
+    files = {weight.path for weights in checkpoint.replaced.values() for weight in weights}
+    return match_weights(model.weight_loaders(), checkpoint.weights(), files)
 
 
 def start(
@@ -111,6 +111,9 @@ def start(
     plan = memory.plan_memory(build, asked, options, machine, world, memory.available_bytes(machine))
     model, build_config = plan.model, plan.build_config
     stored = find_tensors(checkpoint, model, options)
+    dtype = str(build_config.dtype).removeprefix("torch.")
+    if stored and world.rank == 0:
+        log_conversions(model.weight_loaders(), stored, dtype, options.quantization)
 
     with contextlib.ExitStack() as stack:
         # Tensors made in a caller's inference mode could not be written by the loop's thread.
@@ -146,12 +149,19 @@ def start(
             warm_up(model.transformer, device)
         on_failure.pop_all()
 
-    dtype = str(build_config.dtype).removeprefix("torch.")
-    precision = f"{dtype} with {build_config.quant.label}" if build_config.quant.is_quantized else dtype
+    precision = dtype if plan.quant.name == "none" else f"{dtype} with {plan.quant.label}"
     log.info("Loaded %s in %.1f s: %s, %s, %s.", checkpoint.name, seconds, device, precision, build_config.kernels)
-    settings = {"model": checkpoint.name, "family": model.capabilities.family, "device": str(device), "dtype": dtype}
-    settings |= {"quantization": build_config.quant.name}
-    settings |= options.model_dump(include={"load_format", "revision", "hf_overrides", *LOSSY}, exclude_defaults=True)
+    settings: dict[str, Any] = {
+        "model": checkpoint.name,
+        "family": model.capabilities.family,
+        "device": str(device),
+        "dtype": dtype,
+    }
+    settings |= {"quantization": plan.quant.name}
+    if plan.quant.name != build_config.quant.name:
+        settings["quantization_from_files"] = True  # asking for it would also quantize what the files spare
+    recorded = {"load_format", "revision", "hf_overrides", "weights", "ignored_layers", *LOSSY}
+    settings |= options.model_dump(mode="json", include=recorded, exclude_defaults=True)
     if world.degrees.ranks > 1:
         settings |= dataclasses.asdict(world.degrees)
     heads = model.transformer.kv_head_numbers if model.transformer else ()

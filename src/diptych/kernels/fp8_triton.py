@@ -36,9 +36,11 @@ def dequantize(weights: tl.tensor, like: tl.tensor, FORMAT: tl.constexpr) -> tl.
     Weight-only FP8 is converted exactly, by moving bits, since the GPUs that need it lack the FP8 type. Put into a
     wider float's places, an FP8 number's exponent and mantissa give 2^-120 times its value.
     """
-    if FORMAT != "fp8_weight_only":
+    if FORMAT == "int8_weight_only":
+        return weights.to(like.dtype)
+    elif FORMAT != "fp8_weight_only":  # noqa: RET505
         return weights
-    elif like.dtype == tl.bfloat16:  # noqa: RET505
+    elif like.dtype == tl.bfloat16:
         return tl.inline_asm_elementwise(_DEQUANTIZE_FOUR, "=r,=r,r", [weights], tl.bfloat16, is_pure=True, pack=4)
     else:  # Triton's interpreter runs no assembly
         bits = (weights.to(tl.int8).to(tl.int32) << 20) & ~0x780FFFFF

@@ -12,10 +12,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from diptych.kernels import launch_triton
+from diptych.kernels import launch_triton, w4a8_triton
 from diptych.kernels.fp8 import FP8
 from diptych.kernels.fp8_triton import align, dequantize, loadable_values, scale_for
 from diptych.kernels.matrix import Matrix
+from diptych.kernels.w4a8 import unpacking_runs
 
 TILE_ROWS = 128
 _BAND = 8  # row tiles that are visited together
@@ -27,6 +28,7 @@ class SortedTokens(NamedTuple):
     sources: Tensor  # [most tiles * TILE_ROWS] the token of each row; -1 for padding
     experts: Tensor  # [most tiles] the expert of each tile
     used: Tensor  # [1] tiles in use
+    offsets: Tensor  # [experts + 1] each expert's first tile, and then the tiles in use
 
 
 @triton.jit
@@ -51,35 +53,37 @@ def _load(
     return tl.load(x + rows[:, None].to(tl.int64) * STEP + columns[None, :], inside, 0.0)
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M", "first_expert", "end_expert"])
 def _gemm(
     a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, out: tl.tensor, out_scale: tl.tensor,
-    residual: tl.tensor, bias: tl.tensor, sources: tl.tensor, experts: tl.tensor, tile_count: tl.tensor, M: int,
-    N: tl.constexpr, K: tl.constexpr, ROW_STRIDE: tl.constexpr, EXPERT_STRIDE: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, SWIGLU: tl.constexpr, TMA: tl.constexpr, PROGRAMS: tl.constexpr,
-    BAND: tl.constexpr, FORMAT: tl.constexpr,
+    residual: tl.tensor, bias: tl.tensor, sources: tl.tensor, experts: tl.tensor, offsets: tl.tensor, M: int,
+    first_expert: int, end_expert: int, N: tl.constexpr, K: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    EXPERT_STRIDE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SWIGLU: tl.constexpr,
+    TMA: tl.constexpr, PROGRAMS: tl.constexpr, BAND: tl.constexpr, FORMAT: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (N + BN - 1) // BN
     HALF: tl.constexpr = BN // 2
-    down = tl.cdiv(M, BM) if tile_count is None else tl.load(tile_count)
+    top = 0 if offsets is None else tl.load(offsets + first_expert)
+    down = tl.cdiv(M, BM) if offsets is None else tl.load(offsets + end_expert) - top
     for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=True):
         # Tiles are visited in bands of rows, so that those in flight share operands in L2.
         band, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
         height = tl.minimum(down - band, BAND)
-        m, n = band + within % height, within // height
-        first = n * BN if experts is None else tl.load(experts + m) * EXPERT_STRIDE + n * BN
+        m, n = top + band + within % height, within // height
+        first = n * BN if experts is None else (tl.load(experts + m) - first_expert) * EXPERT_STRIDE + n * BN
         rows = m * BM + tl.arange(0, BM)
         tokens = tl.where(rows < M, rows, -1) if sources is None else tl.load(sources + rows)
 
-        total = tl.zeros((BM, BN), tl.float32)
+        sums = tl.zeros((BM, BN), tl.int32 if FORMAT == "int8" else tl.float32)
         for k in range(0, K, BK):
             left = a.load([m * BM, k]) if TMA and sources is None else _load(a, tokens, tokens >= 0, k, K, BK, K)
             if TMA:
                 right = b.load([first, k])
             else:
                 right = _load(b, first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, k, K, BK, ROW_STRIDE)
-            total = tl.dot(left, dequantize(right, left, FORMAT).T, total)
+            sums = tl.dot(left, dequantize(right, left, FORMAT).T, sums, out_dtype=sums.dtype)
 
+        total = sums.to(tl.float32)
         if a_scale is not None:
             total *= tl.load(a_scale + tokens, tokens >= 0, 0.0)[:, None]
         if b_scale is not None:
@@ -114,36 +118,52 @@ def gemm(
     bias: Tensor | None = None,
     groups: SortedTokens | None = None,
     up: bool = False,
+    quantize: bool = False,
 ) -> Matrix:
     """Return `residual + x @ weight.T + bias`. With `groups`, multiply each sorted row by its expert's weight.
 
-    `up=True` makes it an expert's first matmul: it gathers the sorted rows from the tokens `x`, applies SwiGLU, and
-    returns the result as the second matmul takes it.
+    `up=True` makes it an expert's first matmul: it gathers the sorted rows from the tokens `x`, and applies SwiGLU.
+    `quantize=True` then also rounds the result to FP8, which saves the second matmul a pass over it.
     """
-    (n, k), (row_stride, expert_stride) = weight.values.shape[-2:], weight.strides
-    a, b = (
-        x.values,
-        loadable_values(weight).as_strided(((len(weight.values) - 1) * expert_stride + n, k), (row_stride, 1)),
-    )
-    m = len(a) if groups is None else len(groups.sources)
-    block_k = 128 // a.element_size()
-    processors, hopper = launch_triton.device_info(a.device)
-    tma = hopper and n % 128 == 0 and not (k | row_stride | int(b.storage_offset())) * b.element_size() % 16
+    n, k = weight.shape[-2:]
+    m = len(x.values) if groups is None else len(groups.sources)
+    block_k = 128 // x.values.element_size()
+    processors, hopper = launch_triton.device_info(x.values.device)
+    tma = hopper and n % 128 == 0 and _rows_are_aligned(weight)
     block_n = 256 if tma else 128
-    quantized = up and weight.quantizes_activations
-    out = a.new_empty(m, n // 2 if up else n, dtype=FP8 if quantized else dtype)
-    block_scales = a.new_empty(m, triton.cdiv(n, block_n), dtype=torch.float32) if quantized else None
-    sources, experts, count = groups or (None, None, None)
+    out = x.values.new_empty(m, n // 2 if up else n, dtype=FP8 if quantize else dtype)
+    block_scales = out.new_empty(m, triton.cdiv(n, block_n), dtype=torch.float32) if quantize else None
+    sources, experts, used, offsets = groups or (None, None, None, None)
 
     def tiles(tensor: Tensor, *shape: int) -> Tensor | TensorDescriptor:
         return TensorDescriptor.from_tensor(tensor, list(shape)) if tma else tensor
 
-    _gemm[(processors,)](
-        a if up else tiles(a, TILE_ROWS, block_k), x.scale, tiles(b, block_n, block_k), weight.scale,
-        tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, sources if up else None, experts, count,
-        m, n, k, row_stride, expert_stride, TILE_ROWS, block_n, block_k, up, tma, processors, _BAND, weight.format,
-        num_warps=8, num_stages=4 if tma and residual is None else 3,  # as many as shared memory holds
-    )  # fmt: skip
-    if block_scales is None or count is None:
+    def launch(part: Matrix, run: range) -> None:
+        row_stride, expert_stride = part.strides
+        rows = loadable_values(part).as_strided(((len(run) - 1) * expert_stride + n, k), (row_stride, 1))
+        _gemm[(processors,)](
+            x.values if up else tiles(x.values, TILE_ROWS, block_k), x.scale, tiles(rows, block_n, block_k), part.scale,
+            tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, sources if up else None, experts,
+            offsets, m, run.start, run.stop, n, k, row_stride, expert_stride, TILE_ROWS, block_n, block_k, up, tma,
+            processors, _BAND, part.format, num_warps=8,
+            num_stages=4 if tma and residual is None else 3,  # as many as shared memory holds
+        )  # fmt: skip
+
+    if weight.format != "w4a8":
+        launch(weight, range(1 if groups is None else len(weight.values)))
+    elif groups is None:
+        launch(w4a8_triton.unpack(weight), range(1))
+    else:
+        for run in unpacking_runs(weight.shape):
+            launch(w4a8_triton.unpack(weight.select(slice(run.start, run.stop))), run)
+    if block_scales is None or used is None:
         return Matrix(out)
-    return align(out, block_scales, block_n // 2, count, TILE_ROWS)
+    return align(out, block_scales, block_n // 2, used, TILE_ROWS)
+
+
+def _rows_are_aligned(weight: Matrix) -> bool:
+    """Return whether every row starts and ends at a multiple of 16 bytes, as TMA needs."""
+    if weight.format == "w4a8":  # it is unpacked to a new tensor, and has whole groups of 16 columns
+        return True
+    elements = weight.shape[-1] | weight.strides[0] | int(weight.values.storage_offset())
+    return elements * weight.values.element_size() % 16 == 0

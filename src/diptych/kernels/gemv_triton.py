@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diptych.kernels import MANY_TOKENS, launch_triton
+from diptych.kernels import MANY_TOKENS, launch_triton, w4a8_triton
 from diptych.kernels.fp8_triton import dequantize, loadable_values
 from diptych.kernels.launch_triton import pdl_options, pdl_wait
 from diptych.kernels.matrix import Matrix
@@ -41,14 +41,14 @@ def _gemv(
     outputs = tl.program_id(1) * BN + tl.arange(0, BN)
     weights = expert * EXPERT_STRIDE + outputs
 
-    total = tl.zeros((BN, BT), tl.float32)
+    total = tl.zeros((BN, BT), tl.int32 if FORMAT == "int8" else tl.float32)
     for k in range(0, K, BK):
         columns = k + tl.arange(0, BK)[None, :]
         left = tl.load(w + weights[:, None] * ROW_STRIDE + columns, (outputs < N)[:, None] & (columns < K), 0.0)
         right = tl.load(x + inputs[:, None] * K + columns, live[:, None] & (columns < K), 0.0)
-        total = tl.dot(dequantize(left, right, FORMAT), right.T, total)
+        total = tl.dot(dequantize(left, right, FORMAT), right.T, total, out_dtype=total.dtype)
 
-    value = total.T
+    value = total.T.to(tl.float32)
     if x_scale is not None:
         value *= tl.load(x_scale + inputs, live, 0.0)[:, None]
     if w_scale is not None:
@@ -80,9 +80,12 @@ def gemv(
 
     `up=True` makes it an expert's first matmul: `x` then has one row for each token, and SwiGLU is applied.
     """
-    n, k = weight.values.shape[-2:]
+    n, k = weight.shape[-2:]
     count, per_token = (len(x.values), 1) if choices is None else choices.shape
     out = x.values.new_empty(count * per_token, n // 2 if up else n, dtype=dtype)
+    if weight.format == "w4a8":
+        w4a8_triton.gemv_into(out, x, weight, residual, bias, choices, up)
+        return out
     block_bytes, stages, (processors, hopper) = 256, 5, launch_triton.device_info(out.device)
     if choices is not None and not up:  # small enough to be resident all at once, in small blocks
         block_bytes, stages = 128, 3

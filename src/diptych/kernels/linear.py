@@ -5,7 +5,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych.kernels.fp8 import quantize
+from diptych.kernels import fp8, int8
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.norm import Norm, normalize
 
@@ -24,11 +24,20 @@ def activate(x: Tensor, activation: Activation | None) -> Tensor:
     return x if activation is None else swiglu(x) if activation == "swiglu" else F.gelu(x, approximate="tanh")
 
 
+def quantize_for(x: Tensor, weight: Matrix) -> Matrix:
+    """Return the activations `x` in the format in which `weight` multiplies them."""
+    if weight.activation_format == "fp8":
+        return fp8.quantize(x)
+    if weight.activation_format == "int8":
+        return int8.quantize(x, weight.rotation)
+    return Matrix(x)
+
+
 def product(x: Tensor, weight: Matrix) -> Tensor:
     """Return `x @ weight.T`. With a quantized weight the result is float32."""
     if weight.format == "unquantized":
         return F.linear(x, weight.values)
-    return F.linear(quantize(x).dequantize() if weight.quantizes_activations else x.float(), weight.dequantize())
+    return F.linear(quantize_for(x, weight).apply_scale(), weight.apply_scale())
 
 
 def linear(

@@ -39,12 +39,15 @@ def fused_moe(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | 
     normed = torch.empty_like(x)
     tokens = prepare(x, weights.up, norm, keep=normed)
     choices, gates, rows, groups = route(normed, weights)
+    in_fp8 = weights.down.activation_format == "fp8"
     if groups is None:  # too few tokens to sort
-        inner_dtype = torch.float32 if weights.up.quantizes_activations else x.dtype
+        inner_dtype = torch.float32 if in_fp8 else x.dtype
         inner = prepare(gemv(tokens, weights.up, inner_dtype, choices=choices, up=True), weights.down)
         updates = gemv(inner, weights.down, x.dtype, choices=choices)
     else:
-        inner = gemm(tokens, weights.up, x.dtype, groups=groups, up=True)
+        inner = gemm(tokens, weights.up, x.dtype, groups=groups, up=True, quantize=in_fp8)
+        if not in_fp8:
+            inner = prepare(inner.values, weights.down)
         updates = gemm(inner, weights.down, x.dtype, groups=groups).values
     count, width = x.shape
     out = torch.empty_like(x)

@@ -88,8 +88,9 @@ def _choose(
 @triton.jit(do_not_specialize=["count", "shared_load", "first", "most_tiles"])
 def _place(
     choices: tl.tensor, rows: tl.tensor, loads: tl.tensor, sources: tl.tensor, tile_experts: tl.tensor,
-    tile_count: tl.tensor, count: int, shared_load: int, first: int, most_tiles: int, E: tl.constexpr,
-    SHARED: tl.constexpr, CHOICES: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, BE: tl.constexpr,
+    tile_count: tl.tensor, offsets: tl.tensor, count: int, shared_load: int, first: int, most_tiles: int,
+    E: tl.constexpr, SHARED: tl.constexpr, CHOICES: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+    BE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Give each (token, expert) pair its row in the sorted order. Store each row's token and each tile's expert."""
     experts = tl.arange(0, BE)
@@ -108,6 +109,8 @@ def _place(
         finished = tl.cumsum(tiles, 0)[None, :] <= index[:, None]
         tl.store(tile_experts + index, tl.sum(finished.to(tl.int32), 1), index < most_tiles)
         tl.store(tile_count, tl.sum(tiles))
+        tl.store(offsets + experts, tl.cumsum(tiles, 0) - tiles, experts < E + SHARED)
+        tl.store(offsets + E + SHARED, tl.sum(tiles))
 
 
 def route(x: Tensor, weights: ExpertWeights) -> Routing:
@@ -137,7 +140,10 @@ def route(x: Tensor, weights: ExpertWeights) -> Routing:
 
     most_tiles = count * per_token // TILE_ROWS + weights.held + shared
     groups = SortedTokens(
-        choices.new_full((most_tiles * TILE_ROWS,), -1), choices.new_empty(most_tiles), choices.new_empty(1)
+        choices.new_full((most_tiles * TILE_ROWS,), -1),
+        choices.new_empty(most_tiles),
+        choices.new_empty(1),
+        choices.new_empty(weights.held + shared + 1),
     )
     _place[(triton.cdiv(max(count * per_token, most_tiles), 128),)](
         choices, rows, loads, *groups, count, len(range(weights.ep_rank, count, weights.ep_size)),

@@ -11,7 +11,7 @@ from diptych.kernels.norm import Norm
 from diptych.kv.pool import Integers
 from diptych.layers.batch import Batch, PagedBatch, SpanBatch
 from diptych.layers.build_config import BuildConfig
-from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear, scaled
+from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear
 from diptych.layers.norm import RMSNorm
 from diptych.layers.ring_attention import attend_in_ring
 from diptych.layers.weight_loader import LoadableModule, WeightLoader, child_weight_loaders, nest
@@ -61,11 +61,9 @@ class Attention(LoadableModule):
         qkv_method = build_config.quant.method_for("attention", *(f"{prefix}.{name}" for name in self.QKV_NAMES))
         o_method = build_config.quant.method_for("attention", f"{prefix}.{self.OUTPUT_NAME}")
         self.qkv_proj = ColumnParallelLinear(
-            width, self.kv_heads * qkv_width, build_config, qkv_method, biases[0], scaled(self.held, qkv_width)
+            width, self.kv_heads * qkv_width, build_config, qkv_method, biases[0], qkv_width
         )
-        self.o_proj = RowParallelLinear(
-            queries * head_dim, width, build_config, o_method, biases[1], scaled(self.held, out_width)
-        )
+        self.o_proj = RowParallelLinear(queries * head_dim, width, build_config, o_method, biases[1], out_width)
         if "rms" in style:
             self.query_layernorm = RMSNorm(head_dim, eps, build_config)
             self.key_layernorm = RMSNorm(head_dim, eps, build_config)

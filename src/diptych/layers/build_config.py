@@ -7,7 +7,7 @@ import torch
 from diptych.config.options import Phase
 from diptych.config.step_cache import StepCacheConfig
 from diptych.kernels import Kernels
-from diptych.parallel import Layout
+from diptych.parallel import Group, Layout
 from diptych.quant import QuantConfig
 
 
@@ -20,6 +20,7 @@ class BuildConfig:
     kernels: Kernels = field(default_factory=Kernels)
     layout: Layout = field(default_factory=Layout)  # for denoising
     ar_layout: Layout = field(default_factory=Layout)  # for prefill and decode
+    view_split: int = 1  # a second layout over the same storage splits each of this one's shards so many ways
     phase: Phase | None = None  # the only phase that these ranks run; None is both
     cuda_graphs: bool = False
     offloads: bool = False  # whether some weights live in host memory
@@ -27,6 +28,12 @@ class BuildConfig:
     vae_tiling: bool = False
     fp8_attention: bool = False  # whether denoising runs attention in FP8; weights are not affected
     step_cache: StepCacheConfig | None = None
+
+    @property
+    def finest_tp(self) -> Group:
+        """The tensor-parallel group with the smallest shards of these weights. Quantization blocks must fit them."""
+        tp, split = self.layout.tensor, self.view_split
+        return tp if split == 1 else Group(0, tp.size * split, finer=split)
 
     def for_ar_phase(self) -> "BuildConfig":
         """Return the config for a network that only prefills and decodes: its `layout` is the AR phase's."""

@@ -1,6 +1,7 @@
 """Tensor-parallel linear layers. Each fuses the norm or activation before it, and the residual after it."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,27 @@ from diptych.kernels.norm import Norm
 from diptych.kv.pool import Integers
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight import Weight, all_reduce_amax
-from diptych.layers.weight_loader import LoadableModule, LoRAByMatrix, LoRAShard, LoRAWeights, ShardSpec, WeightLoader
+from diptych.layers.weight_loader import (
+    LoadableModule,
+    LoRAByMatrix,
+    LoRAShard,
+    LoRAWeights,
+    ShardSpec,
+    Source,
+    WeightLoader,
+)
+from diptych.parallel import Group
 from diptych.quant.method import QuantMethod, SplitDim
 
 
 def scaled(run: range, unit: int) -> range:
     """Return the indices that `run` covers if each of its items is `unit` wide, such as the rows of some heads."""
     return range(run.start * unit, run.stop * unit)
+
+
+def common_span(group: Group, length: int, unit: int = 1) -> int:
+    """Return the largest number that divides every rank's share of `length`, which is split in runs of `unit`."""
+    return unit * math.gcd(*(len(group.span(length // unit, rank)) for rank in range(group.size)))
 
 
 def share_weights(view: nn.Module, owner: nn.Module) -> None:
@@ -36,7 +51,10 @@ def share_weights(view: nn.Module, owner: nn.Module) -> None:
 
 
 class _ParallelLinear(LoadableModule):
-    """Holds the slice `held` of the checkpoint's matrix along `SPLIT`. By default all ranks hold equal slices."""
+    """Holds a slice of the checkpoint's matrix along `SPLIT`. By default all ranks hold equal slices.
+
+    A layer whose slices are uneven gives `unit`: the rows or columns that always stay together, such as a head's.
+    """
 
     SPLIT: SplitDim
 
@@ -47,11 +65,14 @@ class _ParallelLinear(LoadableModule):
         build_config: BuildConfig,
         quant_method: QuantMethod,
         bias: bool = False,
-        held: range | None = None,
+        unit: int | None = None,
     ) -> None:
         super().__init__()
         self.group, self.kernels, self.full_shape = build_config.layout.tensor, build_config.kernels, (outputs, inputs)
-        held = held or self.group.even_span(self.full_shape[self.SPLIT], "features")
+        split = self.full_shape[self.SPLIT]
+        held = scaled(self.group.span(split // unit), unit) if unit else self.group.even_span(split, "features")
+        shard_columns = inputs if self.SPLIT == -2 else common_span(build_config.finest_tp, inputs, unit or 1)
+        quant_method = quant_method.for_shards(shard_columns)
         self.weight = Weight(self.full_shape, self.SPLIT, held, quant_method, build_config.dtype)
         self.bias = nn.Parameter(torch.empty(self.weight.shape[0], dtype=build_config.dtype)) if bias else None
 
@@ -85,8 +106,8 @@ class ColumnParallelLinear(_ParallelLinear):
             assert self.bias is not None
             self.bias[ours] = values[order].to(self.bias.dtype)
 
-        def load_weight(rows: Tensor) -> None:
-            self.weight.load(rows[order], ours)
+        def load_weight(rows: Source) -> None:
+            self.weight.store(self.weight.encode(rows), ours, lambda tensor: tensor[order])
 
         def shard_lora(lora: LoRAWeights) -> list[LoRAShard]:
             up = lora.up.new_zeros(len(self.weight.held), len(lora.down))
@@ -124,8 +145,8 @@ class RowParallelLinear(_ParallelLinear):
     def weight_loaders(self) -> dict[str, WeightLoader]:
         shard = ShardSpec((self.weight.held,), 1)
 
-        def load_weight(columns: Tensor) -> None:
-            self.weight.load(columns, ..., functools.partial(all_reduce_amax, group=self.group))
+        def load_weight(columns: Source) -> None:
+            self.weight.store(self.weight.encode(columns, functools.partial(all_reduce_amax, group=self.group)))
 
         def shard_lora(lora: LoRAWeights) -> list[LoRAShard]:
             return [(self, None, lora._replace(down=shard.of(lora.down)))]
@@ -141,8 +162,7 @@ class LMHead(ColumnParallelLinear):
 
     def __init__(self, width: int, vocab_size: int, build_config: BuildConfig, prefix: str) -> None:
         quant_method = build_config.quant.method_for("head", prefix)
-        held = build_config.layout.tensor.span(vocab_size)
-        super().__init__(width, vocab_size, build_config, quant_method, held=held)
+        super().__init__(width, vocab_size, build_config, quant_method, unit=1)
 
     def forward(self, x: Tensor, norm: Norm, lora: LoRAByMatrix | None = None) -> Tensor:
         return self.group.all_gather_columns(super().forward(x, norm, lora), self.full_shape[0])

@@ -1,5 +1,6 @@
 """The mixture-of-experts (MoE) feed-forward layer."""
 
+import functools
 from collections.abc import Hashable
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.moe import ExpertWeights, fused_moe
 from diptych.layers.build_config import BuildConfig
-from diptych.layers.linear import scaled
+from diptych.layers.linear import common_span, scaled
 from diptych.layers.mlp import MLPNames, SwiGLU
 from diptych.layers.norm import RMSNorm
 from diptych.layers.weight import Weight, all_reduce_amax
@@ -18,6 +19,7 @@ from diptych.layers.weight_loader import (
     LoRAShard,
     LoRAWeights,
     ShardSpec,
+    Source,
     WeightLoader,
     nest,
 )
@@ -53,7 +55,7 @@ class MoE(LoadableModule):
         self._unit_group = self.group if ep_size == 1 else Group()  # the ranks that split one expert's units
 
         quant, layers = build_config.quant, (_EXPERT.up, _EXPERT.down)
-        up_method, down_method = routed_methods = [
+        routed_methods = [
             quant.method_for("routed_expert", *(f"{prefix}.experts.{expert}.{layer}" for expert in range(routed)))
             for layer in layers
         ]
@@ -64,6 +66,8 @@ class MoE(LoadableModule):
             self.shared_mlp = SwiGLU(width, shared * inner, _EXPERT, build_config, name, "shared_expert")
 
         stacked, dtype = len(self.held) + (shared if self.shared_mlp is None else 0), build_config.dtype
+        up_method = routed_methods[0].for_shards(width)
+        down_method = routed_methods[1].for_shards(common_span(Group(0, build_config.finest_tp.size // ep_size), inner))
         self.router = nn.Parameter(torch.empty(routed, width, dtype=torch.float32))
         self.up = Weight((stacked, 2 * inner, width), -2, scaled(self.units, 2), up_method, dtype)
         self.down = Weight((stacked, width, inner), -1, self.units, down_method, dtype)
@@ -118,17 +122,15 @@ class MoE(LoadableModule):
 
         def interleave(rows: Tensor) -> Tensor:
             """Turn all up rows and then all gate rows into `[count, 2 * units, ...]`, with alternating rows."""
-            return rows.view(2, count, len(units), -1).permute(1, 2, 0, 3).flatten(1, 2)
+            return rows.unflatten(0, (2, count, len(units))).movedim(0, 2).flatten(1, 2)
 
-        def reduce_amax(amax: Tensor) -> Tensor:
-            """A row of the checkpoint's matrix spans all `count` experts, as well as all ranks."""
-            return all_reduce_amax(amax.amax(0), self._unit_group).expand_as(amax)
+        def load_up(rows: Source) -> None:
+            self.up.store(self.up.encode(rows), experts, interleave)
 
-        def load_up(rows: Tensor) -> None:
-            self.up.load(interleave(rows), experts)
-
-        def load_down(columns: Tensor) -> None:
-            self.down.load(columns.view(self.width, count, -1).transpose(0, 1), experts, reduce_amax)
+        def load_down(columns: Source) -> None:
+            tensors = self.down.encode(columns, functools.partial(all_reduce_amax, group=self._unit_group))
+            for n in range(count):
+                self.down.store(self.down.method.narrow(tensors, -1, n * len(units), len(units)), first + n)
 
         def shard_up_lora(lora: LoRAWeights) -> list[LoRAShard]:
             ups = interleave(up_shard.of(lora.up).contiguous())

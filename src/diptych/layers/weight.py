@@ -1,11 +1,13 @@
 """The storage of a linear layer: one rank's shard of a weight, in the format of its `QuantMethod`."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from diptych.kernels.matrix import Matrix
+from diptych.layers.weight_loader import Source
 from diptych.parallel import Group
 from diptych.quant.method import QuantMethod, ReduceAmax, SplitDim
 
@@ -41,14 +43,24 @@ class Weight(nn.Module):
         """The operand that the kernels take."""
         return self.method.operand(self.tensors)
 
-    def load(self, source: Tensor, index: Any = ..., reduce_amax: ReduceAmax | None = None) -> None:
-        """Quantize a checkpoint's `source` into the rows or the experts at `index`."""
-        for name, part in self.method.quantize(source, reduce_amax).items():
-            target = getattr(self, name)
+    def encode(self, source: Source, reduce_amax: ReduceAmax | None = None) -> Mapping[str, Tensor]:
+        """Return the method's tensors for a matrix from a checkpoint, which may be in that form already."""
+        return self.method.quantize(source, reduce_amax) if isinstance(source, Tensor) else source
+
+    def store(
+        self, tensors: Mapping[str, Tensor], index: Any = ..., arrange: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """Copy the result of `encode` into the rows or the experts at `index`. `arrange` reorders its rows first."""
+        for name, part in tensors.items():
+            target, at = getattr(self, name), index
             part = part.to(target.dtype)
-            if target.itemsize == 1:  # torch cannot assign by index to every one-byte dtype
+            if target.itemsize == 1:  # torch cannot index every one-byte dtype
                 target, part = target.view(torch.uint8), part.view(torch.uint8)
-            target[index] = part
+            if name not in self.method.matrix_tensors:
+                part = arrange(part) if arrange else part
+            elif len(self.shape) == 2:
+                at = ...
+            target[at] = part
 
     def span_in(self, owner: Self) -> tuple[int, int]:
         """Return the start and the length of this shard within the larger shard `owner`."""

@@ -4,7 +4,7 @@ Loading is strict: every tensor of a checkpoint has one `WeightLoader`, and ever
 """
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,10 @@ LoRAShard = tuple[nn.Module, Hashable, LoRAWeights]
 """A module, the key of one of its matrices, and the update to this rank's shard of that matrix."""
 
 
+Source = Tensor | Mapping[str, Tensor]
+"""A checkpoint's tensor as it reaches a layer: in floating point, or as the tensors of the layer's `QuantMethod`."""
+
+
 class ShardSpec(NamedTuple):
     """The part of a stored tensor that one rank needs: some runs of its rows, or of its columns."""
 
@@ -54,7 +58,7 @@ class WeightLoader(NamedTuple):
     """Describes one tensor of a checkpoint, and stores it in the model."""
 
     shape: tuple[int, ...]  # in the checkpoint
-    load: Callable[[Tensor], object] | None  # None if the tensor must exist, but this rank never reads it
+    load: Callable[[Any], object] | None  # takes a `Source`; None if the tensor must exist, but is not read
     shard: ShardSpec | None = None  # the only part that is read and passed to `load`; None is the whole tensor
     shard_lora: Callable[[LoRAWeights], list[LoRAShard]] | None = None  # takes a LoRA's update to the whole tensor
     quant_method: QuantMethod = UnquantizedMethod()  # how the model holds the tensor

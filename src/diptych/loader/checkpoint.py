@@ -4,37 +4,38 @@ import functools
 import json
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from diptych.errors import CheckpointError, InputError
-from diptych.loader.safetensors_file import (
-    FORMAT,
-    FORMAT_KEY,
-    QUANTIZATION,
-    SCALE_SUFFIX,
-    StoredTensor,
-    check_version,
-    foreign_format,
-    list_tensors,
-)
+from diptych.loader.formats import Declared, find_weights, read_declaration
+from diptych.loader.formats.layer import unsupported
+from diptych.loader.hub import download_snapshot
+from diptych.loader.safetensors_file import read_header
+from diptych.loader.stored import StoredTensor, StoredWeight
+from diptych.loader.weight_file import SUFFIXES
 
 BUILT_IN = "builtin"  # the name of the folder that ships in this package
 
 
 class Checkpoint:
-    """From the hub, the small files come first, and the weights only when they are asked for."""
+    """A model's folder or hub repository. From the hub, the small files come first, and weights only when needed.
 
-    _parts: tuple[str, ...] = ("",)  # the folders that hold its weights
+    A family that takes single files sets `parts` and `part_of`, and `replaced` then holds the files' weights by part.
+    """
+
+    _folders: tuple[str, ...] = ("",)  # those that hold its weights
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name, self._revision = os.fspath(name), revision
         self._path = Path(__file__).parents[1] / "models" / name if name == BUILT_IN else Path(os.path.expanduser(name))
         self.is_local = self._path.is_dir()
+        self.parts: Sequence[str] = ("model",)
+        self.part_of: Callable[[str], str] = lambda name: "model"
+        self.replaced: dict[str, list[StoredWeight]] = {}
         if self.is_local and revision is not None:
             raise InputError(f"revision is for models on the hub, but {self.name} is a folder.")
-        if self._path.suffix == ".gguf":
-            raise foreign_format(self.name, "GGUF")
         if not self.is_local and (self._path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name)):
             raise CheckpointError(
                 f"{self.name} is neither a folder nor a hub id. Name the folder that holds config.json or "
@@ -43,19 +44,26 @@ class Checkpoint:
 
     @functools.cached_property
     def folder(self) -> Path:
-        return self._path if self.is_local else self._download(["*.json", "system_prompt.py"], self._revision)
+        return (
+            self._path
+            if self.is_local
+            else download_snapshot(self.name, ["*.json", "system_prompt.py"], self._revision)
+        )
 
     def text(self, name: str) -> str:
+        """Return one of its text files."""
         path = self.folder / name
         try:
             return path.read_text(encoding="utf-8-sig")
         except FileNotFoundError:
-            self._refuse_gguf(path.parent)
-            raise CheckpointError(f"{path} is missing. Name a complete copy of the published folder.") from None
+            advice = self._advice_on_single_files(path.parent) if name == "config.json" else None
+            also = f", or {advice}" if advice else ""
+            raise CheckpointError(f"{path} is missing. Name a complete copy of the published folder{also}.") from None
         except (OSError, UnicodeError) as error:
             raise CheckpointError(f"{path} cannot be read as UTF-8 text: {error}") from None
 
     def json(self, name: str) -> dict[str, Any]:
+        """Return the object in one of its JSON files."""
         try:
             content = json.loads(self.text(name))
         except ValueError as error:
@@ -64,69 +72,79 @@ class Checkpoint:
             raise CheckpointError(f"{self.folder / name} should hold a JSON object; download it again.")
         return content
 
-    def quantization(self) -> str | None:
-        """Return the value of the option `quantization` that `diptych quantize` stored the weights in, if any.
+    def declared_quantization(self) -> Declared | None:
+        """Return what the configs say about the weights' quantization. A format that we cannot load is refused."""
+        declared = [self._declared_in(folder) for folder in self._folders if folder not in self.replaced]
+        return next(filter(None, declared), None)
 
-        Another tool's quantization is refused by name.
-        """
-        if any((self.folder / part / "hf_quant_config.json").exists() for part in ("", *self._parts)):
-            raise foreign_format(self.name, "ModelOpt")
-        found = None
-        for name in (os.path.join(part, "config.json") for part in self._parts):
-            if not (config := self.json(name).get("quantization_config")):
-                continue
-            method = config.get(FORMAT_KEY, "an unnamed format") if isinstance(config, dict) else config
-            if method != FORMAT:
-                raise foreign_format(self.folder / name, method)
-            check_version(self.folder / name, config.get("version"))
-            found = QUANTIZATION
-        return found
+    def weights(self) -> list[StoredWeight]:
+        """Return every weight by its usual name. Those of replaced parts come from the files, and are not fetched."""
+        return [*(weight for weights in self.replaced.values() for weight in weights), *self._own_weights()]
 
-    def tensors(self) -> list[StoredTensor]:
-        return self._tensors_in("", "model")
+    def _own_weights(self) -> list[StoredWeight]:
+        if self.replaced.keys() >= set(self.parts):
+            return []
+        return self._weights_in("", "model", lambda name: self.part_of(name) not in self.replaced)
 
-    def _tensors_in(self, part: str, stem: str) -> list[StoredTensor]:
-        """Every tensor of every shard that the index in the folder `part` names."""
+    def _declared_in(self, folder: str) -> Declared | None:
+        if (path := self.folder / folder / "quantization_map.json").exists():
+            raise unsupported(path.parent, "quanto")
+        if config := self.json(name := os.path.join(folder, "config.json")).get("quantization_config"):
+            return read_declaration(config, self.folder / name)
+        for name in (os.path.join(folder, "hf_quant_config.json"), "hf_quant_config.json"):
+            if (self.folder / name).exists():
+                return read_declaration({"quant_method": "modelopt", **self.json(name)}, self.folder / name)
+        return None
+
+    def _weights_in(self, folder: str, stem: str, wanted: Callable[[str], bool] = bool) -> list[StoredWeight]:
+        """Return the `wanted` weights in one folder. Only the shards that hold them are fetched or opened."""
         index, single_file = None, f"{stem}.safetensors"
-        folder, index_file = self.folder / part, os.path.join(part, f"{single_file}.index.json")
+        path, index_file = self.folder / folder, os.path.join(folder, f"{single_file}.index.json")
         if (self.folder / index_file).exists():
-            index = self.json(index_file).get("weight_map", {})
+            index = {name: shard for name, shard in self.json(index_file).get("weight_map", {}).items() if wanted(name)}
             shards = sorted(set(index.values()))
-        elif not self.is_local or (folder / single_file).exists():
+        elif not self.is_local or (path / single_file).exists():
             shards = [single_file]
         else:
-            self._refuse_gguf(folder)
-            variant = min((path.name for path in folder.glob(f"{stem}.*.safetensors")), default=None)
-            advice = f"rename {variant}, or save the model without a variant" if variant else "download the weights too"
-            raise CheckpointError(f"{folder} has neither {single_file}.index.json nor {single_file}; {advice}.")
+            raise self._no_weights(path, stem)
         if outside := [shard for shard in shards if Path(shard).name != shard]:
             raise CheckpointError(f"{index_file} names {outside[0]}, but shards must lie beside it.")
-        if not self.is_local:  # a snapshot is named after its commit
-            self._download([os.path.join(part, shard) for shard in shards], self.folder.name)
+        if not self.is_local:
+            download_snapshot(self.name, [os.path.join(folder, shard) for shard in shards], self.folder.name)
 
-        found: dict[str, StoredTensor] = {}
-        for tensor in (tensor for shard in shards for tensor in list_tensors(folder / shard)):
-            if (first := found.setdefault(tensor.name, tensor)) is not tensor:
-                raise CheckpointError(f"{tensor.name} is in both {first.path} and {tensor.path}; keep one.")
-        scales = {name + SCALE_SUFFIX for name, tensor in found.items() if tensor.scale}
-        if index is not None and (disputed := sorted((index.keys() - scales) ^ found.keys())):
-            where = "missing from the shards" if disputed[0] in index else f"not listed in {index_file}"
-            raise CheckpointError(f"The tensor {disputed[0]} is {where}. Use the unmodified files of one model.")
-        return list(found.values())
+        headers, seen = [], dict[str, StoredTensor]()
+        for header in (read_header(path / shard) for shard in shards):
+            tensors = {name: tensor for name, tensor in header.tensors.items() if wanted(name)}
+            if twice := sorted(tensors.keys() & seen.keys())[:1]:
+                raise CheckpointError(
+                    f"{twice[0]} is in both {seen[twice[0]].path} and {tensors[twice[0]].path}; keep one."
+                )
+            seen |= tensors
+            headers.append(header._replace(tensors=tensors))
+        weights = find_weights(headers, self._declared_in(folder))
+        if index is not None:
+            unlisted = {weight.tensors["values"].name for weight in weights} - index.keys()
+            if missing := sorted(index.keys() - seen.keys()) or sorted(unlisted):
+                where = f"not listed in {index_file}" if missing[0] in unlisted else "missing from the shards"
+                raise CheckpointError(f"The tensor {missing[0]} is {where}. Use the unmodified files of one model.")
+        return weights
 
-    def _refuse_gguf(self, folder: Path) -> None:
-        """For when a file is missing: GGUF may stand in its place. Of a hub's, only the name is known."""
-        if any(folder.glob("*.gguf")) or (not self.is_local and "gguf" in self.name.lower()):
-            raise foreign_format(self.name, "GGUF")
+    def _no_weights(self, folder: Path, stem: str) -> CheckpointError:
+        """Return the error for a folder that has a config, but not the weights that belong with it."""
+        advice = "download the weights too"
+        if variant := min((path.name for path in folder.glob(f"{stem}.*.safetensors")), default=None):
+            advice = f"rename {variant}, or save the model without a variant"
+        elif self.replaced:
+            lacking = ", ".join(part for part in self.parts if part not in self.replaced)
+            advice += f", or also name files for these parts: {lacking}"
+        else:
+            advice = self._advice_on_single_files(folder) or advice
+        return CheckpointError(f"{folder} has neither {stem}.safetensors.index.json nor {stem}.safetensors; {advice}.")
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        import huggingface_hub
-
-        try:
-            return Path(huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns))
-        except Exception as error:  # the hub's client raises those of its HTTP library too
-            reason = str(error).strip().partition("\n")[0]
-            raise CheckpointError(
-                f"{self.name} is no folder, and could not be fetched from the hub. Check the name, the network, "
-                f"and `hf auth login` if it is gated. ({type(error).__name__}: {reason})"
-            ) from error
+    def _advice_on_single_files(self, folder: Path) -> str | None:
+        """Return what to do with a folder or a repository that seems to hold single files instead of a checkpoint."""
+        if not self.is_local:
+            example = f"{self.name}/<file>"
+        elif (example := min((str(path) for path in folder.glob("*") if path.suffix in SUFFIXES), default="")) == "":
+            return None
+        return f"for GGUF or ComfyUI files, name the published model as the model and add --weights {example}"

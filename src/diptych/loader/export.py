@@ -12,48 +12,46 @@ from pathlib import Path
 import torch
 from rich.progress import DownloadColumn
 
+from diptych.config.options import Options
 from diptych.errors import InputError
 from diptych.layers.weight_loader import WeightLoader
 from diptych.loader.checkpoint import Checkpoint
-from diptych.loader.safetensors_file import (
-    DTYPES,
-    FORMAT,
-    FORMAT_KEY,
-    SCALE_SUFFIX,
-    VERSION,
-    StoredTensor,
-    list_tensors,
-    read_tensors,
-)
-from diptych.loader.weights import check_tensors
-from diptych.quant import QuantMethod, UnquantizedMethod, select_config
+from diptych.loader.formats import comfy
+from diptych.loader.formats.native import FORMAT_KEY, VERSION, to_file
+from diptych.loader.safetensors_file import DTYPES, read_header
+from diptych.loader.stored import StoredTensor, StoredWeight
+from diptych.loader.weights import match_weights, read_weights
+from diptych.quant import QuantMethod, UnquantizedMethod
 from diptych.utils.progress import progress_bar
 
 log = logging.getLogger("diptych")
 
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt")
-_SUFFIXES = {"values": "", "scale": SCALE_SUFFIX}  # of a method's tensors, after the name of the weight
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def write_quantized(
-    checkpoint: Checkpoint, weight_loaders: Mapping[str, WeightLoader], target: Path, device: torch.device
+    checkpoint: Checkpoint,
+    weight_loaders: Mapping[str, WeightLoader],
+    options: Options,
+    target: Path,
+    device: torch.device,
 ) -> None:
-    """Copy `checkpoint` to `target`, with each tensor in the format of its loader's `QuantMethod`.
+    """Copy `checkpoint` to `target`, with each weight in the format of its loader's `QuantMethod`.
 
-    `target` appears whole or not at all.
+    `options` are those that chose the methods. `target` appears whole or not at all.
     """
-    if stored_as := checkpoint.quantization():
-        raise InputError(f"{checkpoint.name} is in {select_config(stored_as).label} already.")
-    stored = checkpoint.tensors()
-    check_tensors(weight_loaders, {tensor.name: tensor.shape for tensor in stored})
-    # Keyed by shard and offset, since a tensor's name in its file may differ from its loader's.
-    methods: dict[Path, dict[int, QuantMethod]] = {tensor.path: {} for tensor in stored}
+    if checkpoint.declared_quantization() or any(weight.format for weight in checkpoint.weights()):
+        raise InputError(f"{checkpoint.name} is quantized already; name the unquantized checkpoint.")
+    stored = match_weights(weight_loaders, checkpoint.weights())
+    marks: dict[str, object] = {FORMAT_KEY: f"diptych_{options.quantization}", "version": VERSION}
+    # For each shard, by the name that a tensor has there, which may differ from its loader's.
+    methods: dict[Path, dict[str, QuantMethod]] = {weight.path: {} for weight in stored}
     saved = 0
-    for tensor in stored:
-        if (method := weight_loaders[tensor.name].quant_method) != UnquantizedMethod():
-            methods[tensor.path][tensor.offset] = method
-            saved += tensor.bytes - method.nbytes(tensor.shape, tensor.dtype)
+    for weight in stored:
+        if (method := weight_loaders[weight.name].quant_method) != UnquantizedMethod():
+            methods[weight.path][weight.tensors["values"].name] = method
+            saved += weight.bytes - method.nbytes(weight.shape, torch.bfloat16)
     others = [path for path in _files(checkpoint.folder) if path.suffix not in _WEIGHTS]
     total = sum(path.stat().st_size for path in methods)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -73,11 +71,18 @@ def write_quantized(
             shutil.copyfile(path, place(path))
         with progress_bar(DownloadColumn(binary_units=True)) as bar:
             task = bar.add_task("Quantizing", total=total)
-            for path, by_offset in methods.items():
-                _write_shard(list_tensors(path), by_offset, place(path), device, lambda size: bar.advance(task, size))
+            for path, by_name in methods.items():
+                _write_shard(
+                    list(read_header(path).tensors.values()),
+                    by_name,
+                    marks,
+                    place(path),
+                    device,
+                    lambda size: bar.advance(task, size),
+                )
             bar.update(task, completed=total)
-        for folder in {place(path).parent for path, by_offset in methods.items() if by_offset}:
-            _describe(folder)
+        for folder in {place(path).parent for path, by_name in methods.items() if by_name}:
+            _describe(folder, marks | ({"ignored_layers": options.ignored_layers} if options.ignored_layers else {}))
         os.sync()
         partial.rename(target)
     finally:
@@ -92,40 +97,50 @@ def _files(folder: Path) -> Iterator[Path]:
 
 def _write_shard(
     tensors: Sequence[StoredTensor],
-    methods: Mapping[int, QuantMethod],
+    methods: Mapping[str, QuantMethod],
+    marks: Mapping[str, object],
     path: Path,
     device: torch.device,
     advance: Callable[[int], None],
 ) -> None:
     """Write one safetensors file tensor by tensor. The library's own writer needs a whole shard in memory."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt", FORMAT_KEY: FORMAT, "version": str(VERSION)}}
-    at = 0
+    entries: dict[str, object] = {}
+    markers, at = {}, 0
     for tensor in tensors:
+        layer = tensor.name.removesuffix(".weight")
         with torch.device("meta"):
-            parts = methods.get(tensor.offset, UnquantizedMethod()).create_weights(tensor.shape, tensor.dtype)
-        for kind, part in parts.items():
+            parts = {tensor.name: torch.empty(tensor.shape, dtype=tensor.dtype)}
+            if method := methods.get(tensor.name):
+                by_suffix, markers[layer] = to_file(method, method.create_weights(tensor.shape, tensor.dtype))
+                parts = {f"{layer}.{suffix}": part for suffix, part in by_suffix.items()}
+        for name, part in parts.items():
             offsets = at, (at := at + part.nbytes)
-            entry = {"dtype": _NAMES[part.dtype], "shape": part.shape, "data_offsets": offsets}
-            header[tensor.name + _SUFFIXES[kind]] = entry
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+            entries[name] = {"dtype": _NAMES[part.dtype], "shape": part.shape, "data_offsets": offsets}
+    metadata = {"format": "pt", **{key: str(value) for key, value in marks.items()}}
+    if any(markers.values()):
+        metadata[comfy.METADATA_KEY] = json.dumps({"layers": markers})
+    header = json.dumps({"__metadata__": metadata, **entries}).encode()
+    header += b" " * (-len(header) % 8)
     with path.open("xb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for tensor, values in zip(tensors, read_tensors([(t, None) for t in tensors], device), strict=True):
-            for part in methods.get(tensor.offset, UnquantizedMethod()).quantize(values).values():
+        file.write(len(header).to_bytes(8, "little") + header)
+        read = read_weights([(StoredWeight.plain(tensor), None) for tensor in tensors], device)
+        for tensor, parts_read in zip(tensors, read, strict=True):
+            if method := methods.get(tensor.name):
+                parts_read, _ = to_file(method, method.quantize(parts_read["values"]))
+            for part in parts_read.values():
                 file.write(part.cpu().reshape(-1).view(torch.uint8).numpy().data)
             advance(tensor.bytes)
 
 
-def _describe(folder: Path) -> None:
-    """Name the format in the config, and the scales in any index."""
+def _describe(folder: Path, quantization_config: Mapping[str, object]) -> None:
+    """Name the format in the folder's config, and list the scales in its index, if it has one."""
     config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-    config["quantization_config"] = {FORMAT_KEY: FORMAT, "version": VERSION}
+    config["quantization_config"] = quantization_config
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    tensors = [own for path in folder.glob("*.safetensors") for t in list_tensors(path) for own in (t, t.scale) if own]
+    tensors = [tensor for path in folder.glob("*.safetensors") for tensor in read_header(path).tensors.values()]
     index = {
-        "metadata": {"total_size": sum(t.bytes for t in tensors)},
-        "weight_map": {t.name: t.path.name for t in tensors},
+        "metadata": {"total_size": sum(tensor.bytes for tensor in tensors)},
+        "weight_map": {tensor.name: tensor.path.name for tensor in tensors},
     }
     for path in folder.glob("*.safetensors.index.json"):
         path.write_text(json.dumps(index, indent=2))

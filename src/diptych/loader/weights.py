@@ -5,16 +5,21 @@ Loading is strict: every tensor of the checkpoint must have a `WeightLoader`, an
 
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from rich.progress import DownloadColumn, TransferSpeedColumn
 from torch import Tensor
 
 from diptych.errors import CheckpointError
-from diptych.layers.weight_loader import WeightLoader
-from diptych.loader.safetensors_file import StoredTensor, read_tensors
+from diptych.layers.weight_loader import ShardSpec, WeightLoader
+from diptych.loader.stored import StoredWeight, Tensors
 from diptych.utils.progress import progress_bar
+
+_READERS = 8
 
 
 def rename(name: str, rules: Iterable[tuple[str, str]]) -> str:
@@ -24,55 +29,84 @@ def rename(name: str, rules: Iterable[tuple[str, str]]) -> str:
     return name
 
 
-def check_tensors(weight_loaders: Mapping[str, WeightLoader], shapes: Mapping[str, tuple[int, ...]]) -> None:
+def match_weights(
+    weight_loaders: Mapping[str, WeightLoader], stored: Iterable[StoredWeight], replaced: Collection[Path] = ()
+) -> list[StoredWeight]:
+    """Check that the `stored` weights are exactly those that the model takes, and return them without any padding.
+
+    The single files in `replaced` may leave out weights that the model never reads.
+    """
+    found = {weight.name: weight for weight in stored}
+    found |= {name: found[name].fitted(loader.shape) for name, loader in weight_loaders.items() if name in found}
+    missing = [name for name, loader in weight_loaders.items() if name not in found and (loader.load or not replaced)]
+    unexpected = [name for name in found if name not in weight_loaders]
+    misshapen = [name for name in found if name in weight_loaders and found[name].shape != weight_loaders[name].shape]
     problems = {
-        "missing": [name for name in weight_loaders if name not in shapes],
-        "unexpected": [name for name in shapes if name not in weight_loaders],
+        "missing": missing,
+        "unexpected": unexpected,
         "of the wrong shape": [
-            f"{name} is {list(shapes[name])}, not {list(weight_loader.shape)}"
-            for name, weight_loader in weight_loaders.items()
-            if shapes.get(name, weight_loader.shape) != weight_loader.shape
+            f"{name} is {list(found[name].shape)}, not {list(weight_loaders[name].shape)}" for name in misshapen
         ],
     }
-    if found := [f"{len(names)} {kind} ({_some(names)})" for kind, names in problems.items() if names]:
+    if counts := [f"{len(names)} {kind} ({_some(names)})" for kind, names in problems.items() if names]:
+        if replaced:
+            files = {found[name].path for name in (*unexpected, *misshapen)} & set(replaced) or replaced
+            raise CheckpointError(
+                f"The tensors of {' and '.join(sorted(map(str, files)))} do not match the model's config: "
+                f"{'; '.join(counts)}. Name the model that the weights were made from."
+            )
         raise CheckpointError(
-            f"The checkpoint's tensors do not match its config.json: {'; '.join(found)}. "
+            f"The checkpoint's tensors do not match its config.json: {'; '.join(counts)}. "
             "Use the unmodified files of one published model."
         )
+    return list(found.values())
 
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
 
 
+def read_weights(entries: Iterable[tuple[StoredWeight, ShardSpec | None]], device: torch.device) -> Iterator[Tensors]:
+    """Yield the file's tensors for each weight or its shard, on `device` and in order. Threads read a few ahead."""
+    with ThreadPoolExecutor(_READERS, "diptych-read") as readers:
+        ahead: deque[Future[Tensors]] = deque()
+        for weight, shard in entries:
+            ahead.append(readers.submit(weight.read, device, shard))
+            if len(ahead) > _READERS:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
 @torch.no_grad()
 def load_weights(
     weight_loaders: Mapping[str, WeightLoader],
-    stored: Iterable[StoredTensor],
+    stored: Iterable[StoredWeight],
     device: torch.device,
     show_progress: bool = True,
 ) -> None:
-    """Stream tensors to their destinations. Only a few are in transit at any time."""
-    wanted = [(entry, weight_loaders[entry.name]) for entry in stored if weight_loaders[entry.name].load is not None]
-    entries = [(entry, weight_loader.shard) for entry, weight_loader in wanted]
+    """Stream the weights into the model. Each is decoded or quantized on `device`, and only a few are in transit."""
+    pairs = ((weight, weight_loaders[weight.name]) for weight in stored)
+    wanted = [(weight.for_method(loader.quant_method), loader) for weight, loader in pairs if loader.load is not None]
     bar = progress_bar(DownloadColumn(binary_units=True), TransferSpeedColumn(), only_on_terminal=True)
     bar.disable |= not show_progress
     with bar:
-        task = bar.add_task("Loading", total=sum(entry.bytes for entry, _ in entries))
-        for (entry, (_, write, *_)), tensor in zip(wanted, read_tensors(entries, device), strict=True):
-            assert write is not None
-            write(tensor)
-            bar.advance(task, entry.bytes)
+        task = bar.add_task("Loading", total=sum(weight.bytes for weight, _ in wanted))
+        entries = [(weight, loader.shard) for weight, loader in wanted]
+        for (weight, loader), tensors in zip(wanted, read_weights(entries, device), strict=True):
+            assert loader.load is not None
+            loader.load(weight.convert(tensors, loader.shard, loader.quant_method))
+            bar.advance(task, weight.bytes)
 
 
 @torch.no_grad()
 def load_dummy_weights(
     weight_loaders: Mapping[str, WeightLoader], draw: Callable[[str, Tensor], Tensor], device: torch.device
 ) -> None:
-    """Fill the destinations with `draw(name, unit normal noise)`, the same on every run and in any layout."""
+    """Fill the model with `draw(name, unit normal noise)`. The values are the same on every run and in any layout."""
     generator = torch.Generator(device)
-    for name, (shape, write, cut, *_) in weight_loaders.items():
-        if write is not None:
+    for name, loader in weight_loaders.items():
+        if loader.load is not None:
             generator.manual_seed(zlib.crc32(name.encode()))
-            whole = draw(name, torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16))
-            write(cut.of(whole) if cut else whole)
+            whole = draw(name, torch.randn(loader.shape, generator=generator, device=device, dtype=torch.bfloat16))
+            loader.load(loader.shard.of(whole) if loader.shard else whole)

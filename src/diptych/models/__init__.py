@@ -1,18 +1,25 @@
 """Model families. Each is a package that knows nothing of the others."""
 
 import os
+import shlex
 from collections.abc import Callable
+from dataclasses import replace
+from types import ModuleType
 
 from diptych.config.options import Options
-from diptych.errors import CheckpointError
+from diptych.errors import CheckpointError, InputError
 from diptych.layers.build_config import BuildConfig
 from diptych.loader import diffusers_checkpoint
 from diptych.loader.checkpoint import BUILT_IN, Checkpoint
+from diptych.loader.weight_file import SUFFIXES, WeightFile
 from diptych.models import glm_image, hunyuan_image3, z_image
+from diptych.quant import QuantMethod, UnquantizedMethod
+from diptych.quant.patterns import match_layers
 from diptych.runtime.capabilities import Capabilities
-from diptych.runtime.model import Model
+from diptych.runtime.model import Model, build_on_meta
 
 _FAMILIES = (hunyuan_image3, glm_image, z_image)
+_PRESETS = {preset: family for family in _FAMILIES for preset in family.PRESETS}
 
 
 def capabilities_of(family: str) -> Capabilities:
@@ -24,17 +31,77 @@ def open_family(
     name: str | os.PathLike[str] | None, options: Options
 ) -> tuple[Checkpoint, Callable[[BuildConfig], Model]]:
     """Find a model's files and read its configuration. Return them with what builds the model."""
+    if name is not None and os.fspath(name).lower().endswith(SUFFIXES) and not os.path.isdir(name):
+        raise _model_is_a_file(os.fspath(name))
+    if options.weights and options.load_format == "dummy":
+        raise InputError("weights names files, but load_format='dummy' reads none; leave one of them out.")
     checkpoint = Checkpoint(BUILT_IN if name is None else name, options.revision)
-    presets = {preset: family for family in _FAMILIES for preset in family.PRESETS}
-    if options.load_format == "dummy" and checkpoint.name in presets and not checkpoint.is_local:
-        return checkpoint, presets[checkpoint.name].from_preset(checkpoint.name, options.hf_overrides)
+    if options.load_format == "dummy" and checkpoint.name in _PRESETS and not checkpoint.is_local:
+        build = _PRESETS[checkpoint.name].from_preset(checkpoint.name, options.hf_overrides)
+    else:
+        family, files = _family_of(checkpoint), [WeightFile(file) for file in options.weights]
+        for file in files:
+            if family.model_for(file) is None or name is None:
+                raise _file_is_for_another_model(file, checkpoint.name)
+        checkpoint, build = family.from_checkpoint(checkpoint, options.hf_overrides, files)
+    return checkpoint, _with_layer_choices(build, checkpoint, options)
+
+
+def _family_of(checkpoint: Checkpoint) -> ModuleType:
     if (checkpoint.folder / diffusers_checkpoint.INDEX).exists():
         kind = checkpoint.json(diffusers_checkpoint.INDEX).get("_class_name")
     else:
         kind = checkpoint.json("config.json").get("model_type")
     for family in _FAMILIES:
         if kind == family.MODEL_TYPE:
-            return family.from_checkpoint(checkpoint, options.hf_overrides)
+            return family
     if (checkpoint.folder.parent / diffusers_checkpoint.INDEX).exists():
         raise CheckpointError(f"{checkpoint.name} is one part of a pipeline; name the folder above it.")
-    raise CheckpointError(f"{checkpoint.name} is of type {kind!r}. These models work: {', '.join(presets)}.")
+    raise CheckpointError(f"{checkpoint.name} is of type {kind!r}. These models work: {', '.join(_PRESETS)}.")
+
+
+def _with_layer_choices(
+    build: Callable[[BuildConfig], Model], checkpoint: Checkpoint, options: Options
+) -> Callable[[BuildConfig], Model]:
+    """Return `build` with the methods of the layers that the files hold quantized, and that `ignored_layers` names."""
+    declared = None if options.load_format == "dummy" else checkpoint.declared_quantization()
+    stored: dict[str, QuantMethod] = {}
+    if options.weights or (declared and not declared.follows_from(options.quantization)):
+        stored = {weight.name.removesuffix(".weight"): weight.method for weight in checkpoint.weights()}
+    by_name: dict[str, QuantMethod] = {}
+    if patterns := (*options.ignored_layers, *(declared.ignored_layers if declared else ())):
+        layers = [name.removesuffix(".weight") for name in build_on_meta(build).weight_loaders()]
+        by_name = dict.fromkeys(match_layers(patterns, layers), UnquantizedMethod())
+
+    def build_with_choices(config: BuildConfig) -> Model:
+        quant = replace(config.quant, stored=stored, by_name={**by_name, **config.quant.by_name})
+        return build(replace(config, quant=quant))
+
+    return build_with_choices
+
+
+def _model_for(file: WeightFile) -> str | None:
+    return next(filter(None, (family.model_for(file) for family in _FAMILIES)), None)
+
+
+def _model_is_a_file(name: str) -> CheckpointError:
+    """Return the error for a weights file in the model's place. A file on the hub is not fetched just for this."""
+    model = "<the published model>"
+    if os.path.isfile(os.path.expanduser(name)):
+        model = _model_for(WeightFile(name)) or model
+    return CheckpointError(
+        f"{name} holds only weights. A model must also give the config and the tokenizer, as in: "
+        f"diptych generate --model {model} --weights {shlex.quote(name)} PROMPT"
+    )
+
+
+def _file_is_for_another_model(file: WeightFile, name: str) -> CheckpointError:
+    if model := _model_for(file):
+        return CheckpointError(f"{file.name} is for another model than {name}; use --model {model}.")
+    names = [weight.name for weight in file.weights]
+    if any("lora" in name.lower() for name in names):
+        return CheckpointError(f"{file.name} is a LoRA; pass it as lora, not as weights.")
+    return CheckpointError(
+        f"{file.name} is for another model: its tensors ({', '.join(names[:3])}) are those of no part of Z-Image or "
+        "HunyuanImage-3.0. docs/weight-files.md lists the files that work."
+    )

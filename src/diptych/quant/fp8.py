@@ -1,4 +1,4 @@
-"""FP8 (e4m3) weights with one power-of-two scale for each output channel."""
+"""FP8 (e4m3) weights with one scale for each output channel. The scales that we choose are powers of two."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -14,7 +14,7 @@ from diptych.quant.method import QuantMethod, ReduceAmax, SplitDim
 class Fp8Method(QuantMethod):
     """W8A8: activations are quantized for each token as they arrive, and the tensor cores multiply in FP8."""
 
-    label = "FP8"
+    name, label, bits = "fp8", "FP8", 8
     min_capability = (8, 9)
     activation_dtype: ClassVar[torch.dtype | None] = fp8.FP8
 
@@ -35,11 +35,14 @@ class Fp8Method(QuantMethod):
     def operand(self, tensors: Mapping[str, Tensor]) -> Matrix:
         return Matrix(tensors["values"], tensors["scale"], "fp8")
 
+    def can_adopt(self, method: QuantMethod) -> bool:
+        return isinstance(method, Fp8Method)
+
 
 class Fp8WeightOnlyMethod(Fp8Method):
     """W8A16: the same weights, which the kernels dequantize to the model's dtype. It needs no FP8 hardware."""
 
-    label = "weight-only FP8"
+    name, label = "fp8_weights", "weight-only FP8"
     min_capability = (0, 0)
     activation_dtype = None
 

@@ -24,14 +24,17 @@ ReduceAmax = Callable[[Tensor], Tensor]
 class QuantMethod(ABC):
     """One way to hold a linear layer's weights and to multiply by them.
 
-    A method has no state. It describes a weight as named tensors, which `layers.weight.Weight` owns. Every one of
-    them starts with the weight's leading dimensions, `[..., outputs]`, so that rows and experts are indexed alike in
-    all of them.
+    A method is an immutable description. It stores a weight as named tensors, which `layers.weight.Weight` owns.
+    Each of them starts with the weight's leading dimensions, `[..., outputs]`, so that rows and experts are indexed
+    alike in all. Only those in `matrix_tensors` belong to a whole matrix, and lack the dimension of the rows.
     """
 
+    name: ClassVar[str]  # the value of the option `quantization` that uses it
     label: ClassVar[str]  # the format's name in messages
+    bits: ClassVar[int]  # of one weight, without its scales
     min_capability: ClassVar[Capability] = (0, 0)  # of the oldest GPU that its kernels run on
     activation_dtype: ClassVar[torch.dtype | None] = None  # of the matmul's operands; None is the model's dtype
+    matrix_tensors: ClassVar[frozenset[str]] = frozenset()
 
     @abstractmethod
     def create_weights(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -53,6 +56,29 @@ class QuantMethod(ABC):
     def operand(self, tensors: Mapping[str, Tensor]) -> Matrix:
         """Return the weight as the linear and MoE kernels take it. Its `format` selects their arithmetic."""
 
+    def for_shards(self, columns: int) -> "QuantMethod":
+        """Return the method for a layer whose shards all start and end at multiples of so many input columns.
+
+        A method that works on blocks of columns may shrink them to fit, or raise `InputError`.
+        """
+        return self
+
+    def adopt(self, method: "QuantMethod", tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return this method's tensors for a weight that a `method` holds for which `can_adopt` is true."""
+        return dict(tensors)
+
+    def can_adopt(self, method: "QuantMethod") -> bool:
+        """Return whether this method holds exactly every weight that `method` can hold."""
+        return method == self
+
+    def widened(self) -> "QuantMethod":
+        """Return the method that holds this one's weights exactly, and also those of its variants."""
+        return self
+
+    def workspace_bytes(self, shape: tuple[int, ...]) -> int:
+        """Return the temporary memory that a matmul with a weight of this shape takes, beside its activations."""
+        return 0
+
     def nbytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
         """Return the memory that a weight of this shape takes."""
         with torch.device("meta"):
@@ -62,7 +88,7 @@ class QuantMethod(ABC):
 class UnquantizedMethod(QuantMethod):
     """Holds weights in the model's dtype. They can be trained."""
 
-    label = "unquantized"
+    name, label, bits = "none", "unquantized", 16
 
     def create_weights(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor]:
         return {"values": torch.nn.Parameter(torch.empty(shape, dtype=dtype))}

@@ -3,26 +3,33 @@
 `capability` is a GPU's compute capability throughout, and None for a CPU.
 """
 
+from dataclasses import replace
+
 from diptych.quant.config import QuantConfig, Role
 from diptych.quant.fp8 import Fp8Method, Fp8WeightOnlyMethod
+from diptych.quant.int8 import Int8Method
 from diptych.quant.method import Capability, QuantMethod
+from diptych.quant.w4a8 import W4A8Method
 
 _BLOCK_ROLES: tuple[Role, ...] = ("attention", "dense_mlp", "shared_expert", "routed_expert")  # never the head
 
 
-def _in_all_blocks(name: str, method: QuantMethod) -> QuantConfig:
-    return QuantConfig(name, method.label, dict.fromkeys(_BLOCK_ROLES, method))
+def _in_all_blocks(method: QuantMethod) -> QuantConfig:
+    return QuantConfig(method.name, method.label, dict.fromkeys(_BLOCK_ROLES, method))
 
 
 _CONFIGS = {
     config.name: config
     for config in (
-        QuantConfig(),
-        _in_all_blocks("fp8", Fp8Method()),
-        _in_all_blocks("fp8_weights", Fp8WeightOnlyMethod()),
+        QuantConfig(keeps_stored=False),
+        _in_all_blocks(Fp8Method()),
+        _in_all_blocks(Fp8WeightOnlyMethod()),
+        _in_all_blocks(Int8Method()),
+        _in_all_blocks(W4A8Method()),
     )
 }
-_SUBSTITUTES = {"fp8": "fp8_weights"}  # for a GPU that lacks the arithmetic: the same weights, multiplied another way
+# For a GPU that lacks a method's arithmetic: the same weights, multiplied in another way.
+_SUBSTITUTES: dict[QuantMethod, QuantMethod] = {Fp8Method(): Fp8WeightOnlyMethod()}
 
 
 def has_native_kernels(name: str, capability: Capability | None) -> bool:
@@ -32,23 +39,33 @@ def has_native_kernels(name: str, capability: Capability | None) -> bool:
 
 
 def select_config(name: str | None, capability: Capability | None = None) -> QuantConfig:
-    """Return the config for `quantization=name`, or its substitute on a GPU that cannot run it."""
-    name = name or "none"
-    if capability is not None and not has_native_kernels(name, capability):
-        name = _SUBSTITUTES[name]
-    return _CONFIGS[name]
+    """Return the config for `quantization=name`. None quantizes nothing, but keeps what the files have quantized."""
+    config = QuantConfig() if name is None else _CONFIGS[name]
+    if capability is None:
+        return config
+    substitutes = {method: other for method, other in _SUBSTITUTES.items() if capability < method.min_capability}
+    for method, other in substitutes.items():
+        if config.name == method.name:
+            config = _CONFIGS[other.name]
+    return replace(config, substitutes=substitutes)
 
 
 def fallback_configs(capability: Capability | None) -> list[QuantConfig]:
     """Return what the memory plan tries, in order, if no quantization was named and the model does not fit."""
-    return [] if capability is None else [select_config("fp8", capability)]
+    if capability is None:
+        return []
+    eight_bits = "fp8" if has_native_kernels("fp8", capability) else "int8"
+    return [select_config(name, capability) for name in (eight_bits, "w4a8")]
 
 
 def slow_path_warning(name: str | None, capability: Capability | None) -> str | None:
     """Return what to tell a user whose `quantization=name` runs more slowly on this device than they may expect."""
     asked, used = select_config(name), select_config(name, capability)
     if used.name != asked.name:
-        return f"This GPU has no {asked.label} arithmetic, so the model runs in {used.label}, which only saves memory."
+        return (
+            f"This GPU has no {asked.label} arithmetic, so the model runs in {used.label}, which only saves memory. "
+            "quantization='int8' is faster here."
+        )
     if capability is None and asked.is_quantized:
         return f"On a CPU, {asked.label} is emulated: it saves memory, but is slower than no quantization."
     return None

@@ -21,7 +21,7 @@ from diptych.errors import DiptychError
 from diptych.kernels import Kernels
 from diptych.layers.batch import Row, SpanBatch
 from diptych.layers.rope import interleaved_rope
-from diptych.loader.safetensors_file import StoredTensor
+from diptych.loader.stored import StoredWeight
 from diptych.loader.weights import load_dummy_weights, load_weights
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
@@ -95,7 +95,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 
 @contextmanager
 def _resident(
-    model: HunyuanImage3, name: str, stored: list[StoredTensor] | None, device: torch.device
+    model: HunyuanImage3, name: str, stored: list[StoredWeight] | None, device: torch.device
 ) -> Iterator[nn.Module]:
     """Give one module its weights, for the length of the block."""
     module = model.networks.get_submodule(name).to_empty(device=device)
@@ -114,7 +114,7 @@ def _resident(
 
 
 def _first_step(
-    model: HunyuanImage3, request: Request, stored: list[StoredTensor] | None, device: torch.device
+    model: HunyuanImage3, request: Request, stored: list[StoredWeight] | None, device: torch.device
 ) -> tuple[Tensor, SpanBatch]:
     plan, template, networks = model.request_parser.parse(request), model.template, model.networks
     for warning in plan.warnings:

@@ -3,9 +3,10 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +15,9 @@ from diptych.config.torchrun import find_launch
 from diptych.engine.planning.hardware import Machine
 from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.build_config import BuildConfig
+from diptych.layers.weight import Weight
 from diptych.parallel.world import World
-from diptych.quant import fallback_configs
+from diptych.quant import QuantConfig, QuantMethod, UnquantizedMethod, fallback_configs
 from diptych.runtime.model import Model, build_on_meta, page_shape
 from diptych.runtime.offload.policy import OffloadPolicy, OffloadUnit, choose_resident
 from diptych.runtime.work import WORK_KINDS
@@ -44,6 +46,32 @@ class MemoryPlan:
     spare: int  # for requests to hold outside the pool
     offloaded_units: Sequence[OffloadUnit] = ()
     policy: OffloadPolicy = OffloadPolicy()  # noqa: RUF009
+
+    @property
+    def quant(self) -> QuantConfig | QuantMethod:
+        """What names the plan's quantization."""
+        return _main_quantization(self.model, self.build_config)
+
+
+class _Need(NamedTuple):
+    """What a plan that does not fit would take."""
+
+    precision: str
+    device: int
+    host: int = 0  # for offloaded weights, with the host's margin
+
+    def __str__(self) -> str:
+        host = f" with {math.ceil(self.host / GIB)} GiB on the host" if self.host else ""
+        return f"{math.ceil(10 * self.device / GIB) / 10:.1f} GiB {self.precision}{host}"
+
+
+def _main_quantization(model: Model, build_config: BuildConfig) -> QuantConfig | QuantMethod:
+    """Return the config if it quantizes, and otherwise the method that the files give to the most weights."""
+    counts = Counter[QuantMethod]()
+    for module in model.networks.modules():
+        if isinstance(module, Weight) and module.method != UnquantizedMethod():
+            counts[module.method] += math.prod(module.shape)
+    return counts.most_common(1)[0][0] if counts and not build_config.quant.is_quantized else build_config.quant
 
 
 def available_bytes(machine: Machine) -> int:
@@ -91,37 +119,56 @@ def plan_memory(
     if options.gpu_memory_utilization and machine.on_gpu:
         free = min(free, int(options.gpu_memory_utilization * machine.bytes) - CONTEXT_BYTES)
     (available,) = world.all_reduce_min([max(free, 0) // world.sharers])
-    candidates, needs = [asked], list[str]()
-    if options.quantization is None:
-        candidates += [dataclasses.replace(asked, quant=quant) for quant in fallback_configs(machine.capability)]
-    policy = OffloadPolicy(options.enable_cpu_offload, options.enable_layerwise_offload)
-    if any(policy):
-        tries = [(build_config, True) for build_config in candidates]
-    else:
-        tries = [(build_config, False) for build_config in candidates]
-        if machine.on_gpu:
-            tries.append((candidates[-1], True))
-    for build_config, offloads in tries:
-        model = build_on_meta(build, build_config := dataclasses.replace(build_config, offloads=offloads))
+    policy, needs = OffloadPolicy(options.enable_cpu_offload, options.enable_layerwise_offload), list[_Need]()
+    for build_config in _candidates(asked, options, machine):
+        try:
+            model = build_on_meta(build, build_config)
+        except InputError:  # a fallback's blocks do not fit this layout's shards
+            if not needs:
+                raise
+            continue
         planner = _Planner(model, build_config, options, machine, world, available)
-        found = planner.offloaded(policy) if offloads else planner.resident()
+        found = planner.offloaded(policy) if build_config.offloads else planner.resident()
         if isinstance(found, MemoryPlan):
-            _announce(found, needs, machine, options)
+            _announce(found, needs, asked, machine, options)
             return found
         needs.append(found)
+    raise _refusal(needs, available, options, machine)
+
+
+def _candidates(asked: BuildConfig, options: Options, machine: Machine) -> Iterator[BuildConfig]:
+    """Yield the ways to run the model, from the most exact and the fastest on."""
+    fallbacks = fallback_configs(machine.capability) if options.quantization is None else []
+    always_offloads = options.enable_cpu_offload or options.enable_layerwise_offload
+    for quant in (asked.quant, *fallbacks):
+        config = dataclasses.replace(asked, quant=quant)
+        if not always_offloads:
+            yield config
+        is_final = quant is not asked.quant or not fallbacks  # unquantized weights are quantized before they stream
+        if always_offloads or (machine.on_gpu and is_final):
+            yield dataclasses.replace(config, offloads=True)
+            if machine.on_gpu and is_final and not asked.vae_tiling:
+                yield dataclasses.replace(config, offloads=True, vae_tiling=True)
+
+
+def _refusal(needs: Sequence[_Need], available: int, options: Options, machine: Machine) -> OutOfMemoryError:
+    """Return the error for a model that fits in no way. It says which memory is short for the smallest plan."""
+    least = needs[-1]
     advice = ["more GPUs (gpus), which split the weights" if machine.on_gpu else "a GPU"]
-    if not build_config.quant.is_quantized:
-        advice.append("quantization='fp8'")
-    if machine.on_gpu and not asked.vae_tiling:
-        advice.append("vae_use_tiling")
-    host = f", beside {machine.host_bytes / GIB:.0f} GiB on the host" if machine.on_gpu else ""
-    raise OutOfMemoryError(
-        f"The model needs {', or '.join(needs)}, and {machine.device} has {available / GIB:.1f} GiB available{host}. "
+    if options.quantization != "w4a8" and (options.quantization or not machine.on_gpu):
+        advice.append("quantization='w4a8'")
+    short = []
+    if least.device > available:
+        short.append(f"{machine.device} has only {available / GIB:.1f} GiB available")
+    if least.host > machine.host_bytes:
+        short.append(f"the host has only {machine.host_bytes / GIB:.0f} GiB of memory")
+    return OutOfMemoryError(
+        f"The model needs at least {least}, but {' and '.join(short)}. "
         f"That counts weights, activations and the KV pool. Use more memory, or {', or '.join(advice)}."
     )
 
 
-def _announce(plan: MemoryPlan, needs: Sequence[str], machine: Machine, options: Options) -> None:
+def _announce(plan: MemoryPlan, needs: Sequence[_Need], asked: BuildConfig, machine: Machine, options: Options) -> None:
     """Tell the user what the plan chose for them. `needs` says what each plan that did not fit would have taken."""
     offloaded, quant = sum(unit.bytes for unit in plan.offloaded_units), plan.build_config.quant
     choices, advice = [], ""
@@ -130,10 +177,13 @@ def _announce(plan: MemoryPlan, needs: Sequence[str], machine: Machine, options:
         advice = f" Pass quantization={quant.name!r} to choose it yourself."
     if offloaded:
         choices.append(f"keeping {offloaded / GIB:.1f} GiB of weights on the host")
+    if plan.build_config.vae_tiling and not asked.vae_tiling:
+        choices.append("tiling the VAE")
     if needs:
+        smallest = {(need.precision, bool(need.host)): need for need in needs}
         log.warning(
             "The model needs %s, and %s has %.1f GiB available: %s.%s",
-            " or ".join(needs), machine.device, plan.available / GIB, " and ".join(choices), advice,
+            " or ".join(map(str, smallest.values())), machine.device, plan.available / GIB, " and ".join(choices), advice,
         )  # fmt: skip
     elif offloaded:
         log.info("Offloading: %s.", choices[-1])
@@ -143,7 +193,7 @@ def _announce(plan: MemoryPlan, needs: Sequence[str], machine: Machine, options:
 
 @dataclass
 class _Planner:
-    """Tries to fit one model. Each method returns a plan, or else a phrase that says how much memory it would need."""
+    """Tries to fit one model. Each method returns a plan, or else the memory that it would need."""
 
     model: Model
     build_config: BuildConfig
@@ -153,23 +203,23 @@ class _Planner:
     available: int
 
     def __post_init__(self) -> None:
-        quant = self.build_config.quant
-        self._precision = f"in {quant.label}" if quant.is_quantized else quant.label
+        quant = _main_quantization(self.model, self.build_config)
+        self._precision = quant.label if quant.name == UnquantizedMethod.name else f"in {quant.label}"
         self._page, self._least_pool = self._max_over_ranks(*_pool_needs(self.model, self.build_config, self.options))
         if self._least_pool < self._page:
             raise InputError(f"kv_cache_memory_bytes is {self._least_pool}, but one token takes {self._page} bytes.")
 
-    def resident(self) -> MemoryPlan | str:
+    def resident(self) -> MemoryPlan | _Need:
         """Plan with all weights on the device. The pool takes what is left, as far as that is useful."""
         (fixed,) = self._max_over_ranks(weight_bytes(self.model) + activation_bytes(self.model))
         if fixed + self._least_pool > self.available:
-            return f"{(fixed + self._least_pool) / GIB:.1f} GiB {self._precision}"
+            return _Need(self._precision, fixed + self._least_pool)
         useful = max(self.options.max_num_seqs * self.model.usual_pages, self.model.max_length) * self._page
         pool = min(self.available - fixed, useful, _LARGEST_DEFAULT_POOL)
         pool = self._least_pool if self.options.kv_cache_memory_bytes else pool
         return self._plan(pool, fixed + pool, self.available - fixed - pool)
 
-    def offloaded(self, policy: OffloadPolicy) -> MemoryPlan | str:
+    def offloaded(self, policy: OffloadPolicy) -> MemoryPlan | _Need:
         """Plan with some weights on the host.
 
         The pool is the smallest, since each of its bytes displaces one of weights.
@@ -197,9 +247,8 @@ class _Planner:
             sum(unit.bytes for unit in offloaded) * self._ranks_on_host(),
         )
         if least > self.available or on_host > _USABLE_OF_HOST * self.machine.host_bytes:
-            host = math.ceil(on_host / _USABLE_OF_HOST / GIB)
-            needed = max(least, self.available)  # the host's figure is for this much; a smaller GPU raises it
-            return f"{needed / GIB:.1f} GiB {self._precision} with {host} GiB on the host"
+            # The host's figure is for this much device memory: a smaller GPU raises it.
+            return _Need(self._precision, max(least, self.available), math.ceil(on_host / _USABLE_OF_HOST))
         return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), offloaded, policy)
 
     def _ranks_on_host(self) -> int:

@@ -60,8 +60,9 @@ def arrange(
         log.warning("%s", warning)
     parse_cache_config(options.cache_backend, options.cache_config, log.warning)
     deployment = _with_supported_options(deployment, model.capabilities)
-    if options.load_format != "dummy" and (stored := checkpoint.quantization()):
-        deployment = _with_stored_quantization(deployment, stored, checkpoint.name)
+    declared = None if options.load_format == "dummy" else checkpoint.declared_quantization()
+    if declared and declared.quantization:
+        deployment = _with_stored_quantization(deployment, declared.quantization, checkpoint.name)
     return Arrangement(deployment, checkpoint, build, model, _place(deployment, build, model, find))
 
 

@@ -14,13 +14,19 @@ from diptych.engine.planning.placement import Placed, arrange, check_devices, ch
 from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.build_config import BuildConfig
 from diptych.parallel.world import World
+from diptych.quant import Capability
 from diptych.runtime.model import Model
 
 _ASSUMED_CAPABILITY = (9, 0)  # of a GPU that is described only by its memory
 
 
 def make_report(
-    name: str | None, given: Mapping[str, Any], gpu_bytes: int | None = None, host_bytes: int | None = None
+    name: str | None,
+    given: Mapping[str, Any],
+    gpu_bytes: int | None = None,
+    host_bytes: int | None = None,
+    capability: Capability | None = None,
+    size: tuple[int, int] | None = None,
 ) -> dict[str, Any]:
     """Plan for this machine with its GPUs idle, or for one with as many GPUs of `gpu_bytes` as the layout takes."""
 
@@ -30,6 +36,9 @@ def make_report(
         machine = Machine.find(options.model_copy(update={"device": "cpu"}) if gpu_bytes else options)
         if gpu_bytes:
             machine = Machine(torch.device("cuda"), gpu_bytes, machine.host_bytes, _ASSUMED_CAPABILITY, MAX_RANKS**2)
+        if capability and not machine.on_gpu:
+            raise InputError("--compute-capability is for a GPU, but there is none; give --gpu-memory too.")
+        machine = machine._replace(capability=capability or machine.capability)
         host = host_bytes or machine.host_bytes
         return machine._replace(host_bytes=host, bytes=machine.bytes if machine.on_gpu else host)
 
@@ -47,7 +56,8 @@ def make_report(
         except OutOfMemoryError as error:
             problems.append(str(error))
         else:
-            chosen |= {"quantization": found.build_config.quant.name, "kv_cache_memory_bytes": found.pool or None}
+            chosen |= {"quantization": found.quant.name, "kv_cache_memory_bytes": found.pool or None}
+            chosen["vae_use_tiling"] = found.build_config.vae_tiling
             chosen["dtype"] = str(found.build_config.dtype).removeprefix("torch.")
             memory[stage.phase or "all"] = _budget(found)
         for phase, settings in deployment.settings.items():

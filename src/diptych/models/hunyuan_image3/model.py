@@ -65,7 +65,8 @@ class HunyuanImage3:
             return strip_bytes(_LIVE_VAE_TENSORS * largest, build_config) + graphs
         experts = next(module for module in self.networks.modules() if isinstance(module, MoE))
         values = (experts.top_k + experts.shared) * (experts.width + experts.inner) + _LIVE_TENSORS * experts.width
-        return max(tokens, 2 * len(self.template.step) + 2 * cells) * values * build_config.dtype.itemsize
+        workspace = experts.up.method.workspace_bytes(experts.up.shape)
+        return max(tokens, 2 * len(self.template.step) + 2 * cells) * values * build_config.dtype.itemsize + workspace
 
     def offload_units(self) -> list[OffloadUnit]:
         return self.networks.offload_units()

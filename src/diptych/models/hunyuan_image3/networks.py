@@ -36,10 +36,11 @@ class Networks(nn.Module):
     def __init__(self, config: Config, build_config: BuildConfig) -> None:
         super().__init__()
         width, channels, inner = config.hidden_size, config.vae.latent_channels, config.patch_embed_hidden_dim
+        build_config = replace(build_config, quant=build_config.quant.for_moe_model())
         self.layout, decoding = on_the_same_weights(build_config.layout, build_config.ar_layout)
         if decoding.tensor.size % self.layout.tensor.size:
             raise InputError("both phases use one copy of the weights, so decoding must split each rank's further")
-        self.backbone = Backbone(config, replace(build_config, layout=self.layout))
+        self.backbone = Backbone(config, replace(build_config, layout=self.layout, view_split=self.layout.twins.size))
         self._views: list[Backbone] = []  # a list keeps it from being a child: it owns no weights
         if self.layout.twins.size > 1:
             self._views.append(Backbone(config, replace(build_config, layout=decoding)))

@@ -1,18 +1,20 @@
 """Z-Image and Z-Image-Turbo. They write nothing: a text encoder reads the prompt, and a DiT paints."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import Checkpoint
 from diptych.loader.diffusers_checkpoint import DiffusersCheckpoint
+from diptych.loader.weight_file import WeightFile, assign_parts
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.z_image.capabilities import CAPABILITIES
 from diptych.models.z_image.config import PRESETS, Config
 from diptych.models.z_image.model import SPECIAL_TOKENS, ZImage
+from diptych.models.z_image.single_files import model_for, read_parts, text_encoder_config
 
-__all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "Config", "from_checkpoint", "from_preset"]
+__all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "Config", "from_checkpoint", "from_preset", "model_for"]
 
 MODEL_TYPE = "ZImagePipeline"
 
@@ -22,12 +24,13 @@ def _usual_name(name: str) -> str | None:
 
 
 def from_checkpoint(
-    checkpoint: Checkpoint, overrides: Mapping[str, Any]
+    checkpoint: Checkpoint, overrides: Mapping[str, Any], files: Sequence[WeightFile] = ()
 ) -> tuple[Checkpoint, Callable[[BuildConfig], ZImage]]:
-    files = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), _usual_name)
-    return files, functools.partial(
-        ZImage, Config.read(files.configs(), overrides), Tokenizer.read(files, "tokenizer/")
-    )
+    pipeline = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), _usual_name)
+    pipeline.replaced = assign_parts(files, read_parts)
+    config = Config.read(pipeline.configs(), overrides)
+    config = config.model_copy(update={"text_encoder": text_encoder_config(config.text_encoder, files)})
+    return pipeline, functools.partial(ZImage, config, Tokenizer.read(pipeline, "tokenizer/"))
 
 
 def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[BuildConfig], ZImage]:

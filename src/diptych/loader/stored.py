@@ -1,0 +1,185 @@
+"""What a file holds, described before anything is read: raw tensors, and the weights that they encode."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from io import FileIO
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from diptych.errors import CheckpointError
+from diptych.layers.weight_loader import ShardSpec, Source
+from diptych.quant import QuantMethod, UnquantizedMethod
+
+Tensors = Mapping[str, Tensor]
+
+
+class StoredTensor(NamedTuple):
+    """A contiguous tensor in a file."""
+
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def select(self, index: int) -> "StoredTensor":
+        """Return `self[index]`."""
+        return self._replace(offset=self.offset + index * self.bytes // self.shape[0], shape=self.shape[1:])
+
+    def read(self, device: torch.device | None = None, shard: ShardSpec | None = None) -> Tensor:
+        """Read the tensor, or only a shard of it. For a GPU it goes through pinned memory."""
+        on_gpu, shape = device is not None and device.type == "cuda", shard.shape(self.shape) if shard else self.shape
+        with torch.cuda.device(device if on_gpu else -1), self.path.open("rb", buffering=0) as file:
+            if self.path.stat().st_size < self.offset + self.bytes:
+                raise CheckpointError(f"{self.path} is truncated: it ends inside {self.name}. Download it again.")
+            size = math.prod(shape) * self.dtype.itemsize
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
+            if shard is None or shape == self.shape:
+                _fill(buffer.numpy(), file, self.offset)
+            elif shard.dim == 0:
+                rows, at = buffer.numpy().reshape(shape[0], -1), 0
+                for run in shard.runs:
+                    _fill(rows[at : (at := at + len(run))], file, self.offset + run.start * rows.shape[1])
+            else:  # a call for each row would be slow, so this tensor alone is mapped
+                whole = np.memmap(file, np.uint8, "r", self.offset, (*self.shape, self.dtype.itemsize))
+                columns = [whole[:, run.start : run.stop] for run in shard.runs]
+                np.concatenate(columns, 1, buffer.numpy().reshape(*shape, -1))
+            return buffer.view(self.dtype).view(shape).to(device)
+
+
+def _fill(target: NDArray[np.uint8], file: FileIO, offset: int) -> None:
+    file.seek(offset)
+    left = target.reshape(-1).data
+    while left:  # one read gives at most 2 GiB
+        if not (count := file.readinto(left)):
+            raise CheckpointError(f"{file.name} became shorter while it was read; try again.")
+        left = left[count:]
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """One tensor of the published model, as some file encodes it.
+
+    `decode` turns the file's `tensors` into those of `method`: one that holds the weight with no loss if we have
+    one, and otherwise `UnquantizedMethod`, for floats.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    tensors: Mapping[str, StoredTensor]  # "values" is the main one
+    format: str | None = None  # its name in messages; None if the weight is not quantized
+    method: QuantMethod = UnquantizedMethod()  # noqa: RUF009
+    decode: Callable[[Tensors], Tensors] = dict
+    shardable: bool = (
+        False  # whether its tensors' rows and columns follow the weight's, so a rank can read only its own
+    )
+    first_row: int = 0  # of the decoded matrix, if this weight is only some of its rows
+    padding: int = 1
+
+    @classmethod
+    def plain(cls, tensor: StoredTensor) -> Self:
+        """Return the weight that an unquantized tensor is."""
+        return cls(tensor.name, tensor.shape, {"values": tensor}, shardable=True)
+
+    @property
+    def path(self) -> Path:
+        return self.tensors["values"].path
+
+    @property
+    def bytes(self) -> int:
+        """Its share of the file."""
+        return sum(tensor.bytes for tensor in self.tensors.values())
+
+    def renamed(self, name: str) -> Self:
+        return replace(self, name=name)
+
+    def split_rows(self, names: list[str]) -> list[Self]:
+        """Return equal runs of its rows as weights of their own, such as the thirds of a fused QKV matrix."""
+        rows = self.shape[0] // len(names)
+        shape = rows, *self.shape[1:]
+        return [replace(self, name=name, shape=shape, first_row=n * rows) for n, name in enumerate(names)]
+
+    def reshaped(self, shape: tuple[int, ...]) -> Self:
+        """Return the weight, decoded to floats, with axes of size one added or dropped."""
+
+        def decode(tensors: Tensors) -> Tensors:
+            return {"values": _to_floats(self.method, self.decode(tensors)).view(shape)}
+
+        return replace(self, shape=shape, method=UnquantizedMethod(), decode=decode, shardable=False)
+
+    def padded_to(self, multiple: int) -> Self:
+        """Return the weight of a format that pads rows and columns with zeros to a multiple of this."""
+        return replace(self, padding=multiple)
+
+    def fitted(self, shape: tuple[int, ...]) -> Self:
+        """Return the weight without its padding, if that gives the `shape` that the model expects."""
+        padded = tuple(size + -size % self.padding for size in shape)
+        return replace(self, shape=shape) if self.shape == padded else self
+
+    def read(self, device: torch.device, shard: ShardSpec | None = None) -> Tensors:
+        """Read the file's tensors for a shard of the weight. `convert` takes the result."""
+        if not self.shardable or not self.shape:
+            return {key: tensor.read(device) for key, tensor in self.tensors.items()}
+        rows, columns = self._runs(shard, 0), self._runs(shard, 1)
+        found = {}
+        for key, tensor in self.tensors.items():
+            if key != "values" and (key == "codebook" or math.prod(tensor.shape) == 1):  # it belongs to all rows
+                found[key] = tensor.read(device)
+            elif columns and tensor.shape[1:] not in ((), (1,)):
+                each = self.shape[1] // tensor.shape[1]  # columns of the weight in one of the tensor
+                runs = tuple(range(run.start // each, run.stop // each) for run in columns)
+                found[key] = ShardSpec(rows).of(tensor.read(device, ShardSpec(runs, 1)))
+            else:
+                found[key] = tensor.read(device, ShardSpec(rows))
+        return found
+
+    def convert(self, tensors: Tensors, shard: ShardSpec | None, method: QuantMethod) -> Source:
+        """Return what `read` gave as the tensors of a layer's `method` if that is exact, and otherwise as floats."""
+        decoded = self.decode(tensors)
+        if self.method != UnquantizedMethod() and method.can_adopt(self.method):
+            decoded = method.adopt(self.method, decoded)
+            if self.shardable:
+                return decoded
+            return {
+                key: self._cut(tensor, shard if key == "values" else _of_rows(shard)) for key, tensor in decoded.items()
+            }
+        floats = _to_floats(self.method, decoded)
+        return floats if self.shardable or not self.shape else self._cut(floats, shard)
+
+    def for_method(self, method: QuantMethod) -> Self:
+        """Return the weight as it must be read for a layer's `method`: whole, if its rotation has to be undone."""
+        whole = self.method != UnquantizedMethod() and not method.can_adopt(self.method)
+        return replace(self, shardable=False) if whole else self
+
+    def _runs(self, shard: ShardSpec | None, dim: int) -> tuple[range, ...]:
+        """Return the runs of the stored matrix that a shard covers along `dim`. No runs of columns means all."""
+        runs = shard.runs if shard and shard.dim == dim else (range(self.shape[0]),) if dim == 0 else ()
+        offset = self.first_row if dim == 0 else 0
+        return tuple(range(offset + run.start, offset + run.stop) for run in runs)
+
+    def _cut(self, whole: Tensor, shard: ShardSpec | None) -> Tensor:
+        rows = whole[self.first_row : self.first_row + self.shape[0]]
+        rows = rows[:, : self.shape[1]] if self.padding > 1 else rows
+        return shard.of(rows) if shard else rows
+
+
+def _of_rows(shard: ShardSpec | None) -> ShardSpec | None:
+    """Return the shard of a tensor that has one value for each row."""
+    return shard if shard and shard.dim == 0 else None
+
+
+def _to_floats(method: QuantMethod, tensors: Tensors) -> Tensor:
+    if method != UnquantizedMethod():
+        return method.operand(tensors).dequantize()
+    values = tensors["values"]
+    return values.float() if values.itemsize == 1 else values

@@ -1,0 +1,88 @@
+"""Single files of weights, such as ComfyUI's, which replace parts of a checkpoint."""
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from diptych.errors import CheckpointError
+from diptych.loader import formats
+from diptych.loader.formats import gguf
+from diptych.loader.hub import download_file
+from diptych.loader.safetensors_file import read_header
+from diptych.loader.stored import StoredWeight
+
+SUFFIXES = (".safetensors", ".sft", ".gguf")
+
+Parts = dict[str, list[StoredWeight]]
+"""Weights by the part of the model that they belong to, such as "transformer" or "vae"."""
+
+_PICKLES = (".ckpt", ".pt", ".pth", ".bin")
+_ON_THE_HUB = re.compile(
+    r"(?:hf://|https://(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^/]+))?/"
+    r"(?:(?:blob|resolve)/(?P<url_revision>[^/]+)/)?(?P<file>[^?]+)(?:\?.*)?"
+)
+# What an all-in-one file keeps beside a text encoder's weights, such as a tokenizer.
+_BESIDE_THE_WEIGHTS = re.compile(r"text_encoders\.(?!\w+\.transformer\.|.*scaled_fp8$)")
+
+
+class WeightFile:
+    """A safetensors or GGUF file, named by its path or as `owner/repository/path` on the hub."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(name)
+        self.path = _find(self.name)
+        try:
+            with self.path.open("rb") as file:
+                self.is_gguf = file.read(len(gguf.MAGIC)) == gguf.MAGIC
+        except OSError as error:
+            raise CheckpointError(f"{self.name} cannot be read: {error.strerror}.") from None
+
+    @property
+    def weights(self) -> list[StoredWeight]:
+        """Its weights, under the file's own names."""
+        return self._content[0]
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._content[1]
+
+    @functools.cached_property
+    def _content(self) -> tuple[list[StoredWeight], Mapping[str, Any]]:
+        if self.is_gguf:
+            return gguf.read_file(self.path)
+        header = read_header(self.path)
+        tensors = {name: tensor for name, tensor in header.tensors.items() if not _BESIDE_THE_WEIGHTS.match(name)}
+        return formats.find_weights([header._replace(tensors=tensors)]), header.metadata
+
+
+def assign_parts(files: Iterable[WeightFile], read: Callable[[WeightFile], Parts]) -> Parts:
+    """Return each part's weights from the file that holds it. `read` is the family's, and gives usual names.
+
+    If two files hold a part, the smaller one counts, so that a part of an all-in-one file can be replaced.
+    """
+    held = sorted(((read(file), file) for file in files), key=lambda pair: -pair[1].path.stat().st_size)
+    for (ours, first), (theirs, second) in itertools.combinations(held, 2):
+        if ours.keys() == theirs.keys():
+            raise CheckpointError(f"{first.name} and {second.name} both hold the {' and '.join(ours)}; keep one.")
+    return {part: weights for parts, _ in held for part, weights in parts.items()}
+
+
+def _find(name: str) -> Path:
+    path = Path(os.path.expanduser(name))
+    if path.suffix.lower() in _PICKLES:
+        raise CheckpointError(f"{name} is a pickle, which could run code and is never loaded; use a .safetensors file.")
+    if path.is_dir():
+        raise CheckpointError(f"{name} is a folder. Name a file in it as weights, or name the folder as the model.")
+    if path.exists():
+        return path
+    found = _ON_THE_HUB.fullmatch(name)
+    if found is None or not found["file"].lower().endswith(SUFFIXES) or path.parent.is_dir():
+        raise CheckpointError(
+            f"The weights file {name} does not exist. Give its path, or its place on the hub as in "
+            "Comfy-Org/z_image_turbo/split_files/vae/ae.safetensors."
+        )
+    return download_file(found["repo"], found["file"], found["revision"] or found["url_revision"])
