@@ -1,4 +1,4 @@
-"""GLM-Image against diffusers, on a tiny checkpoint whose AR model takes the likeliest code."""
+"""GLM-Image against diffusers, on a tiny checkpoint whose AR model decodes greedily."""
 
 import json
 import shutil
@@ -16,12 +16,12 @@ from diptych.cli import app
 from diptych.config.options import Options
 from diptych.engine.step_loop import StepLoop, Submission
 from diptych.models.glm_image.config import PRESETS, Config
+from diptych.models.glm_image.preprocess import fitted_size
 from diptych.models.glm_image.prompt import glyph_ids
-from diptych.models.glm_image.sources import fitted_size
 from tiny_pipelines import CODES, levels_apart, photo
 
 SMALL = {"height": 96, "width": 160, "num_inference_steps": 3}
-SOURCES = [photo(96, 64, 1), photo(32, 128, 2)]
+INPUT_IMAGES = [photo(96, 64, 1), photo(32, 128, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -56,13 +56,13 @@ def request(**fields):
         {"prompt": "a fox"},
         {"prompt": "a fox", "height": 128, "width": 32, "num_inference_steps": 7, "guidance_scale": 1.0},
         {"prompt": "「营业」 \"Open\" “日本” and 'all night'", "guidance_scale": 4.0},
-        {"prompt": "make it say 'Hi'", "images": SOURCES[:1]},
-        {"prompt": "join them", "images": SOURCES},
-        {"prompt": "join them", "images": SOURCES[::-1], "guidance_scale": 1.0},
+        {"prompt": "make it say 'Hi'", "images": INPUT_IMAGES[:1]},
+        {"prompt": "join them", "images": INPUT_IMAGES},
+        {"prompt": "join them", "images": INPUT_IMAGES[::-1], "guidance_scale": 1.0},
     ],
     ids=range(6),
 )
-def test_pictures_match_diffusers(fields, engine, reference):
+def test_images_match_diffusers(fields, engine, reference):
     result = engine.generate(request(**fields))
     assert levels_apart(result.images[0], reference(**fields)) <= 1
     assert len(set(result.token_ids)) > 3
@@ -78,44 +78,44 @@ def test_quoted_text_in_each_style(prompt, engine, reference):
 
 
 def test_a_batch_changes_no_result(engine):
-    requests = [request(prompt="a"), request(prompt="a 'longer' prompt " * 3, top_k=0), request(images=SOURCES)]
-    requests.append(request(images=SOURCES, prompt="the same sources, found in the cache"))
+    requests = [request(prompt="a"), request(prompt="a 'longer' prompt " * 3, top_k=0), request(images=INPUT_IMAGES)]
+    requests.append(request(images=INPUT_IMAGES, prompt="the same images, found in the cache"))
     with Engine(engine._loaded.settings["model"], device="cpu", enable_prefix_caching=False) as alone:
         for together, single in zip(engine.generate(requests), map(alone.generate, requests), strict=True):
             assert together.token_ids == single.token_ids
             assert levels_apart(together.images[0], single.images[0]) <= 1
 
 
-def test_labels_tell_grids_of_two_shapes_apart(engine):
+def test_token_keys_tell_grids_of_two_shapes_apart(engine):
     wide, tall = (engine._loaded.model.program(request(images=[photo(*size)])).prior for size in ((128, 64), (64, 128)))
     assert np.array_equal(wide.ids, tall.ids)
     assert not np.array_equal(wide.token_keys(wide.ids), tall.token_keys(tall.ids))
 
 
 def test_the_seed_fixes_the_sample_and_defaults_are_the_checkpoints(engine):
-    first, again, other = engine.generate([request(images=SOURCES, top_k=0, seed=seed) for seed in (5, 5, 6)])
+    first, again, other = engine.generate([request(images=INPUT_IMAGES, top_k=0, seed=seed) for seed in (5, 5, 6)])
     assert first.token_ids == again.token_ids != other.token_ids
     assert [first.settings[name] for name in ("temperature", "top_p", "guidance_scale")] == [0.9, 0.75, 1.5]
 
 
 def test_prior_tokens_and_embeddings_in_each_form(engine, reference):
     prompt, pipeline = "a sign, 'Open'", reference.pipeline
-    written = engine.generate(request(prompt=prompt))
+    generated = engine.generate(request(prompt=prompt))
     enlarged = pipeline.generate_prior_tokens(prompt, SMALL["height"], SMALL["width"])[0]
     embeds = pipeline.encode_prompt(prompt)[0]
-    assert len(written.token_ids) == 12 * 20 + 15
+    assert len(generated.token_ids) == 12 * 20 + 15
     for fields in (
-        {"prompt": prompt, "prior_token_ids": written.token_ids},
-        {"prompt": prompt, "prior_token_ids": np.array(written.token_ids[-15:])},
+        {"prompt": prompt, "prior_token_ids": generated.token_ids},
+        {"prompt": prompt, "prior_token_ids": np.array(generated.token_ids[-15:])},
         {"prompt": None, "prior_token_ids": enlarged, "prompt_embeds": embeds},
         {"prompt": prompt, "prompt_embeds": embeds},
     ):
         result = engine.generate(request(**fields))
-        assert levels_apart(result.images[0], written.images[0]) <= 1
+        assert levels_apart(result.images[0], generated.images[0]) <= 1
         assert (result.timings["decode_seconds"] == 0) == ("prior_token_ids" in fields)
 
 
-def test_only_codes_that_the_dit_knows_are_drawn(folder, reference):
+def test_only_codes_that_the_dit_knows_are_sampled(folder, reference):
     overrides = {"vision_language_encoder": {"text_config": {"vision_vocab_size": 4 * CODES}}}
     with Engine(folder, device="cpu", load_format="dummy", hf_overrides=overrides) as engine:
         codes = engine.generate(request(top_k=0, top_p=1, temperature=5)).token_ids
@@ -129,14 +129,14 @@ def test_odd_sizes_are_rounded_once_with_a_warning(engine):
     assert "50 x 100 becomes 64 x 96" in result.warnings[1]
 
 
-def test_without_a_size_an_edit_keeps_its_first_sources_and_a_picture_is_1024(engine):
-    assert engine.generate(request(images=SOURCES, height=None, width=None)).images[0].size == SOURCES[0].size
+def test_the_default_size_is_that_of_the_first_input_image_or_else_1024(engine):
+    assert engine.generate(request(images=INPUT_IMAGES, height=None, width=None)).images[0].size == INPUT_IMAGES[0].size
     params = engine._loaded.model.program(Request(prompt="a fox")).params
     assert (params.height, params.width, params.steps, params.shift) == (1024, 1024, 50, 3.25)
 
 
 @given(st.integers(1, 3000), st.floats(0.25, 4))
-def test_any_source_gets_a_size_on_which_the_processor_and_the_vae_agree(width, aspect):
+def test_any_input_image_gets_a_size_on_which_the_processor_and_the_vae_agree(width, aspect):
     from transformers.models.glm_image.image_processing_pil_glm_image import smart_resize
 
     height = max(-(-width // 4), int(width * aspect))
@@ -145,7 +145,7 @@ def test_any_source_gets_a_size_on_which_the_processor_and_the_vae_agree(width, 
     assert smart_resize(height, width) == (height // 2, width // 2)
 
 
-def test_what_has_no_effect_or_is_cut_gets_a_warning(engine):
+def test_what_has_no_effect_or_is_truncated_gets_a_warning(engine):
     fields = {"guidance_scale": 0.5, "negative_prompt": "dull", "prior_token_ids": [0] * 15, "top_p": 0.5}
     assert [warning.split()[0] for warning in engine.generate(request(**fields)).warnings] == [
         "negative_prompt",
@@ -153,13 +153,13 @@ def test_what_has_no_effect_or_is_cut_gets_a_warning(engine):
         "top_p",
     ]
     assert len(glyph_ids(f"'{'a' * 3000}'", warnings := [])[0]) == 2048
-    assert warnings == ["A quoted text is cut: it has 3000 bytes, and GLM-Image reads 2047."]
+    assert warnings == ["A quoted text is truncated: it has 3000 bytes, and GLM-Image reads 2047."]
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"prior_token_ids": [0] * 16}, "has 16 ids, but a picture of 160 x 96 takes 15, or 255 with the preview"),
+        ({"prior_token_ids": [0] * 16}, "has 16 ids, but an image of 160 x 96 takes 15, or 255 with the preview"),
         ({"prior_token_ids": [CODES] * 15}, "from 0 to 63"),
         ({"prior_token_ids": [0.5] * 15}, "whole numbers"),
         ({"prior_token_ids": torch.arange(15).view(5, 3)}, "has 3 rows and 5 columns"),
@@ -177,12 +177,12 @@ def test_what_it_cannot_do_is_refused(fields, message, engine):
 
 
 def test_the_processor_loads_as_it_is_published(folder, engine, tmp_path):
-    part = shutil.copytree(folder, tmp_path / "model") / "processor"
-    values = json.loads((part / "processor_config.json").read_text())["image_processor"]
-    (part / "processor_config.json").unlink()
+    component = shutil.copytree(folder, tmp_path / "model") / "processor"
+    values = json.loads((component / "processor_config.json").read_text())["image_processor"]
+    (component / "processor_config.json").unlink()
     values |= {"size": None, "min_pixels": 32**2, "max_pixels": 256**2}
-    (part / "preprocessor_config.json").write_text(json.dumps(values))
-    with Engine(part.parent, device="cpu") as other:
+    (component / "preprocessor_config.json").write_text(json.dumps(values))
+    with Engine(component.parent, device="cpu") as other:
         assert other._loaded.model.config == engine._loaded.model.config
 
 
@@ -193,16 +193,16 @@ def test_lower_precision_stays_near(options, bound, folder, engine, monkeypatch)
     fixed = request(prompt="'Hi'", prior_token_ids=range(15), return_latents=True)
     with Engine(folder, device="cpu", **options) as other:
         near, exact = (one.generate(fixed).latents for one in (other, engine))
-        assert len(other.generate(request(images=SOURCES)).token_ids) == 15
+        assert len(other.generate(request(images=INPUT_IMAGES)).token_ids) == 15
     assert 0 < (near - exact).norm() / exact.norm() < bound
 
 
-def test_edits_wait_for_room_for_their_sources(engine):
-    one = engine._loaded.model.networks.dit.new_pool(4 * 6)[:, 1:].nbytes
+def test_edits_wait_for_memory_for_the_kv_of_their_input_images(engine):
+    one = engine._loaded.model.networks.dit.new_kv_cache(4 * 6)[:, 1:].nbytes
     for room, started in ((one // 2, 1), (2 * one, 2)):
         loop = StepLoop(engine._loaded.model, engine._loaded.loop.pool, Options(), False, room)
         for _ in range(3):
-            loop.submit(Submission(engine._loaded.model.program(request(images=SOURCES[:1])), lambda event: None))
+            loop.submit(Submission(engine._loaded.model.program(request(images=INPUT_IMAGES[:1])), lambda event: None))
         assert len(list(iter(loop._scheduler.admit, None))) == started
 
 
@@ -213,13 +213,13 @@ def test_wrong_names_are_explained(folder, reference):
         Engine(folder, device="cpu", hf_overrides={"text_encoder": {"num_layerz": 1}})
 
 
-def test_repainting(folder, reference, tmp_path, monkeypatch, capsys):
+def test_the_repaint_flag(folder, reference, tmp_path, monkeypatch, capsys):
     def generate(*flags):
         app(["generate", "--json", "--device", "cpu", *map(str, flags)], standalone_mode=False)
         return json.loads(capsys.readouterr().out)
 
     monkeypatch.chdir(tmp_path)
-    SOURCES[0].save("source.png")
+    INPUT_IMAGES[0].save("source.png")
     size = ("--height", 64, "--width", 64, "--num-inference-steps", 2)
     first = generate("a fox", "-m", folder, *size, "--n", 2, "--top-k", 0, "-o", "a.png")
     second = generate("--repaint", "a_1.png", "-o", "b.png")

@@ -1,4 +1,6 @@
-"""The engine against what the publisher's code computes from the tiny checkpoints."""
+"""HunyuanImage-3.0 against what the publisher's code computes from the tiny checkpoints."""
+
+import copy
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ each_case = pytest.mark.parametrize("case", REQUEST_CASES, ids=lambda case: case
 
 
 def record(monkeypatch, owner, name):
-    """The list that will hold (arguments, result) for each call of a method."""
+    """Record the calls of a method. Return the list that receives each call's arguments and result."""
     calls, original = [], getattr(owner, name)
 
     def recording(*arguments):
@@ -26,6 +28,13 @@ def record(monkeypatch, owner, name):
 
     monkeypatch.setattr(owner, name, recording)
     return calls
+
+
+def without_pixels(case):
+    """Return a copy of the case whose `check` compares everything but the decoded image."""
+    case = copy.copy(case)
+    case.spec = {name: value for name, value in case.spec.items() if name != "output"}
+    return case
 
 
 @each_case
@@ -38,7 +47,7 @@ def test_alone(case, engines, monkeypatch):
     if case.image:
         assert result.timings["phase_reused_tokens"] == min(
             case.image.get("text_phase_common_prefix", 0),
-            # The last token that was written has not been run.
+            # The last generated token has not been run.
             len(case.text["prompt_ids"]) + len(case.text["generated_ids"]) - 1 if case.text else 0,
         )
         assert result.timings["branch_reused_tokens"] == case.image.get("cfg_common_prefix", 0)
@@ -47,11 +56,13 @@ def test_alone(case, engines, monkeypatch):
 @pytest.mark.parametrize("options", [{}, NO_REUSE], ids=["reuse", "no reuse"])
 @pytest.mark.parametrize("checkpoint", ["tiny-base", "tiny-instruct", "tiny-distil"])
 def test_batched(checkpoint, options, engines, monkeypatch):
-    vae = engines(checkpoint, **options)._loaded.model.networks.vae
-    # The one large picture has no stored pixels to compare with, and would take half of this test's time.
-    monkeypatch.setattr(vae, "decode", lambda z, decode=vae.decode: z[:, :3] if z.shape[2:] == (48, 64) else decode(z))
+    engine = engines(checkpoint, **options)
     cases = [case for case in REQUEST_CASES if case.checkpoint == checkpoint]
-    results = engines(checkpoint, **options).generate([case.request() for case in cases])
+    # The VAE sees one image's latents at a time, and `test_alone` compares each case's pixels. One batch does so too.
+    if checkpoint != "tiny-base" or options:
+        skip_vae_decoding(engine, monkeypatch)
+        cases = [without_pixels(case) for case in cases]
+    results = engine.generate([case.request() for case in cases])
     for case, result in zip(cases, results, strict=True):
         case.check(result)
     assert any(result.timings["reused_tokens"] for result in results) == (not options)
@@ -70,11 +81,11 @@ def test_every_stage_without_reuse(case, engines, monkeypatch):
     velocities = record(monkeypatch, networks, "velocities")
     result = engine.generate(case.request())
 
-    for number in range(len(case.spec.get("cond_images", []))):
-        (_, noise), latent = samples[number]
-        assert torch.equal(noise, tensors[f"cond.{number}.posterior_noise"].squeeze(2))
-        assert difference(latent, tensors[f"cond.{number}.latent"]) <= INTERMEDIATE
-        assert difference(visions[number][1][0], tensors[f"cond.{number}.vit_embeds"]) <= INTERMEDIATE
+    for index in range(len(case.spec.get("cond_images", []))):
+        (_, noise), latent = samples[index]
+        assert torch.equal(noise, tensors[f"cond.{index}.posterior_noise"].squeeze(2))
+        assert difference(latent, tensors[f"cond.{index}.latent"]) <= INTERMEDIATE
+        assert difference(visions[index][1][0], tensors[f"cond.{index}.vit_embeds"]) <= INTERMEDIATE
 
     sequences = [arguments[1] for arguments, _ in prefixes]
     if case.text:
@@ -88,15 +99,15 @@ def test_every_stage_without_reuse(case, engines, monkeypatch):
 
     if case.image:
         template = engine._loaded.model.template
-        picture = template.picture(template.buckets[case.image["ratio_index"]]) + template.ending
+        image_tokens = template.picture(template.buckets[case.image["ratio_index"]]) + template.ending
         assert torch.equal(noises[0][1].float(), tensors["noise"])
         sigmas = flow_matching.shifted_sigmas(result.settings["num_inference_steps"], result.settings["flow_shift"])
         assert (1000 * sigmas[:-1]).tolist() == pytest.approx(case.image["timesteps"], abs=1e-3)
         for row, (branch, prefix) in enumerate(zip(case.image["ids"], sequences, strict=True)):
-            whole = prefix + picture
-            assert list(whole.ids) == case.image["ids"][branch]
-            assert [list(span) for span in whole.spans] == case.image["full_attention_spans"]
-            assert whole.positions().T.tolist() == [case.image["rope_y"], case.image["rope_x"]]
+            sequence = prefix + image_tokens
+            assert list(sequence.ids) == case.image["ids"][branch]
+            assert [list(span) for span in sequence.spans] == case.image["full_attention_spans"]
+            assert sequence.positions().T.tolist() == [case.image["rope_y"], case.image["rope_x"]]
             for step, (_, velocity) in enumerate(velocities):
                 if f"velocity{step}.{branch}" in tensors:
                     assert difference(velocity[row : row + 1], tensors[f"velocity{step}.{branch}"]) <= INTERMEDIATE
@@ -104,9 +115,9 @@ def test_every_stage_without_reuse(case, engines, monkeypatch):
 
 
 @pytest.mark.parametrize("case", [case for case in REQUEST_CASES if "cond_images" in case.spec], ids=lambda c: c.name)
-def test_input_images_are_cut_exactly(case, engines):
-    plan = engines(case.checkpoint)._loaded.model.request_parser.parse(case.request())
-    for image, expected in zip(plan.inputs, case.spec["cond_images"], strict=True):
+def test_input_images_are_preprocessed_exactly(case, engines):
+    parsed = engines(case.checkpoint)._loaded.model.request_parser.parse(case.request())
+    for image, expected in zip(parsed.input_images, case.spec["cond_images"], strict=True):
         assert isinstance(image, InputImage)
         assert np.array_equal(image.vae_bytes.permute(1, 2, 0), Image.open(CASES / expected["vae_input"]))
         assert list(image.vision_grid) == expected["vit_grid"]

@@ -1,4 +1,4 @@
-"""Adapters against the same weights merged, in each style of keys."""
+"""LoRAs against checkpoints with the same weights merged in, and the key styles of LoRA files."""
 
 import json
 import shutil
@@ -9,28 +9,29 @@ import torch
 import adapters
 from diptych import Engine, InputError
 from diptych.loader import lora_file
-from support import FAMILIES, FINAL_LATENTS, difference, relative_error, small_request
+from support import FAMILIES, FINAL_LATENTS, difference, relative_error, skip_vae_decoding, small_request
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_adapter_equals_merged_weights_and_leaves_no_trace(family, models, tmp_path):
+def test_a_lora_equals_merged_weights_and_affects_no_other_request(family, models, tmp_path, monkeypatch):
     pairs, request = adapters.for_every_layer(models(family)), small_request(family)
     with Engine(adapters.merged(models(family), pairs, 0.5, tmp_path / "merged"), device="cpu") as engine:
+        skip_vae_decoding(engine, monkeypatch)
         expected = engine.generate(request)
-    adapted = request.model_copy(update={"lora": adapters.save(pairs, tmp_path), "lora_scale": 0.5})
+    with_lora = request.model_copy(update={"lora": adapters.save(pairs, tmp_path), "lora_scale": 0.5})
     with Engine(models(family), device="cpu") as engine:
-        plain = engine.generate(request)  # and its prefix is cached
-        result, beside = engine.generate([adapted, request])
+        skip_vae_decoding(engine, monkeypatch)
+        plain = engine.generate(request)  # this also puts its prefix into the cache
+        result, concurrent = engine.generate([with_lora, request])
         after = engine.generate(request)
     assert result.token_ids == expected.token_ids
-    assert (
-        difference(result.latents, expected.latents) <= FINAL_LATENTS < difference(result.latents, plain.latents) / 20
-    )
-    assert all(difference(other.latents, plain.latents) <= FINAL_LATENTS for other in (beside, after))
+    assert difference(result.latents, expected.latents) <= FINAL_LATENTS
+    assert difference(result.latents, plain.latents) > 20 * FINAL_LATENTS
+    assert all(difference(other.latents, plain.latents) <= FINAL_LATENTS for other in (concurrent, after))
     assert (result.settings["lora_scale"], "lora" in after.settings) == (0.5, False)
 
 
-def test_beside_fp8_it_is_as_near_to_float32_as_merged_weights_are(models, tmp_path):
+def test_on_fp8_weights_a_lora_is_as_near_to_float32_as_merged_weights_are(models, tmp_path):
     pairs, request = adapters.for_every_layer(model := models("z_image")), small_request("z_image")
 
     def latents(folder, **options):
@@ -38,19 +39,21 @@ def test_beside_fp8_it_is_as_near_to_float32_as_merged_weights_are(models, tmp_p
             return engine.generate(request.model_copy(update=options)).latents
 
     exact = latents(merged := adapters.merged(model, pairs, 1, tmp_path / "merged"))
-    beside = latents(model, quantization="fp8", lora=adapters.save(pairs, tmp_path))
-    assert relative_error(beside, exact) < 1.2 * relative_error(latents(merged, quantization="fp8"), exact)
+    unmerged = latents(model, quantization="fp8", lora=adapters.save(pairs, tmp_path))
+    assert relative_error(unmerged, exact) < 1.2 * relative_error(latents(merged, quantization="fp8"), exact)
 
 
 @pytest.fixture(scope="module")
 def z_image(models):
-    with Engine(models("z_image"), device="cpu") as engine:
+    """A function that returns Z-Image's latents with the LoRA at a path."""
+    with Engine(models("z_image"), device="cpu") as engine, pytest.MonkeyPatch.context() as monkeypatch:
+        skip_vae_decoding(engine, monkeypatch)
         yield lambda path, **more: engine.generate(small_request("z_image", lora=path, **more)).latents
 
 
 @pytest.fixture(scope="module")
 def pairs(models):
-    """Of the DiT, without its prefix. Queries, keys and values share A, so that they can be fused."""
+    """A and B for each layer of the DiT, named without its prefix. Q, K and V share A, so that they can be fused."""
     found = adapters.for_every_layer(models("z_image"), "transformer.")
     found = {
         name: (found[name.replace(".to_k", ".to_q").replace(".to_v", ".to_q")][0], up)
@@ -60,6 +63,7 @@ def pairs(models):
 
 
 def fused(pairs):
+    """Return the same LoRA under the names of checkpoints that have a fused QKV projection."""
     found = {}
     for name, (down, up) in pairs.items():
         if name.endswith("to_q"):
@@ -104,7 +108,7 @@ def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
     assert difference(z_image(renamed), expected) < 1e-5
 
 
-def test_an_adapter_is_read_again_only_once_it_has_changed(z_image, pairs, tmp_path, monkeypatch):
+def test_a_lora_is_read_again_only_after_it_has_changed(z_image, pairs, tmp_path, monkeypatch):
     reads, changes, path = [], lora_file.LoRAFile.changes, adapters.save(pairs, tmp_path)
     monkeypatch.setattr(lora_file.LoRAFile, "changes", lambda *arguments: reads.append(1) or changes(*arguments))
     monkeypatch.setattr(lora_file, "_COARSEST_CLOCK", 1e9)
@@ -119,7 +123,7 @@ def test_an_adapter_is_read_again_only_once_it_has_changed(z_image, pairs, tmp_p
     assert torch.equal(z_image(path), once)
 
 
-def test_a_config_that_may_be_another_adapters_is_named(models, pairs, tmp_path):
+def test_a_config_that_may_belong_to_another_lora_gets_a_warning(models, pairs, tmp_path):
     second = shutil.copy(adapters.save(pairs, tmp_path), tmp_path / "second.safetensors")
     (tmp_path / "adapter_config.json").write_text("{}")
     with Engine(models("z_image"), device="cpu") as engine:

@@ -1,4 +1,4 @@
-"""GLM-Image and Z-Image at their real dimensions, without storage, and as the GPU runs them."""
+"""GLM-Image and Z-Image at their published dimensions: on the meta device, in the benchmark, and on a GPU."""
 
 import math
 
@@ -38,7 +38,7 @@ def test_a_preset_has_the_libraries_tensors_and_the_published_size(name, family,
     ours = model.weight_loaders()
     with torch.device("meta"):
         theirs = torch.nn.ModuleDict(reference.networks(model.config))
-    check_tensors(ours, {family._usual_name(name): tuple(value.shape) for name, value in theirs.named_parameters()})
+    check_tensors(ours, {family._canonical_name(name): tuple(value.shape) for name, value in theirs.named_parameters()})
     assert sum(math.prod(shape) for shape, *_ in ours.values()) == published
 
 
@@ -47,17 +47,18 @@ def test_checking_layers_is_refused_for_another_family():
         hunyuan_on_meta(builder(TURBO))
 
 
-@pytest.mark.parametrize(("family", "written", "steps"), [("z_image", "", 8), ("glm_image", "260 tokens, ", 50)])
-def test_bench_times_diffusers_in_the_same_run(family, written, steps, tmp_path):
+@pytest.mark.parametrize(("family", "ar_tokens", "steps"), [("z_image", "", 8), ("glm_image", "8 tokens, ", 50)])
+def test_bench_times_diffusers_in_the_same_run(family, ar_tokens, steps, tmp_path, monkeypatch):
+    monkeypatch.setattr(glm_image.prompt, "_PREVIEW_SIDE", 2)  # decoding the usual 256 codes takes long
     getattr(tiny_pipelines, family)(tmp_path)
     suite = open_suite(str(tmp_path), {"device": "cpu"}, {"side": 64}, 1)
     assert suite.usual_parts() == ["request", "concurrent", "baseline", "startup"]
     figures = {f.name: f.samples for part in suite.usual_parts()[:3] for f in getattr(suite, part)()}
-    assert f"whole request (float32, {written}{steps} steps)" in figures
+    assert f"whole request (float32, {ar_tokens}{steps} steps)" in figures
     assert len(figures["diffusers, eager: denoising step"]) == steps - 1
     assert len(figures["extra for a new prompt length and size"]) == 2
     for name in ("AR token", "diffusers: AR phase", "8 requests at once: their shared AR phase"):
-        assert (name in figures) == bool(written)
+        assert (name in figures) == bool(ar_tokens)
 
 
 @pytest.mark.parametrize(("name", "length", "flag"), [(TURBO, "context", "context-tokens"), (None, "side", "side")])
@@ -66,7 +67,7 @@ def test_bench_refuses_another_familys_lengths(name, length, flag):
         open_suite(name, {"load_format": "dummy"}, {length: 64}, 1)
 
 
-def test_a_preset_paints_without_files():
+def test_a_preset_generates_without_files():
     small = {"dim": 32, "n_heads": 2, "n_layers": 1, "cap_feat_dim": 16, "axes_dims": [4, 6, 6]}
     overrides = {"transformer": small, "vae": {"block_out_channels": [32] * 4, "layers_per_block": 1}}
     overrides["text_encoder"] = {"vocab_size": 300, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -102,7 +103,10 @@ FEW_LAYERS = {
 
 
 def outputs_at_real_width(name, monkeypatch, plain=False, **options):
-    """One guided step at 1024 x 1024, the VAE, and for GLM-Image an edit, and the logits of a decoded token."""
+    """Return the outputs of the VAE and of one guided step at 1024 x 1024.
+
+    For GLM-Image there are also those of an edit, and the logits of one decoded token.
+    """
     with monkeypatch.context() as patch:
         if plain:
             patch.setattr(hardware, "_choose_kernels", lambda *_: Kernels())
@@ -143,7 +147,7 @@ def test_real_size_layers_agree_with_the_plain_path(name, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("quantization", ["none", "fp8"])
-def test_graphs_and_batches_write_the_codes_of_eager_single_requests(quantization):
+def test_cuda_graphs_and_batches_generate_the_codes_of_eager_single_requests(quantization):
     if quantization == "fp8" and not has_fp8(torch.device("cuda")):
         pytest.skip("needs FP8 arithmetic")
     requests = [
@@ -159,19 +163,19 @@ def test_graphs_and_batches_write_the_codes_of_eager_single_requests(quantizatio
 
 
 @pytest.mark.gpu
-def test_replayed_passes_equal_eager_ones(monkeypatch):
-    monkeypatch.setattr(cuda_graph, "_KEPT", 2)
+def test_cuda_graph_passes_equal_eager_ones(monkeypatch):
+    monkeypatch.setattr(cuda_graph, "_MAX_GRAPHS", 2)
     monkeypatch.setattr(cuda_graph, "_IDLE_CALLS", 4)
-    forms = [("a fox", 64, 0), ("a hen", 64, 0), ("an owl " * 9, 64, 0), ("a fox", 96, 2), ("a cat", 64, 0)]
+    variants = [("a fox", 64, 0), ("a hen", 64, 0), ("an owl " * 9, 64, 0), ("a fox", 96, 2), ("a cat", 64, 0)]
     requests = [
         Request(prompt=prompt, height=height, width=80, guidance_scale=guidance, seed=1, return_latents=True)
-        for prompt, height, guidance in forms
+        for prompt, height, guidance in variants
     ]
     with Engine(TURBO, load_format="dummy", hf_overrides=FEW_LAYERS[TURBO], enforce_eager=True) as engine:
         eager = engine.generate(requests)
     with Engine(TURBO, load_format="dummy", hf_overrides=FEW_LAYERS[TURBO]) as engine:
         for results in (map(engine.generate, requests), engine.generate(requests)):
             assert all(torch.equal(a.latents, b.latents) for a, b in zip(results, eager, strict=True))
-        assert len(recordings := engine._loaded.model.networks.transformer.graph_runner._recordings) == 2
-    assert not recordings
+        assert len(graphs := engine._loaded.model.networks.transformer.graph_runner._graphs) == 2
+    assert not graphs
     assert not torch.equal(eager[0].latents, eager[1].latents)

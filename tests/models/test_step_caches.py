@@ -1,4 +1,4 @@
-"""Steps that are skipped by choice, and attention in FP8."""
+"""The lossy options of denoising: step caches, and attention in FP8."""
 
 import pytest
 import torch
@@ -19,21 +19,20 @@ def test_the_publishers_taylor_case_beside_another_request(checkpoints, monkeypa
 
 
 def test_a_straight_line_is_extrapolated_exactly_once_it_has_two_points():
-    cache, (start, slope), computed = (
-        TaylorCache(TaylorConfig(interval=3), 9, lambda: None),
-        torch.randn(2, 2, 7, 4),
-        [],
-    )
+    cache = TaylorCache(TaylorConfig(interval=3), 9, lambda: None)
+    start, slope = torch.randn(2, 2, 7, 4)
+    computed = []
     found = [cache(lambda step=step: computed.append(step) or start + step * slope) for step in range(9)]
     assert computed == [0, 3, 6]
     assert all(torch.allclose(x, start + step * (step >= 3) * slope, atol=1e-5) for step, x in enumerate(found))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_residual_cache_skips_within_its_bounds_and_keeps_to_its_picture(family, models):
+def test_the_residual_cache_skips_within_its_limits_and_is_new_for_each_image(family, models, monkeypatch):
     def run(requests, **config):
         options = {"cache_backend": "residual", "cache_config": config} if config else {}
         with Engine(models(family), device="cpu", **options) as engine:
+            skip_vae_decoding(engine, monkeypatch)
             return engine.generate(requests)
 
     request = small_request(family, num_inference_steps=8)
@@ -48,15 +47,18 @@ def test_the_residual_cache_skips_within_its_bounds_and_keeps_to_its_picture(fam
 def test_the_residual_caches_limits_count_across_the_end_of_guidance(models):
     request = small_request("z_image", num_inference_steps=8, cfg_truncation=0.3)
     config = {"threshold": 99, "max_warmup_steps": 1, "max_continuous_cached_steps": -1}
-    for most, cached in ((2, 2), (-1, 6)):  # without a limit, all but the first step of each kind
-        options = {"cache_backend": "residual", "cache_config": config | {"max_cached_steps": most}}
+    for limit, cached in ((2, 2), (-1, 6)):  # without a limit, all but the first step of each kind
+        options = {"cache_backend": "residual", "cache_config": config | {"max_cached_steps": limit}}
         with Engine(models("z_image"), device="cpu", **options) as engine:
             assert engine.generate(request).timings["cached_steps"] == cached
 
 
 def test_settings(models):
-    warnings, theirs = [], {"residual_diff_threshold": 0.24, "Fn_compute_blocks": 1, "enable_taylorseer": True}
-    assert parse_cache_config("residual", theirs, warnings.append) == ResidualConfig(threshold=0.24)
+    warnings, cache_dit_config = (
+        [],
+        {"residual_diff_threshold": 0.24, "Fn_compute_blocks": 1, "enable_taylorseer": True},
+    )
+    assert parse_cache_config("residual", cache_dit_config, warnings.append) == ResidualConfig(threshold=0.24)
     assert ["enable_taylorseer" in warning and "Fn" not in warning for warning in warnings] == [True]
     parse_cache_config("taylor", {"first_enhance_steps": 4}, warnings.append)
     assert "without enable_first_enhance" in warnings[1]
@@ -66,8 +68,10 @@ def test_settings(models):
         Engine(models("z_image"), device="cpu", cache_backend="taylor")
 
 
-def test_attention_in_fp8_changes_only_the_painting(engines):
-    request = small_request("tiny-distil")
-    exact, rounded = (engines("tiny-distil", **o).generate(request) for o in ({}, {"diffusion_kv_cache_dtype": "fp8"}))
-    assert rounded.token_ids == exact.token_ids
-    assert 1e-4 < relative_error(rounded.latents, exact.latents) < 0.1
+def test_fp8_attention_changes_only_denoising(engines, monkeypatch):
+    both = engines("tiny-distil"), engines("tiny-distil", diffusion_kv_cache_dtype="fp8")
+    for engine in both:
+        skip_vae_decoding(engine, monkeypatch)
+    exact, quantized = (engine.generate(small_request("tiny-distil")) for engine in both)
+    assert quantized.token_ids == exact.token_ids
+    assert 1e-4 < relative_error(quantized.latents, exact.latents) < 0.1

@@ -11,7 +11,7 @@ import tiny_pipelines
 from diptych import CheckpointError, DiptychError, Engine, InputError, Progress, Request
 from tiny_pipelines import levels_apart, photo
 
-SMALL = {"height": 48, "width": 80, "num_inference_steps": 3}  # 15 tokens, so 17 pads
+SMALL = {"height": 48, "width": 80, "num_inference_steps": 3}  # 15 image tokens, and so 17 pad tokens
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def rewrite(path, **changes):
     ],
     ids=str,
 )
-def test_pictures_match_diffusers(fields, engine, reference):
+def test_images_match_diffusers(fields, engine, reference):
     result = engine.generate(request(**fields))
     assert levels_apart(result.images[0], reference(**{"prompt": "a fox", **fields})) <= 1
     assert result.warnings == []
@@ -78,10 +78,10 @@ def test_prompts_of_unequal_length_in_one_batch(engine, reference):
         assert levels_apart(result.images[0], reference(seed, prompt=prompt, guidance_scale=3)) <= 1
 
 
-def test_a_long_prompt_is_cut_as_in_diffusers_with_a_warning(engine, reference):
+def test_a_long_prompt_is_truncated_as_in_diffusers_with_a_warning(engine, reference):
     result = engine.generate(request(prompt="fox " * 200))
     assert levels_apart(result.images[0], reference(prompt="fox " * 200)) <= 1
-    assert result.warnings == ["The prompt is cut: with its template it has 819 tokens, and Z-Image reads 512."]
+    assert result.warnings == ["The prompt is truncated: with its template it has 819 tokens, and Z-Image reads 512."]
 
 
 def test_prompt_embeds_take_the_place_of_a_prompt(engine, reference):
@@ -91,13 +91,13 @@ def test_prompt_embeds_take_the_place_of_a_prompt(engine, reference):
     assert "prompt has no effect" in engine.generate(request(prompt_embeds=embeds)).warnings[0]
 
 
-def test_each_picture_is_that_of_its_seed_and_progress_counts_all(engine):
+def test_each_image_is_that_of_its_seed_and_progress_counts_all_images(engine):
     *steps, result = engine.stream(request(n=2, return_latents=True))
     assert steps == [Progress(step, 6) for step in range(1, 7)]
     assert torch.equal(result.latents[1:], engine.generate(request(seed=2, return_latents=True)).latents)
 
 
-def test_settings_paint_the_same_picture_again(engine):
+def test_a_results_settings_reproduce_its_image(engine):
     first = engine.generate(request(seed=None, guidance_scale=2, negative_prompt="dull", flow_shift=2))
     fields = {name: value for name, value in first.settings.items() if name in Request.model_fields}
     again = engine.generate(Request(prompt="a fox", **fields))
@@ -164,16 +164,16 @@ def test_one_user_message_is_a_prompt(engine):
 
 
 def test_the_text_encoder_loads_as_it_is_published(copy, engine):
-    """Under a causal model's names, in shards, and with RoPE's base at the top of its config."""
-    part = copy / "text_encoder"
-    tensors = {f"model.{name}": value for name, value in load_file(part / "model.safetensors").items()}
+    """It is published under a causal LM's names, in shards, and with `rope_theta` at the top of its config."""
+    component = copy / "text_encoder"
+    tensors = {f"model.{name}": value for name, value in load_file(component / "model.safetensors").items()}
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    (part / "model.safetensors").unlink()
-    shards = {name: f"part-{number % 2}.safetensors" for number, name in enumerate(tensors)}
+    (component / "model.safetensors").unlink()
+    shards = {name: f"shard-{number % 2}.safetensors" for number, name in enumerate(tensors)}
     for shard in set(shards.values()):
-        save_file({name: value for name, value in tensors.items() if shards[name] == shard}, part / shard)
-    (part / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    rewrite(part / "config.json", rope_parameters=None, rope_theta=1e6, rope_scaling=None)
+        save_file({name: value for name, value in tensors.items() if shards[name] == shard}, component / shard)
+    (component / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    rewrite(component / "config.json", rope_parameters=None, rope_theta=1e6, rope_scaling=None)
     with Engine(copy, device="cpu") as other:
         assert other.generate(request()).images == engine.generate(request()).images
 
@@ -192,10 +192,10 @@ def test_a_missing_tensor_or_a_foreign_scheduler_is_named(copy):
         Engine(copy, device="cpu")
 
 
-@pytest.mark.parametrize("part", ["transformer", "vae"])
-def test_overflow_is_an_error_and_not_a_black_picture(part, folder, reference):
+@pytest.mark.parametrize("component", ["transformer", "vae"])
+def test_overflow_is_an_error_and_not_a_black_image(component, folder, reference):
     with Engine(folder, device="cpu") as engine:
-        [*getattr(engine._loaded.model.networks, part).parameters()][-1].fill_(torch.nan)
+        [*getattr(engine._loaded.model.networks, component).parameters()][-1].fill_(torch.nan)
         with pytest.raises(DiptychError, match="not finite"):
             engine.generate(request())
 
@@ -207,15 +207,15 @@ def test_lower_precision_stays_near(options, bound, folder, engine):
     assert 0 < (near - exact).norm() / exact.norm() < bound
 
 
-def test_from_the_hub_only_the_parts_weights_are_fetched_and_last(folder, engine, monkeypatch):
-    asked = []
+def test_from_the_hub_only_the_components_weights_are_fetched_and_last(folder, engine, monkeypatch):
+    requested = []
 
     def download(name, revision, allow_patterns):
-        asked.append(allow_patterns)
+        requested.append(allow_patterns)
         return folder
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     with Engine("Tongyi-MAI/Z-Image-Turbo", device="cpu") as other:
         assert other.generate(request()).images == engine.generate(request()).images
     weights = sorted(str(path.relative_to(folder)) for path in folder.glob("*/*.safetensors"))
-    assert asked == [["*.json", "system_prompt.py"], *([name] for name in weights)]
+    assert requested == [["*.json", "system_prompt.py"], *([name] for name in weights)]

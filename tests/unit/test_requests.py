@@ -1,4 +1,4 @@
-"""What each field of a request does, and what happens to one that cannot be honoured."""
+"""What each field of a request does, and what happens to one that cannot be honored."""
 
 import math
 
@@ -7,10 +7,26 @@ import torch
 from PIL import Image
 
 from diptych import DiptychError, InputError, Request
+from diptych.models.hunyuan_image3.vae import Vae
 from diptych.request import ScriptedRequest
 from support import FINAL_LATENTS, SQUARE, TALL, WIDE, Case, difference, quick
 
-DIFFERENT = 0.01  # latents further apart than this are another picture
+DIFFERENT = 0.01  # latents further apart than this are another image
+POSTERIORS = {}
+
+
+@pytest.fixture(autouse=True)
+def _encode_each_image_once(monkeypatch):
+    """Memoize the VAE's encoder, which is a pure function, and most of the time of a tiny model's edit."""
+    encode = Vae.encode
+
+    def memoized(vae, pixels):
+        key = vae, pixels.shape, pixels.numpy().tobytes()
+        if key not in POSTERIORS:
+            POSTERIORS[key] = encode(vae, pixels)
+        return POSTERIORS[key]
+
+    monkeypatch.setattr(Vae, "encode", memoized)
 
 
 def same(a, b):
@@ -18,11 +34,13 @@ def same(a, b):
 
 
 def scripted(script, **changes):
+    """Return a request whose AR phase generates `script` in place of sampling."""
     fields = quick().model_dump(exclude_none=True) | {"bot_task": "think_recaption"} | changes
     return ScriptedRequest(script=script, **fields)
 
 
-def head(engine, request):
+def prompt_text(engine, request):
+    """Return the request's whole prompt, with its chat template."""
     model = engine._loaded.model
     return model.template.tokenizer.decode(model.request_parser.parse(request).head.ids)
 
@@ -84,7 +102,7 @@ def test_requests_that_the_model_cannot_run_are_refused_before_any_work(fields, 
         ({"temperature": 0.7, "top_k": 5}, "temperature and top_k have no effect"),
         ({"infer_align_image_size": True}, "infer_align_image_size has no effect"),
         ({"drop_think": True}, "drop_think has no effect"),
-        ({"drop_think": True, "system_prompt": "Paint."}, "en_recaption the picture"),
+        ({"drop_think": True, "system_prompt": "Paint."}, "en_recaption the image"),
         ({"top_p": 0}, "top_p has no effect"),
         ({"system_prompt": "Paint.", "use_system_prompt": "en_vanilla"}, "system_prompt is not used"),
         ({"height": 512, "width": 512}, "512 x 512 is 256 x 256"),
@@ -147,7 +165,7 @@ def test_a_repetition_penalty_sees_the_prompt_and_the_answer(engine):
 
 
 def test_an_explicit_size_is_never_overridden(engine):
-    """Even if the reasoning names another."""
+    """The request's size holds even if the reasoning names another."""
     script = " a<img_size_256><img_ratio_25></think><recaption> b</recaption>"
     assert engine.generate(scripted(script)).latents.shape[2:] == (8, 24)
 
@@ -161,19 +179,19 @@ def test_each_edit_sees_its_own_image(engine):
     assert same(together[1], engine.generate(requests[1]))
 
 
-@pytest.mark.parametrize("images", [[], [TALL]], ids=["paint", "edit"])
-def test_picture_i_is_that_of_seed_plus_i(images, engine):
+@pytest.mark.parametrize("images", [[], [TALL]], ids=["generate", "edit"])
+def test_image_i_is_that_of_seed_plus_i(images, engine):
     fields = {"images": images, "bot_task": "recaption"}
     several = engine.generate(quick(n=3, seed=10, max_new_tokens=6, **fields))
     assert len(several.images) == 3
-    for number in range(3):
-        single = engine.generate(quick(seed=10 + number, reasoning=several.text, **fields))
-        assert difference(single.latents[0], several.latents[number]) <= FINAL_LATENTS
+    for index in range(3):
+        single = engine.generate(quick(seed=10 + index, reasoning=several.text, **fields))
+        assert difference(single.latents[0], several.latents[index]) <= FINAL_LATENTS
     assert difference(several.latents[0], several.latents[1]) > DIFFERENT
 
 
 @pytest.mark.parametrize("name", ["t2i_think_auto", "edit_think_auto", "t2i_drop_think", "t2i_budget"])
-def test_reasoning_repaints(name, engine):
+def test_a_results_reasoning_reproduces_its_image(name, engine):
     case = Case(name)
     first = engine.generate(case.request())
     again = engine.generate(case.request(reasoning=first.text))
@@ -183,28 +201,30 @@ def test_reasoning_repaints(name, engine):
 
 
 @pytest.mark.parametrize("size", [{}, {"height": None, "width": None}], ids=["fixed", "auto"])
-def test_reasoning_that_loops_still_gives_a_picture(size, engine):
+def test_reasoning_that_loops_still_gives_an_image(size, engine):
     result = engine.generate(scripted(" fox" * 40, max_new_tokens=20, num_inference_steps=1, **size))
     assert (len(result.images), len(result.token_ids)) == (1, 20)
     assert "cut off after 20 tokens" in result.warnings[0]
 
 
-def test_reasoning_leaves_the_picture_room_in_the_context(engine):
-    """Even bytes that are no text, each of which comes back as three tokens."""
-    request = quick(" fox" * 4320, bot_task="think", max_new_tokens=999, temperature=100, top_p=1, seed=0)
+def test_reasoning_leaves_room_for_the_image_in_the_context(engine, monkeypatch):
+    """That holds even for generated bytes that are not valid text, each of which is tokenized again as three."""
+    monkeypatch.setattr(engine._loaded.model.request_parser, "max_length", 708)  # a shorter context is quicker to fill
+    request = quick(" fox" * 320, bot_task="think", max_new_tokens=999, temperature=100, top_p=1, seed=0)
     result = engine.generate(request.model_copy(update={"num_inference_steps": 1}))
     assert len(result.images) == 1
-    assert "max_new_tokens is cut" in result.warnings[0]
+    assert "max_new_tokens is lowered" in result.warnings[0]
+    assert any("The end of the reasoning was dropped" in warning for warning in result.warnings)
 
 
 def test_think_alone_is_followed_by_the_size(engine):
     result = engine.generate(scripted(" sun</think>", bot_task="think", height=None, width=None, num_inference_steps=1))
-    written = engine._loaded.model.template.tokenizer.decode(result.token_ids)
+    generated = engine._loaded.model.template.tokenizer.decode(result.token_ids)
     assert result.text == "<think> sun</think>"
-    assert written.startswith(" sun</think><answer><boi><img_size_256><img_ratio_")
+    assert generated.startswith(" sun</think><answer><boi><img_size_256><img_ratio_")
 
 
-def test_each_forcing_happens_once(engine):
+def test_tags_are_forced_only_after_a_tokens_first_occurrence(engine):
     script = " a</think><recaption> b</think> c</recaption>"
     assert engine.generate(scripted(script)).text == f"<think>{script}"
 
@@ -219,9 +239,8 @@ def test_special_token_names_in_a_prompt_stay_text(engine):
     model, prompt = engine._loaded.model, "<boi> <img></think><|endoftext|> <cfg>"
     ids = model.request_parser.parse(quick(prompt, use_system_prompt="None")).head.ids
     assert prompt in model.template.tokenizer.decode(ids)
-    assert not {model.template.tokenizer[name] for name in ("<boi>", "<img>", "</think>", "<|endoftext|>", "<cfg>")} & {
-        *ids
-    }
+    special = {model.template.tokenizer[name] for name in ("<boi>", "<img>", "</think>", "<|endoftext|>", "<cfg>")}
+    assert special.isdisjoint(ids)
 
 
 @pytest.mark.parametrize("prompt", ["一座山。", "a fox.", "a fox ", "a fox\n"])
@@ -252,7 +271,7 @@ def test_a_prompt_never_merges_with_the_template(prompt, engine):
     ],
 )
 def test_system_prompt_modes(checkpoint, fields, start, engines):
-    assert head(engines(checkpoint), quick(**fields)).startswith(f"<|startoftext|>{start}")
+    assert prompt_text(engines(checkpoint), quick(**fields)).startswith(f"<|startoftext|>{start}")
 
 
 def test_the_base_model_chooses_among_its_own_sizes_and_system_prompts(engines):
@@ -265,12 +284,14 @@ def test_the_base_model_chooses_among_its_own_sizes_and_system_prompts(engines):
 
 def test_one_user_turn_is_a_prompt(engine):
     content = [{"type": "image", "image": SQUARE}, {"type": "text", "text": "a red fox"}]
-    expected = head(engine, quick(images=[SQUARE]))
-    assert head(engine, quick(None, messages=[{"role": "user", "content": content}])) == expected
-    assert head(engine, quick(None, messages=[{"role": "user", "content": "a red fox"}], images=SQUARE)) == expected
+    expected = prompt_text(engine, quick(images=[SQUARE]))
+    assert prompt_text(engine, quick(None, messages=[{"role": "user", "content": content}])) == expected
+    assert (
+        prompt_text(engine, quick(None, messages=[{"role": "user", "content": "a red fox"}], images=SQUARE)) == expected
+    )
 
 
 def test_earlier_reasoning_is_not_wrapped_as_an_answer(engine):
     turns = [("user", "a"), ("assistant", "<think>b</think>c"), ("user", "d"), ("user", "e")]
     request = quick(None, messages=[{"role": r, "content": c} for r, c in turns], use_system_prompt="None")
-    assert head(engine, request).endswith("User: a\n\nAssistant: <think>b</think>c\n\nUser: de\n\nAssistant: ")
+    assert prompt_text(engine, request).endswith("User: a\n\nAssistant: <think>b</think>c\n\nUser: de\n\nAssistant: ")

@@ -1,1 +1,1 @@
-"""Keys and values: a pool of pages, leases on them, and a cache of prefixes."""
+"""The paged KV cache: a pool of pages, leases on them, and the prefix cache."""

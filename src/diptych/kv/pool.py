@@ -1,7 +1,10 @@
-"""The KV pool. A page holds one token's keys and values in every layer.
+"""The paged KV cache. A page holds one token's keys and values in every layer.
 
-With pages that small a sequence can be forked at any token, and no page is ever copied or
-written while shared.
+In vLLM's terms, a page is a block of size 1, `PagePool` is the block pool, and `Lease.pages` is a sequence's block
+table. With pages that small a sequence can be forked at any token, and a shared page is never copied or written.
+
+This module only hands out pages. `layers.attention.Attention.forward` writes the KV into them, at the pages that
+`runtime.prefill_runner` and `runtime.decode_runner` put into its batch.
 """
 
 import math
@@ -16,10 +19,12 @@ from diptych.errors import OutOfMemoryError
 
 Integers = NDArray[np.int64]
 
-SPARE_PAGE = 0  # in no lease: it stands where a page is needed but its content is not
+SPARE_PAGE = 0  # vLLM's null block: no lease holds it, and it stands where a page's content does not matter
 
 
 class PageShape(NamedTuple):
+    """The dimensions of one page on this rank."""
+
     layers: int
     kv_heads: int
     head_dim: int
@@ -31,38 +36,49 @@ class PageShape(NamedTuple):
 
 
 class PagePool:
+    """The storage of all pages, with a reference count for each.
+
+    `storage` is `[layers, pages, 2, kv_heads, head_dim]`, with keys before values. `capacity` leaves out
+    `SPARE_PAGE`.
+    """
+
     def __init__(self, shape: PageShape, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
         self.storage = torch.empty(
             shape.layers, capacity + 1, 2, shape.kv_heads, shape.head_dim, dtype=shape.dtype, device=device
         )
-        self._holders = np.zeros(capacity + 1, np.int32)
-        self._holders[SPARE_PAGE] = 1
+        self._ref_counts = np.zeros(capacity + 1, np.int32)
+        self._ref_counts[SPARE_PAGE] = 1
 
     @property
     def free(self) -> int:
-        return int(np.count_nonzero(self._holders == 0))
+        """The number of pages that no lease holds."""
+        return int(np.count_nonzero(self._ref_counts == 0))
 
     def allocate(self, count: int) -> Integers:
-        pages = np.flatnonzero(self._holders == 0)[:count]
+        """Return `count` free pages, each of which now has one reference."""
+        pages = np.flatnonzero(self._ref_counts == 0)[:count]
         if len(pages) < count:
-            raise OutOfMemoryError(f"The KV pool has {len(pages)} free pages of {count}; raise kv_cache_memory_bytes.")
-        return self.hold(pages)
+            raise OutOfMemoryError(
+                f"The KV pool has {len(pages)} free pages, but {count} are needed. Raise kv_cache_memory_bytes."
+            )
+        return self.add_ref(pages)
 
-    def hold(self, pages: Integers) -> Integers:
-        self._holders[pages] += 1
+    def add_ref(self, pages: Integers) -> Integers:
+        self._ref_counts[pages] += 1
         return pages
 
-    def drop(self, pages: Integers) -> None:
-        self._holders[pages] -= 1
+    def remove_ref(self, pages: Integers) -> None:
+        self._ref_counts[pages] -= 1
 
 
 class Lease:
-    """A hold on the pages of one sequence.
+    """A reference-counted handle on the pages of one sequence.
 
-    `token_keys` names the content of each page that has been computed: the token's id, or a negative
-    digest where an image stands in for the token's embedding. Equal runs of labels from the start
-    mean equal keys and values. Pages past the labels are room to write into.
+    `pages` is the sequence's block table. `token_keys` identifies the content of each page that has been computed:
+    it is the token's id, or a negative hash where an image supplies the token's embedding. Two sequences whose token
+    keys start alike have the same KV for that prefix. Pages beyond the token keys are allocated, but not yet
+    committed.
     """
 
     def __init__(self, pool: PagePool) -> None:
@@ -71,48 +87,49 @@ class Lease:
         self.token_keys: Integers = np.empty(0, np.int64)
 
     def __len__(self) -> int:
+        """Return the number of tokens whose KV has been committed."""
         return len(self.token_keys)
 
     def common(self, token_keys: Integers) -> int:
-        """The length of the longest prefix of `token_keys` that this lease holds."""
+        """Return the length of the longest prefix of `token_keys` that this lease holds."""
         length = min(len(self), len(token_keys))
         differences = np.flatnonzero(self.token_keys[:length] != token_keys[:length])
         return int(differences[0]) if len(differences) else length
 
     def fork(self, other: "Lease", length: int) -> None:
-        """Become the first `length` tokens of `other`, on the same pages."""
-        pages, token_keys = self.pool.hold(other.pages[:length]), other.token_keys[:length]
+        """Replace the content with the first `length` tokens of `other`, sharing their pages. `other` may be `self`."""
+        pages, token_keys = self.pool.add_ref(other.pages[:length]), other.token_keys[:length]
         self.release()
         self.pages, self.token_keys = pages, token_keys
 
     def grow(self, count: int) -> Integers:
-        """Add room for `count` tokens and return its pages."""
+        """Allocate pages for `count` more tokens, and return them."""
         pages = self.pool.allocate(count)
         self.pages = np.concatenate([self.pages, pages])
         return pages
 
     def commit(self, token_keys: ArrayLike) -> None:
-        """Declare the next pages computed, and give back any room that is left."""
+        """Record that the next pages now hold the KV of `token_keys`, and free the allocated pages after them."""
         self.token_keys = np.concatenate([self.token_keys, np.asarray(token_keys, np.int64)])
         self.truncate(len(self))
 
     def truncate(self, length: int) -> None:
-        self.pool.drop(self.pages[length:])
+        self.pool.remove_ref(self.pages[length:])
         self.pages, self.token_keys = self.pages[:length], self.token_keys[:length]
 
     def release(self) -> None:
         self.truncate(0)
 
     def export(self) -> torch.Tensor:
-        """A copy of the keys and values, `[layers, tokens, 2, kv_heads, head_dim]`."""
+        """Return a copy of the committed KV, as `[layers, tokens, 2, kv_heads, head_dim]`."""
         return self.pool.storage.index_select(1, self._index(self.pages[: len(self)]))
 
     def adopt(self, token_keys: Integers, heads: Sequence[torch.Tensor]) -> None:
-        """Hold `token_keys`, with each head's KV as another pool exported it: `[layers, tokens, 2, head_dim]`."""
+        """Replace the content with KV from another pool. Each of `heads` is `[layers, tokens, 2, head_dim]`."""
         self.release()
         storage, pages = self.pool.storage, self._index(self.grow(len(token_keys)))
-        for number, head in enumerate(heads):
-            storage[:, :, :, number].index_copy_(1, pages, head.to(storage))
+        for head_index, head in enumerate(heads):
+            storage[:, :, :, head_index].index_copy_(1, pages, head.to(storage))
         self.commit(token_keys)
 
     def _index(self, pages: Integers) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Prefixes that outlive their requests, for later ones to fork."""
+"""The prefix cache, which keeps the KV of finished prefills for later requests to fork."""
 
 import numpy as np
 
@@ -6,40 +6,42 @@ from diptych.kv.pool import Integers, Lease, PagePool
 
 
 class PrefixCache:
-    """A short list of leases, least recently used first. It yields its pages to any request.
+    """A short list of leases, least recently used first. Any request that needs pages may evict them.
 
-    Entries with a common start share its pages, so a list stores no more than a tree would.
+    Entries with a common prefix share its pages, so the list stores no more than a radix tree would.
     """
 
-    def __init__(self, pool: PagePool, most_entries: int) -> None:
+    def __init__(self, pool: PagePool, max_entries: int) -> None:
         self._pool = pool
-        self._most_entries = most_entries
+        self._max_entries = max_entries
         self._entries: list[Lease] = []
 
     @property
     def pages(self) -> int:
+        """The number of distinct pages that the entries hold. Any thread may read it."""
         held = np.zeros(self._pool.capacity + 1, np.bool_)
         for entry in list(self._entries):
             held[entry.pages] = True
         return int(np.count_nonzero(held))
 
-    def nearest(self, token_keys: Integers) -> Lease:
-        """The entry that shares the longest prefix with `token_keys`; empty if there is none."""
+    def longest_match(self, token_keys: Integers) -> Lease:
+        """Return the entry that shares the longest prefix with `token_keys`, or an empty lease if there is none."""
         return max(self._entries, key=lambda entry: entry.common(token_keys), default=Lease(self._pool))
 
-    def remember(self, lease: Lease) -> None:
+    def insert(self, lease: Lease) -> None:
+        """Cache what `lease` holds now. Entries that are a prefix of it are replaced."""
         for covered in [entry for entry in self._entries if entry.common(lease.token_keys) == len(entry)]:
-            self._forget(covered)
+            self._evict(covered)
         self._entries.append(Lease(self._pool))
         self._entries[-1].fork(lease, len(lease))
-        if len(self._entries) > self._most_entries:
-            self._forget(self._entries[0])
+        if len(self._entries) > self._max_entries:
+            self._evict(self._entries[0])
 
     def make_room(self, pages: int) -> None:
-        """Forget entries until the pool has `pages` free, or none is left."""
+        """Evict entries until `pages` pages of the pool are free, or the cache is empty."""
         while self._entries and self._pool.free < pages:
-            self._forget(self._entries[0])
+            self._evict(self._entries[0])
 
-    def _forget(self, entry: Lease) -> None:
+    def _evict(self, entry: Lease) -> None:
         self._entries.remove(entry)
         entry.release()

@@ -1,4 +1,4 @@
-"""CUDA graphs, for passes that the GPU finishes sooner than Python can launch them."""
+"""CUDA graphs for forward passes that the GPU would finish sooner than Python can launch their kernels."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -12,118 +12,134 @@ from torch import Tensor, nn
 from diptych.config.step_cache import ResidualConfig
 from diptych.layers.build_config import BuildConfig
 
-# Of a dense network, on one device. Longer passes keep the GPU busy anyway, and their graphs would hold much memory.
-_MOST_TOKENS = 6000
-_KEPT = 16
-_IDLE_CALLS = 256  # before a graph may be replaced, so that many forms in turn do not capture at every call
+# The longest pass that is captured, for a dense network on one device. Longer passes keep the GPU busy anyway, and
+# their graphs would hold much memory.
+_MAX_TOKENS = 6000
+_MAX_GRAPHS = 16
+# A graph may be evicted once it has been unused for this many calls. Otherwise, cycling through many shapes would
+# capture at every call.
+_IDLE_CALLS = 256
 
 
-def capture(run: Callable[[], Any], stream: torch.cuda.Stream, memory: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """Record `run`, whose kernels must have run before. Graphs that share `memory` must not run at the same time."""
+def capture(run: Callable[[], Any], stream: torch.cuda.Stream, pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Capture `run` in a graph, and return the graph and the output. Its kernels must have run before.
+
+    `pool` is another graph's memory pool, or None for a new one. Graphs that share a pool must not run at the same
+    time.
+    """
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        graph.capture_begin(memory, capture_error_mode="thread_local")
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             return graph, run()
         finally:
             graph.capture_end()
 
 
-def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of nested sequences and dataclasses, with each tensor changed."""
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Return a copy of nested sequences and dataclasses, with `function` applied to each tensor."""
     if isinstance(value, Tensor):
-        return change(value)
+        return function(value)
     if dataclasses.is_dataclass(value):
-        return type(value)(**{name: map_tensors(change, field) for name, field in vars(value).items()})  # type: ignore[misc]
+        return type(value)(**{name: map_tensors(function, field) for name, field in vars(value).items()})  # type: ignore[misc]
     if isinstance(value, list | tuple):
-        items = [map_tensors(change, item) for item in value]
+        items = [map_tensors(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else items
     return value
 
 
 @dataclass
-class _Recording:
+class _CapturedGraph:
     graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
+    inputs: list[Tensor]  # the static buffers that the graph reads
     output: Tensor
     last_call: int
 
 
 @dataclass
-class _Memory:
-    """Graphs that never run at the same time share one pool, which lasts as long as any of them."""
+class _SharedPool:
+    """The memory pool of graphs that never run at the same time. It lasts as long as any of them."""
 
     stream: torch.cuda.Stream | None = None
-    latest: torch.cuda.CUDAGraph | None = None
+    latest: torch.cuda.CUDAGraph | None = None  # the next capture takes the pool from this graph
 
 
 class CudaGraphRunner(nn.Module):
-    """Runs one pure function of device tensors, from a graph if it has met arguments of that form before.
+    """Runs one pure function of device tensors, and replays a graph if it has seen such arguments before.
 
-    Nothing is padded to fit a graph, and the result is the same, bit for bit.
+    There is a graph for each signature: the tensors' shapes and dtypes, and the values of all other arguments.
+    Nothing is padded to fit a graph, and the result equals the eager one bit for bit.
     """
 
     def __init__(self, build_config: BuildConfig) -> None:
         super().__init__()
-        varies = build_config.offloads or isinstance(
-            build_config.step_cache, ResidualConfig
-        )  # where weights are, or which blocks run
-        self.enabled, self._calls = build_config.cuda_graphs and build_config.layout.captures and not varies, 0
-        self._recordings: dict[str, _Recording] = {}
-        self._memory, self._build_config = _Memory(), build_config
+        # Offloading changes where the weights are, and the residual cache changes which blocks run.
+        is_dynamic = build_config.offloads or isinstance(build_config.step_cache, ResidualConfig)
+        self.enabled = build_config.cuda_graphs and build_config.layout.captures and not is_dynamic
+        self._calls = 0
+        self._graphs: dict[str, _CapturedGraph] = {}
+        self._memory, self._build_config = _SharedPool(), build_config
 
-    def fresh(self) -> "CudaGraphRunner":
-        """For a function that holds one request's tensors. Its graphs end with it, and use this one's memory."""
-        own = CudaGraphRunner(self._build_config)
-        own.enabled, own._memory = self.enabled, self._memory
-        return own
+    def for_request(self) -> "CudaGraphRunner":
+        """Return a runner for a function that closes over one request's tensors.
+
+        Its graphs are freed with it, and share this runner's memory pool.
+        """
+        runner = CudaGraphRunner(self._build_config)
+        runner.enabled, runner._memory = self.enabled, self._memory
+        return runner
 
     def forward(self, function: Callable[..., Tensor], *arguments: Any, tokens: int) -> Tensor:
-        """`tokens` are those of this rank."""
-        if not self.enabled or tokens > _MOST_TOKENS * self._build_config.layout.tensor.size:
+        """Return `function(*arguments)`. `tokens` is the number of tokens that this rank computes."""
+        if not self.enabled or tokens > _MAX_TOKENS * self._build_config.layout.tensor.size:
             return function(*arguments)
         self._calls += 1
-        form = repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), arguments))
-        if (recording := self._recordings.get(form)) is None:
+        signature = repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), arguments))
+        captured = self._graphs.get(signature)
+        if captured is None:  # an eager run comes first, which also compiles the kernels
             output = function(*arguments)
             if self._make_room():
-                self._recordings[form] = self._record(function, arguments)
+                self._graphs[signature] = self._capture(function, arguments)
             return output
-        inputs = iter(recording.inputs)
+        inputs = iter(captured.inputs)
         map_tensors(lambda tensor: next(inputs).copy_(tensor), arguments)
-        recording.graph.replay()
-        recording.last_call = self._calls
-        return recording.output.clone()
+        captured.graph.replay()
+        captured.last_call = self._calls
+        return captured.output.clone()
 
     def _make_room(self) -> bool:
-        if len(self._recordings) == _KEPT:
-            oldest = min(self._recordings, key=lambda form: self._recordings[form].last_call)
-            if self._calls - self._recordings[oldest].last_call > _IDLE_CALLS:
-                del self._recordings[oldest]
-        return len(self._recordings) < _KEPT
+        """Evict the least recently used graph if that is needed and allowed. Return whether another graph fits."""
+        if len(self._graphs) == _MAX_GRAPHS:
+            oldest = min(self._graphs, key=lambda signature: self._graphs[signature].last_call)
+            if self._calls - self._graphs[oldest].last_call > _IDLE_CALLS:
+                del self._graphs[oldest]
+        return len(self._graphs) < _MAX_GRAPHS
 
-    def _record(self, function: Callable[..., Tensor], arguments: Any) -> _Recording:
-        own, inputs = map_tensors(Tensor.clone, arguments), list[Tensor]()
-        map_tensors(inputs.append, own)
+    def _capture(self, function: Callable[..., Tensor], arguments: Any) -> _CapturedGraph:
+        static_arguments = map_tensors(Tensor.clone, arguments)
+        inputs: list[Tensor] = []
+        map_tensors(inputs.append, static_arguments)
         memory = self._memory
         memory.stream = memory.stream or torch.cuda.Stream()
-        memory.latest, output = capture(lambda: function(*own), memory.stream, memory.latest and memory.latest.pool())
-        return _Recording(memory.latest, inputs, output, self._calls)
+        pool = memory.latest.pool() if memory.latest else None
+        memory.latest, output = capture(lambda: function(*static_arguments), memory.stream, pool)
+        return _CapturedGraph(memory.latest, inputs, output, self._calls)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._recordings.clear()  # the weights are moving, and graphs hold their addresses
-        self._memory = _Memory()
+        """Drop all graphs when `nn.Module.to` or the like moves the weights, since graphs hold their addresses."""
+        self._graphs.clear()
+        self._memory = _SharedPool()
         return self
 
 
 @contextmanager
 def without_cuda_graphs(networks: nn.Module) -> Iterator[None]:
-    """For hooks, which a graph would not run."""
-    replays = [module for module in networks.modules() if isinstance(module, CudaGraphRunner) and module.enabled]
-    for replay in replays:
-        replay.enabled = False
+    """Run `networks` eagerly within this context, so that module hooks are called."""
+    runners = [module for module in networks.modules() if isinstance(module, CudaGraphRunner) and module.enabled]
+    for runner in runners:
+        runner.enabled = False
     try:
         yield
     finally:
-        for replay in replays:
-            replay.enabled = True
+        for runner in runners:
+            runner.enabled = True

@@ -1,14 +1,15 @@
-"""Executes `Decode`, for all requests that are writing at once.
+"""Runs `Decode` work, with continuous batching over all requests that are generating tokens.
 
-Everything that a step reads or advances lives on the device, so one CUDA graph holds the whole
-step. The host launches each step before it reads the tokens of the one before: the GPU never
-waits, and the price is one discarded step after a stop token.
+Each request has a slot: one row in each of the runner's persistent tensors. Everything that a step reads or updates
+is on the device, so one CUDA graph holds the whole step, sampling included. The CPU launches each step before it
+reads the tokens of the one before, so the GPU never waits. The price is one discarded step after a stop token.
 """
 
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,122 +23,144 @@ from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import PagedBatch
 from diptych.runtime.cuda_graph import capture
 from diptych.runtime.lora import LoRA
-from diptych.runtime.model import Transformer
+from diptych.runtime.model import ARModel
 from diptych.runtime.sampler import NOT_FINITE, SamplingParams, sample
 from diptych.runtime.work import Decode
 
-_OPEN = -1  # a place on the tape that the sampler is to fill
+_NOT_FORCED = -1  # marks an entry of `_token_ids` that the sampler is to fill
 
 
 @dataclass
 class _Slot:
-    number: int
-    adapter: LoRA | None = None
-    launched: int = 0
+    """The CPU's record of one `Decode`."""
+
+    index: int  # its row in the persistent tensors
+    lora: LoRA | None = None
+    launched: int = 0  # steps so far, which may be one ahead of `tokens`
     tokens: list[int] = field(default_factory=list)
 
 
+class _InFlight(NamedTuple):
+    """A step that has been launched, and whose tokens have not been read yet."""
+
+    batch: Sequence[Decode]
+    tokens: list[Tensor]  # on the CPU, one tensor for each forward pass; together they are in the order of `batch`
+    copied: torch.cuda.Event | None  # `tokens` is valid once this has happened
+
+
 class DecodeRunner:
+    """Generates one token for each of up to `slots` requests at every call of `step`."""
+
     def __init__(
-        self, transformer: Transformer, pool: PagePool, cache: PrefixCache, slots: int, max_length: int, graphs: bool
+        self, ar_model: ARModel, pool: PagePool, cache: PrefixCache, slots: int, max_length: int, cuda_graphs: bool
     ) -> None:
-        self._transformer, self._pool, self._cache = transformer, pool, cache
+        self._ar_model, self._pool, self._cache = ar_model, pool, cache
         self._device = device = pool.storage.device
-        # A row for each seat; the first four are indexed by position in the sequence.
+        # These have a row for each slot. The columns of the first four are a token's index in its sequence.
         self._token_ids = torch.zeros(slots, max_length + 1, dtype=torch.int64, device=device)
-        self._pages = torch.zeros(slots, max_length, dtype=torch.int32, device=device)
+        self._block_tables = torch.zeros(slots, max_length, dtype=torch.int32, device=device)
         self._draws = torch.zeros(slots, max_length, dtype=torch.float64, device=device)
-        self._positions = torch.zeros(slots, max_length, transformer.axes, dtype=torch.int32, device=device)
-        self._cursor = torch.zeros(slots, dtype=torch.int64, device=device)
-        greedy = SamplingParams().as_row(transformer.vocab_size)
-        self._settings = torch.tensor([greedy] * slots, dtype=torch.float32, device=device)
-        self._seen = torch.zeros(slots, transformer.vocab_size, dtype=torch.bool, device=device)
+        self._positions = torch.zeros(slots, max_length, ar_model.axes, dtype=torch.int32, device=device)
+        self._num_computed = torch.zeros(slots, dtype=torch.int64, device=device)  # tokens whose KV is in the pool
+        greedy = SamplingParams().as_row(ar_model.vocab_size)
+        self._sampling_params = torch.tensor([greedy] * slots, dtype=torch.float32, device=device)
+        self._seen = torch.zeros(slots, ar_model.vocab_size, dtype=torch.bool, device=device)
         self._banned = torch.zeros_like(self._seen)
-        # A row for each member of the batch.
-        self._members = torch.arange(slots, device=device)
-        self._written = torch.zeros_like(self._members)
+        # These have an entry for each request of the current batch.
+        self._batch_slots = torch.arange(slots, device=device)
+        self._output_ids = torch.zeros_like(self._batch_slots)
 
         self._slots: dict[Decode, _Slot] = {}
-        self._order: list[int] = []
-        self._in_flight: tuple[Sequence[Decode], list[Tensor], torch.cuda.Event | None] | None = None
-        self._stream = torch.cuda.Stream() if graphs else None
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._last_batch_slots: list[int] = []  # what was last copied to `_batch_slots`
+        self._in_flight: _InFlight | None = None
+        self._stream = torch.cuda.Stream() if cuda_graphs else None
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by batch size
         if self._stream:
-            self._compile(self._stream)
+            self._capture_all(self._stream)
 
     def step(self, works: Mapping[Decode, LoRA | None]) -> dict[Decode, list[int] | DiptychError]:
-        """Launch a step for `works`. Return the outcome of each work that the step before ended."""
-        for work, adapter in works.items():
+        """Launch a step for `works`, and return the outcomes of those that the previous step finished."""
+        for work, lora in works.items():
             if work not in self._slots:
-                self._sit(work)
-                self._slots[work].adapter = adapter if adapter and adapter.touches(self._transformer) else None
-        earlier, self._in_flight = self._in_flight, None
-        if batch := [work for work in works if self._slots[work].launched < len(work.draws)]:
+                self._assign_slot(work)
+                self._slots[work].lora = lora if lora and lora.touches(self._ar_model) else None
+        previous, self._in_flight = self._in_flight, None
+        batch = [work for work in works if self._slots[work].launched < len(work.draws)]
+        if batch:
             self._launch(batch)
-        return self._collect(*earlier) if earlier else {}
+        return self._collect(previous) if previous else {}
 
     def leave(self, work: Decode) -> None:
-        """Free the work's seat, if it has one. A token of its that is still in flight is ignored."""
+        """Free the work's slot, if it has one. Any token that is still in flight for it will be ignored."""
         self._slots.pop(work, None)
 
     def forget_graphs(self) -> None:
-        """For when weights have moved. Each is captured again when it is next needed."""
+        """Drop the CUDA graphs, because weights have moved. Each is captured again when it is next needed."""
         self._graphs.clear()
 
-    def _sit(self, work: Decode) -> None:
-        number = min(set(range(len(self._cursor))) - {slot.number for slot in self._slots.values()})
-        at, budget = len(work.lease), len(work.draws)
-        self._cache.make_room(budget)
-        work.lease.grow(budget)
+    def _assign_slot(self, work: Decode) -> None:
+        """Give the work a free slot, allocate pages for all tokens that it may generate, and fill the slot's rows."""
+        taken = {slot.index for slot in self._slots.values()}
+        index = min(set(range(len(self._num_computed))) - taken)
+        start, max_tokens = len(work.lease), len(work.draws)
+        self._cache.make_room(max_tokens)
+        work.lease.grow(max_tokens)
 
-        def write(row: Tensor, values: ArrayLike) -> None:
+        def upload(row: Tensor, values: ArrayLike) -> None:
             source = torch.from_numpy(np.asarray(values))
             row[: len(source)].copy_(source.to(row.dtype), non_blocking=True)
 
-        write(self._token_ids[number, at:], [work.history[-1], *work.forced, *[_OPEN] * budget][: budget + 1])
-        write(self._pages[number], work.lease.pages)
-        write(self._draws[number, at:], work.draws)
-        write(
-            self._positions[number, at:], at + np.arange(budget)[:, None] if work.positions is None else work.positions
-        )
-        write(self._cursor[number:], [at])
-        write(self._settings[number], work.sampling.as_row(self._transformer.vocab_size))
-        vocabulary = np.arange(self._transformer.vocab_size)
-        write(self._seen[number], np.isin(vocabulary, work.history))
-        write(self._banned[number], ~np.isin(vocabulary, vocabulary if work.allowed is None else work.allowed))
-        self._slots[work] = _Slot(number)
+        # The first step's input is the last token of the history.
+        token_ids = [work.history[-1], *work.forced, *[_NOT_FORCED] * max_tokens][: max_tokens + 1]
+        positions = start + np.arange(max_tokens)[:, None] if work.positions is None else work.positions
+        upload(self._token_ids[index, start:], token_ids)
+        upload(self._block_tables[index], work.lease.pages)
+        upload(self._draws[index, start:], work.draws)
+        upload(self._positions[index, start:], positions)
+        upload(self._num_computed[index:], [start])
+        upload(self._sampling_params[index], work.sampling.as_row(self._ar_model.vocab_size))
+        vocabulary = np.arange(self._ar_model.vocab_size)
+        upload(self._seen[index], np.isin(vocabulary, work.history))
+        upload(self._banned[index], ~np.isin(vocabulary, vocabulary if work.allowed is None else work.allowed))
+        self._slots[work] = _Slot(index)
 
     def _launch(self, batch: Sequence[Decode]) -> None:
-        """Those without an adapter go together, and each other one alone."""
+        """Start a step without waiting for it.
+
+        All requests without a LoRA share one forward pass. A request with a LoRA runs alone, and without a CUDA
+        graph.
+        """
         groups: dict[LoRA | None, list[Decode]] = {}
         for work in batch:
-            groups.setdefault(self._slots[work].adapter, []).append(work)
+            groups.setdefault(self._slots[work].lora, []).append(work)
             self._slots[work].launched += 1
         tokens = []
-        for adapter, group in groups.items():
-            if (order := [self._slots[work].number for work in group]) != self._order:
-                self._members[: len(order)].copy_(torch.tensor(order), non_blocking=True)
-                self._order = order
-            if self._stream and not adapter:
-                self._graph(len(group), self._stream).replay()
+        for lora, group in groups.items():
+            slots = [self._slots[work].index for work in group]
+            if slots != self._last_batch_slots:
+                self._batch_slots[: len(slots)].copy_(torch.tensor(slots), non_blocking=True)
+                self._last_batch_slots = slots
+            if self._stream and not lora:
+                self._graph_for(len(group), self._stream).replay()
             else:
-                with adapter.applied(self._device) if adapter else nullcontext():
+                with lora.applied(self._device) if lora else nullcontext():
                     self._advance(len(group))
-            tokens.append(self._written[: len(group)].to("cpu", non_blocking=True, copy=True))
-        arrived = torch.cuda.current_stream().record_event() if self._written.is_cuda else None
-        self._in_flight = [work for group in groups.values() for work in group], tokens, arrived
+            tokens.append(self._output_ids[: len(group)].to("cpu", non_blocking=True, copy=True))
+        copied = torch.cuda.current_stream().record_event() if self._output_ids.is_cuda else None
+        self._in_flight = _InFlight([work for group in groups.values() for work in group], tokens, copied)
 
-    def _collect(
-        self, batch: Sequence[Decode], tokens: list[Tensor], arrived: torch.cuda.Event | None
-    ) -> dict[Decode, list[int] | DiptychError]:
-        if arrived is not None:
-            arrived.synchronize()
-        ended: dict[Decode, list[int] | DiptychError] = {}
+    def _collect(self, step: _InFlight) -> dict[Decode, list[int] | DiptychError]:
+        """Wait for a step's tokens, report each to its work, and return the outcomes of the works that finished."""
+        batch, tokens, copied = step
+        if copied is not None:
+            copied.synchronize()
+        finished: dict[Decode, list[int] | DiptychError] = {}
         for work, token in zip(batch, torch.cat(tokens).tolist(), strict=True):
-            if (slot := self._slots.get(work)) is None:
+            slot = self._slots.get(work)
+            if slot is None:  # it finished or was cancelled after this step was launched
                 continue
             if token == NOT_FINITE:
-                ended[work] = NotFiniteError(
+                finished[work] = NotFiniteError(
                     "The model's logits are not finite. Check that the checkpoint is intact, or try higher precision."
                 )
             else:
@@ -145,42 +168,45 @@ class DecodeRunner:
                 work.on_token(token)
                 if token in work.stop or len(slot.tokens) == len(work.draws):
                     work.lease.commit([work.history[-1], *slot.tokens[:-1]])
-                    ended[work] = slot.tokens
-        for work in ended:
+                    finished[work] = slot.tokens
+        for work in finished:
             self.leave(work)
-        return ended
+        return finished
 
-    def _advance(self, size: int) -> None:
-        """One step for the first `size` members: all that a graph holds."""
-        slots = self._members[:size]
-        at = self._cursor[slots]
-        after = at + 1
-        batch = PagedBatch(
-            self._positions[slots, at],
-            BlockTables(self._pages, slots, after),
-            self._pages[slots, at],
-            self._pool.storage,
+    def _advance(self, batch_size: int) -> None:
+        """Run one step for the first `batch_size` of `_batch_slots`. This is all that a CUDA graph holds."""
+        ar_model, slots = self._ar_model, self._batch_slots[:batch_size]
+        current = self._num_computed[slots]  # the index of each sequence's input token
+        seq_lens = current + 1  # which is also the index of the token that is sampled
+        positions = self._positions[slots, current]
+        block_tables = BlockTables(self._block_tables, slots, seq_lens)
+        slot_mapping = self._block_tables[slots, current]  # each layer writes the input token's KV to this page
+        batch = PagedBatch(positions, block_tables, slot_mapping, self._pool.storage)
+        hidden = ar_model(ar_model.embed(self._token_ids[slots, current]), batch)
+        logits = ar_model.logits(hidden)
+        sampled = sample(
+            logits, self._sampling_params[slots], self._draws[slots, current], self._seen[slots], self._banned[slots]
         )
-        logits = self._transformer.logits(self._transformer(self._transformer.embed(self._token_ids[slots, at]), batch))
-        sampled = sample(logits, self._settings[slots], self._draws[slots, at], self._seen[slots], self._banned[slots])
-        given = self._token_ids[slots, after]
-        self._written[:size] = token = torch.where(given == _OPEN, sampled, given)
-        self._token_ids[slots, after] = token = token.clamp_min(0)
-        self._seen[slots, token] = token >= 0
-        self._cursor[slots] = after
+        forced = self._token_ids[slots, seq_lens]
+        tokens = torch.where(forced == _NOT_FORCED, sampled, forced)
+        self._output_ids[:batch_size] = tokens
+        tokens = tokens.clamp_min(0)  # the next step runs before the CPU sees NOT_FINITE, and needs a valid id
+        self._token_ids[slots, seq_lens] = tokens
+        self._seen[slots, tokens] = tokens >= 0  # True, as a tensor that is already on the device
+        self._num_computed[slots] = seq_lens
 
-    def _compile(self, stream: torch.cuda.Stream) -> None:
-        """A graph for every batch size, so that nothing is padded; largest first, into one memory pool."""
+    def _capture_all(self, stream: torch.cuda.Stream) -> None:
+        """Capture a graph for every batch size, so that nothing is padded. They share a memory pool, largest first."""
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            for size in range(len(self._members), 0, -1):
-                self._cursor.zero_()
-                self._advance(size)  # compiles the kernels; it touches only the spare page
-                self._graph(size, stream)
+            for batch_size in range(len(self._batch_slots), 0, -1):
+                self._num_computed.zero_()
+                self._advance(batch_size)  # compiles the kernels; it touches only SPARE_PAGE
+                self._graph_for(batch_size, stream)
         stream.synchronize()
 
-    def _graph(self, size: int, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
-        if size not in self._graphs:
-            memory = next((graph.pool() for graph in self._graphs.values()), None)
-            self._graphs[size], _ = capture(functools.partial(self._advance, size), stream, memory)
-        return self._graphs[size]
+    def _graph_for(self, batch_size: int, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+        if batch_size not in self._graphs:
+            memory_pool = next((graph.pool() for graph in self._graphs.values()), None)
+            self._graphs[batch_size], _ = capture(functools.partial(self._advance, batch_size), stream, memory_pool)
+        return self._graphs[batch_size]

@@ -1,4 +1,4 @@
-"""Flow matching: the noise schedule, guidance, and the Euler loop."""
+"""Flow-matching sampling: the noise schedule, classifier-free guidance (CFG) and the Euler loop."""
 
 import functools
 import math
@@ -15,58 +15,70 @@ from diptych.result import Preview, Progress
 from diptych.runtime.job import Job
 from diptych.runtime.work import PIXELS_PER_COST, DecodeImage, Denoise, Steps
 
+VelocityFn = Callable[[Tensor, int], Tensor]
+"""Returns the guided velocity for the latents at a step, counted from 0."""
 
-def shifted(levels: Tensor, shift: float) -> Tensor:
-    """Noise levels from 1 to 0, moved towards 1 by a `shift` above 1."""
-    return shift * levels / (1 + (shift - 1) * levels)
+
+def shift_sigmas(sigmas: Tensor, shift: float) -> Tensor:
+    """Apply the timestep shift to noise levels between 0 and 1. A `shift` above 1 moves them toward 1."""
+    return shift * sigmas / (1 + (shift - 1) * sigmas)
 
 
 def shifted_sigmas(steps: int, shift: float) -> Tensor:
-    """`steps + 1` noise levels, even before the shift."""
-    return shifted(torch.linspace(1, 0, steps + 1, dtype=torch.float32), shift)
+    """Return `steps + 1` noise levels from 1 to 0, which are evenly spaced before the shift."""
+    return shift_sigmas(torch.linspace(1, 0, steps + 1, dtype=torch.float32), shift)
 
 
-def guide(velocities: Tensor, scale: float) -> Tensor:
-    """Combine the conditional branch and, if it is there, the unconditional one after it."""
+def apply_cfg(velocities: Tensor, scale: float) -> Tensor:
+    """Return the guided velocity. `velocities` holds the conditional branch, and then any unconditional one."""
     if len(velocities) == 1:
         return velocities.float()
     conditional, unconditional = velocities.float().split(1)
     return unconditional + scale * (conditional - unconditional)
 
 
-class ImageSpec(NamedTuple):
-    """Number `number` of a request's."""
+class ImageTask(NamedTuple):
+    """One of a request's `n` images, as the denoising loop needs it."""
 
     request: Request
-    number: int
-    tokens: int  # the cost of a step
+    image_index: int
+    step_tokens: int  # the cost of a denoising step
     pixels: int
-    decode: Callable[[Tensor], Image.Image]
+    decode: Callable[[Tensor], Image.Image]  # from latents
 
 
 def denoise_image(
-    job: Job, picture: ImageSpec, noise: Tensor, sigmas: Tensor, velocity: Callable[[Tensor, int], Tensor]
+    job: Job, task: ImageTask, noise: Tensor, sigmas: Tensor, velocity_fn: VelocityFn
 ) -> Steps[tuple[Tensor, Image.Image]]:
-    """Follow `velocity(x, step)` from the noise to the latents, a tick a step, and decode them."""
-    request, number, tokens, pixels, decode = picture
-    steps, count = len(sigmas) - 1, request.partial_images or 0
-    previews = sorted({math.ceil(steps * (index + 1) / (count + 1)) for index in range(count)})
+    """Integrate from the noise with Euler steps, one in each tick. Return the final latents and the decoded image.
 
-    def euler(x: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        x = x + (sigmas[step + 1] - sigmas[step]) * (way := velocity(x, step))
-        return require_finite(x, f"The latents after denoising step {step + 1}"), way
+    It emits `Progress` after every step, and the previews that `partial_images` asks for.
+    """
+    request = task.request
+    steps, previews = len(sigmas) - 1, request.partial_images or 0
+    preview_steps = sorted({math.ceil(steps * (index + 1) / (previews + 1)) for index in range(previews)})
+
+    def euler_step(x: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        velocity = velocity_fn(x, step)
+        x = x + (sigmas[step + 1] - sigmas[step]) * velocity
+        return require_finite(x, f"The latents after denoising step {step + 1}"), velocity
+
+    def decode_image(latents: Tensor) -> DecodeImage:
+        return DecodeImage(functools.partial(task.decode, latents), task.pixels // PIXELS_PER_COST)
 
     x = noise.float()
     for step in range(1, steps + 1):
-        x, way = yield Denoise(functools.partial(euler, x, step - 1), tokens)
-        job.emit(Progress(number * steps + step, request.n * steps))
-        if step in previews:  # where this velocity would lead in one step
-            image = yield DecodeImage(functools.partial(decode, x - sigmas[step] * way), pixels // PIXELS_PER_COST)
-            job.emit(Preview(image, number, previews.index(step)))
-    return x, (yield DecodeImage(functools.partial(decode, x), pixels // PIXELS_PER_COST))
+        x, velocity = yield Denoise(functools.partial(euler_step, x, step - 1), task.step_tokens)
+        job.emit(Progress(task.image_index * steps + step, request.n * steps))
+        if step in preview_steps:  # a preview shows where this velocity would lead in a single step
+            preview = yield decode_image(x - sigmas[step] * velocity)
+            job.emit(Preview(preview, task.image_index, preview_steps.index(step)))
+    image = yield decode_image(x)
+    return x, image
 
 
 def require_finite(values: Tensor, what: str) -> Tensor:
+    """Return `values`, or raise `NotFiniteError` if any is NaN or infinite. `what` is a plural noun phrase."""
     if not values.isfinite().all():
         raise NotFiniteError(
             f"{what} are not finite. Lower guidance_scale, use higher precision, "
@@ -76,6 +88,6 @@ def require_finite(values: Tensor, what: str) -> Tensor:
 
 
 def to_image(pixels: Tensor) -> Image.Image:
-    """From a VAE's `[3, H, W]`. NaN would come out black, so it is an error."""
+    """Convert a VAE's output, `[3, H, W]` in -1..1, to an image. NaN would come out black, so it is an error."""
     levels = (require_finite(pixels, "The decoded pixels").float() / 2 + 0.5).clamp(0, 1).mul(255).round().byte()
     return Image.fromarray(levels.permute(1, 2, 0).contiguous().cpu().numpy())

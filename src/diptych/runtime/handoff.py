@@ -1,4 +1,4 @@
-"""A program in two halves, which may run in different processes."""
+"""Programs whose AR phase and denoising phase can run in different processes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,25 +14,38 @@ from diptych.runtime.work import Steps
 
 @dataclass
 class Handoff:
-    """All that painting takes from writing. Generators are not in it: they follow from the request's seed."""
+    """Everything that the denoising phase takes from the AR phase.
 
-    facts: Mapping[str, Any]  # JSON; they always arrive
-    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # these and the lease's keys may be lost on the way
+    It holds no random generators, since those follow from the request's seed. Between separate stages, `tensors` and
+    the lease's KV may be lost on the way, and the denoising phase then computes them again.
+    """
+
+    facts: Mapping[str, Any]  # plain JSON values, which always arrive
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
     lease: Lease | None = None
 
-    def collect(self, job: Job, most: int) -> Steps[None]:
-        """Have the tensors and at `most` so many tokens of the lease here, once the job has reserved their room."""
+    def collect(self, job: Job, max_tokens: int, /) -> Steps[None]:
+        """Wait until `tensors`, and the KV of at most `max_tokens` tokens, are in this process.
+
+        The job must have reserved room for them. Within one process there is nothing to wait for.
+        """
         yield from ()
 
 
 class TwoStageProgram:
+    """A program made of an AR phase and a denoising phase, with a `Handoff` between them."""
+
     def write(self, job: Job) -> Steps[Handoff | Result]:
-        """A result, if nothing is to be painted."""
+        """Run the AR phase. Return the handoff, or the result if the request generates no image."""
         raise NotImplementedError
 
     def paint(self, job: Job, handoff: Handoff) -> Steps[Result]:
+        """Run the denoising phase, and decode the images."""
         raise NotImplementedError
 
     def __call__(self, job: Job) -> Steps[Result]:
-        written = yield from self.write(job)
-        return written if isinstance(written, Result) else (yield from self.paint(job, written))
+        """Run both phases in this process."""
+        outcome = yield from self.write(job)
+        if isinstance(outcome, Result):
+            return outcome
+        return (yield from self.paint(job, outcome))

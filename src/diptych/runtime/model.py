@@ -1,4 +1,4 @@
-"""What the engine needs of a model family."""
+"""The interface between the engine and a model family."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,65 +21,78 @@ from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.work import Steps
 
 Program = Callable[[Job], Steps[Result]]
+"""One checked request, ready to run. See `runtime.work`."""
 
 
-class Transformer(Protocol):
-    """A network whose keys and values live in the pool."""
+class ARModel(Protocol):
+    """The autoregressive transformer that prefills and decodes. Its KV lives in the pool."""
 
     page_shape: PageShape
-    kv_head_numbers: Sequence[int]  # the checkpoint's, of the heads in this rank's pages
-    vocab_size: int  # of its logits
-    axes: int  # of a position while it decodes
+    kv_head_numbers: Sequence[int]  # for each KV head in this rank's pages, its index in the checkpoint
+    vocab_size: int  # the width of the logits
+    axes: int  # how many coordinates a token's RoPE position has while decoding
 
-    def embed(self, ids: Tensor) -> Tensor: ...
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def embed(self, ids: Tensor) -> Tensor:
+        """Return the embeddings of token ids, as `[tokens, width]`."""
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """Run all layers on `[tokens, width]`, writing the KV where `batch` says. Return the hidden states."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Apply the final norm and the LM head."""
 
 
 class Model(Protocol):
-    """It is built on the meta device; the engine then allocates `networks` and fills them."""
+    """One model of any family. It is built on the meta device, and the engine then allocates and loads `networks`."""
 
     capabilities: Capabilities
 
     @property
-    def networks(self) -> nn.Module: ...
-    @property
-    def transformer(self) -> Transformer | None:
-        """None if the model writes nothing."""
+    def networks(self) -> nn.Module:
+        """The module that owns all weights."""
 
     @property
-    def max_length(self) -> int: ...
+    def transformer(self) -> ARModel | None:
+        """The network of the AR phase, or None if this process has no use for one."""
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence of the AR model, in tokens."""
+
     @property
     def usual_pages(self) -> int:
-        """What the pool holds for each seat by default, if there is room."""
+        """The KV pages to allocate for each of `max_num_seqs` requests by default, if memory allows."""
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
-        """What a kind of work needs beside the weights and the pool: at the usual size, or for more `tokens`."""
+        """Return the memory that a kind of work needs besides the weights and the KV pool.
+
+        The estimate is for the default image size, or for work that costs `tokens` if that needs more.
+        """
 
     def offload_units(self) -> list[OffloadUnit]:
-        """What may be offloaded, in the order of a pass."""
+        """Return the modules that may be offloaded, in the order in which a forward pass uses them."""
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
-        """By the checkpoint's names."""
+        """Return a loader for every tensor of the checkpoint, by its name there."""
 
     def weight_views(self) -> list[tuple[nn.Module, nn.Module]]:
         """Return each module tree that runs a further layout, with the tree in `networks` whose storage it shares."""
 
     def view_weight_loaders(self) -> list[dict[str, WeightLoader]]:
-        """The same for each further layout over these weights, which an adapter must change too."""
+        """Return the loaders of each tree in `weight_views`. A LoRA must be sharded for those trees too."""
 
     def random_weight(self, name: str, noise: Tensor) -> Tensor:
-        """Shape unit normal noise into a weight that keeps activations of ordinary size."""
+        """Scale standard normal noise into a dummy weight that keeps activations of ordinary size."""
 
     def guides(self, scale: float | None = None) -> bool:
-        """Whether a step has two branches at this guidance scale, or else at the default."""
+        """Return whether denoising runs an unconditional branch at this guidance scale. None is the default scale."""
 
     def program(self, request: Request) -> Program:
-        """Check and prepare a request. This runs in the caller's thread and leaves the device alone."""
+        """Check a request and return its program. This runs in the caller's thread and must not use the device."""
 
 
 def build_on_meta(build: Callable[[BuildConfig], Model], build_config: BuildConfig | None = None) -> Model:
-    """The model without storage."""
+    """Build the model on the meta device, where its weights have shapes but no storage."""
     with torch.device("meta"):
         return build(build_config or BuildConfig())
 
@@ -87,11 +100,11 @@ def build_on_meta(build: Callable[[BuildConfig], Model], build_config: BuildConf
 def allocate_weights(model: Model, device: torch.device) -> None:
     """Give uninitialized storage on `device` to every weight that has none. Offloaded weights have theirs already."""
     for module in model.networks.requires_grad_(False).modules():
-        for name, like in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if like.is_meta:
+        for name, meta in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if meta.is_meta:
                 # For a meta tensor, `empty_like` would import SymPy, which takes a second or more.
-                tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
-                setattr(module, name, nn.Parameter(tensor, False) if isinstance(like, nn.Parameter) else tensor)
+                tensor = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device=device)
+                setattr(module, name, nn.Parameter(tensor, False) if isinstance(meta, nn.Parameter) else tensor)
     for view, owner in model.weight_views():
         share_weights(view, owner)
 
@@ -103,8 +116,10 @@ def free_weights(model: Model) -> None:
 
 
 def for_phase(build: Callable[[BuildConfig], Model], phase: Phase | None) -> Callable[[BuildConfig], Model]:
+    """Return a builder of the model for a stage that runs only `phase`. None stands for both phases."""
     return lambda build_config: build(replace(build_config, phase=phase))
 
 
 def page_shape(model: Model, dtype: torch.dtype) -> PageShape:
+    """Return the shape of the model's KV pages, which are empty if it has no AR model."""
     return PageShape(0, 0, 0, dtype) if model.transformer is None else model.transformer.page_shape

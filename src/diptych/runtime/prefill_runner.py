@@ -1,4 +1,4 @@
-"""Executes `Prefill`."""
+"""Runs `Prefill` work: reuses as much KV as it can, and computes the rest in one forward pass."""
 
 import numpy as np
 import torch
@@ -8,45 +8,54 @@ from diptych.kv.pool import Lease
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import Row, SpanBatch
 from diptych.runtime.job import Job
-from diptych.runtime.model import Transformer
+from diptych.runtime.model import ARModel
 from diptych.runtime.work import Prefill
 
 
-def prefill(work: Prefill, job: Job, transformer: Transformer, cache: PrefixCache) -> int:
-    """Return how many tokens had to be computed."""
+def prefill(work: Prefill, job: Job, ar_model: ARModel, cache: PrefixCache) -> int:
+    """Make the work's lease hold the KV of its prefix. Return the number of tokens that had to be computed."""
     lease, prefix = work.lease, work.prefix
-    sources: dict[str, Lease] = {}
-    shared = PrefixCache(lease.pool, 0) if job.lora else cache  # an adapter's keys are its request's alone
-    if job.kv_reuse and work.sibling is not None:
-        # Not the cache: it may hold another copy of their common start, and the job has reserved only one.
-        sources["branch"] = work.sibling
-    elif job.kv_reuse:
-        sources |= {"phase": lease, "cache": shared.nearest(prefix.token_keys)}
-    elif not job.prefills:  # later ones would find this job's own first prefix there
-        sources["cache"] = shared.nearest(prefix.token_keys)
+    # KV that is computed with a LoRA is valid for that request alone, so it gets a cache that keeps nothing.
+    usable_cache = PrefixCache(lease.pool, 0) if job.lora else cache
+    candidates = _reuse_candidates(work, job, usable_cache)
     job.prefills += 1
 
-    held = {name: source.common(prefix.token_keys) for name, source in sources.items()}
-    best = max(held, key=held.__getitem__, default="phase")
-    start = held.get(best, 0)
-    lease.fork(sources.get(best, lease), start)
-    count = len(prefix.token_keys) - start
-    job.timings[f"{best}_reused_tokens"] += start
-    job.timings["reused_tokens"] += start
-    job.timings["prefill_tokens"] += count
+    matched = {origin: candidate.common(prefix.token_keys) for origin, candidate in candidates.items()}
+    origin = max(matched, key=matched.__getitem__, default="phase")
+    num_reused = matched.get(origin, 0)
+    num_new = len(prefix.token_keys) - num_reused
+    lease.fork(candidates.get(origin, lease), num_reused)
+    job.timings[f"{origin}_reused_tokens"] += num_reused
+    job.timings["reused_tokens"] += num_reused
+    job.timings["prefill_tokens"] += num_new
 
-    if count:
-        row = Row(prefix.positions[start:], prefix.spans, lease.pages)
-        cache.make_room(count)
+    if num_new:
+        row = Row(prefix.positions[num_reused:], prefix.spans, lease.pages)
+        cache.make_room(num_new)
+        embeddings = prefix.embed()[num_reused:]
+        new_pages = lease.grow(num_new)
         storage = lease.pool.storage
-        transformer(prefix.embed()[start:], SpanBatch.pack([row], storage.device, storage, lease.grow(count)))
-        lease.commit(prefix.token_keys[start:])
+        # Each attention layer writes the new tokens' KV into `storage`, at `new_pages`.
+        ar_model(embeddings, SpanBatch.pack([row], storage.device, storage, new_pages))
+        lease.commit(prefix.token_keys[num_reused:])
     if work.sibling is None:
-        shared.remember(lease)
-    return count
+        usable_cache.insert(lease)
+    return num_new
 
 
-def warm_up(transformer: Transformer, device: torch.device) -> None:
-    """Compile the kernels of long prompts, so that the first to follow short ones does not hold up the loop."""
-    batch = SpanBatch.pack([Row(np.zeros((MANY_TOKENS, transformer.axes), np.int64))], device)
-    transformer(transformer.embed(batch.slot_mapping), batch)
+def _reuse_candidates(work: Prefill, job: Job, cache: PrefixCache) -> dict[str, Lease]:
+    """Return the leases that the prefill may fork, each under the name that the job's timings give its origin."""
+    if job.kv_reuse and work.sibling is not None:
+        # The cache may hold another copy of the branches' common prefix, and the job has reserved pages for only one.
+        return {"branch": work.sibling}
+    if job.kv_reuse:
+        return {"phase": work.lease, "cache": cache.longest_match(work.prefix.token_keys)}
+    if job.prefills:  # the cache would give the job its own earlier KV, which `kv_reuse=False` rules out
+        return {}
+    return {"cache": cache.longest_match(work.prefix.token_keys)}
+
+
+def warm_up(ar_model: ARModel, device: torch.device) -> None:
+    """Compile the kernels for long prompts at start-up, so that the first long prompt does not stall the loop."""
+    batch = SpanBatch.pack([Row(np.zeros((MANY_TOKENS, ar_model.axes), np.int64))], device)
+    ar_model(ar_model.embed(batch.slot_mapping), batch)  # any ids will do

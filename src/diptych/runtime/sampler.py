@@ -1,43 +1,48 @@
-"""Choosing the next token, on the device and with fixed shapes, so that a graph can hold it."""
+"""Samples the next token. It runs on the device with fixed shapes, so that a CUDA graph can hold it."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-NOT_FINITE = -2  # in place of a token, for a row whose logits hold NaN or infinity
+NOT_FINITE = -2  # returned in place of a token for a row whose logits hold NaN or infinity
 
-_UNIT = 2**36  # odds are summed as integers: exact, so the same in any order and any batch
+# Unnormalized probabilities are summed as integers. That is exact, so it gives the same result in any batch.
+_FIXED_POINT_ONE = 2**36
 
 
 class SamplingParams(NamedTuple):
-    """The default is greedy."""
+    """How a request's tokens are sampled. The default is greedy."""
 
     temperature: float = 0.0
-    top_k: int = 0  # all, if not positive
+    top_k: int = 0  # 0 or less keeps all tokens
     top_p: float = 1.0
     repetition_penalty: float = 1.0
 
     def as_row(self, vocab_size: int) -> tuple[float, ...]:
+        """Return the values as `sample` takes them. Greedy sampling becomes `top_k=1`."""
         top_k = min(self.top_k, vocab_size) if self.top_k > 0 else vocab_size
         return max(self.temperature, 1e-6), 1 if self.temperature == 0 else top_k, self.top_p, self.repetition_penalty
 
 
-def sample(logits: Tensor, settings: Tensor, draws: Tensor, seen: Tensor, banned: Tensor) -> Tensor:
-    """One token a row: penalty, bans, temperature, top-k, top-p, then the quantile `draws`.
+def sample(logits: Tensor, params: Tensor, draws: Tensor, seen: Tensor, banned: Tensor) -> Tensor:
+    """Return a token for each row of `logits`, after the repetition penalty, bans, temperature, top-k and top-p.
 
-    `settings` holds `Sampling.as_row` for each row; `seen` and `banned` are masks like `logits`.
+    `params` holds each row's `SamplingParams.as_row`. `draws` holds a uniform random number for each row, which
+    picks the token by the inverse CDF. `seen` (penalized) and `banned` are masks of the shape of `logits`.
     """
-    temperature, top_k, top_p, penalty = settings.split(1, 1)
+    temperature, top_k, top_p, penalty = params.split(1, 1)
     logits = logits.float()
     finite = logits.sum(1).isfinite()
     logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-    ranked, tokens = logits.masked_fill(banned, -torch.inf).sort(dim=1, descending=True, stable=True)
-    odds = (((ranked - ranked[:, :1]) / temperature).exp().nan_to_num(0.0) * _UNIT).long()
+    sorted_logits, tokens = logits.masked_fill(banned, -torch.inf).sort(dim=1, descending=True, stable=True)
+    weights = (((sorted_logits - sorted_logits[:, :1]) / temperature).exp().nan_to_num(0.0) * _FIXED_POINT_ONE).long()
 
-    # One scan over all rows is far quicker than a scan of each.
-    running = odds.flatten().cumsum(0).view_as(odds)
-    running = running - (running[:, :1] - odds[:, :1])
-    last = torch.searchsorted(running, (running.gather(1, top_k.long() - 1) * top_p.double()).long())
-    choice = torch.searchsorted(running, (running.gather(1, last) * draws[:, None].double()).long(), right=True)
-    return torch.where(finite, tokens.gather(1, choice.minimum(last))[:, 0], NOT_FINITE)
+    # One scan over all rows is far faster than a scan of each. The earlier rows' total is then subtracted.
+    cumulative = weights.flatten().cumsum(0).view_as(weights)
+    cumulative = cumulative - (cumulative[:, :1] - weights[:, :1])
+    top_k_mass = cumulative.gather(1, top_k.long() - 1)
+    last_kept = torch.searchsorted(cumulative, (top_k_mass * top_p.double()).long())
+    kept_mass = cumulative.gather(1, last_kept)
+    choice = torch.searchsorted(cumulative, (kept_mass * draws[:, None].double()).long(), right=True)
+    return torch.where(finite, tokens.gather(1, choice.minimum(last_kept))[:, 0], NOT_FINITE)

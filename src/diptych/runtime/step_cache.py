@@ -1,4 +1,4 @@
-"""Skipping the blocks of a network on some denoising steps. A cache belongs to one picture of one request."""
+"""Step caches, which skip a network's blocks on some denoising steps. Each image of a request has its own cache."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -12,101 +12,133 @@ from diptych.layers.build_config import BuildConfig
 from diptych.layers.sequence_parallel import SequenceShard
 from diptych.parallel import Group
 
-_LOW_BAND = 0.1  # of the highest frequency
+_LOW_BAND = 0.1  # where the low band ends, as a fraction of the highest frequency
 
 
 class TaylorCache:
-    """Extrapolates the blocks' output from its finite differences over the steps that were computed."""
+    """Predicts the blocks' output with a Taylor series, as TaylorSeer does.
 
-    def __init__(self, settings: TaylorConfig, steps: int, on_skip: Callable[[], None]) -> None:
-        self._settings, self._on_skip = settings, on_skip
-        self._first = settings.first_enhance_steps if settings.enable_first_enhance else 1
-        self._last = steps - settings.tailing_enhance_steps * settings.enable_tailing_enhance
-        self._step, self._computed = -1, 0
-        self._differences: list[Tensor] = []
+    The derivatives are finite differences over the steps that were computed.
+    """
+
+    def __init__(self, config: TaylorConfig, steps: int, on_skip: Callable[[], None]) -> None:
+        self._config, self._on_skip = config, on_skip
+        self._first_skippable = config.first_enhance_steps if config.enable_first_enhance else 1
+        self._end_skippable = steps - config.tailing_enhance_steps if config.enable_tailing_enhance else steps
+        self._step, self._last_computed = -1, 0
+        self._differences: list[Tensor] = []  # of order 0, 1, 2 and so on
 
     def __call__(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Once a step. `compute` gives `[branches, tokens, width]`."""
+        """Return this step's hidden states, `[branches, tokens, width]`, from `compute` or by extrapolation.
+
+        It must be called exactly once in each step.
+        """
         self._step += 1
-        gap = self._step - self._computed
-        if self._first <= self._step < self._last and gap < self._settings.interval:
+        gap = self._step - self._last_computed
+        if self._first_skippable <= self._step < self._end_skippable and gap < self._config.interval:
             self._on_skip()
             return self._extrapolate(gap)
-        hidden, self._computed = compute(), self._step
-        if self._step >= self._first - 1:
+        hidden = compute()
+        self._last_computed = self._step
+        if self._step >= self._first_skippable - 1:
             new = [hidden.float()]
-            for old in self._differences[: max(self._settings.orders)]:
+            for old in self._differences[: max(self._config.orders)]:
                 new.append((new[-1] - old) / gap)
             self._differences, self._dtype = new, hidden.dtype
         return hidden
 
     def _extrapolate(self, gap: int) -> Tensor:
-        """Each band of frequencies along the tokens has its own order. A term that both have needs no FFT."""
-        (low, high), total = self._settings.orders, self._differences[0].clone()
+        """Sum the series for `gap` steps after the last computed one.
+
+        The low and the high frequencies along the tokens each have their own order. A term that both bands include
+        needs no FFT.
+        """
+        low, high = self._config.orders
+        total = self._differences[0].clone()
         for order, term in enumerate(self._differences[1:], 1):
             if order > min(low, high):
                 frequencies = torch.fft.rfftfreq(term.shape[1], device=term.device)[:, None]
-                kept = (frequencies <= _LOW_BAND * frequencies.max()) == (low > high)
-                term = torch.fft.irfft(torch.fft.rfft(term, dim=1) * kept, term.shape[1], 1)
+                is_low = frequencies <= _LOW_BAND * frequencies.max()
+                band = is_low == (low > high)  # the one with the higher order
+                term = torch.fft.irfft(torch.fft.rfft(term, dim=1) * band, term.shape[1], 1)
             total.add_(term, alpha=gap**order / math.factorial(order))
         return total.to(self._dtype)
 
 
 class ResidualCache:
-    """If the first block adds nearly what it did at the last full step, the others are taken to do so too."""
+    """A first-block cache, which decides from the first block's residual whether to skip the others.
 
-    def __init__(self, settings: ResidualConfig, branches: Group, on_skip: Callable[[], None]) -> None:
-        self._settings, self._branches, self._on_skip = settings, branches, on_skip
-        self._steps = self._skipped = self._in_a_row = 0
-        self._added: tuple[Tensor, Tensor] | None = None  # by the first block, and by the others
+    If that residual is close to the one at the last fully computed step, the other blocks' residual is reused.
+    """
 
-    def through(
+    def __init__(self, config: ResidualConfig, cfg_group: Group, on_skip: Callable[[], None]) -> None:
+        self._config, self._cfg_group, self._on_skip = config, cfg_group, on_skip
+        self._steps = self._skipped = self._consecutive_skips = 0
+        self._residuals: tuple[Tensor, Tensor] | None = None  # of the first block, and of the others together
+
+    def run(
         self, blocks: Iterable[nn.Module], x: Tensor, arguments: tuple[Any, ...], seq_shard: SequenceShard
     ) -> Tensor:
+        """Run the first block, and the others unless they can be skipped."""
         first, *others = blocks
-        after = first(x, *arguments)
-        added, self._steps = after - x, self._steps + 1
-        if self._added is not None and self._may_skip() and self._is_near(added, self._added[0], seq_shard):
-            self._skipped, self._in_a_row = self._skipped + 1, self._in_a_row + 1
+        hidden = first(x, *arguments)
+        residual = hidden - x
+        self._steps += 1
+        if (
+            self._residuals is not None
+            and self._may_skip()
+            and self._is_similar(residual, self._residuals[0], seq_shard)
+        ):
+            self._skipped += 1
+            self._consecutive_skips += 1
             self._on_skip()
-            return after + self._added[1]
-        x = run_blocks(others, after, arguments, None, seq_shard)
-        self._added, self._in_a_row = (added, x - after), 0
+            return hidden + self._residuals[1]
+        x = run_blocks(others, hidden, arguments, None, seq_shard)
+        self._residuals, self._consecutive_skips = (residual, x - hidden), 0
         return x
 
-    def forget(self) -> None:
-        """For when the branches change: the next step is computed, and the limits still count all steps."""
-        self._added = None
+    def invalidate(self) -> None:
+        """Make the next step run all blocks, because the guidance branches have changed. The limits keep counting."""
+        self._residuals = None
 
     def _may_skip(self) -> bool:
-        settings = self._settings
-        spent = self._skipped == settings.max_cached_steps or self._in_a_row == settings.max_continuous_cached_steps
-        return self._steps > settings.max_warmup_steps and not spent
+        config = self._config
+        return (
+            self._steps > config.max_warmup_steps
+            and self._skipped != config.max_cached_steps  # a limit of -1 is never reached
+            and self._consecutive_skips != config.max_continuous_cached_steps
+        )
 
-    def _is_near(self, new: Tensor, old: Tensor, seq_shard: SequenceShard) -> bool:
-        """Over all tokens of all branches, so that every rank and every layout decides alike."""
-        own = max(seq_shard.tokens - seq_shard.sequence.rank * seq_shard.share, 0)  # without the filling
-        sums = torch.stack([part[:own].abs().sum(dtype=torch.float32) for part in (new - old, old)])
-        change, size = self._branches.all_reduce(seq_shard.sequence.all_reduce(sums)).tolist()
-        return change < self._settings.threshold * size
+    def _is_similar(self, new: Tensor, old: Tensor, seq_shard: SequenceShard) -> bool:
+        """Return whether the relative L1 distance is below the threshold.
+
+        It is summed over all tokens of all branches, so that every rank and every layout decides alike.
+        """
+        unpadded = max(seq_shard.tokens - seq_shard.sequence.rank * seq_shard.share, 0)
+        sums = torch.stack([values[:unpadded].abs().sum(dtype=torch.float32) for values in (new - old, old)])
+        distance, norm = self._cfg_group.all_reduce(seq_shard.sequence.all_reduce(sums)).tolist()
+        return distance < self._config.threshold * norm
 
 
 StepCache = TaylorCache | ResidualCache
 
 
-def open_cache(build_config: BuildConfig, steps: int, timings: dict[str, float]) -> StepCache | None:
-    def count() -> None:
+def make_step_cache(build_config: BuildConfig, steps: int, timings: dict[str, float]) -> StepCache | None:
+    """Return a new cache for one image, or None if step caching is off. It counts its skips in `timings`."""
+
+    def count_skip() -> None:
         timings["cached_steps"] += 1
 
     if build_config.step_cache is None:
         return None
     timings.setdefault("cached_steps", 0)
     if isinstance(build_config.step_cache, TaylorConfig):
-        return TaylorCache(build_config.step_cache, steps, count)
-    return ResidualCache(build_config.step_cache, build_config.layout.cfg, count)
+        return TaylorCache(build_config.step_cache, steps, count_skip)
+    return ResidualCache(build_config.step_cache, build_config.layout.cfg, count_skip)
 
 
-def cache_bytes(build_config: BuildConfig, tokens: int, width: int) -> int:
+def step_cache_bytes(build_config: BuildConfig, tokens: int, width: int) -> int:
+    """Return the device memory that a cache holds between steps, for hidden states of `[tokens, width]`."""
     return 0 if build_config.step_cache is None else 2 * build_config.step_cache.tensors * tokens * width
 
 
@@ -117,8 +149,9 @@ def run_blocks(
     cache: StepCache | None,
     seq_shard: SequenceShard,
 ) -> Tensor:
+    """Run `x` through the blocks, with the residual cache if there is one. The caller applies a Taylor cache."""
     if isinstance(cache, ResidualCache):
-        return cache.through(blocks, x, arguments, seq_shard)
+        return cache.run(blocks, x, arguments, seq_shard)
     for block in blocks:
         x = block(x, *arguments)
     return x

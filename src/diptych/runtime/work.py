@@ -1,6 +1,7 @@
-"""A program is a generator: it yields work, and is sent each piece's outcome.
+"""The kinds of work that a program yields to the step loop.
 
-It may be closed at any `yield`, so whatever needs releasing belongs to its `Job`.
+A program is a generator that describes one request. It yields a piece of work, and is sent that work's outcome. It
+may be closed at any `yield`, so whatever needs releasing belongs to its `Job`.
 """
 
 from collections.abc import Callable, Collection, Generator, Sequence
@@ -13,89 +14,102 @@ from diptych.kv.pool import Integers, Lease
 from diptych.runtime.sampler import SamplingParams
 
 ENCODE, PREFILL, DECODE, DENOISE, DECODE_IMAGE = WORK_KINDS = "encode", "prefill", "decode", "denoise", "decode_image"
-PIXELS_PER_COST = 128  # a VAE takes about as long for so many as a network does for a token
+PIXELS_PER_COST = 128  # a VAE takes about as long for this many pixels as a transformer does for one token
 
 
 @dataclass(frozen=True)
 class Reserve:
-    """Wait until the pool can promise this job `pages` at once. The job must hold none."""
+    """Waits until the scheduler has reserved KV pages and device memory for the job, which must hold no pages."""
 
     pages: int
-    bytes: int = 0  # of the device's memory that it will hold outside the pool, from step to step
-    text_only: bool = False  # it paints nothing, so it should not queue behind pictures
+    bytes: int = 0  # device memory outside the pool that the job will hold between steps
+    text_only: bool = False  # the job generates no image, so it need not queue behind those that do
 
 
 class Hold:
-    """Do nothing, and keep what was reserved, until the request is cancelled."""
+    """Keeps the job's reservation, and does nothing more until the request is cancelled."""
 
 
 @dataclass(frozen=True)
 class Prefix:
-    """The start of a sequence, in the form that a network takes."""
+    """The start of a sequence, in the form that an `ARModel` takes."""
 
     token_keys: Integers  # see `Lease`
     positions: Integers  # [tokens, axes]
-    spans: Sequence[tuple[int, int]]  # of full attention; the labels of one span are all equal
-    embed: Callable[[], Tensor]  # [tokens, width]
+    spans: Sequence[tuple[int, int]]  # [start, stop) of bidirectional attention; each has a single token key
+    embed: Callable[[], Tensor]  # returns [tokens, width]; it is not called if all of the KV is reused
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """Make `lease` hold `prefix`, computing only what `sibling`, or else itself or the cache, lacks."""
+    """Makes `lease` hold the KV of `prefix`. Only the tokens whose KV cannot be reused are computed.
+
+    With a `sibling`, which is the lease of another guidance branch, KV is reused from that. Otherwise it is reused
+    from `lease` itself or from the prefix cache.
+    """
 
     lease: Lease
     prefix: Prefix
     sibling: Lease | None = None
 
     name: ClassVar = PREFILL
-    doing: ClassVar = "reading the prompt"
+    doing: ClassVar = "prefilling the prompt"
 
 
 @dataclass(frozen=True, eq=False)
 class Decode:
-    """Write tokens until one is in `stop` or the draws run out. The outcome is their ids.
+    """Generates tokens until one is in `stop`, or there are as many as `draws`. The outcome is their ids.
 
-    Before and after, `lease` holds every token but the last, which has not been run yet.
+    Both before and after, `lease` holds the KV of every token but the last, which has not been through the model
+    yet.
     """
 
     lease: Lease
-    history: Sequence[int]  # the sequence so far
+    history: Sequence[int]  # the token ids so far, the prompt's included
     sampling: SamplingParams
-    draws: Sequence[float]  # a uniform number for each token that may be written
+    draws: Sequence[float]  # for each token that may be generated, the uniform random number that samples it
     stop: Collection[int]
-    forced: Sequence[int] = ()  # these replace the first samples
-    allowed: Sequence[int] | None = None
+    forced: Sequence[int] = ()  # these take the place of the first sampled tokens
+    allowed: Sequence[int] | None = None  # the only tokens that may be sampled; None allows all
     on_token: Callable[[int], None] = lambda token: None
-    positions: Integers | None = None  # [draws, axes] of the tokens that are run; by default their indices
+    positions: Integers | None = None  # [draws, axes] of each step's input token; by default its index
 
     name: ClassVar = DECODE
-    doing: ClassVar = "writing"
+    doing: ClassVar = "decoding tokens"
 
 
 @dataclass(frozen=True)
 class Compute:
-    """Work that the family runs itself, in one tick. The outcome is what `run` returns."""
+    """Work that the family runs itself, in one tick of the step loop. The outcome is what `run` returns."""
 
     run: Callable[[], Any]
-    tokens: int  # its cost: a pass of the network over this many tokens takes about as long
+    tokens: int  # its cost to the scheduler: a forward pass over this many tokens takes about as long
 
-    name: ClassVar[str]
-    doing: ClassVar[str]
+    name: ClassVar[str]  # its time is reported as `<name>_seconds`
+    doing: ClassVar[str]  # completes "Failed while ..." in an error message
 
 
 class Encode(Compute):
+    """Runs an encoder on text or on an input image."""
+
     name, doing = ENCODE, "encoding the input"
 
 
 class Denoise(Compute):
+    """Runs one denoising step, or prepares the inputs that all steps share."""
+
     name, doing = DENOISE, "denoising"
 
 
 class DecodeImage(Compute):
-    name, doing = DECODE_IMAGE, "decoding the picture"
+    """Turns latents into an image with the VAE."""
+
+    name, doing = DECODE_IMAGE, "decoding the image"
 
 
 class Transfer(Compute):
+    """Sends or receives a `Handoff`, when the two phases run as separate stages."""
+
     name, doing = "handoff", "passing the handoff between stages"
 
 
@@ -103,3 +117,4 @@ Work = Reserve | Hold | Prefill | Decode | Compute
 
 Outcome = TypeVar("Outcome")
 Steps = Generator[Work, Any, Outcome]
+"""A running program, or a piece of one: it yields work, and finally returns an `Outcome`."""

@@ -10,7 +10,7 @@ from diptych.models.common.config import ConfigModel
 
 
 class SchedulerConfig(ConfigModel):
-    """Settings that we would not honour are refused."""
+    """The config of diffusers' `FlowMatchEulerDiscreteScheduler`. Settings that are not implemented are refused."""
 
     kind: Literal["FlowMatchEulerDiscreteScheduler"] = Field("FlowMatchEulerDiscreteScheduler", alias="_class_name")
     num_train_timesteps: PositiveInt = 1000
@@ -29,14 +29,14 @@ class SchedulerConfig(ConfigModel):
     stochastic_sampling: Literal[False] = False
 
     def shift_for(self, mu: float) -> float:
-        """`mu` is what the family makes of the picture's size."""
+        """Return the timestep shift. Dynamic shifting uses `mu`, which each family derives from the image's size."""
         if not self.use_dynamic_shifting:
             return self.shift
         return mu if self.time_shift_type == "linear" else math.exp(mu)
 
 
 def random_weight(name: str, noise: Tensor) -> Tensor:
-    """Layers keep the size of what passes through."""
+    """Scale standard normal noise into a dummy weight, such that each layer keeps the magnitude of its input."""
     if noise.ndim == 1:
         return noise.mul_(0.02).add_(1 if name.endswith("weight") else 0)
     if name.endswith(("embed_tokens.weight", "embedding.weight", "_token")):

@@ -1,4 +1,4 @@
-"""Text to ids and back."""
+"""A checkpoint's tokenizer, and incremental detokenization for streaming."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,12 +7,14 @@ import tokenizers
 from diptych.errors import CheckpointError
 from diptych.loader.checkpoint import Checkpoint
 
-# `clean_up_tokenization_spaces`: each of these loses its spaces, in this order.
+# transformers' `clean_up_tokenization_spaces` strips the spaces from each of these, in this order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_UNSETTLED = " 'nvr"  # a space, and then only these, could still become one of them
+_AMBIGUOUS_CHARACTERS = " 'nvr"  # a space followed by only these could still grow into one of `_SPACED`
 
 
 class Tokenizer:
+    """Wraps a `tokenizers.Tokenizer`. Indexing it with a special token's name gives that token's id."""
+
     def __init__(self, inner: tokenizers.Tokenizer, clean_up: bool) -> None:
         inner.no_truncation()
         inner.no_padding()
@@ -24,6 +26,7 @@ class Tokenizer:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, folder: str = "") -> "Tokenizer":
+        """Load `tokenizer.json` from a checkpoint. `folder` is empty, or ends with a slash."""
         name = f"{folder}tokenizer.json"
         text = checkpoint.text(name)
         try:
@@ -33,10 +36,12 @@ class Tokenizer:
         return cls(inner, bool(checkpoint.json(f"{folder}tokenizer_config.json").get("clean_up_tokenization_spaces")))
 
     @classmethod
-    def of_bytes(cls, special: list[str]) -> "Tokenizer":
-        """A stand-in for random weights: a token a byte, and then `special`."""
+    def byte_level(cls, special: list[str]) -> "Tokenizer":
+        """Return a stand-in for use with dummy weights. It has one token for each byte, and then `special`."""
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-        inner = tokenizers.Tokenizer(tokenizers.models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
+        inner = tokenizers.Tokenizer(
+            tokenizers.models.BPE({byte: token_id for token_id, byte in enumerate(alphabet)}, [])
+        )
         inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         inner.decoder = tokenizers.decoders.ByteLevel()
         inner.add_special_tokens(special)
@@ -46,6 +51,7 @@ class Tokenizer:
         return self._inner.get_vocab_size()
 
     def check_fits(self, vocab_size: int) -> None:
+        """Raise `CheckpointError` if there are more tokens than the model has embeddings."""
         if len(self) > vocab_size:
             raise CheckpointError(
                 f"tokenizer.json has {len(self)} tokens, but the model only {vocab_size}; "
@@ -59,24 +65,25 @@ class Tokenizer:
         return self._inner.token_to_id(token) is not None
 
     def __getitem__(self, token: str) -> int:
-        """The id of a special token. They are found by name: the ids in config.json are stale."""
-        if (number := self._inner.token_to_id(token)) is None:
+        """Return a special token's id. Look ids up here, since those in a published config.json can be stale."""
+        if (token_id := self._inner.token_to_id(token)) is None:
             raise CheckpointError(f"tokenizer.json has no token {token}; use the one published with the weights.")
-        return number
+        return token_id
 
     def encode(self, text: str) -> list[int]:
-        """Names of special tokens become those tokens."""
+        """Encode trusted text, in which the names of special tokens become those tokens."""
         return self._inner.encode(text, add_special_tokens=False).ids
 
     def encode_literally(self, text: str) -> list[int]:
-        """For a user's text: names of special tokens stay text."""
+        """Encode a user's text, in which the names of special tokens stay ordinary text."""
         return self._literal.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """With special tokens, and before `tidy`."""
+        """Decode ids, keeping special tokens and without `clean_up_spaces`."""
         return self._inner.decode(list(ids), skip_special_tokens=False)
 
-    def tidy(self, text: str) -> str:
+    def clean_up_spaces(self, text: str) -> str:
+        """Apply transformers' `clean_up_tokenization_spaces`, if the checkpoint asks for it."""
         if self._clean_up:
             for spaced in _SPACED:
                 text = text.replace(spaced, spaced.strip())
@@ -84,28 +91,29 @@ class Tokenizer:
 
 
 class IncrementalDetokenizer:
-    """Text that grows token by token. It reports only what no later token can change."""
+    """Decodes tokens as they are generated, and calls `on_text` with text that no later token can change."""
 
-    def __init__(self, tokenizer: Tokenizer, report: Callable[[str], None], opening: str = "") -> None:
-        self._tokenizer, self._report = tokenizer, report
+    def __init__(self, tokenizer: Tokenizer, on_text: Callable[[str], None], initial_text: str = "") -> None:
+        self._tokenizer, self._on_text = tokenizer, on_text
         self._ids: list[int] = []
-        self._decoded = 0  # how many of the ids `_raw` covers
-        self._raw, self._reported = opening, ""
+        self._num_decoded = 0  # how many of the ids `_raw` covers
+        self._raw, self._emitted = initial_text, ""
 
     def add(self, token: int) -> None:
         self._ids.append(token)
-        piece = self._tokenizer.decode(self._ids[self._decoded :])
-        if not piece.endswith("\ufffd"):  # else the bytes of a character may still be arriving
-            self._raw, self._decoded = self._raw + piece, len(self._ids)
-            space = self._raw.find(" ", len(self._raw.rstrip(_UNSETTLED)))
-            self._settle(self._raw if space < 0 else self._raw[:space])
+        piece = self._tokenizer.decode(self._ids[self._num_decoded :])
+        if not piece.endswith("\ufffd"):  # otherwise the bytes of a character may still be arriving
+            self._raw, self._num_decoded = self._raw + piece, len(self._ids)
+            space = self._raw.find(" ", len(self._raw.rstrip(_AMBIGUOUS_CHARACTERS)))
+            self._emit(self._raw if space < 0 else self._raw[:space])
 
     def finish(self) -> str:
-        self._settle(self._raw + self._tokenizer.decode(self._ids[self._decoded :]))
-        return self._reported
+        """Emit whatever was held back, and return the whole text."""
+        self._emit(self._raw + self._tokenizer.decode(self._ids[self._num_decoded :]))
+        return self._emitted
 
-    def _settle(self, raw: str) -> None:
-        text = self._tokenizer.tidy(raw)
-        if len(text) > len(self._reported):
-            self._report(text[len(self._reported) :])
-            self._reported = text
+    def _emit(self, raw: str) -> None:
+        text = self._tokenizer.clean_up_spaces(raw)
+        if len(text) > len(self._emitted):
+            self._on_text(text[len(self._emitted) :])
+            self._emitted = text

@@ -1,4 +1,8 @@
-"""The 2D VAE of diffusers' pipelines, `AutoencoderKL`. Tensors are `[N, C, H, W]`."""
+"""The 2D VAE of diffusers' pipelines, `AutoencoderKL`.
+
+Tensors are `[N, C, H, W]`. They pass through the layers as `SpatialShards`, so that the same code runs whole, tiled,
+or split among ranks. Modules have diffusers' names.
+"""
 
 from typing import Literal, Self
 
@@ -21,10 +25,12 @@ from diptych.layers.weight_loader import (
 from diptych.models.common.config import ConfigModel
 
 _EPS = 1e-6
-_LIVE_TENSORS = 4.5  # at full resolution, with the convolutions' workspace and the allocator's slack
+_LIVE_TENSORS = 4.5  # peak memory in full-resolution tensors, with convolution workspace and allocator slack
 
 
 class AutoencoderConfig(ConfigModel):
+    """The contents of `vae/config.json`."""
+
     block_out_channels: list[PositiveInt] = Field(min_length=4, max_length=4)
     latent_channels: PositiveInt
     layers_per_block: PositiveInt
@@ -49,7 +55,9 @@ def _conv(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
-class Block(nn.Module):
+class ResnetBlock(nn.Module):
+    """Two 3 x 3 convolutions, each after a group norm and SiLU, with a residual connection."""
+
     def __init__(self, inputs: int, outputs: int, groups: int, build_config: BuildConfig) -> None:
         super().__init__()
         self.norm1, self.conv1 = GroupNormSiLU(inputs, _EPS, build_config, groups), _conv(inputs, outputs)
@@ -63,7 +71,7 @@ class Block(nn.Module):
 
 
 class AttentionBlock(nn.Module):
-    """One head, over all positions."""
+    """Single-head self-attention over all positions."""
 
     def __init__(self, width: int, groups: int) -> None:
         super().__init__()
@@ -72,29 +80,35 @@ class AttentionBlock(nn.Module):
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
     def forward(self, x: SpatialShards) -> SpatialShards:
-        """Keys and values are made whole on every rank: at this resolution they are small."""
+        """Attend from each shard. Every rank computes all keys and values, which are small at this resolution."""
         normed = self.group_norm(x.whole().contiguous())
         keys, values = (project(normed.flatten(2).mT[:, None]) for project in (self.to_k, self.to_v))
 
         def attend(x: Tensor, normed: Tensor) -> Tensor:
-            mixed = F.scaled_dot_product_attention(self.to_q(normed.flatten(2).mT[:, None]), keys, values)
-            return x + self.to_out(mixed[:, 0]).mT.unflatten(2, x.shape[2:])
+            attended = F.scaled_dot_product_attention(self.to_q(normed.flatten(2).mT[:, None]), keys, values)
+            return x + self.to_out(attended[:, 0]).mT.unflatten(2, x.shape[2:])
 
         return x.map(attend, x.like(normed))
 
 
-class Middle(nn.Module):
+class MidBlock(nn.Module):
+    """Two residual blocks at the lowest resolution, with optional attention between them."""
+
     def __init__(self, config: AutoencoderConfig, build_config: BuildConfig) -> None:
         super().__init__()
         width, groups = config.block_out_channels[-1], config.norm_num_groups
-        self.resnets = nn.ModuleList(Block(width, width, groups, build_config) for _ in range(2))
-        self.attentions = nn.Sequential(*[AttentionBlock(width, groups)] * config.mid_block_add_attention)
+        self.resnets = nn.ModuleList(ResnetBlock(width, width, groups, build_config) for _ in range(2))
+        self.attentions = nn.Sequential()
+        if config.mid_block_add_attention:
+            self.attentions.append(AttentionBlock(width, groups))
 
     def forward(self, x: SpatialShards) -> SpatialShards:
         return self.resnets[1](self.attentions(self.resnets[0](x)))
 
 
 class Downsample(nn.Module):
+    """Halves the height and the width with a strided convolution."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(width, width, 3, stride=2)
@@ -104,6 +118,8 @@ class Downsample(nn.Module):
 
 
 class Upsample(nn.Module):
+    """Doubles the height and the width by repeating pixels, and then convolves."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.conv = _conv(width, width)
@@ -115,24 +131,28 @@ class Upsample(nn.Module):
 def _levels(
     widths: list[int], blocks: int, resample: type[Downsample | Upsample], groups: int, build_config: BuildConfig
 ) -> nn.Sequential:
+    """Build a level of residual blocks for each of `widths`. All but the last level end by resampling."""
     levels = nn.Sequential()
-    for number, width in enumerate(widths):
-        inputs = [widths[max(number - 1, 0)], *[width] * (blocks - 1)]
+    for index, width in enumerate(widths):
+        inputs = [widths[max(index - 1, 0)], *[width] * (blocks - 1)]
         level = nn.Sequential()
-        level.resnets = nn.Sequential(*(Block(before, width, groups, build_config) for before in inputs))
-        if number < len(widths) - 1:
-            level.add_module(f"{resample.__name__.lower()}rs", nn.Sequential(resample(width)))
+        level.resnets = nn.Sequential(*(ResnetBlock(channels, width, groups, build_config) for channels in inputs))
+        if index < len(widths) - 1:
+            name = "downsamplers" if resample is Downsample else "upsamplers"
+            level.add_module(name, nn.Sequential(resample(width)))
         levels.append(level)
     return levels
 
 
 class Encoder(nn.Module):
+    """Maps pixels to the mean and the log variance of the latents, joined along the channels."""
+
     def __init__(self, config: AutoencoderConfig, build_config: BuildConfig) -> None:
         super().__init__()
         widths, groups = config.block_out_channels, config.norm_num_groups
         self.conv_in = _conv(3, widths[0])
         self.down_blocks = _levels(widths, config.layers_per_block, Downsample, groups, build_config)
-        self.mid_block = Middle(config, build_config)
+        self.mid_block = MidBlock(config, build_config)
         self.conv_norm_out = GroupNormSiLU(widths[-1], _EPS, build_config, groups)
         self.conv_out = _conv(widths[-1], 2 * config.latent_channels)
 
@@ -142,11 +162,13 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Maps latents to pixels."""
+
     def __init__(self, config: AutoencoderConfig, build_config: BuildConfig) -> None:
         super().__init__()
         widths, groups = config.block_out_channels[::-1], config.norm_num_groups
         self.conv_in = _conv(config.latent_channels, widths[0])
-        self.mid_block = Middle(config, build_config)
+        self.mid_block = MidBlock(config, build_config)
         self.up_blocks = _levels(widths, config.layers_per_block + 1, Upsample, groups, build_config)
         self.conv_norm_out = GroupNormSiLU(widths[-1], _EPS, build_config, groups)
         self.conv_out = _conv(widths[-1], 3)
@@ -157,35 +179,42 @@ class Decoder(nn.Module):
 
 
 class Autoencoder(LoadableModule):
-    """Pixels are in -1..1, and 8 x 8 make a latent. It runs in the model's dtype, since float16 can overflow."""
+    """The whole VAE. Pixels are in -1..1, and each latent stands for 8 x 8 of them.
 
-    def __init__(self, config: AutoencoderConfig, build_config: BuildConfig, encodes: bool) -> None:
+    It runs in the model's dtype, since float16 can overflow. Without `with_encoder`, the checkpoint's encoder is
+    checked but not loaded.
+    """
+
+    def __init__(self, config: AutoencoderConfig, build_config: BuildConfig, with_encoder: bool) -> None:
         super().__init__()
         self.config, self.dtype, channels = config, build_config.dtype, config.latent_channels
-        self.build_config, encoder = build_config, Encoder(config, build_config)
-        self._left_out = {} if encodes else unused(nest({"encoder": find_weight_loaders(encoder)}))
-        self.encoder = encoder if encodes else nn.Identity()
+        self.build_config = build_config
+        encoder = Encoder(config, build_config)
+        self._unused_loaders = {} if with_encoder else unused(nest({"encoder": find_weight_loaders(encoder)}))
+        self.encoder = encoder if with_encoder else nn.Identity()
         self.quant_conv = nn.Conv2d(2 * channels, 2 * channels, 1) if config.use_quant_conv else nn.Identity()
         self.post_quant_conv = nn.Conv2d(channels, channels, 1) if config.use_post_quant_conv else nn.Identity()
         self.decoder = Decoder(config, build_config)
         self.to(self.dtype)
-        if build_config.kernels.tuned:  # the layout of cuDNN's fastest convolutions
+        if build_config.kernels.tuned:  # the memory format of cuDNN's fastest convolutions
             nn.utils.convert_conv2d_weight_memory_format(self, torch.channels_last)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
-        return self._left_out | child_weight_loaders(self)
+        return self._unused_loaders | child_weight_loaders(self)
 
     def activation_bytes(self, pixels: int) -> int:
+        """Estimate the peak memory of encoding or decoding an image with this many pixels."""
         largest = pixels * self.config.block_out_channels[1] * self.dtype.itemsize
         return strip_bytes(int(_LIVE_TENSORS * largest), self.build_config)
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """The posterior's mode, unscaled."""
-        strips = SpatialShards.cut(
+        """Return the mode of the posterior, without scaling or shifting it."""
+        shards = SpatialShards.cut(
             pixels.to(self.dtype), self.build_config, pixels.shape[2] // 8, pixels.shape[2:].numel()
         )
-        return self.quant_conv(self.encoder(strips)).chunk(2, 1)[0]
+        return self.quant_conv(self.encoder(shards)).chunk(2, 1)[0]
 
     def decode(self, latents: Tensor) -> Tensor:
+        """Return the pixels for latents whose scaling and shift have been undone."""
         x = self.post_quant_conv(latents.to(self.dtype))
         return self.decoder(SpatialShards.cut(x, self.build_config, x.shape[2], 64 * x.shape[2:].numel()))

@@ -1,4 +1,8 @@
-"""GLM-Image. An AR model writes a grid of codes, and a DiT paints from them and from any quoted text."""
+"""GLM-Image: an AR model generates a grid of VQ codes, and a DiT denoises an image from them.
+
+The codes are what diffusers calls prior tokens. The DiT also reads the prompt's quoted text, through a glyph
+encoder. `program.py` follows a request from end to end.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -18,33 +22,36 @@ __all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "Config", "from_checkpoint",
 MODEL_TYPE = "GlmImagePipeline"
 
 
-def _usual_name(name: str) -> str:
+def _canonical_name(name: str) -> str:
+    """Return our name for a checkpoint's tensor. T5's tied embedding may be saved under either of two names."""
     return name.replace("text_encoder.shared.", "text_encoder.encoder.embed_tokens.")
 
 
-def _processor(files: DiffusersCheckpoint) -> dict[str, Any]:
-    """As published, or as newer versions of transformers save it."""
-    newer = "processor/processor_config.json"
-    values = files.json(newer).get("image_processor") if (files.folder / newer).exists() else None
+def _processor_config(files: DiffusersCheckpoint) -> dict[str, Any]:
+    """Read the image processor's config, either as published or as newer versions of transformers save it."""
+    newer_file = "processor/processor_config.json"
+    values = files.json(newer_file).get("image_processor") if (files.folder / newer_file).exists() else None
     values = values or files.json("processor/preprocessor_config.json")
     size = values.get("size") or {}
-    return {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")} | _given(values)
+    return {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")} | _without_nulls(values)
 
 
-def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
 def from_checkpoint(
     checkpoint: Checkpoint, overrides: Mapping[str, Any]
 ) -> tuple[Checkpoint, Callable[[BuildConfig], GlmImage]]:
+    """Read the configs and the tokenizer. Return the pipeline's files, and a function that builds the model."""
     files = DiffusersCheckpoint(
-        checkpoint, ("vision_language_encoder", "text_encoder", "transformer", "vae"), _usual_name
+        checkpoint, ("vision_language_encoder", "text_encoder", "transformer", "vae"), _canonical_name
     )
-    generation = _given(files.json("vision_language_encoder/generation_config.json"))
-    config = Config.read(files.configs() | {"processor": _processor(files), "generation": generation}, overrides)
+    generation = _without_nulls(files.json("vision_language_encoder/generation_config.json"))
+    config = Config.read(files.configs() | {"processor": _processor_config(files), "generation": generation}, overrides)
     return files, functools.partial(GlmImage, config, Tokenizer.read(files, "processor/"))
 
 
 def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[BuildConfig], GlmImage]:
-    return functools.partial(GlmImage, Config.read(PRESETS[name], overrides), Tokenizer.of_bytes(SPECIAL_TOKENS))
+    """Return a function that builds a model of the published dimensions, without any of its files."""
+    return functools.partial(GlmImage, Config.read(PRESETS[name], overrides), Tokenizer.byte_level(SPECIAL_TOKENS))

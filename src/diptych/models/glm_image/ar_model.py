@@ -1,4 +1,4 @@
-"""The AR model, which writes a picture as a grid of codes."""
+"""GLM-Image's AR model: a dense transformer that generates an image as a grid of VQ codes."""
 
 from collections.abc import Sequence
 
@@ -20,42 +20,55 @@ _LAYERS = "vision_language_encoder.model.language_model.layers"  # their name in
 _MLP_NAMES = MLPNames("gate_up_proj", "gate_up_proj", "down_proj")
 
 
-class Attention(UnpackedAttention):
-    def __init__(self, config: ARConfig, number: int, build_config: BuildConfig) -> None:
+class PartialRopeAttention(UnpackedAttention):
+    """Grouped-query attention in which RoPE rotates only some of each head's channels."""
+
+    def __init__(self, config: ARConfig, layer_index: int, build_config: BuildConfig) -> None:
         heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-        prefix, biases = f"{_LAYERS}.{number}.self_attn", (config.attention_bias, False)
-        super().__init__(number, config.hidden_size, heads, "rope", 0.0, build_config, prefix, biases)
-        self.pairs = sum(config.rope_parameters.mrope_section)
+        prefix, biases = f"{_LAYERS}.{layer_index}.self_attn", (config.attention_bias, False)
+        super().__init__(layer_index, config.hidden_size, heads, "rope", 0.0, build_config, prefix, biases)
+        self.rotary_pairs = sum(config.rope_parameters.mrope_section)
 
     def channel_order(self, head_dim: int) -> Sequence[int]:
-        """Only the first `2 * pairs` channels turn, as two halves. The others fill up each half."""
-        pairs, middle = self.pairs, self.pairs + head_dim // 2
+        """Move the two halves of the rotary channels, which come first in the checkpoint, to the head's two halves.
+
+        The channels that do not rotate fill up each half.
+        """
+        pairs = self.rotary_pairs
+        middle = pairs + head_dim // 2
         return [*range(pairs), *range(2 * pairs, middle), *range(pairs, 2 * pairs), *range(middle, head_dim)]
 
 
-class Layer(nn.Module):
-    def __init__(self, config: ARConfig, number: int, build_config: BuildConfig) -> None:
+class DecoderLayer(nn.Module):
+    """Attention and a SwiGLU MLP, each with a norm before it and another before its residual add."""
+
+    def __init__(self, config: ARConfig, layer_index: int, build_config: BuildConfig) -> None:
         super().__init__()
         width = config.hidden_size
-        self.self_attn = Attention(config, number, build_config)
-        self.mlp = SwiGLU(width, config.intermediate_size, _MLP_NAMES, build_config, f"{_LAYERS}.{number}.mlp")
-        self.input_layernorm, self.post_self_attn_layernorm, self.post_attention_layernorm, self.post_mlp_layernorm = (
-            RMSNorm(width, config.rms_norm_eps, build_config) for _ in range(4)
-        )
+        self.self_attn = PartialRopeAttention(config, layer_index, build_config)
+        self.mlp = SwiGLU(width, config.intermediate_size, _MLP_NAMES, build_config, f"{_LAYERS}.{layer_index}.mlp")
+        self.input_layernorm = RMSNorm(width, config.rms_norm_eps, build_config)
+        self.post_self_attn_layernorm = RMSNorm(width, config.rms_norm_eps, build_config)
+        self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps, build_config)
+        self.post_mlp_layernorm = RMSNorm(width, config.rms_norm_eps, build_config)
 
-    def forward(self, x: Tensor, rotation: RopeAngles, batch: Batch) -> Tensor:
-        x = self.post_self_attn_layernorm(self.self_attn(x, self.input_layernorm.fused, rotation, batch), x)
+    def forward(self, x: Tensor, rope_angles: RopeAngles, batch: Batch) -> Tensor:
+        attended = self.self_attn(x, self.input_layernorm.fused, rope_angles, batch)
+        x = self.post_self_attn_layernorm(attended, x)  # x + norm(attended)
         return self.post_mlp_layernorm(self.mlp(x, self.post_attention_layernorm.fused), x)
 
 
-class ARModel(nn.Module):
+class GlmARModel(nn.Module):
+    """Implements `runtime.model.ARModel`. It reads text and codes, and its logits cover only the vision vocabulary."""
+
     axes = 3  # time, row and column
 
     def __init__(self, config: ARConfig, build_config: BuildConfig) -> None:
         super().__init__()
         self.config, self.vocab_size = config, config.vision_vocab_size
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
-        self.layers = nn.ModuleList(layers := [Layer(config, n, build_config) for n in range(config.num_hidden_layers)])
+        layers = [DecoderLayer(config, index, build_config) for index in range(config.num_hidden_layers)]
+        self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, build_config)
         self.lm_head = LMHead(config.hidden_size, self.vocab_size, build_config, "vision_language_encoder.lm_head")
         self.kv_head_numbers: Sequence[int] = layers[0].self_attn.kv_head_numbers
@@ -67,9 +80,9 @@ class ARModel(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         rope = self.config.rope_parameters
-        rotation = sectioned_rope(batch.positions, rope.mrope_section, self.config.head_dim, rope.rope_theta)
+        rope_angles = sectioned_rope(batch.positions, rope.mrope_section, self.config.head_dim, rope.rope_theta)
         for layer in self.layers:
-            x = layer(x, rotation, batch)
+            x = layer(x, rope_angles, batch)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

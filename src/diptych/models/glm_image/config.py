@@ -1,4 +1,4 @@
-"""The parts' settings, and the published ones."""
+"""The configs of GLM-Image's components, and their published values for dummy loading."""
 
 from typing import Any, Literal, Self
 
@@ -9,7 +9,9 @@ from diptych.models.common.diffusers import SchedulerConfig
 from diptych.models.common.vae import AutoencoderConfig
 
 
-class Rope(ConfigModel):
+class RopeConfig(ConfigModel):
+    """Multimodal RoPE. `mrope_section` is the number of channel pairs for time, row and column."""
+
     rope_theta: PositiveFloat = 10000.0
     rope_type: Literal["default"] = "default"
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (8, 12, 12)
@@ -17,6 +19,8 @@ class Rope(ConfigModel):
 
 
 class ARConfig(ConfigModel):
+    """The AR model. It embeds `vocab_size` tokens, but has logits only for the first `vision_vocab_size`."""
+
     vocab_size: PositiveInt
     vision_vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -26,7 +30,7 @@ class ARConfig(ConfigModel):
     num_key_value_heads: PositiveInt
     max_position_embeddings: PositiveInt = 131072
     rms_norm_eps: PositiveFloat = 1e-5
-    rope_parameters: Rope
+    rope_parameters: RopeConfig
     attention_bias: bool = True
     hidden_act: Literal["silu"] = "silu"
 
@@ -38,25 +42,31 @@ class ARConfig(ConfigModel):
     def _check(self) -> Self:
         rope = self.rope_parameters
         if 2 * sum(rope.mrope_section) != int(self.head_dim * rope.partial_rotary_factor):
-            raise ValueError("mrope_section should add up to half the channels of a head that turn")
+            raise ValueError("mrope_section should add up to half of a head's rotary channels")
         return self
 
 
-class QuantizerConfig(ConfigModel):
+class VQConfig(ConfigModel):
+    """The vector quantizer that turns an input image's features into codes."""
+
     num_embeddings: PositiveInt
     embed_dim: PositiveInt
     latent_channels: PositiveInt
 
 
 class VisionLanguageConfig(ConfigModel):
+    """The contents of `vision_language_encoder/config.json`."""
+
     image_start_token_id: NonNegativeInt
     image_end_token_id: NonNegativeInt
     text_config: ARConfig
-    vision_config: dict[str, Any]  # for transformers
-    vq_config: QuantizerConfig
+    vision_config: dict[str, Any]  # passed on to transformers
+    vq_config: VQConfig
 
 
-class DitConfig(ConfigModel):
+class DiTConfig(ConfigModel):
+    """The contents of `transformer/config.json`."""
+
     num_layers: PositiveInt
     num_attention_heads: PositiveInt
     attention_head_dim: PositiveInt = Field(multiple_of=4)
@@ -69,6 +79,8 @@ class DitConfig(ConfigModel):
 
 
 class ProcessorConfig(ConfigModel):
+    """How input images are prepared for the vision tower."""
+
     min_pixels: PositiveInt
     max_pixels: PositiveInt = Field(ge=32 * 32)
     image_mean: tuple[float, float, float]
@@ -82,13 +94,16 @@ class ProcessorConfig(ConfigModel):
     do_normalize: Literal[True] = True
 
     @property
-    def sides(self) -> tuple[int, int]:
-        """The shortest and the longest of a source, which is all that the bounds on pixels mean."""
+    def side_range(self) -> tuple[int, int]:
+        """The shortest and the longest side that an input image may have. The pixel bounds mean only that."""
         return round(self.min_pixels**0.5), round(self.max_pixels**0.5)
 
 
 class GenerationConfig(ConfigModel):
-    """The reference samples whatever `do_sample` says, and these are transformers' defaults."""
+    """The AR model's sampling defaults, which fall back to those of transformers.
+
+    `do_sample` is ignored, because the reference implementation samples whatever it says.
+    """
 
     temperature: float = Field(default=1.0, ge=0)
     top_k: int = 50
@@ -97,11 +112,13 @@ class GenerationConfig(ConfigModel):
 
 
 class Config(ConfigFile):
-    NAME = "A part's config.json"
+    """The configs of all components, by the names of their folders."""
+
+    NAME = "A component's config.json"
 
     vision_language_encoder: VisionLanguageConfig
-    text_encoder: dict[str, Any]  # for transformers
-    transformer: DitConfig
+    text_encoder: dict[str, Any]  # passed on to transformers
+    transformer: DiTConfig
     vae: AutoencoderConfig
     scheduler: SchedulerConfig
     processor: ProcessorConfig

@@ -1,4 +1,9 @@
-"""The diffusion transformer. Each guidance branch is a row: its glyphs, then its picture."""
+"""GLM-Image's diffusion transformer (DiT).
+
+Each guidance branch is one sequence with full attention: its glyph tokens, and then the image's tokens. An image
+token is the sum of a patch of latents and the embedding of its VQ code. Input images are seen through their cached
+KV.
+"""
 
 import functools
 import math
@@ -20,95 +25,106 @@ from diptych.layers.embedding import Embedding
 from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear
 from diptych.layers.rope import axial_rope
 from diptych.layers.timestep import sinusoids
-from diptych.models.common.diffusion import grid_positions
-from diptych.models.glm_image.config import DitConfig
+from diptych.models.common.grid import Grid, grid_positions
+from diptych.models.glm_image.config import DiTConfig
 from diptych.runtime.cuda_graph import CudaGraphRunner
 from diptych.runtime.step_cache import StepCache, run_blocks
 
 _EPS = 1e-5
+_IMAGE, _TEXT = 0, 1  # the token types, each of which has its own modulation
 
 
-class Branch(NamedTuple):
-    glyphs: Tensor  # [tokens, text width]
-    codes: Tensor | None  # [rows / 2, columns / 2]; None is the unconditional branch's
-    past: Integers | None = None  # the pages of the sources that it sees
+class GuidanceBranch(NamedTuple):
+    """What one branch of classifier-free guidance is conditioned on."""
+
+    glyphs: Tensor  # [tokens, text width], from the glyph encoder
+    codes: Tensor | None  # [rows / 2, columns / 2]; None for the unconditional branch
+    input_pages: Integers | None = None  # the KV pages of the input images that it attends to
 
 
 class DenoiseInputs(NamedTuple):
-    """All that a pass takes besides the latents and the time."""
+    """Everything that a denoising step takes besides the latents and the timestep, for this rank's branches."""
 
-    tokens: Tensor  # [tokens, width]: projected glyphs and codes
-    kinds: Tensor  # for each token that this rank computes, 0 for the picture and 1 for text
-    cells: Tensor  # [branches, rows * columns]: where the pictures' tokens are
-    size: Tensor  # the size's share of the conditioning
-    rotation: RopeAngles
+    embeddings: Tensor  # [tokens, width]: the projected glyphs and codes
+    token_types: Tensor  # `_IMAGE` or `_TEXT`, for each token that this rank computes
+    image_indices: Tensor  # [branches, rows * columns]: where the image's tokens are in `embeddings`
+    size_emb: Tensor  # the embedding of the image's size, which is added to that of the timestep
+    rope_angles: RopeAngles
     batch: PassBatch
-    branches: int  # on all ranks; the rest is of this rank's
+    total_branches: int  # on all ranks
     graph_runner: CudaGraphRunner
 
 
-def modulation(vectors: Tensor, kinds: Tensor) -> tuple[Norm, Norm]:
-    """From a shift, a scale and a gate for each kind of token: what comes before half a block, and what after."""
-    shift, scale, gate = vectors
-    return Norm(1 + scale, _EPS, "layer", shift, kinds), Norm(gate, style="gate", kinds=kinds)
+def _adaln(params: Tensor, token_types: Tensor) -> tuple[Norm, Norm]:
+    """Return adaLN's modulated norm before a sublayer, and its gate after it. `params` is `[3, token types, width]`."""
+    shift, scale, gate = params
+    return Norm(1 + scale, _EPS, "layer", shift, token_types), Norm(gate, style="gate", kinds=token_types)
 
 
 def _mlp(inputs: int, width: int, activation: nn.Module) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, width), activation, nn.Linear(width, width))
 
 
-class Attention(UnpackedAttention):
+class JointAttention(UnpackedAttention):
+    """Attention over text and image tokens together, under diffusers' names for its projections."""
+
     QKV_NAMES, OUTPUT_NAME = ("to_q", "to_k", "to_v"), "to_out.0"
 
 
-class Block(nn.Module):
-    def __init__(self, config: DitConfig, number: int, build_config: BuildConfig) -> None:
+class TransformerBlock(nn.Module):
+    """Attention and a GELU MLP, each modulated and gated by the timestep (adaLN)."""
+
+    def __init__(self, config: DiTConfig, layer_index: int, build_config: BuildConfig) -> None:
         super().__init__()
         heads, head_dim = config.num_attention_heads, config.attention_head_dim
         self.kernels, width = build_config.kernels, heads * head_dim
         self.modulation = nn.Linear(config.time_embed_dim, 12 * width, dtype=build_config.dtype)
-        prefix, quant = f"transformer.transformer_blocks.{number}", build_config.quant
-        self.attn1 = Attention(
-            number, width, (heads, heads, head_dim), "layer_rope", _EPS, build_config, f"{prefix}.attn1", (True, True)
+        prefix, quant = f"transformer.transformer_blocks.{layer_index}", build_config.quant
+        self.attn1 = JointAttention(
+            layer_index,
+            width,
+            (heads, heads, head_dim),
+            "layer_rope",
+            _EPS,
+            build_config,
+            f"{prefix}.attn1",
+            (True, True),
         )
         up_method = quant.method_for("dense_mlp", f"{prefix}.ff.net.0.proj")
         down_method = quant.method_for("dense_mlp", f"{prefix}.ff.net.2")
         self.up = ColumnParallelLinear(width, 4 * width, build_config, up_method, bias=True)
         self.down = RowParallelLinear(4 * width, width, build_config, down_method, bias=True)
 
-    def forward(self, x: Tensor, time: Tensor, scene: DenoiseInputs) -> Tensor:
-        first, second = self.modulation(time).view(2, 3, 2, -1)
-        norm, gate = modulation(first, scene.kinds)
-        x = self.kernels.normalize(self.attn1(x, norm, scene.rotation, scene.batch), gate, residual=x)
-        norm, gate = modulation(second, scene.kinds)
+    def forward(self, x: Tensor, time_emb: Tensor, inputs: DenoiseInputs) -> Tensor:
+        attention_params, mlp_params = self.modulation(time_emb).view(2, 3, 2, -1)
+        norm, gate = _adaln(attention_params, inputs.token_types)
+        x = self.kernels.normalize(self.attn1(x, norm, inputs.rope_angles, inputs.batch), gate, residual=x)
+        norm, gate = _adaln(mlp_params, inputs.token_types)
         return self.kernels.normalize(self.down(self.up(x, norm), activation="gelu"), gate, residual=x)
 
 
-class Dit(nn.Module):
-    def __init__(self, config: DitConfig, build_config: BuildConfig) -> None:
+class GlmDiT(nn.Module):
+    """Predicts the flow-matching velocity of latents."""
+
+    def __init__(self, config: DiTConfig, build_config: BuildConfig) -> None:
         super().__init__()
-        self.config, self.dtype, self.layout, self.kernels = (
-            config,
-            build_config.dtype,
-            build_config.layout,
-            build_config.kernels,
-        )
-        width, time, patch = (
-            config.num_attention_heads * config.attention_head_dim,
-            config.time_embed_dim,
-            4 * config.in_channels,
-        )
-        self.build_config, self.graph_runner = build_config, CudaGraphRunner(build_config)
-        self.image_projector = nn.Linear(patch, width)
+        self.config, self.build_config = config, build_config
+        self.dtype, self.layout, self.kernels = build_config.dtype, build_config.layout, build_config.kernels
+        width = config.num_attention_heads * config.attention_head_dim
+        time_dim = config.time_embed_dim
+        patch_dim = 4 * config.in_channels  # 2 x 2 latents
+        self.graph_runner = CudaGraphRunner(build_config)
+        self.image_projector = nn.Linear(patch_dim, width)
         self.glyph_projector = _mlp(config.text_embed_dim, width, nn.GELU())
         self.prior_token_embedding = Embedding(config.prior_vq_quantizer_codebook_size, width, self.dtype)
         self.prior_projector = _mlp(width, width, nn.SiLU())
-        self.timestep_embedder = _mlp(time, time, nn.SiLU())
-        self.condition_embedder = _mlp(4 * config.condition_dim, time, nn.SiLU())
-        self.final_modulation, self.proj_out = nn.Linear(time, 2 * width), nn.Linear(width, patch)
+        self.timestep_embedder = _mlp(time_dim, time_dim, nn.SiLU())
+        self.condition_embedder = _mlp(4 * config.condition_dim, time_dim, nn.SiLU())
+        self.final_modulation = nn.Linear(time_dim, 2 * width)
+        self.proj_out = nn.Linear(width, patch_dim)
         self.to(self.dtype)
         self.transformer_blocks = nn.ModuleList(
-            Block(config, number, build_config) for number in range(config.num_layers)
+            TransformerBlock(config, layer_index, build_config) for layer_index in range(config.num_layers)
         )
         heads = self.layout.ulysses.span(len(self.layout.tensor.span(config.num_attention_heads)))
         self._kv_shape = 2, len(heads), config.attention_head_dim
@@ -117,66 +133,85 @@ class Dit(nn.Module):
     def device(self) -> torch.device:
         return self.proj_out.weight.device
 
-    def pool_bytes(self, tokens: int) -> int:
-        """On the rank with the most heads."""
-        config, heads = self.config, math.ceil(self.config.num_attention_heads / self.layout.head_parts)
+    def kv_cache_bytes(self, tokens: int) -> int:
+        """Return the memory that the KV of this many tokens takes on the rank with the most heads."""
+        config = self.config
+        heads = math.ceil(config.num_attention_heads / self.layout.head_parts)
         return tokens * config.num_layers * 2 * heads * config.attention_head_dim * self.dtype.itemsize
 
-    def new_pool(self, tokens: int) -> Tensor:
-        """For the keys and values of sources, on the pages after the spare one."""
+    def new_kv_cache(self, tokens: int) -> Tensor:
+        """Allocate storage for the KV of one request's input images. Their pages start after `SPARE_PAGE`.
+
+        It is separate from the engine's KV pool, whose pages have the shape of the AR model.
+        """
         pages = SPARE_PAGE + 1 + tokens
         return torch.empty(self.config.num_layers, pages, *self._kv_shape, dtype=self.dtype, device=self.device)
 
     def denoise_inputs(
-        self, branches: Sequence[Branch], grid: tuple[int, int], pool: Tensor | None, store: Integers | None = None
+        self,
+        branches: Sequence[GuidanceBranch],
+        grid: Grid,
+        kv_cache: Tensor | None,
+        store_pages: Integers | None = None,
     ) -> DenoiseInputs:
-        """Text lies at position zero, where RoPE leaves it alone."""
-        cells, table = grid_positions(*grid), self.prior_token_embedding.weight
-        rows, parts, kinds = [], [], []
-        for glyphs, codes, past in self.layout.cfg.deal(branches):
-            if codes is None:  # the projector's biases still count
-                prior = self.prior_projector(table.new_zeros(1, table.shape[1])).expand(len(cells), -1)
-            else:
+        """Prepare what all steps share. With `store_pages`, a pass writes its tokens' KV to those pages."""
+        image_positions = grid_positions(*grid)
+        table = self.prior_token_embedding.weight
+        rows, embeddings, types = [], [], []
+        for glyphs, codes, input_pages in self.layout.cfg.deal(branches):
+            if codes is None:  # the embeddings are zero, but the projector's biases still count
+                prior = self.prior_projector(table.new_zeros(1, table.shape[1])).expand(len(image_positions), -1)
+            else:  # each code covers 2 x 2 tokens
                 coarse = self.prior_projector(table[codes.to(self.device)])
                 prior = coarse.repeat_interleave(2, 0).repeat_interleave(2, 1).flatten(0, 1)
-            parts += [self.glyph_projector(glyphs.to(table)), prior]
-            kinds.append(np.repeat([1, 0], [len(glyphs), len(cells)]))
-            start = 0 if past is None else len(past)
-            rows.append(Row(np.pad(cells, ((len(glyphs), 0), (0, 0))), [(start, start + len(kinds[-1]))], past))
-        batch, kind = shard_rows(rows, self.layout, self.device, pool, store), np.concatenate(kinds)
+            embeddings += [self.glyph_projector(glyphs.to(table)), prior]
+            types.append(np.repeat([_TEXT, _IMAGE], [len(glyphs), len(image_positions)]))
+            positions = np.pad(image_positions, ((len(glyphs), 0), (0, 0)))  # text is at 0, where RoPE does nothing
+            start = 0 if input_pages is None else len(input_pages)
+            rows.append(Row(positions, [(start, start + len(positions))], input_pages))
+        batch = shard_rows(rows, self.layout, self.device, kv_cache, store_pages)
+        token_types = np.concatenate(types)
+        image_indices = np.flatnonzero(token_types == _IMAGE).reshape(len(rows), -1)
         crop_and_size = torch.tensor([0, 0, 16 * grid[0], 16 * grid[1]], device=self.device)
         return DenoiseInputs(
-            torch.cat(parts),
-            batch.seq_shard.mine(torch.from_numpy(kind).to(self.device)),
-            torch.from_numpy(np.flatnonzero(kind == 0).reshape(len(rows), -1)).to(self.device),
-            self.condition_embedder(sinusoids(crop_and_size, self.config.condition_dim).flatten().to(self.dtype)),
-            axial_rope(batch.positions, [self.config.attention_head_dim // 4] * 2, 10000.0),
-            batch,
-            len(branches),
-            self.graph_runner.fresh(),
+            embeddings=torch.cat(embeddings),
+            token_types=batch.seq_shard.mine(torch.from_numpy(token_types).to(self.device)),
+            image_indices=torch.from_numpy(image_indices).to(self.device),
+            size_emb=self.condition_embedder(
+                sinusoids(crop_and_size, self.config.condition_dim).flatten().to(self.dtype)
+            ),
+            rope_angles=axial_rope(batch.positions, [self.config.attention_head_dim // 4] * 2, 10000.0),
+            batch=batch,
+            total_branches=len(branches),
+            graph_runner=self.graph_runner.for_request(),
         )
 
-    def forward(self, latents: Tensor, timestep: float, scene: DenoiseInputs, cache: StepCache | None = None) -> Tensor:
-        """For `latents [1, C, H, W]`, a velocity for each branch."""
-        run, when = (
-            functools.partial(self._pass, scene=scene, cache=cache),
-            torch.full((1,), timestep, device=self.device),
-        )
-        if scene.batch.store is not None:  # a source's pass is not repeated
-            return run(latents, when)
-        return self.layout.cfg.collect(
-            scene.graph_runner(run, latents, when, tokens=scene.batch.seq_shard.share), scene.branches
-        )
+    def forward(
+        self, latents: Tensor, timestep: float, inputs: DenoiseInputs, cache: StepCache | None = None
+    ) -> Tensor:
+        """Return each branch's velocity, `[branches, C, H, W]`, for latents `[1, C, H, W]`."""
+        run = functools.partial(self._forward_local, inputs=inputs, cache=cache)
+        timesteps = torch.full((1,), timestep, device=self.device)
+        if inputs.batch.store is not None:  # an input image passes only once, so a CUDA graph would never be replayed
+            return run(latents, timesteps)
+        velocities = inputs.graph_runner(run, latents, timesteps, tokens=inputs.batch.seq_shard.share)
+        return self.layout.cfg.collect(velocities, inputs.total_branches)
 
-    def _pass(self, latents: Tensor, timestep: Tensor, scene: DenoiseInputs, cache: StepCache | None) -> Tensor:
+    def _forward_local(
+        self, latents: Tensor, timestep: Tensor, inputs: DenoiseInputs, cache: StepCache | None
+    ) -> Tensor:
+        """Return the velocities of this rank's branches."""
+        seq_shard = inputs.batch.seq_shard
         features = sinusoids(timestep, self.config.time_embed_dim)
-        time = F.silu(self.timestep_embedder(features[0].to(self.dtype)) + scene.size)
-        patches = F.pixel_unshuffle(latents.to(self.dtype), 2)[0]
-        x = scene.tokens.clone()
-        x[scene.cells] += self.image_projector(patches.flatten(1).T)
-        x = scene.batch.seq_shard.mine(x)
-        x = run_blocks(self.transformer_blocks, x, (time, scene), cache, scene.batch.seq_shard)
-        scale, shift = self.final_modulation(time).chunk(2)
-        cells = self.proj_out(self.kernels.normalize(x, Norm(1 + scale, _EPS, "layer", shift)))
-        cells = scene.batch.seq_shard.whole(cells)[scene.cells]
-        return F.pixel_shuffle(cells.mT.unflatten(2, patches.shape[1:]), 2)
+        time_emb = F.silu(self.timestep_embedder(features[0].to(self.dtype)) + inputs.size_emb)
+
+        patches = F.pixel_unshuffle(latents.to(self.dtype), 2)[0]  # [4 * C, rows, columns]
+        x = inputs.embeddings.clone()
+        x[inputs.image_indices] += self.image_projector(patches.flatten(1).T)
+        x = seq_shard.mine(x)
+        x = run_blocks(self.transformer_blocks, x, (time_emb, inputs), cache, seq_shard)
+
+        scale, shift = self.final_modulation(time_emb).chunk(2)
+        output = self.proj_out(self.kernels.normalize(x, Norm(1 + scale, _EPS, "layer", shift)))
+        output = seq_shard.whole(output)[inputs.image_indices]
+        return F.pixel_shuffle(output.mT.unflatten(2, patches.shape[1:]), 2)

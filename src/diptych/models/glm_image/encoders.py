@@ -1,6 +1,6 @@
-"""What reads the input: ByT5 for quoted text, and the vision tower with its quantiser for sources.
+"""GLM-Image's input encoders: ByT5 for quoted text, and a vision tower with a vector quantizer for input images.
 
-Neither is on the hot path, so both networks are transformers' own.
+Neither is on the hot path, so both networks are those of transformers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,46 +16,56 @@ from diptych.models.glm_image.config import VisionLanguageConfig
 
 
 class GlyphEncoder(nn.Module):
+    """Encodes the bytes of the text that is to appear in the image."""
+
     def __init__(self, config: Mapping[str, Any], dtype: torch.dtype) -> None:
-        import transformers  # takes seconds, which the other families should not pay
+        import transformers  # here, because it takes seconds, which the other families should not pay
 
         super().__init__()
         self.encoder = transformers.T5EncoderModel(transformers.T5Config(**config)).encoder.to(dtype).eval()
 
-    def forward(self, spans: Sequence[Sequence[int]]) -> Tensor:
-        """Each span by itself, joined to `[tokens, width]`."""
+    def forward(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        """Encode each text's ids separately, and join the results to `[tokens, width]`."""
         device = self.encoder.embed_tokens.weight.device
-        return torch.cat([self.encoder(torch.tensor([ids], device=device)).last_hidden_state[0] for ids in spans])
+        return torch.cat([self.encoder(torch.tensor([ids], device=device)).last_hidden_state[0] for ids in texts])
 
 
 class CodeEncoder(LoadableModule):
+    """Turns an input image into the VQ codes that the AR model and the DiT read."""
+
     def __init__(self, config: VisionLanguageConfig, dtype: torch.dtype) -> None:
         import transformers
 
         super().__init__()
         vision = transformers.GlmImageVisionConfig(**config.vision_config, attn_implementation="sdpa")
-        self.quantizer = quantizer = config.vq_config
+        self.vq_config = vq_config = config.vq_config
         self.visual = transformers.GlmImageVisionModel(vision).to(dtype).eval()
-        self.projection = nn.Conv2d(quantizer.latent_channels, quantizer.embed_dim, 1, dtype=dtype)
-        self.codebook = Embedding(quantizer.num_embeddings, quantizer.embed_dim, dtype)
+        self.projection = nn.Conv2d(vq_config.latent_channels, vq_config.embed_dim, 1, dtype=dtype)
+        self.codebook = Embedding(vq_config.num_embeddings, vq_config.embed_dim, dtype)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
-        channels, width = self.quantizer.latent_channels, self.quantizer.embed_dim
-        parts = {
+        channels, width = self.vq_config.latent_channels, self.vq_config.embed_dim
+        modules = {
             "visual": self.visual,
             "vqmodel.quant_conv": self.projection,
             "vqmodel.quantize.embedding": self.codebook,
         }
-        way_back = {"weight": WeightLoader((channels, width, 1, 1), None), "bias": WeightLoader((channels,), None)}
-        return nest(
-            {name: find_weight_loaders(part) for name, part in parts.items()} | {"vqmodel.post_quant_conv": way_back}
-        )
+        # This layer is for decoding codes, so it is checked but not loaded.
+        post_quant_conv = {
+            "weight": WeightLoader((channels, width, 1, 1), None),
+            "bias": WeightLoader((channels,), None),
+        }
+        loaders = {name: find_weight_loaders(module) for name, module in modules.items()}
+        return nest(loaders | {"vqmodel.post_quant_conv": post_quant_conv})
 
-    def forward(self, view: Tensor) -> Tensor:
-        """From a normalised `[3, 16 * rows, 16 * columns]` to codes, `[rows, columns]`: the nearest in direction."""
-        book = self.codebook.weight
-        patches = F.pixel_unshuffle(view.to(book), 16)
-        grid = torch.tensor([[1, *patches.shape[1:]]], device=book.device)
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Return the codes, `[rows, columns]`, of normalized pixels `[3, 16 * rows, 16 * columns]`.
+
+        A patch's code is the codebook entry with the highest cosine similarity.
+        """
+        codebook = self.codebook.weight
+        patches = F.pixel_unshuffle(pixels.to(codebook), 16)
+        grid = torch.tensor([[1, *patches.shape[1:]]], device=codebook.device)
         features = self.visual(patches.flatten(1).T.contiguous(), grid_thw=grid).last_hidden_state
         queries = F.linear(features, self.projection.weight.flatten(1), self.projection.bias)
-        return F.linear(queries.float(), F.normalize(book.float())).argmax(1).view(patches.shape[1:])
+        return F.linear(queries.float(), F.normalize(codebook.float())).argmax(1).view(patches.shape[1:])

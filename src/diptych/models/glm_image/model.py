@@ -1,4 +1,4 @@
-"""The family as the engine sees it; `diptych.runtime.model.Model` describes each member."""
+"""GLM-Image as the engine sees it, and the parsing of its requests."""
 
 import functools
 import math
@@ -11,49 +11,56 @@ from diptych.errors import InputError
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight_loader import WeightLoader
 from diptych.models.common.diffusers import random_weight
-from diptych.models.common.diffusion import SIDE, DiffusionParams, RequestParser, activation_bytes, as_tensor, given
+from diptych.models.common.diffusion import DiffusionParams
+from diptych.models.common.grid import Grid
+from diptych.models.common.memory import activation_bytes
+from diptych.models.common.request_parser import DEFAULT_SIDE, RequestParser, as_tensor, or_default
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.glm_image.capabilities import CAPABILITIES
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.networks import Networks
+from diptych.models.glm_image.preprocess import PIXELS_PER_CODE, InputImage
 from diptych.models.glm_image.program import GlmImageProgram, is_guided
-from diptych.models.glm_image.prompt import Grid, PromptLayout, glyph_ids, lay_out, preview_grid
-from diptych.models.glm_image.sources import PIXELS_PER_CODE, Source
+from diptych.models.glm_image.prompt import ARPrompt, build_ar_prompt, glyph_ids, preview_grid
 from diptych.request import Request
 from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.sampler import SamplingParams
 from diptych.runtime.work import PREFILL
 from diptych.utils.images import open_image
 
-_CONTEXT = 20480  # three sources and a picture, all 2048 x 2048, and a long prompt
-_MOST_GLYPHS = 16384
-_GUIDANCE = 1.5
+_MAX_LENGTH = 20480  # three input images and the output, all 2048 x 2048, and a long prompt
+_MAX_GLYPH_TOKENS = 16384
+_DEFAULT_GUIDANCE = 1.5
+_DEFAULT_STEPS = 50
 
 
 class GlmImage:
+    """Implements `runtime.model.Model`, which describes each member."""
+
     capabilities = CAPABILITIES
     usual_pages = 1536  # a prompt, and the 1,280 codes of 1024 x 1024
     random_weight = staticmethod(random_weight)
 
     def __init__(self, config: Config, tokenizer: Tokenizer, build_config: BuildConfig) -> None:
-        ar_model = config.vision_language_encoder.text_config
-        tokenizer.check_fits(ar_model.vocab_size)
+        ar_config = config.vision_language_encoder.text_config
+        tokenizer.check_fits(ar_config.vocab_size)
         self.config, self.tokenizer = config, tokenizer
         self.networks = Networks(config, build_config)
         self.transformer = None if build_config.phase == "denoise" else self.networks.ar_model
-        self.max_length = min(ar_model.max_position_embeddings, _CONTEXT)
+        self.max_length = min(ar_config.max_position_embeddings, _MAX_LENGTH)
         width = config.transformer.num_attention_heads * config.transformer.attention_head_dim
         self._activation_bytes = functools.partial(activation_bytes, self.networks.vae, width)
-        self.networks.keep_for(build_config.phase)
+        self.networks.keep_only_phase(build_config.phase)
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
+        # A stage that runs only the AR phase has no VAE, so it need not leave room for one.
         return self._activation_bytes(work if hasattr(self.networks, "vae") else PREFILL, tokens)
 
     def offload_units(self) -> list[OffloadUnit]:
         return self.networks.offload_units()
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
-        return self.networks.by_checkpoint_name()
+        return self.networks.checkpoint_weight_loaders()
 
     def weight_views(self) -> list[tuple[nn.Module, nn.Module]]:
         return []
@@ -62,73 +69,110 @@ class GlmImage:
         return []
 
     def guides(self, scale: float | None = None) -> bool:
-        return is_guided(given(scale, _GUIDANCE))
+        return is_guided(or_default(scale, _DEFAULT_GUIDANCE))
 
     def program(self, request: Request) -> GlmImageProgram:
-        config, reading = self.config, RequestParser(request, CAPABILITIES.family)
-        warn, sources = reading.warnings.append, []
-        for number, image in enumerate(reading.images, 1):
-            sources.append(Source.prepare(open_image(image, number, warn), number, config.processor, warn))
-            self._check_length(sum(math.prod(source.grid) for source in sources))
-        rows, columns = sources[0].grid if sources else (SIDE // PIXELS_PER_CODE,) * 2
-        height, width = reading.size(PIXELS_PER_CODE, (rows * PIXELS_PER_CODE, columns * PIXELS_PER_CODE))
-        grid, scheduler = (height // PIXELS_PER_CODE, width // PIXELS_PER_CODE), config.scheduler
-        mu = scheduler.base_shift + scheduler.max_shift * math.sqrt(height * width / 256 / scheduler.base_image_seq_len)
-        params = DiffusionParams.of(reading, (height, width), 50, _GUIDANCE, scheduler.shift_for(mu))
+        config = self.config
+        parser = RequestParser(request, CAPABILITIES.family)
+        images = self._parse_images(parser)
+        default_size = (DEFAULT_SIDE, DEFAULT_SIDE)
+        if images:  # an edit keeps the size of its first input image
+            default_size = images[0].pixels.shape[2], images[0].pixels.shape[3]
+        height, width = parser.size(PIXELS_PER_CODE, default_size)
+        shift = self._default_shift(height * width / 256)
+        params = DiffusionParams.resolve(parser, (height, width), _DEFAULT_STEPS, _DEFAULT_GUIDANCE, shift)
         if params.guidance < 1:
-            warn(f"guidance_scale {params.guidance:g} turns guidance off, as any value up to 1 does in GLM-Image.")
+            parser.warnings.append(
+                f"guidance_scale {params.guidance:g} turns guidance off, as any value up to 1 does in GLM-Image."
+            )
 
-        features = reading.embeds(config.transformer.text_embed_dim, _MOST_GLYPHS)
-        prior: PromptLayout | list[int]
-        if request.prior_token_ids is not None:
-            prior = self._given_codes(request.prior_token_ids, grid)
-            reading.unused(SamplingParams._fields, "prior_token_ids takes the place of the AR phase")
-            if features is not None:
-                reading.unused(["prompt", "messages"], "prior_token_ids and prompt_embeds take its place")
-        elif reading.prompt is None:
-            raise InputError("For GLM-Image, prompt_embeds is only the quoted text; add a prompt, or prior_token_ids.")
-        else:
-            grids = [source.grid for source in sources]
-            prior = lay_out(config.vision_language_encoder, self.tokenizer, reading.prompt, grids, grid)
-            self._check_length(len(prior.positions))
-        glyphs = glyph_ids(reading.prompt or "", reading.warnings) if features is None else features
-        if isinstance(glyphs, list) and (count := sum(map(len, glyphs))) > _MOST_GLYPHS:
-            raise InputError(f"The prompt's quoted texts take {count} bytes, and at most {_MOST_GLYPHS} can be read.")
+        embeds = parser.prompt_embeds(config.transformer.text_embed_dim, _MAX_GLYPH_TOKENS)
+        prior = self._parse_prior(parser, images, (height // PIXELS_PER_CODE, width // PIXELS_PER_CODE))
+        glyphs = self._parse_glyphs(parser) if embeds is None else embeds
         sampling = SamplingParams(
-            *(given(getattr(request, name), getattr(config.generation, name)) for name in SamplingParams._fields)
+            *(or_default(getattr(request, name), getattr(config.generation, name)) for name in SamplingParams._fields)
         )
-        return GlmImageProgram(config, self.networks, params, sources, prior, sampling, glyphs)
+        return GlmImageProgram(config, self.networks, params, images, prior, sampling, glyphs)
+
+    def _default_shift(self, image_tokens: float) -> float:
+        """Return the timestep shift, which grows with the square root of the image's area."""
+        scheduler = self.config.scheduler
+        mu = scheduler.base_shift + scheduler.max_shift * math.sqrt(image_tokens / scheduler.base_image_seq_len)
+        return scheduler.shift_for(mu)
+
+    def _parse_images(self, parser: RequestParser) -> list[InputImage]:
+        """Read the input images. The length is checked after each, so that an excess of them is never read."""
+        warn = parser.warnings.append
+        images = []
+        for number, source in enumerate(parser.images, 1):
+            images.append(InputImage.prepare(open_image(source, number, warn), number, self.config.processor, warn))
+            self._check_length(sum(math.prod(image.grid) for image in images))
+        return images
+
+    def _parse_prior(self, parser: RequestParser, images: list[InputImage], grid: Grid) -> ARPrompt | list[int]:
+        """Return the request's own codes if it has any, and otherwise the prompt to generate them from."""
+        request = parser.request
+        if request.prior_token_ids is not None:
+            codes = self._parse_prior_token_ids(request.prior_token_ids, grid)
+            parser.warn_if_set(SamplingParams._fields, "prior_token_ids takes the place of the AR phase")
+            if request.prompt_embeds is not None:
+                parser.warn_if_set(["prompt", "messages"], "prior_token_ids and prompt_embeds take its place")
+            return codes
+        if parser.prompt is None:
+            raise InputError("For GLM-Image, prompt_embeds is only the quoted text; add a prompt, or prior_token_ids.")
+        input_grids = [image.grid for image in images]
+        prompt = build_ar_prompt(self.config.vision_language_encoder, self.tokenizer, parser.prompt, input_grids, grid)
+        self._check_length(len(prompt.positions))
+        return prompt
+
+    def _parse_glyphs(self, parser: RequestParser) -> list[list[int]]:
+        glyphs = glyph_ids(parser.prompt or "", parser.warnings)
+        count = sum(map(len, glyphs))
+        if count > _MAX_GLYPH_TOKENS:
+            raise InputError(f"The prompt's quoted texts take {count} bytes; shorten them to {_MAX_GLYPH_TOKENS}.")
+        return glyphs
 
     def _check_length(self, tokens: int) -> None:
         if tokens > self.max_length:
             raise InputError(
-                f"The prompt, the images and the picture take at least {tokens} tokens, one for each 32 x 32 pixels, "
+                f"The prompt, input images and output take at least {tokens} tokens, one for each 32 x 32 pixels, "
                 f"and the context holds {self.max_length}. Use a shorter prompt, or fewer or smaller images."
             )
 
-    def _given_codes(self, values: Any, grid: Grid) -> list[int]:
-        """An earlier result's `token_ids`, the main grid alone, or diffusers' form, which has each code 2 x 2 times."""
-        whole, (rows, columns) = as_tensor(values, "prior_token_ids").squeeze(), grid
-        if whole.ndim > 1 and whole.shape not in (grid, (2 * rows, 2 * columns)):
+    def _parse_prior_token_ids(self, values: Any, grid: Grid) -> list[int]:
+        """Check `prior_token_ids`, and return them as a flat list that ends with the image's codes.
+
+        Three forms are accepted: an earlier result's `token_ids`, the image's codes alone, and the form of diffusers,
+        which repeats each code 2 x 2 times.
+        """
+        rows, columns = grid
+        size = f"{PIXELS_PER_CODE * columns} x {PIXELS_PER_CODE * rows}"
+        advice = "Request the size that the ids were generated for."
+        ids = as_tensor(values, "prior_token_ids").squeeze()
+        if ids.ndim > 1 and ids.shape not in (grid, (2 * rows, 2 * columns)):
             raise InputError(
-                f"prior_token_ids has the shape {list(whole.shape)}, but a picture of {32 * columns} x {32 * rows} "
-                f"has {rows} rows and {columns} columns of codes. Give the size that they had."
+                f"prior_token_ids has the shape {list(ids.shape)}, but an image of {size} "
+                f"has {rows} rows and {columns} columns of codes. {advice}"
             )
-        ids = whole.flatten()
-        codes, known = rows * columns, self.config.transformer.prior_vq_quantizer_codebook_size
-        counts = codes, codes + math.prod(preview_grid(*grid)), 4 * codes
-        if len(ids) not in counts:
+        ids = ids.flatten()
+        plain = rows * columns
+        with_preview = plain + math.prod(preview_grid(*grid))
+        repeated = 4 * plain
+        if len(ids) not in (plain, with_preview, repeated):
             raise InputError(
-                f"prior_token_ids has {len(ids)} ids, but a picture of {32 * columns} x {32 * rows} takes {counts[0]}, "
-                f"or {counts[1]} with the preview, or {counts[2]} as diffusers gives them. Give the size that they had."
+                f"prior_token_ids has {len(ids)} ids, but an image of {size} takes {plain}, "
+                f"or {with_preview} with the preview, or {repeated} as diffusers gives them. {advice}"
             )
-        if ids.is_floating_point() or ids.dtype == torch.bool or not ((ids.long() >= 0) & (ids.long() < known)).all():
-            raise InputError(f"prior_token_ids should be whole numbers from 0 to {known - 1}.")
-        if len(ids) == 4 * codes:
+        codebook_size = self.config.transformer.prior_vq_quantizer_codebook_size
+        is_integer = not ids.is_floating_point() and ids.dtype != torch.bool
+        if not is_integer or not ((ids.long() >= 0) & (ids.long() < codebook_size)).all():
+            raise InputError(f"prior_token_ids should be whole numbers from 0 to {codebook_size - 1}.")
+        if len(ids) == repeated:
             blocks = ids.view(rows, 2, columns, 2)
-            if not torch.equal(blocks, (ids := blocks[:, :1, :, :1]).expand_as(blocks)):
+            ids = blocks[:, :1, :, :1]
+            if not torch.equal(blocks, ids.expand_as(blocks)):
                 raise InputError(
                     f"prior_token_ids does not repeat each code 2 x 2 times in a grid of {2 * rows} rows and "
-                    f"{2 * columns} columns, as diffusers' do. Give the size that they had."
+                    f"{2 * columns} columns, as those of diffusers do. {advice}"
                 )
         return ids.long().flatten().tolist()

@@ -1,4 +1,4 @@
-"""All the model's weights, and the checkpoint's names for them."""
+"""All of GLM-Image's networks, and the checkpoint's names for their weights."""
 
 import torch
 from torch import Tensor, nn
@@ -8,14 +8,14 @@ from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight_loader import WeightLoader, find_weight_loaders, nest, unused
 from diptych.loader.weights import rename
 from diptych.models.common.vae import Autoencoder
-from diptych.models.glm_image.ar_model import ARModel
+from diptych.models.glm_image.ar_model import GlmARModel
 from diptych.models.glm_image.config import Config
-from diptych.models.glm_image.dit import Dit
+from diptych.models.glm_image.dit import GlmDiT
 from diptych.models.glm_image.encoders import CodeEncoder, GlyphEncoder
 from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL
 
-# Ours to theirs, applied in order.
+# These turn our parameter names into the checkpoint's. They are applied in order.
 _RENAMES = (
     (r"^ar_model\.lm_head", "vision_language_encoder.lm_head"),
     (r"^ar_model", "vision_language_encoder.model.language_model"),
@@ -32,49 +32,56 @@ _RENAMES = (
     (r"^dit\.final_modulation", "dit.norm_out.linear"),
     (r"^dit", "transformer"),
 )
+_AR_PHASE_NETWORKS = ("ar_model", "code_encoder")
 
 
 class Networks(nn.Module):
+    """The module that owns all weights."""
+
     def __init__(self, config: Config, build_config: BuildConfig) -> None:
         super().__init__()
-        self.ar_model = ARModel(config.vision_language_encoder.text_config, build_config.for_ar_phase())
+        self.ar_model = GlmARModel(config.vision_language_encoder.text_config, build_config.for_ar_phase())
         self.code_encoder = CodeEncoder(config.vision_language_encoder, build_config.dtype)
         self.glyph_encoder = GlyphEncoder(config.text_encoder, build_config.dtype)
-        self.dit = Dit(config.transformer, build_config)
-        self.vae = Autoencoder(config.vae, build_config, encodes=True)
-        self._left_out: dict[str, WeightLoader] = {}
+        self.dit = GlmDiT(config.transformer, build_config)
+        self.vae = Autoencoder(config.vae, build_config, with_encoder=True)
+        self._unused_loaders: dict[str, WeightLoader] = {}
 
-    def keep_for(self, phase: Phase | None) -> None:
-        """Drop the networks of the other phase."""
-        for name, child in list(self.named_children()):
-            if phase not in (None, "ar" if name in ("ar_model", "code_encoder") else "denoise"):
-                self._left_out |= unused(nest({name: find_weight_loaders(child)}))
+    def keep_only_phase(self, phase: Phase | None) -> None:
+        """Drop the networks of the other phase, whose tensors are then checked but not loaded. None keeps all."""
+        for name, network in list(self.named_children()):
+            used_in = "ar" if name in _AR_PHASE_NETWORKS else "denoise"
+            if phase is not None and phase != used_in:
+                self._unused_loaders |= unused(nest({name: find_weight_loaders(network)}))
                 delattr(self, name)
 
     def offload_units(self) -> list[OffloadUnit]:
-        """The writer does not stream: each token would fetch all of it."""
-        found = []
+        """Return what may be offloaded. The AR model's layers do not stream, since every token would fetch them all."""
+        units = []
         if hasattr(self, "dit"):
-            found += [OffloadUnit(block, (ENCODE, DENOISE), streams=True) for block in self.dit.transformer_blocks]
-            found += [OffloadUnit(self.glyph_encoder, (ENCODE,)), OffloadUnit(self.vae.encoder, (ENCODE,))]
-            found += [OffloadUnit(self.vae.decoder, (DECODE_IMAGE,))]
+            units += [OffloadUnit(block, (ENCODE, DENOISE), streams=True) for block in self.dit.transformer_blocks]
+            units += [OffloadUnit(self.glyph_encoder, (ENCODE,)), OffloadUnit(self.vae.encoder, (ENCODE,))]
+            units += [OffloadUnit(self.vae.decoder, (DECODE_IMAGE,))]
         if hasattr(self, "ar_model"):
-            found += [OffloadUnit(self.ar_model.layers, (PREFILL, DECODE)), OffloadUnit(self.code_encoder, (ENCODE,))]
-            found += [OffloadUnit(self.ar_model.embed_tokens, ())]  # only a few rows are read
-        return found
+            units += [OffloadUnit(self.ar_model.layers, (PREFILL, DECODE)), OffloadUnit(self.code_encoder, (ENCODE,))]
+            units += [OffloadUnit(self.ar_model.embed_tokens, ())]  # only a few rows are read
+        return units
 
-    def by_checkpoint_name(self) -> dict[str, WeightLoader]:
-        found = self._left_out | find_weight_loaders(self)
-        return {rename(ours, _RENAMES): weight_loader for ours, weight_loader in found.items()}
+    def checkpoint_weight_loaders(self) -> dict[str, WeightLoader]:
+        loaders = self._unused_loaders | find_weight_loaders(self)
+        return {rename(ours, _RENAMES): weight_loader for ours, weight_loader in loaders.items()}
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        mean, deviation = self._statistics()
-        return (self.vae.encode(pixels.to(mean.device)) - mean) / deviation
+    def encode_pixels(self, pixels: Tensor) -> Tensor:
+        """Encode pixels with the VAE, and normalize the latents for the DiT."""
+        mean, std = self._latent_statistics()
+        return (self.vae.encode(pixels.to(mean.device)) - mean) / std
 
-    def decode(self, latents: Tensor) -> Tensor:
-        mean, deviation = self._statistics()
-        return self.vae.decode(latents * deviation + mean)
+    def decode_latents(self, latents: Tensor) -> Tensor:
+        """Undo the latents' normalization, and decode them with the VAE."""
+        mean, std = self._latent_statistics()
+        return self.vae.decode(latents * std + mean)
 
-    def _statistics(self) -> Tensor:
+    def _latent_statistics(self) -> Tensor:
+        """Return each channel's mean and standard deviation, as `[2, channels, 1, 1]`."""
         config = self.vae.config
         return torch.tensor([config.latents_mean, config.latents_std], device=self.dit.device).float()[..., None, None]

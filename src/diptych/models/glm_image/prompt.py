@@ -1,10 +1,11 @@
-"""The AR model's sequence, and the quoted text that the glyph encoder reads.
+"""Builds the AR model's prompt, and finds the quoted text that the glyph encoder reads.
 
-    source   <start> code... <end>
-    prompt   source... text <sop> "rows columns" <eop> [<sop> "rows columns" of the preview <eop>] <start>
-    written  [preview code...] code...
+    input image   <start> code... <end>
+    prompt        input image... text <sop> "rows columns" <eop> [<sop> "rows columns" of the preview <eop>] <start>
+    generated     [preview code...] code...
 
-Only a picture without sources has a preview, which never reaches the DiT.
+The preview is a small grid of codes that is generated first. Only a request without input images has one, and the
+DiT never sees it.
 """
 
 import math
@@ -15,85 +16,95 @@ from dataclasses import dataclass
 import numpy as np
 
 from diptych.kv.pool import Integers
-from diptych.models.common.diffusion import grid_positions
+from diptych.models.common.grid import Grid, grid_positions
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.glm_image.config import VisionLanguageConfig
 
-Grid = tuple[int, int]
-
 SPECIAL_TOKENS = ["<sop>", "<eop>"]
-LONGEST_SPAN = 2048  # in bytes, with the end token
+MAX_QUOTE_BYTES = 2048  # the end token counts as one
 
+_PREVIEW_SIDE = 16  # in codes, for a square image
 _QUOTATIONS = ("'([^']*)'", "“([^“”]*)”", '"([^"]*)"', "「([^「」]*)」")
 _PAD, _END, _FIRST_BYTE = 0, 1, 3  # ByT5's ids
 
 
 def glyph_ids(prompt: str, warnings: list[str]) -> list[list[int]]:
-    """Spans are grouped by their kind of quotation mark. If they are even in number, each opens with a pad."""
-    spans = [span.encode() for pattern in _QUOTATIONS for span in re.findall(pattern, prompt)] or [b""]
-    if (longest := max(map(len, spans))) >= LONGEST_SPAN:
-        warnings.append(f"A quoted text is cut: it has {longest} bytes, and GLM-Image reads {LONGEST_SPAN - 1}.")
-    opening = [_PAD] * (len(spans) % 2 == 0)
-    return [[*opening, *(_FIRST_BYTE + byte for byte in span[: LONGEST_SPAN - 1]), _END] for span in spans]
+    """Return ByT5's ids for each quoted text of the prompt, or for one empty text if there is none.
+
+    As in the reference implementation, the texts are grouped by their kind of quotation mark, and if their number is
+    even, each starts with a pad token.
+    """
+    quotes = [quote.encode() for pattern in _QUOTATIONS for quote in re.findall(pattern, prompt)] or [b""]
+    longest, limit = max(map(len, quotes)), MAX_QUOTE_BYTES - 1
+    if longest > limit:
+        warnings.append(f"A quoted text is truncated: it has {longest} bytes, and GLM-Image reads {limit}.")
+    padding = [_PAD] if len(quotes) % 2 == 0 else []
+    return [[*padding, *(_FIRST_BYTE + byte for byte in quote[:limit]), _END] for quote in quotes]
 
 
 def preview_grid(rows: int, columns: int) -> Grid:
+    """Return the preview's grid, which has the image's aspect ratio and a roughly constant area."""
     ratio = rows / columns
-    return int(math.sqrt(ratio) * 16), int(math.sqrt(1 / ratio) * 16)
+    return int(math.sqrt(ratio) * _PREVIEW_SIDE), int(math.sqrt(1 / ratio) * _PREVIEW_SIDE)
 
 
 @dataclass(frozen=True)
-class PromptLayout:
-    """The prompt with zeros for the sources' codes, and the position of each token, written ones too."""
+class ARPrompt:
+    """The AR model's prompt, before the input images have been encoded."""
 
-    ids: Integers
-    codes: Integers  # where in `ids` the sources' codes go
-    positions: Integers  # [tokens, 3]
+    ids: Integers  # with zeros in place of the input images' codes
+    code_indices: Integers  # where in `ids` those codes go
+    positions: Integers  # [tokens, 3], of the prompt and of all tokens that will be generated
 
     @property
-    def to_write(self) -> int:
+    def num_to_generate(self) -> int:
         return len(self.positions) - len(self.ids)
 
     def token_keys(self, ids: Integers) -> Integers:
-        """Equal codes in grids of two shapes have different keys, so a label also says which cell it is."""
+        """Return the prefix cache's keys for `ids`.
+
+        The same codes in grids of two shapes have different KV, so a key also holds the token's row and column.
+        """
         time, row, column = self.positions[: len(ids)].T
         return ids | (row - time) << 32 | (column - time) << 48
 
 
-def lay_out(
-    config: VisionLanguageConfig, tokenizer: Tokenizer, text: str, sources: Sequence[Grid], grid: Grid
-) -> PromptLayout:
-    """Text has one position on all axes. A grid at p has (p, p + row, p + column), and takes its longer side."""
+def build_ar_prompt(
+    config: VisionLanguageConfig, tokenizer: Tokenizer, text: str, input_grids: Sequence[Grid], grid: Grid
+) -> ARPrompt:
+    """Return the prompt for generating `grid` from `text` and from input images of `input_grids`.
+
+    A text token has the same position on all three axes. A grid that starts at position p puts its codes at (p, p +
+    row, p + column), and advances the position by its longer side.
+    """
     ids: list[int] = []
-    codes: list[int] = []
+    code_indices: list[int] = []
     positions: list[Integers] = []
-    at = 0
+    next_position = 0
 
     def add_text(*tokens: int) -> None:
-        nonlocal at
+        nonlocal next_position
         ids.extend(tokens)
-        positions.append((at + np.arange(len(tokens)))[:, None].repeat(3, 1))
-        at += len(tokens)
+        positions.append((next_position + np.arange(len(tokens)))[:, None].repeat(3, 1))
+        next_position += len(tokens)
 
     def add_grid(rows: int, columns: int) -> None:
-        nonlocal at
-        positions.append(at + np.insert(grid_positions(rows, columns), 0, 0, axis=1))
-        at += max(rows, columns)
+        nonlocal next_position
+        positions.append(next_position + np.insert(grid_positions(rows, columns), 0, 0, axis=1))
+        next_position += max(rows, columns)
 
-    for rows, columns in sources:
+    for rows, columns in input_grids:
         add_text(config.image_start_token_id)
         add_grid(rows, columns)
-        codes.extend(range(len(ids), len(ids) + rows * columns))
+        code_indices.extend(range(len(ids), len(ids) + rows * columns))
         ids.extend([0] * (rows * columns))
         add_text(config.image_end_token_id)
     add_text(*tokenizer.encode_literally(text))
-    grids, (opening, closing) = (
-        [grid] if sources else [grid, preview_grid(*grid)],
-        map(tokenizer.__getitem__, SPECIAL_TOKENS),
-    )
+    grids = [grid] if input_grids else [grid, preview_grid(*grid)]
+    opening, closing = (tokenizer[name] for name in SPECIAL_TOKENS)
     for rows, columns in grids:
         add_text(opening, *tokenizer.encode_literally(f"{rows} {columns}"), closing)
     add_text(config.image_start_token_id)
     for rows, columns in reversed(grids):
         add_grid(rows, columns)
-    return PromptLayout(np.array(ids, np.int64), np.array(codes, np.int64), np.concatenate(positions))
+    return ARPrompt(np.array(ids, np.int64), np.array(code_indices, np.int64), np.concatenate(positions))

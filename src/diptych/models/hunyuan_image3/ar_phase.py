@@ -1,15 +1,15 @@
-"""The AR phase: an answer, or the reasoning and the size of a picture."""
+"""HunyuanImage-3.0's AR phase, which generates a text answer, or the reasoning and the size for an image."""
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from diptych.kv.pool import Lease
 from diptych.models.common.tokenizer import IncrementalDetokenizer
+from diptych.models.hunyuan_image3.buckets import Bucket
 from diptych.models.hunyuan_image3.conditioning import Conditioning
 from diptych.models.hunyuan_image3.request_parser import REASONING_TASKS, ParsedRequest
-from diptych.models.hunyuan_image3.sizes import Bucket
 from diptych.models.hunyuan_image3.template import Template
 from diptych.request import ScriptedRequest
 from diptych.runtime.sampler import SamplingParams
@@ -17,86 +17,114 @@ from diptych.runtime.work import Decode, Prefill, Steps
 
 
 class AROutput(NamedTuple):
+    """What the AR phase produced."""
+
     text: str
     ids: list[int]
-    bucket: Bucket | None  # None if the size is still open
+    bucket: Bucket | None  # None if the image's size has not been chosen yet
 
 
 @dataclass(frozen=True)
-class _Rules:
-    opening: str  # the tag that the prompt ends with, and the text begins with
-    closing: int  # the text ends with the first of these
-    final: frozenset[int]  # writing ends on any of these
-    forcings: dict[int, Sequence[int]]  # what follows the first occurrence of a token
-    hidden: frozenset[int] = frozenset()  # left out of the text
+class _TaskRules:
+    """How decoding starts, continues and ends for one `bot_task`."""
+
+    opening_tag: str  # it ends the prompt and begins the text; empty for a plain answer
+    closing_token: int  # its first occurrence ends the text, though decoding may go on to choose the size
+    stop_tokens: frozenset[int]  # any of these ends decoding
+    forced_after: dict[int, Sequence[int]] = field(default_factory=dict)  # what follows a token's first occurrence
+    hidden_tokens: frozenset[int] = frozenset()  # these are left out of the text
 
 
-def _rules(plan: ParsedRequest, template: Template, sizes: bool) -> _Rules:
+def _task_rules(task: str, template: Template, chooses_size: bool) -> _TaskRules:
     tokenizer = template.tokenizer
-    if plan.task not in REASONING_TASKS:
+    if task not in REASONING_TASKS:
         end = tokenizer["<|endoftext|>"]
-        return _Rules("", end, frozenset([end]), {}, frozenset([end, tokenizer["<answer>"], tokenizer["</answer>"]]))
-    opening = "<recaption>" if plan.task == "recaption" else "<think>"
-    closing = tokenizer["</think>" if plan.task == "think" else "</recaption>"]
-    forcings: dict[int, Sequence[int]] = {}
-    if plan.task == "think_recaption":
-        forcings[tokenizer["</think>"]] = [tokenizer["<recaption>"]]
-    if sizes:
-        return _Rules(opening, closing, frozenset(template.by_ratio_token), forcings | {closing: template.sizing.ids})
-    return _Rules(opening, closing, frozenset([closing, tokenizer["</recaption>"]]), forcings)
+        hidden = frozenset([end, tokenizer["<answer>"], tokenizer["</answer>"]])
+        return _TaskRules("", end, frozenset([end]), hidden_tokens=hidden)
+    opening = "<recaption>" if task == "recaption" else "<think>"
+    closing = tokenizer["</think>" if task == "think" else "</recaption>"]
+    forced_after: dict[int, Sequence[int]] = {}
+    if task == "think_recaption":
+        forced_after[tokenizer["</think>"]] = [tokenizer["<recaption>"]]
+    if chooses_size:
+        forced_after[closing] = template.sizing.ids
+        return _TaskRules(opening, closing, frozenset(template.bucket_by_token), forced_after)
+    return _TaskRules(opening, closing, frozenset([closing, tokenizer["</recaption>"]]), forced_after)
 
 
 @dataclass(frozen=True)
 class ARPhase:
-    plan: ParsedRequest
+    """The prefill and decode work of one request. It leaves the KV in `lease`, for denoising to reuse."""
+
+    parsed: ParsedRequest
     template: Template
     max_length: int
     conditioning: Conditioning
     lease: Lease
 
-    def write(self, report: Callable[[str], None]) -> Steps[AROutput]:
-        plan, template = self.plan, self.template
-        sizes = plan.request.output == "image" and plan.bucket is None
-        rules = _rules(plan, template, sizes)
-        prompt = plan.head + template.tags(*filter(None, [rules.opening]))
-        script = template.tokenizer.encode(plan.request.script) if isinstance(plan.request, ScriptedRequest) else []
-        generator = random.Random(plan.seed)
-        draws = [generator.random() for _ in range(plan.budget)]
-        size_token = template.sizing.ids[-1] if sizes else None
-        transcript, ids, closed = IncrementalDetokenizer(template.tokenizer, report, rules.opening), list[int](), False
+    def generate(self, on_text: Callable[[str], None]) -> Steps[AROutput]:
+        """Prefill the prompt, and decode until the task ends or `max_new_tokens` is reached.
+
+        Each `Decode` stops at the next token that needs a decision here: one after which tags are forced, or the one
+        before the image's ratio.
+        """
+        parsed, template = self.parsed, self.template
+        chooses_size = parsed.request.output == "image" and parsed.bucket is None
+        rules = _task_rules(parsed.task, template, chooses_size)
+        prompt = parsed.head
+        if rules.opening_tag:
+            prompt += template.tags(rules.opening_tag)
+        script: list[int] = []  # benchmarks and tests dictate the tokens in place of sampling
+        if isinstance(parsed.request, ScriptedRequest):
+            script = template.tokenizer.encode(parsed.request.script)
+        generator = random.Random(parsed.seed)
+        draws = [generator.random() for _ in range(parsed.max_new_tokens)]
+        before_ratio = {template.sizing.ids[-1]} if chooses_size else set()
+        detokenizer = IncrementalDetokenizer(template.tokenizer, on_text, rules.opening_tag)
+        text_ended = False
 
         def on_token(token: int) -> None:
-            nonlocal closed
-            if not closed and token not in rules.hidden:
-                transcript.add(token)
-            closed = closed or token == rules.closing
+            nonlocal text_ended
+            if not text_ended and token not in rules.hidden_tokens:
+                detokenizer.add(token)
+            text_ended = text_ended or token == rules.closing_token
 
+        # The prompt's last token is the input of the first decode step.
         yield Prefill(self.lease, self.conditioning.prefix(prompt, len(prompt) - 1))
-        while len(ids) < plan.budget and not rules.final.intersection(ids[-1:]):
+        ids: list[int] = []
+        while len(ids) < parsed.max_new_tokens and not (ids and ids[-1] in rules.stop_tokens):
             history = [*prompt.ids, *ids]
-            if ids and ids[-1] == size_token:
-                ids += yield replace(self._ratio(history), forced=script[len(ids) :], on_token=on_token)
+            if ids and ids[-1] in before_ratio:
+                ids += yield replace(self._decode_ratio(history), forced=script[len(ids) :], on_token=on_token)
             else:
-                forced = rules.forcings.pop(ids[-1], ()) if ids else ()
-                forced = [*forced, *script[len(ids) + len(forced) :]]
-                stop = {*rules.final, *rules.forcings, *([] if size_token is None else [size_token])}
-                ids += yield Decode(self.lease, history, plan.sampling, draws[len(ids) :], stop, forced, None, on_token)
+                tags = rules.forced_after.pop(ids[-1], ()) if ids else ()
+                ids += yield Decode(
+                    self.lease,
+                    history,
+                    parsed.sampling,
+                    draws=draws[len(ids) :],
+                    stop={*rules.stop_tokens, *rules.forced_after, *before_ratio},
+                    forced=[*tags, *script[len(ids) + len(tags) :]],
+                    on_token=on_token,
+                )
 
-        if not closed and len(ids) == plan.budget:
-            what = "reasoning" if rules.opening else "answer"
-            cause = "the model's context is full" if plan.fills_context else "max_new_tokens sets that budget"
-            plan.warnings.append(f"The {what} was cut off after {plan.budget} tokens; {cause}.")
-        return AROutput(transcript.finish(), ids, template.by_ratio_token.get(ids[-1]) if sizes else plan.bucket)
+        if not text_ended and len(ids) == parsed.max_new_tokens:
+            what = "reasoning" if rules.opening_tag else "answer"
+            cause = "the model's context is full" if parsed.fills_context else "max_new_tokens sets that limit"
+            parsed.warnings.append(f"The {what} was cut off after {parsed.max_new_tokens} tokens; {cause}.")
+        bucket = template.bucket_by_token.get(ids[-1]) if chooses_size else parsed.bucket
+        return AROutput(detokenizer.finish(), ids, bucket)
 
     def choose_size(self, reasoning: str) -> Steps[int]:
-        """Ask for the ratio token alone, after a reasoning that is empty, given, or cut off."""
-        prompt = self.plan.head + self.template.reasoning(reasoning) + self.template.sizing
+        """Decode only the ratio token, after a reasoning that is empty, supplied by the request, or cut off."""
+        prompt = self.parsed.head + self.template.reasoning(reasoning) + self.template.sizing
         yield Prefill(self.lease, self.conditioning.prefix(prompt, len(prompt) - 1))
-        (token,) = yield self._ratio(prompt.ids)
+        (token,) = yield self._decode_ratio(prompt.ids)
         return token
 
-    def _ratio(self, history: Sequence[int]) -> Decode:
-        """The likeliest ratio, even when sampling, among those that the context has room for."""
-        buckets, room = self.template.by_ratio_token, self.max_length - len(history) + len(self.template.sizing)
-        fitting = [token for token, bucket in buckets.items() if self.template.picture_length(bucket) <= room]
+    def _decode_ratio(self, history: Sequence[int]) -> Decode:
+        """Return the work that picks a ratio token: always greedily, among those whose image fits in the context."""
+        buckets = self.template.bucket_by_token
+        room = self.max_length - len(history) + len(self.template.sizing)
+        fitting = [token for token, bucket in buckets.items() if self.template.image_length(bucket) <= room]
         return Decode(self.lease, history, SamplingParams(), [0.0], stop=(), allowed=fitting or list(buckets))

@@ -1,4 +1,4 @@
-"""The transformer that both writes and paints."""
+"""The MoE transformer that runs both phases: it decodes text, and it denoises image tokens."""
 
 from collections.abc import Sequence
 
@@ -19,35 +19,39 @@ from diptych.runtime.step_cache import StepCache, run_blocks
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Config, number: int, build_config: BuildConfig) -> None:
+    """Grouped-query attention and a mixture of experts, each with a norm before it and a residual connection."""
+
+    def __init__(self, config: Config, layer_index: int, build_config: BuildConfig) -> None:
         super().__init__()
         width, eps = config.hidden_size, config.rms_norm_eps
         heads, kv_heads, head_dim = config.num_attention_heads, config.num_key_value_heads, config.attention_head_dim
-        inner, top_k, shared = (
-            at_layer(value, number)
-            for value in (config.moe_intermediate_size, config.moe_topk, config.num_shared_expert)
-        )
-        prefix = f"model.layers.{number}"
+        inner = at_layer(config.moe_intermediate_size, layer_index)
+        top_k = at_layer(config.moe_topk, layer_index)
+        shared = at_layer(config.num_shared_expert, layer_index)
+        prefix = f"model.layers.{layer_index}"
         self.input_layernorm = RMSNorm(width, eps, build_config)
         self.self_attn = Attention(
-            number, width, (heads, kv_heads, head_dim), "rope_rms", eps, build_config, f"{prefix}.self_attn"
+            layer_index, width, (heads, kv_heads, head_dim), "rope_rms", eps, build_config, f"{prefix}.self_attn"
         )
         self.post_attention_layernorm = RMSNorm(width, eps, build_config)
         self.mlp = MoE(width, inner, config.num_experts, top_k, shared, build_config, f"{prefix}.mlp")
 
-    def forward(self, x: Tensor, rotation: RopeAngles, batch: Batch) -> Tensor:
-        x = self.self_attn(x, self.input_layernorm.fused, rotation, batch, x)  # x + attention(norm(x))
+    def forward(self, x: Tensor, rope_angles: RopeAngles, batch: Batch) -> Tensor:
+        x = self.self_attn(x, self.input_layernorm.fused, rope_angles, batch, x)  # x + attention(norm(x))
         return self.mlp(x, self.post_attention_layernorm)  # x + experts(norm(x))
 
 
 class Backbone(nn.Module):
-    axes = 1  # it writes only text, whose two positions are equal
+    """Implements `runtime.model.ARModel`. `Networks.velocities` runs the same layers on image tokens."""
+
+    axes = 1  # RoPE is 2D, but only text is decoded, and a text token's two coordinates are equal
 
     def __init__(self, config: Config, build_config: BuildConfig) -> None:
         super().__init__()
         self.config, self.vocab_size = config, config.vocab_size
         self.wte = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
-        self.layers = nn.ModuleList(layers := [Layer(config, n, build_config) for n in range(config.num_hidden_layers)])
+        layers = [Layer(config, index, build_config) for index in range(config.num_hidden_layers)]
+        self.layers = nn.ModuleList(layers)
         self.ln_f = RMSNorm(config.hidden_size, config.rms_norm_eps, build_config)
         self.lm_head = LMHead(config.hidden_size, config.vocab_size, build_config, "lm_head")
         self.kv_heads = layers[0].self_attn.kv_heads  # on all ranks
@@ -59,9 +63,11 @@ class Backbone(nn.Module):
         return self.wte.weight[ids]
 
     def forward(self, x: Tensor, batch: Batch, cache: StepCache | None = None) -> Tensor:
-        """`[tokens, width]` through all layers. The image head takes this as it is, without `ln_f`."""
-        rotation = interleaved_rope(batch.positions, self.config.attention_head_dim, self.config.rope_theta)
-        return run_blocks(self.layers, x, (rotation, batch), cache, batch.seq_shard)
+        """Run `[tokens, width]` through all layers. `ln_f` is left to `logits`, since the image head does without
+        it.
+        """
+        rope_angles = interleaved_rope(batch.positions, self.config.attention_head_dim, self.config.rope_theta)
+        return run_blocks(self.layers, x, (rope_angles, batch), cache, batch.seq_shard)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.ln_f.fused)

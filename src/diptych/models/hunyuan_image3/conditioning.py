@@ -1,4 +1,4 @@
-"""Input images as embeddings, and a token sequence as the prefix that the backbone reads."""
+"""Encodes input images, and turns a token sequence that contains them into a `Prefix` for prefilling."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -14,29 +14,30 @@ from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.runtime.flow_matching import require_finite
 from diptych.runtime.work import Encode, Prefix, Steps
 
-_PARTS = ("mean", "log variance", "vision")
+_TENSOR_NAMES = ("mean", "log variance", "vision")
 
 
 class EncodedImage(NamedTuple):
-    """All that is known of an input image before a seed is."""
+    """What is computed from an input image independently of the seed."""
 
     source: InputImage
-    posterior: tuple[Tensor, Tensor]
-    vision: Tensor  # [rows, width]
+    posterior: tuple[Tensor, Tensor]  # the VAE's mean and log variance
+    vision: Tensor  # [patches, width], from the vision tower
 
 
 def as_tensors(images: Sequence[EncodedImage]) -> dict[str, Tensor]:
+    """Return the images' tensors by name, for a `Handoff`."""
     return {
-        f"{part} {number}": tensor
-        for number, image in enumerate(images)
-        for part, tensor in zip(_PARTS, (*image.posterior, image.vision), strict=True)
+        f"{name} {index}": tensor
+        for index, image in enumerate(images)
+        for name, tensor in zip(_TENSOR_NAMES, (*image.posterior, image.vision), strict=True)
     }
 
 
 def encode_images(
-    networks: Networks, inputs: Sequence[InputImage], known: Mapping[str, Tensor] | None = None
+    networks: Networks, inputs: Sequence[InputImage], precomputed: Mapping[str, Tensor] | None = None
 ) -> Steps[list[EncodedImage]]:
-    """`known` is from `as_tensors`, and spares the work."""
+    """Run the VAE and the vision tower on each image, unless `precomputed` has the results from `as_tensors`."""
 
     def encode(image: InputImage) -> EncodedImage:
         posterior = networks.vae.encode(image.pixels().to(networks.device))
@@ -45,9 +46,9 @@ def encode_images(
         return EncodedImage(image, posterior, networks.vision(patches.to(networks.device), image.vision_grid)[0])
 
     encoded = []
-    for number, image in enumerate(inputs):
-        if known:
-            mean, log_variance, vision = (known[f"{part} {number}"] for part in _PARTS)
+    for index, image in enumerate(inputs):
+        if precomputed:
+            mean, log_variance, vision = (precomputed[f"{name} {index}"] for name in _TENSOR_NAMES)
             encoded.append(EncodedImage(image, (mean, log_variance), vision))
         else:
             encoded.append((yield Encode(functools.partial(encode, image), 2 * image.bucket.tokens)))
@@ -55,34 +56,37 @@ def encode_images(
 
 
 class Conditioning:
-    """What one seed makes of the input images.
+    """The input images as sampled with one seed, and that seed's initial noise.
 
-    One generator gives each image's posterior noise in turn and then the picture's noise, as the
-    publisher's does. Both phases use this sample, which is what makes their keys and values equal.
+    As in the publisher's code, one generator draws each input image's posterior noise in turn, and then the initial
+    noise. Both phases use the same samples, which is what lets denoising reuse the AR phase's KV.
     """
 
     def __init__(self, networks: Networks, images: Sequence[EncodedImage], seed: int) -> None:
         self._networks, self._images = networks, images
         self._generator = torch.Generator(networks.device).manual_seed(seed)
-        self._noises = [self._draw(image.source.bucket.grid, networks.vae.dtype) for image in images]
-        self._token_keys = [image.source.label(noise) for image, noise in zip(images, self._noises, strict=True)]
+        self._posterior_noises = [self._draw(image.source.bucket.grid, networks.vae.dtype) for image in images]
+        self._token_keys = [
+            image.source.token_key(noise) for image, noise in zip(images, self._posterior_noises, strict=True)
+        ]
 
     def picture_noise(self, grid: tuple[int, int]) -> Tensor:
+        """Draw the latents that denoising starts from."""
         return self._draw(grid, torch.bfloat16)  # whatever the model's dtype
 
     def prefix(self, tokens: Tokens, length: int | None = None) -> Prefix:
-        """The first `length` of `tokens`, each of whose spans is an input image."""
+        """Return the first `length` of `tokens` as a prefix. Each full-attention span of `tokens` is an input image."""
         ids = np.array(tokens.ids[:length], dtype=np.int64)
         token_keys = ids.copy()
-        for (start, stop), label in zip(tokens.spans, self._token_keys, strict=True):
-            token_keys[start - 1 : stop] = label  # from its <timestep> token on
+        for (start, stop), token_key in zip(tokens.spans, self._token_keys, strict=True):
+            token_keys[start - 1 : stop] = token_key  # from its <timestep> token on
 
         def embed() -> Tensor:
             networks = self._networks
             x = networks.backbone.embed(torch.from_numpy(ids).to(networks.device))
-            for (start, stop), image, noise in zip(tokens.spans, self._images, self._noises, strict=True):
-                latent = networks.embed_clean(networks.vae.sample(image.posterior, noise))
-                x[start - 1 : start - 1 + len(latent)] = latent
+            for (start, stop), image, noise in zip(tokens.spans, self._images, self._posterior_noises, strict=True):
+                latent_tokens = networks.embed_input_latents(networks.vae.sample(image.posterior, noise))
+                x[start - 1 : start - 1 + len(latent_tokens)] = latent_tokens
                 x[stop - len(image.vision) : stop] = image.vision
             return x
 

@@ -1,4 +1,4 @@
-"""`config.json` and `generation_config.json`. Keys that the publisher's code ignores are ignored."""
+"""The contents of `config.json` and `generation_config.json`. Keys that the publisher's code ignores are ignored."""
 
 import re
 from typing import Any, Literal
@@ -12,6 +12,8 @@ PIXELS_PER_TOKEN = 16
 
 
 class VaeConfig(ConfigModel):
+    """The `vae` section of config.json."""
+
     block_out_channels: list[PositiveInt] = Field(min_length=5, max_length=5)
     latent_channels: PositiveInt
     layers_per_block: NonNegativeInt
@@ -22,6 +24,8 @@ class VaeConfig(ConfigModel):
 
 
 class VisionConfig(ConfigModel):
+    """The `vit` section of config.json, which describes the vision tower."""
+
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
@@ -32,11 +36,17 @@ class VisionConfig(ConfigModel):
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
 
 
-class VisionInputConfig(ConfigModel):
+class VisionProcessorConfig(ConfigModel):
+    """The `vit_processor` section of config.json."""
+
     max_num_patches: PositiveInt
 
 
 class Config(ConfigFile):
+    """The model's architecture, from config.json. An MoE setting is either one value, or a list with one for each
+    layer.
+    """
+
     NAME = "config.json"
 
     vocab_size: PositiveInt
@@ -58,9 +68,9 @@ class Config(ConfigFile):
     use_meanflow: bool = False
     vae: VaeConfig
     vit: VisionConfig
-    vit_processor: VisionInputConfig
+    vit_processor: VisionProcessorConfig
 
-    # Other values of these would be another model, and no tensor's name or shape would show it.
+    # Any other value of these would be a different model, which no tensor's name or shape would reveal.
     hidden_act: Literal["silu"] = "silu"
     patch_size: Literal[1] = 1
     rope_type: Literal["2d"] = "2d"
@@ -78,32 +88,36 @@ class Config(ConfigFile):
 
 
 def at_layer(value: int | list[int], layer: int) -> int:
+    """Return a layer's value of a setting that may be given for each layer."""
     return value[layer] if isinstance(value, list) else value
 
 
-class Scope(ConfigModel):
-    """Our addition to the format: a checkpoint that knows only a little can say how little."""
+class TrainingScope(ConfigModel):
+    """The limits of what a small model was trained on, such as the built-in one. It is our addition to the format."""
 
-    words: str  # all that prompts may use, with spaces between
-    ratios: list[NonNegativeInt] = Field(min_length=1)  # the sizes that it reads and paints
-    note: str  # for a user who goes beyond it
-    images: NonNegativeInt | None = None  # the most that it was taught to read at once
-    turns: PositiveInt | None = None  # likewise, of the user
+    words: str  # all words that prompts may use, separated by spaces
+    ratios: list[NonNegativeInt] = Field(min_length=1)  # the `ratio` of each bucket that it was trained on
+    note: str  # advice for a user whose request exceeds the scope
+    images: NonNegativeInt | None = None  # the most input images in one request
+    turns: PositiveInt | None = None  # the most user turns in one request
 
-    def exceeded_by(self, text: str, images: int, turns: int) -> list[str]:
-        """A sentence for each way in which a request goes beyond it."""
-        known, found = set(self.words.split()), []
+    def violations(self, text: str, images: int, turns: int) -> list[str]:
+        """Return a sentence for each way in which a request exceeds the scope."""
+        known = set(self.words.split())
         words = dict.fromkeys(re.findall(r"\w+|[^\w\s.,;:!?'\"()-]", text.lower()))
-        if unknown := [word for word in words if word not in known]:
-            found.append(f"The model does not know {', '.join(map(repr, unknown[:6]))}{', ...' * (len(unknown) > 6)}.")
-        for count, most, noun in ((images, self.images, "images"), (turns, self.turns, "user turns")):
-            if most is not None and count > most:
-                found.append(f"The request has {count} {noun}, and the model was taught with at most {most}.")
-        return found
+        unknown = [repr(word) for word in words if word not in known]
+        sentences = []
+        if unknown:
+            shown = unknown if len(unknown) <= 6 else [*unknown[:6], "..."]
+            sentences.append(f"The model does not know {', '.join(shown)}.")
+        for count, limit, noun in ((images, self.images, "images"), (turns, self.turns, "user turns")):
+            if limit is not None and count > limit:
+                sentences.append(f"The request has {count} {noun}, and the model was trained with at most {limit}.")
+        return sentences
 
 
-class Defaults(ConfigFile):
-    """What a request leaves out. Where the file is silent too, the publisher's code decides."""
+class GenerationConfig(ConfigFile):
+    """The defaults of request fields. Where the file has no value, that of the publisher's code applies."""
 
     NAME = "generation_config.json"
 
@@ -121,7 +135,7 @@ class Defaults(ConfigFile):
     top_k: int = 50
     top_p: float = Field(default=1.0, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, gt=0)
-    scope: Scope | None = None
+    scope: TrainingScope | None = None
 
     @property
     def instruct(self) -> bool:

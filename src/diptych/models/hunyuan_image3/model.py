@@ -1,4 +1,4 @@
-"""The family as the engine sees it; `diptych.runtime.model.Model` describes each member."""
+"""HunyuanImage-3.0 as the engine sees it."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,11 @@ from diptych.layers.build_config import BuildConfig
 from diptych.layers.moe import MoE
 from diptych.layers.spatial_shards import strip_bytes
 from diptych.layers.weight_loader import WeightLoader
-from diptych.models.common.diffusion import given
+from diptych.models.common.request_parser import or_default
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.hunyuan_image3 import weights
 from diptych.models.hunyuan_image3.capabilities import CAPABILITIES
-from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN, Config, Defaults
+from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN, Config, GenerationConfig
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.program import HunyuanProgram
 from diptych.models.hunyuan_image3.request_parser import HunyuanRequestParser
@@ -23,18 +23,20 @@ from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE
 
 _SAMPLING_BYTES = 2048  # for each token of the vocabulary, in a full batch
-_LIVE_TENSORS = 16  # as wide as the model, beside the experts' own
-_LIVE_VAE_TENSORS = 8  # at full resolution, with the convolutions' workspace and the allocator's slack
+_LIVE_TENSORS = 16  # a pass's peak memory in tensors of the size of the hidden states, besides the experts' own
+_LIVE_VAE_TENSORS = 8  # peak memory in full-resolution tensors, with convolution workspace and allocator slack
 
 
 class HunyuanImage3:
+    """Implements `runtime.model.Model`, which describes each member."""
+
     capabilities = CAPABILITIES
     random_weight = staticmethod(weights.random_weight)
 
     def __init__(
         self,
         config: Config,
-        defaults: Defaults,
+        defaults: GenerationConfig,
         tokenizer: Tokenizer,
         system_prompts: Mapping[str, str],
         build_config: BuildConfig,
@@ -46,26 +48,23 @@ class HunyuanImage3:
         self.template = Template(config, tokenizer, defaults)
         self.request_parser = HunyuanRequestParser(config, defaults, self.template, system_prompts)
         self.max_length = self.request_parser.max_length
-        self.usual_pages = 2 * self.max_length
+        self.usual_pages = 2 * self.max_length  # for two guidance branches
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
         config, build_config = self.config, self.networks.build_config
         if work == DECODE:
             return _SAMPLING_BYTES * config.vocab_size
-        cells = max(bucket.tokens for bucket in self.template.buckets)
+        image_tokens = max(bucket.tokens for bucket in self.template.buckets)
         if work in (ENCODE, DECODE_IMAGE):
-            largest = (
-                FRAMES
-                * cells
-                * PIXELS_PER_TOKEN**2
-                * config.vae.block_out_channels[0]
-                * build_config.vae_dtype.itemsize
-            )
-            graphs = self.networks.graph_runner.enabled * self.activation_bytes(DENOISE)  # they keep their memory
-            return strip_bytes(_LIVE_VAE_TENSORS * largest, build_config) + graphs
-        experts = next(module for module in self.networks.modules() if isinstance(module, MoE))
-        values = (experts.top_k + experts.shared) * (experts.width + experts.inner) + _LIVE_TENSORS * experts.width
-        return max(tokens, 2 * len(self.template.step) + 2 * cells) * values * build_config.dtype.itemsize
+            pixels = FRAMES * image_tokens * PIXELS_PER_TOKEN**2
+            largest_tensor = pixels * config.vae.block_out_channels[0] * build_config.vae_dtype.itemsize
+            # The CUDA graphs of denoising keep their memory while the VAE runs.
+            graph_bytes = self.activation_bytes(DENOISE) if self.networks.graph_runner.enabled else 0
+            return strip_bytes(_LIVE_VAE_TENSORS * largest_tensor, build_config) + graph_bytes
+        moe = next(module for module in self.networks.modules() if isinstance(module, MoE))
+        values_per_token = (moe.top_k + moe.shared) * (moe.width + moe.inner) + _LIVE_TENSORS * moe.width
+        guided_step_tokens = 2 * (len(self.template.timestep_tokens) + image_tokens)
+        return max(tokens, guided_step_tokens) * values_per_token * build_config.dtype.itemsize
 
     def offload_units(self) -> list[OffloadUnit]:
         return self.networks.offload_units()
@@ -78,10 +77,10 @@ class HunyuanImage3:
         return [] if self.transformer is backbone else [(self.transformer, backbone)]
 
     def view_weight_loaders(self) -> list[dict[str, WeightLoader]]:
-        return [weights.of_backbone(view) for view, _ in self.weight_views()]
+        return [weights.backbone_weight_loaders(view) for view, _ in self.weight_views()]
 
     def guides(self, scale: float | None = None) -> bool:
-        return self.request_parser.guides(given(scale, self.defaults.diff_guidance_scale))
+        return self.request_parser.guides(or_default(scale, self.defaults.diff_guidance_scale))
 
     def program(self, request: Request) -> HunyuanProgram:
         return HunyuanProgram(self.networks, self.template, self.request_parser, self.request_parser.parse(request))

@@ -1,4 +1,4 @@
-"""All the model's weights, and the one pass that joins them: latents to velocity."""
+"""All of HunyuanImage-3.0's networks, and the forward pass of a denoising step, from latents to velocity."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from diptych.layers.batch import PassBatch, Row, shard_rows
 from diptych.layers.build_config import BuildConfig
 from diptych.models.hunyuan_image3.backbone import Backbone
 from diptych.models.hunyuan_image3.config import Config
-from diptych.models.hunyuan_image3.latent import ScalarEmbedding, ToTokens, ToVelocity
+from diptych.models.hunyuan_image3.latent_projection import LatentsToTokens, ScalarEmbedding, TokensToVelocity
 from diptych.models.hunyuan_image3.vae import Vae
 from diptych.models.hunyuan_image3.vision import VisionTower
 from diptych.parallel.layout import on_the_same_weights
@@ -25,33 +25,42 @@ from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL
 
 
 class DenoiseInputs(NamedTuple):
-    """All that a pass takes besides the latents and the time."""
+    """Everything that a denoising step takes besides the latents and the timestep."""
 
     batch: PassBatch  # of this rank's branches
-    branches: int
+    total_branches: int  # on all ranks
     graph_runner: CudaGraphRunner
 
 
 class Networks(nn.Module):
+    """The module that owns all weights.
+
+    `backbone` has the parallel layout of denoising. If the AR phase has another, `ar_model` is a second module tree
+    whose weights are views of the same storage.
+    """
+
     def __init__(self, config: Config, build_config: BuildConfig) -> None:
         super().__init__()
         width, channels, inner = config.hidden_size, config.vae.latent_channels, config.patch_embed_hidden_dim
-        self.layout, decoding = on_the_same_weights(build_config.layout, build_config.ar_layout)
-        if decoding.tensor.size % self.layout.tensor.size:
-            raise InputError("both phases use one copy of the weights, so decoding must split each rank's further")
+        self.layout, ar_layout = on_the_same_weights(build_config.layout, build_config.ar_layout)
+        if ar_layout.tensor.size % self.layout.tensor.size:
+            raise InputError(
+                "both phases use one copy of the weights, "
+                "so ar_tensor_parallel_size must be a multiple of tensor_parallel_size"
+            )
         self.backbone = Backbone(config, replace(build_config, layout=self.layout))
-        self._views: list[Backbone] = []  # a list keeps it from being a child: it owns no weights
+        self._views: list[Backbone] = []  # in a list, so that it is not a submodule: it owns no weights
         if self.layout.twins.size > 1:
-            self._views.append(Backbone(config, replace(build_config, layout=decoding)))
+            self._views.append(Backbone(config, replace(build_config, layout=ar_layout)))
         self.build_config, self.graph_runner = build_config, CudaGraphRunner(build_config)
-        self.to_tokens = ToTokens(channels, inner, width, build_config).to(build_config.dtype)
-        self.to_velocity = ToVelocity(channels, inner, width, build_config).to(build_config.dtype)
+        self.to_tokens = LatentsToTokens(channels, inner, width, build_config).to(build_config.dtype)
+        self.to_velocity = TokensToVelocity(channels, inner, width, build_config).to(build_config.dtype)
         self.timestep_emb = ScalarEmbedding(width).to(build_config.dtype)
         self.guidance_emb = ScalarEmbedding(width).to(build_config.dtype) if config.cfg_distilled else None
         self.timestep_r_emb = ScalarEmbedding(width).to(build_config.dtype) if config.use_meanflow else None
         self.vision = VisionTower(config.vit, width).to(build_config.dtype)
         self.vae = Vae(config.vae, build_config).to(build_config.vae_dtype)
-        if build_config.kernels.tuned:  # the layout of tokens, and of cuDNN's fastest convolutions
+        if build_config.kernels.tuned:  # the memory format of tokens, and of cuDNN's fastest convolutions
             nn.utils.convert_conv2d_weight_memory_format(self, torch.channels_last)
             nn.utils.convert_conv3d_weight_memory_format(self, torch.channels_last_3d)
 
@@ -65,15 +74,14 @@ class Networks(nn.Module):
         return self._views[0] if self._views else self.backbone
 
     def offload_units(self) -> list[OffloadUnit]:
-        def everywhere(name: str, works: Sequence[str], streams: bool = False) -> OffloadUnit:
-            return OffloadUnit(
-                self.backbone.get_submodule(name), works, streams, [v.get_submodule(name) for v in self._views]
-            )
+        def backbone_unit(name: str, work_kinds: Sequence[str], streams: bool = False) -> OffloadUnit:
+            views = [view.get_submodule(name) for view in self._views]
+            return OffloadUnit(self.backbone.get_submodule(name), work_kinds, streams, views)
 
         layers = range(len(self.backbone.layers))
         return [
-            *(everywhere(f"layers.{number}.mlp", (PREFILL, DECODE, DENOISE), streams=True) for number in layers),
-            everywhere("wte", ()),  # only a few rows are read
+            *(backbone_unit(f"layers.{index}.mlp", (PREFILL, DECODE, DENOISE), streams=True) for index in layers),
+            backbone_unit("wte", ()),  # only a few rows are read
             OffloadUnit(self.to_tokens, (PREFILL, DENOISE)),
             OffloadUnit(self.to_velocity, (PREFILL, DENOISE)),
             OffloadUnit(self.vision, (ENCODE,)),
@@ -82,56 +90,66 @@ class Networks(nn.Module):
         ]
 
     def denoise_inputs(self, branches: Sequence[Row], pool: Tensor) -> DenoiseInputs:
-        """`pool` is the writer's, and holds the branches' pasts."""
+        """Prepare what all steps share. `pool` is the KV pool's storage, which holds each branch's prefix."""
         rows, pool = reshard_prefix_kv(branches, pool, self.layout, self.backbone.page_shape.kv_heads)
         batch = shard_rows(self.layout.cfg.deal(rows), self.layout, self.device, pool)
-        return DenoiseInputs(batch, len(rows), self.graph_runner.fresh())
+        return DenoiseInputs(batch, len(rows), self.graph_runner.for_request())
 
-    def carried_bytes(self, pages: int) -> int:
-        """The most that a scene holds outside the pool on any rank."""
+    def resharded_kv_bytes(self, pages: int) -> int:
+        """Return the most memory outside the pool that `denoise_inputs` holds on any rank, for so many pages."""
+        if not needs_all_gather(self.layout):
+            return 0
         heads = math.ceil(self.backbone.kv_heads / self.layout.tensor.size / self.layout.ulysses.size)
-        return pages * self.backbone.page_shape._replace(kv_heads=heads).bytes * needs_all_gather(self.layout)
+        return pages * self.backbone.page_shape._replace(kv_heads=heads).bytes
 
-    def offered_bytes(self) -> int:
-        """Of a page, on the rank with the most heads."""
+    def handoff_bytes_per_token(self) -> int:
+        """Return the size of one token's KV in the AR phase, on the rank with the most heads."""
         heads = math.ceil(self.backbone.kv_heads / self.build_config.ar_layout.tensor.size)
         return self.backbone.page_shape._replace(kv_heads=heads).bytes
 
-    def embed_clean(self, latents: Tensor) -> Tensor:
-        """An input image's `<timestep>` token and latent tokens, `[1 + rows * columns, width]`."""
+    def embed_input_latents(self, latents: Tensor) -> Tensor:
+        """Return an input image's `<timestep>` token, at 0, and its latent tokens: `[1 + rows * columns, width]`."""
         zero = latents.new_zeros(1)
         return torch.cat([self.timestep_emb(zero), self.to_tokens(latents, zero)[0]])
 
     def velocities(
-        self, latents: Tensor, sigmas: Tensor, guidance: float, scene: DenoiseInputs, cache: StepCache | None = None
+        self, latents: Tensor, sigmas: Tensor, guidance: float, inputs: DenoiseInputs, cache: StepCache | None = None
     ) -> Tensor:
-        """For `latents [1, Z, rows, columns]`, one velocity for each guidance branch.
+        """Return each guidance branch's velocity, `[branches, Z, rows, columns]`, for latents `[1, Z, rows, columns]`.
 
-        `sigmas` holds this step's noise level and the next one's.
+        `sigmas` holds the noise levels of this step and the next. The image's tokens attend to the prefix KV in the
+        pool, but their own KV is never stored.
         """
         timesteps = (1000 * sigmas).to(latents.device)
-        tokens = scene.batch.seq_shard.share // 2  # its many small kernels make a graph worth having for longer passes
+        seq_shard = inputs.batch.seq_shard
+        # This network has many small kernels, so a CUDA graph pays for passes that are twice as long as a dense one's.
+        graph_tokens = seq_shard.share // 2
 
-        def hidden(latents: Tensor, timesteps: Tensor) -> Tensor:
-            embedded, seq_shard = self.embed_noisy(latents, timesteps, guidance), scene.batch.seq_shard
-            x = seq_shard.mine(embedded.repeat(seq_shard.tokens // len(embedded), 1))
-            return seq_shard.whole(self.backbone(x, scene.batch, cache)).unflatten(0, (-1, len(embedded)))
+        def run_backbone(latents: Tensor, timesteps: Tensor) -> Tensor:
+            embedded = self.embed_noisy(latents, timesteps, guidance)
+            x = seq_shard.mine(embedded.repeat(seq_shard.tokens // len(embedded), 1))  # once for each branch
+            return seq_shard.whole(self.backbone(x, inputs.batch, cache)).unflatten(0, (-1, len(embedded)))
 
-        def head(hidden: Tensor, timesteps: Tensor) -> Tensor:
-            return self.to_velocity(hidden[:, -latents[0, 0].numel() :].unflatten(1, latents.shape[2:]), timesteps[:1])
+        def run_image_head(hidden: Tensor, timesteps: Tensor) -> Tensor:
+            rows, columns = latents.shape[2:]
+            return self.to_velocity(hidden[:, -rows * columns :].unflatten(1, (rows, columns)), timesteps[:1])
 
-        if isinstance(cache, TaylorCache):
-            mine = head(cache(lambda: scene.graph_runner(hidden, latents, timesteps, tokens=tokens)), timesteps)
+        def run_both(latents: Tensor, timesteps: Tensor) -> Tensor:
+            return run_image_head(run_backbone(latents, timesteps), timesteps)
+
+        if isinstance(cache, TaylorCache):  # it may skip the backbone, but never the head
+            hidden = cache(lambda: inputs.graph_runner(run_backbone, latents, timesteps, tokens=graph_tokens))
+            velocities = run_image_head(hidden, timesteps)
         else:
-            mine = scene.graph_runner(lambda x, when: head(hidden(x, when), when), latents, timesteps, tokens=tokens)
-        return self.layout.cfg.collect(mine, scene.branches)
+            velocities = inputs.graph_runner(run_both, latents, timesteps, tokens=graph_tokens)
+        return self.layout.cfg.collect(velocities, inputs.total_branches)
 
     def embed_noisy(self, latents: Tensor, timesteps: Tensor, guidance: float) -> Tensor:
-        """The tokens that a denoising step runs, from `<timestep>` on."""
-        timestep, following = timesteps.split(1)
-        parts = [self.timestep_emb(timestep)]
+        """Return the embeddings that a denoising step runs, from the `<timestep>` token to the last latent."""
+        timestep, next_timestep = timesteps.split(1)
+        embeddings = [self.timestep_emb(timestep)]
         if self.guidance_emb is not None:  # the model was distilled with this number rounded to bfloat16
-            parts.append(self.guidance_emb(timestep.new_full((1,), 1000 * guidance).bfloat16()))
+            embeddings.append(self.guidance_emb(timestep.new_full((1,), 1000 * guidance).bfloat16()))
         if self.timestep_r_emb is not None:
-            parts.append(self.timestep_r_emb(following))
-        return torch.cat([*parts, self.to_tokens(latents, timestep)[0]])
+            embeddings.append(self.timestep_r_emb(next_timestep))
+        return torch.cat([*embeddings, self.to_tokens(latents, timestep)[0]])

@@ -1,4 +1,6 @@
-"""An input image, cut to the pixel as the publisher cuts it: one level's difference can flip an expert."""
+"""Prepares input images exactly as the publisher does, since a difference of one level can change an expert's
+routing.
+"""
 
 import hashlib
 import math
@@ -11,13 +13,15 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from diptych.models.hunyuan_image3.sizes import Bucket, nearest_bucket
+from diptych.models.hunyuan_image3.buckets import Bucket, nearest_bucket
 
 _PATCH = 16
 
 
 @dataclass(frozen=True)
 class InputImage:
+    """An input image, resized for each of the two networks that read it. The tensors are uint8."""
+
     height: int  # of the original
     width: int
     bucket: Bucket
@@ -25,60 +29,58 @@ class InputImage:
     vision_bytes: Tensor  # [3, 16 * rows, 16 * columns]
 
     @classmethod
-    def prepare(cls, photo: Image.Image, buckets: Sequence[Bucket], patches: int, stretch: bool) -> "InputImage":
-        bucket = nearest_bucket(buckets, photo.height, photo.width)
-        fitted = (
-            photo.resize((bucket.width, bucket.height), Image.Resampling.LANCZOS) if stretch else _crop(photo, bucket)
-        )
-        size = [_PATCH * cells for cells in _vision_grid(photo.height, photo.width, patches)]
-        # On the bytes and with torch: Pillow's bilinear filter rounds a few values the other way.
-        resized = F.interpolate(_bytes(photo)[None], size, mode="bilinear", antialias=True)[0]
-        return cls(photo.height, photo.width, bucket, _bytes(fitted), resized)
+    def prepare(cls, image: Image.Image, buckets: Sequence[Bucket], patches: int, stretch: bool) -> "InputImage":
+        """Fit the image to its bucket, by stretching or by cropping, and to at most `patches` patches."""
+        bucket = nearest_bucket(buckets, image.height, image.width)
+        if stretch:
+            fitted = image.resize((bucket.width, bucket.height), Image.Resampling.LANCZOS)
+        else:
+            fitted = _resize_and_crop(image, bucket)
+        size = [_PATCH * count for count in _vision_grid(image.height, image.width, patches)]
+        # This must be torch's filter on uint8. Pillow's bilinear filter rounds a few values the other way.
+        resized = F.interpolate(_to_uint8(image)[None], size, mode="bilinear", antialias=True)[0]
+        return cls(image.height, image.width, bucket, _to_uint8(fitted), resized)
 
     @property
     def vision_grid(self) -> tuple[int, int]:
         return self.vision_bytes.shape[1] // _PATCH, self.vision_bytes.shape[2] // _PATCH
 
     def pixels(self) -> Tensor:
-        """For the VAE: `[1, 3, H, W]`."""
+        """Return the VAE's input: `[1, 3, H, W]` in -1..1."""
         return (self.vae_bytes[None].float() / 255 - 0.5) / 0.5
 
     def patches(self, count: int) -> Tensor:
-        """For the vision tower: `[1, count, 768]`, padded with zeros."""
+        """Return the vision tower's input: `[1, count, 768]`, padded with zeros."""
         rows, columns = self.vision_grid
-        cells = (
-            ((self.vision_bytes.float() - 127.5) / 127.5)
-            .reshape(3, rows, _PATCH, columns, _PATCH)
-            .permute(1, 3, 2, 4, 0)
-        )
-        return F.pad(cells.reshape(1, rows * columns, -1), (0, 0, 0, count - rows * columns))
+        normalized = (self.vision_bytes.float() - 127.5) / 127.5
+        patches = normalized.reshape(3, rows, _PATCH, columns, _PATCH).permute(1, 3, 2, 4, 0)
+        return F.pad(patches.reshape(1, rows * columns, -1), (0, 0, 0, count - rows * columns))
 
-    def label(self, noise: Tensor) -> int:
-        """A negative digest of all that decides this image's keys and values."""
+    def token_key(self, noise: Tensor) -> int:
+        """Return a hash of everything that decides this image's KV. It is negative, so that it equals no token id."""
         digest = hashlib.sha256(repr((self.bucket, self.vision_grid)).encode())
         for tensor in (self.vae_bytes, self.vision_bytes, noise.float().cpu()):
             digest.update(tensor.numpy().tobytes())
         return -1 - (int.from_bytes(digest.digest()[:8]) >> 1)
 
 
-def _bytes(image: Image.Image) -> Tensor:
+def _to_uint8(image: Image.Image) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
 
 
-def _crop(photo: Image.Image, bucket: Bucket) -> Image.Image:
-    """Scale to cover the bucket, and keep the centre."""
-    if photo.height / photo.width < bucket.height / bucket.width:
-        width, height = round(bucket.height / photo.height * photo.width), bucket.height
+def _resize_and_crop(image: Image.Image, bucket: Bucket) -> Image.Image:
+    """Scale the image to cover the bucket, and keep its center."""
+    if image.height / image.width < bucket.height / bucket.width:
+        width, height = round(bucket.height / image.height * image.width), bucket.height
     else:
-        width, height = bucket.width, round(bucket.width / photo.width * photo.height)
+        width, height = bucket.width, round(bucket.width / image.width * image.height)
     left, top = round((width - bucket.width) / 2), round((height - bucket.height) / 2)
-    return photo.resize((width, height), Image.Resampling.LANCZOS).crop(
-        (left, top, left + bucket.width, top + bucket.height)
-    )
+    resized = image.resize((width, height), Image.Resampling.LANCZOS)
+    return resized.crop((left, top, left + bucket.width, top + bucket.height))
 
 
 def _vision_grid(height: int, width: int, patches: int) -> tuple[int, int]:
-    """The largest grid of the image's aspect with at most `patches` cells, by SigLIP 2's bisection."""
+    """Return the largest grid with the image's aspect ratio and at most `patches` patches, by SigLIP 2's bisection."""
 
     def grid(scale: float) -> tuple[int, int]:
         return math.ceil(height * scale / _PATCH), math.ceil(width * scale / _PATCH)
@@ -90,10 +92,10 @@ def _vision_grid(height: int, width: int, patches: int) -> tuple[int, int]:
     return grid(low)
 
 
-def align(picture: Image.Image, bucket: Bucket, inputs: Sequence[InputImage], base: int) -> Image.Image:
-    """Undo the stretch of the first input that shares the picture's bucket."""
+def restore_aspect_ratio(output: Image.Image, bucket: Bucket, inputs: Sequence[InputImage], base: int) -> Image.Image:
+    """Resize a generated image to the aspect ratio that the first input image in its bucket had before stretching."""
     source = next((image for image in inputs if image.bucket == bucket), None)
     if source is None or abs(source.height / source.width - bucket.height / bucket.width) < 0.01:
-        return picture
+        return output
     scale = math.sqrt(base**2 / (source.height * source.width))
-    return picture.resize((round(source.width * scale), round(source.height * scale)), Image.Resampling.LANCZOS)
+    return output.resize((round(source.width * scale), round(source.height * scale)), Image.Resampling.LANCZOS)

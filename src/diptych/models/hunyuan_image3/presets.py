@@ -1,4 +1,4 @@
-"""The published models' dimensions and defaults, with stand-ins for their text files, for dummy loading."""
+"""For dummy loading: the published models' dimensions and defaults, and stand-ins for their text files."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import tokenizers
 
 from diptych.errors import InputError
 from diptych.models.common.tokenizer import Tokenizer
-from diptych.models.hunyuan_image3.config import Config, Defaults
+from diptych.models.hunyuan_image3.config import Config, GenerationConfig
 
 _DIMENSIONS: dict[str, Any] = {
     "vocab_size": 133120,
@@ -35,7 +35,7 @@ _DIMENSIONS: dict[str, Any] = {
     },
     "vit_processor": {"max_num_patches": 1024},
 }
-_BASE = Defaults(max_length=12800, do_sample=True, temperature=0.6, top_k=1024, top_p=0.95)
+_BASE = GenerationConfig(max_length=12800, do_sample=True, temperature=0.6, top_k=1024, top_p=0.95)
 _INSTRUCT = _BASE.model_copy(
     update={
         "sequence_template": "instruct",
@@ -62,11 +62,12 @@ _TAGS = (
 
 
 def special_tokens(base_size: int, ratios: int) -> list[str]:
+    """Return the names of all special tokens, for a model with this base size and number of buckets."""
     return [*_TAGS.split(), f"<img_size_{base_size}>", *(f"<img_ratio_{index}>" for index in range(ratios))]
 
 
-def stand_in_tokenizer(config: Config, defaults: Defaults) -> Tokenizer:
-    """One token a character, so any ids decode to a text that encodes to the same ids."""
+def stand_in_tokenizer(config: Config, defaults: GenerationConfig) -> Tokenizer:
+    """Return a tokenizer with one token for each character, so that any ids survive decoding and encoding."""
     special = special_tokens(config.image_base_size, 37 if defaults.instruct else 33)
     if config.vocab_size < len(special) + 128:
         raise InputError(f"vocab_size is {config.vocab_size}, but the stand-in tokenizer needs {len(special) + 128}.")
@@ -80,6 +81,6 @@ def stand_in_tokenizer(config: Config, defaults: Defaults) -> Tokenizer:
 
 
 def stand_in_system_prompts() -> dict[str, str]:
-    """Filler as long as the real unified prompt is reported to be: 1,220 tokens."""
+    """Return filler for each system prompt, as long as the real unified one is reported to be: 1,220 tokens."""
     text = ("The quick brown fox jumps over the lazy dog. " * 28)[:1220]
     return dict.fromkeys(("en_vanilla", "en_recaption", "en_think_recaption", "en_unified"), text)

@@ -1,4 +1,8 @@
-"""One request from end to end: encode, write, then for each picture prefill, denoise and decode."""
+"""One HunyuanImage-3.0 request from end to end.
+
+The AR phase encodes the input images, prefills the prompt and decodes the reasoning. For each image, the denoising
+phase then prefills whatever KV is still missing, denoises, and decodes the latents.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -11,164 +15,174 @@ from torch import Tensor
 from diptych.kv.pool import Lease
 from diptych.layers.batch import Row
 from diptych.models.hunyuan_image3.ar_phase import AROutput, ARPhase
+from diptych.models.hunyuan_image3.buckets import Bucket
 from diptych.models.hunyuan_image3.conditioning import Conditioning, as_tensors, encode_images
 from diptych.models.hunyuan_image3.networks import Networks
-from diptych.models.hunyuan_image3.preprocess import align
+from diptych.models.hunyuan_image3.preprocess import restore_aspect_ratio
 from diptych.models.hunyuan_image3.request_parser import HunyuanRequestParser, ParsedRequest
 from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.models.hunyuan_image3.sizes import Bucket
-from diptych.models.hunyuan_image3.template import Template, complete_pair, recaption_alone
+from diptych.models.hunyuan_image3.template import Template, first_complete_tag, without_thought
 from diptych.result import Result, TextDelta
-from diptych.runtime import flow_matching
+from diptych.runtime.flow_matching import ImageTask, apply_cfg, denoise_image, shifted_sigmas, to_image
 from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
-from diptych.runtime.step_cache import cache_bytes, open_cache
+from diptych.runtime.step_cache import make_step_cache, step_cache_bytes
 from diptych.runtime.work import Denoise, Prefill, Steps
 
-_TAG_ROOM = 8  # for the tags that open a reasoning, wrap it, and lead to the picture
-
-
-@dataclass(frozen=True)
-class DenoisePrompt:
-    prefix: Tokens  # everything before the picture's <timestep> token
-    bucket: Bucket
+_TAG_ROOM = 8  # pages for the tags that open a reasoning, wrap it, and lead up to the image
 
 
 @dataclass(frozen=True)
 class HunyuanProgram(TwoStageProgram):
+    """The program of one request. Both phases run the same backbone, so denoising reuses the AR phase's KV."""
+
     networks: Networks
     template: Template
     request_parser: HunyuanRequestParser
-    plan: ParsedRequest
+    parsed: ParsedRequest
 
     def write(self, job: Job) -> Steps[Handoff | Result]:
-        plan, request = self.plan, self.plan.request
-        given = len(self.template.reasoning(request.reasoning or ""))
-        yield from self._reserve(job, plan.head, len(plan.head) + given + plan.budget + _TAG_ROOM)
-        inputs = yield from encode_images(self.networks, plan.inputs)
-        conditioning, lease = Conditioning(self.networks, inputs, plan.seed), job.lease()
-        writer = ARPhase(plan, self.template, self.request_parser.max_length, conditioning, lease)
-        written = yield from self._write(job, writer)
+        parsed, request = self.parsed, self.parsed.request
+        supplied_reasoning = self.template.reasoning(request.reasoning or "")
+        max_length = len(parsed.head) + len(supplied_reasoning) + parsed.max_new_tokens + _TAG_ROOM
+        yield from self._reserve(job, parsed.head, max_length)
+        input_images = yield from encode_images(self.networks, parsed.input_images)
+        conditioning = Conditioning(self.networks, input_images, parsed.seed)
+        lease = job.lease()
+        ar_phase = ARPhase(parsed, self.template, self.request_parser.max_length, conditioning, lease)
+        output = yield from self._generate_text(job, ar_phase)
         if request.output == "text":
-            return self._result(job, written, [], [])
-        reasoning = self._leave_room(written)
-        if written.bucket is None:
-            written = yield from self._choose_size(job, writer, written, reasoning)
-        facts = written._asdict() | {"reasoning": reasoning, "warnings": list(plan.warnings)}
-        return Handoff(facts, as_tensors(inputs), lease)
+            return self._result(job, output, [], [])
+        reasoning = self._truncate_to_fit(output)
+        if output.bucket is None:
+            output = yield from self._choose_size(job, ar_phase, output, reasoning)
+        payload = output._asdict() | {"reasoning": reasoning, "warnings": list(parsed.warnings)}
+        return Handoff(payload, as_tensors(input_images), lease)
 
     def paint(self, job: Job, handoff: Handoff) -> Steps[Result]:
-        plan, facts = self.plan, handoff.facts
-        plan.warnings[:] = facts["warnings"]
-        setting = self._set_up(facts["reasoning"], Bucket(*facts["bucket"]))
-        yield from self._reserve(job, setting.prefix, len(setting.prefix))
-        yield from handoff.collect(job, len(setting.prefix))
-        inputs = yield from encode_images(self.networks, plan.inputs, handoff.tensors)
-        lease, painted = job.lease() if handoff.lease is None else handoff.lease, []
-        for number in range(plan.request.n):
-            conditioning = Conditioning(self.networks, inputs, plan.seed + number)
-            painted.append((yield from self._paint(job, setting, conditioning, lease, number)))
-        return self._result(job, AROutput(facts["text"], facts["ids"], setting.bucket), *zip(*painted, strict=True))
-
-    def _result(
-        self, job: Job, written: AROutput, latents: Sequence[Tensor], pictures: Sequence[Image.Image]
-    ) -> Result:
-        plan = self.plan
-        return Result(
-            images=list(pictures),
-            text=written.text,
-            token_ids=written.ids,
-            latents=torch.cat(list(latents)).contiguous().cpu() if latents and plan.request.return_latents else None,
-            seed=plan.seed,
-            settings=plan.settings(written.bucket),
-            timings=job.timings,
-            warnings=plan.warnings,
-        )
+        parsed, payload = self.parsed, handoff.facts
+        parsed.warnings[:] = payload["warnings"]
+        bucket = Bucket(*payload["bucket"])
+        prefix = self._denoising_prefix(payload["reasoning"], bucket)
+        yield from self._reserve(job, prefix, len(prefix))
+        yield from handoff.collect(job, len(prefix))
+        input_images = yield from encode_images(self.networks, parsed.input_images, handoff.tensors)
+        lease = job.lease() if handoff.lease is None else handoff.lease
+        all_latents, images = [], []
+        for index in range(parsed.request.n):
+            conditioning = Conditioning(self.networks, input_images, parsed.seed + index)
+            latents, image = yield from self._generate_image(job, prefix, bucket, conditioning, lease, index)
+            all_latents.append(latents)
+            images.append(image)
+        return self._result(job, AROutput(payload["text"], payload["ids"], bucket), all_latents, images)
 
     def _reserve(self, job: Job, tokens: Tokens, length: int) -> Steps[None]:
-        """For a sequence that starts with `tokens` and grows to `length`, in every branch."""
-        pages = length + self.plan.guided * (length - job.kv_reuse * tokens.shared_by_branches)
-        paints = self.plan.request.output == "image"
-        cells, networks = (1 + self.plan.guided) * self.template.square.tokens, self.networks
-        held = networks.carried_bytes(pages) + cache_bytes(
-            networks.build_config, cells, networks.backbone.config.hidden_size
-        )
-        if networks.build_config.phase == "ar":  # the copy of its keys and values that waits for the other stage
-            held = length * networks.offered_bytes()
-        return job.reserve(pages, paints * held, text_only=not paints)
+        """Reserve memory for a sequence that starts with `tokens` and grows to `length`, in every guidance branch."""
+        parsed, networks = self.parsed, self.networks
+        pages, image_tokens = length, self.template.square.tokens
+        if parsed.guided:
+            shared = tokens.shared_prefix_length if job.kv_reuse else 0
+            pages += length - shared
+            image_tokens *= 2
+        if parsed.request.output == "text":
+            return job.reserve(pages, text_only=True)
+        if networks.build_config.phase == "ar":  # a copy of the KV waits for the denoising stage to fetch it
+            return job.reserve(pages, length * networks.handoff_bytes_per_token())
+        cache_bytes = step_cache_bytes(networks.build_config, image_tokens, networks.backbone.config.hidden_size)
+        return job.reserve(pages, networks.resharded_kv_bytes(pages) + cache_bytes)
 
-    def _write(self, job: Job, writer: ARPhase) -> Steps[AROutput]:
-        plan = self.plan
-        if plan.budget:
-            written = yield from writer.write(lambda text: job.emit(TextDelta(text)))
-        else:
-            written = AROutput(plan.request.reasoning or "", [], plan.bucket)
-            if written.text:
-                job.emit(TextDelta(written.text))
-        return written
+    def _generate_text(self, job: Job, ar_phase: ARPhase) -> Steps[AROutput]:
+        """Decode the answer or the reasoning. If there is none to decode, pass on the request's own reasoning."""
+        parsed = self.parsed
+        if parsed.max_new_tokens:
+            return (yield from ar_phase.generate(lambda text: job.emit(TextDelta(text))))
+        if parsed.request.reasoning:
+            job.emit(TextDelta(parsed.request.reasoning))
+        return AROutput(parsed.request.reasoning or "", [], parsed.bucket)
 
-    def _choose_size(self, job: Job, writer: ARPhase, written: AROutput, reasoning: str) -> Steps[AROutput]:
-        yield from job.reserve(len(self.plan.head) + len(self.template.reasoning(reasoning)) + _TAG_ROOM)
-        token = yield from writer.choose_size(reasoning)
-        return AROutput(written.text, written.ids or [token], self.template.by_ratio_token[token])
+    def _choose_size(self, job: Job, ar_phase: ARPhase, output: AROutput, reasoning: str) -> Steps[AROutput]:
+        """Return `output` with the bucket that the model chooses after `reasoning`."""
+        yield from job.reserve(len(self.parsed.head) + len(self.template.reasoning(reasoning)) + _TAG_ROOM)
+        token = yield from ar_phase.choose_size(reasoning)
+        return AROutput(output.text, output.ids or [token], self.template.bucket_by_token[token])
 
-    def _leave_room(self, written: AROutput) -> str:
-        """Encoded afresh, a reasoning that filled its budget can outgrow the context. Cut it to fit."""
-        template, text = self.template, written.text
-        picture = template.picture_length(written.bucket or template.square)
-        room = self.request_parser.max_length - len(self.plan.head) - picture
+    def _truncate_to_fit(self, output: AROutput) -> str:
+        """Return as much of the reasoning as leaves room for the image.
+
+        The text is tokenized again for denoising, so a reasoning that used all of its tokens can outgrow the context.
+        """
+        template, text = self.template, output.text
+        image_length = template.image_length(output.bucket or template.square)
+        room = self.request_parser.max_length - len(self.parsed.head) - image_length
         while text and (excess := len(template.reasoning(text)) - room) > 0:
             text = text[: -max(excess // 4, 1)]
-        if text != written.text:
-            self.plan.warnings.append("The end of the reasoning was dropped, to leave the picture room in the context.")
+        if text != output.text:
+            self.parsed.warnings.append("The end of the reasoning was dropped, so that the image fits in the context.")
         return text
 
-    def _set_up(self, reasoning: str, bucket: Bucket) -> DenoisePrompt:
-        """By text, as the publisher does: the reasoning is encoded afresh, and may split differently."""
-        plan, head = self.plan, self.plan.head
-        if reasoning and complete_pair(reasoning) is None:
-            plan.warnings.append("The reasoning has no complete pair of tags, so the model reads it as an answer.")
-        if plan.head_without_thought is not None:
-            if (recaption := recaption_alone(reasoning)) is not None:
-                head, reasoning = plan.head_without_thought, recaption
-            else:
-                plan.warnings.append("drop_think has no effect: it needs both a thought and a recaption.")
-        tokens = head + self.template.reasoning(reasoning)
-        self.request_parser.check_length(len(tokens), self.template.picture_length(bucket))
-        return DenoisePrompt(tokens + self.template.before_picture(bucket), bucket)
+    def _denoising_prefix(self, reasoning: str, bucket: Bucket) -> Tokens:
+        """Return all tokens before the generated image's `<timestep>` token.
 
-    def _paint(
-        self, job: Job, setting: DenoisePrompt, conditioning: Conditioning, lease: Lease, number: int
+        As in the publisher's code, the reasoning is tokenized again from its text, and may split differently.
+        """
+        parsed, prompt = self.parsed, self.parsed.head
+        if reasoning and first_complete_tag(reasoning) is None:
+            parsed.warnings.append("The reasoning has no complete pair of tags, so the model reads it as an answer.")
+        if parsed.drop_think_prompt is not None:
+            recaption = without_thought(reasoning)
+            if recaption is None:
+                parsed.warnings.append("drop_think has no effect: it needs both a thought and a recaption.")
+            else:
+                prompt, reasoning = parsed.drop_think_prompt, recaption
+        tokens = prompt + self.template.reasoning(reasoning)
+        self.request_parser.check_length(len(tokens), self.template.image_length(bucket))
+        return tokens + self.template.before_picture(bucket)
+
+    def _generate_image(
+        self, job: Job, prefix: Tokens, bucket: Bucket, conditioning: Conditioning, lease: Lease, index: int
     ) -> Steps[tuple[Tensor, Image.Image]]:
-        plan, prefix = self.plan, setting.prefix
+        """Prefill each guidance branch, and denoise the request's image number `index`. Return its latents too."""
+        parsed, networks = self.parsed, self.networks
         branches = [lease]
         yield Prefill(lease, conditioning.prefix(prefix))
-        if plan.guided:
+        if parsed.guided:
             branches.append(job.lease())
             yield Prefill(branches[1], conditioning.prefix(prefix.unconditional(self.template.blank)), sibling=lease)
 
-        whole = prefix + self.template.picture(setting.bucket)
-        rows = [Row(whole.positions()[len(prefix) :], whole.spans, branch.pages) for branch in branches]
-        scene = yield Denoise(functools.partial(self.networks.denoise_inputs, rows, lease.pool.storage), 0)
-        sigmas = flow_matching.shifted_sigmas(plan.steps, plan.flow_shift)
-        cache = open_cache(self.networks.build_config, plan.steps, job.timings)
+        sequence = prefix + self.template.picture(bucket)
+        rows = [Row(sequence.positions()[len(prefix) :], sequence.spans, branch.pages) for branch in branches]
+        inputs = yield Denoise(functools.partial(networks.denoise_inputs, rows, lease.pool.storage), 0)
+        sigmas = shifted_sigmas(parsed.steps, parsed.flow_shift)
+        cache = make_step_cache(networks.build_config, parsed.steps, job.timings)
 
         def velocity(x: Tensor, step: int) -> Tensor:
-            each = self.networks.velocities(x, sigmas[step : step + 2], plan.guidance, scene, cache)
-            return flow_matching.guide(each, plan.guidance)
+            velocities = networks.velocities(x, sigmas[step : step + 2], parsed.guidance, inputs, cache)
+            return apply_cfg(velocities, parsed.guidance)
 
-        tokens, decode = sum(len(row.positions) for row in rows), functools.partial(self._decode, bucket=setting.bucket)
-        noise = conditioning.picture_noise(setting.bucket.grid)
-        picture = flow_matching.ImageSpec(
-            plan.request, number, tokens, setting.bucket.height * setting.bucket.width, decode
-        )
-        painted = yield from flow_matching.denoise_image(job, picture, noise, sigmas, velocity)
+        step_tokens = sum(len(row.positions) for row in rows)
+        decode = functools.partial(self._decode_latents, bucket=bucket)
+        task = ImageTask(parsed.request, index, step_tokens, bucket.height * bucket.width, decode)
+        latents, image = yield from denoise_image(job, task, conditioning.picture_noise(bucket.grid), sigmas, velocity)
         for branch in branches[1:]:
             branch.release()
-        return painted
+        return latents, image
 
-    def _decode(self, latents: Tensor, bucket: Bucket) -> Image.Image:
-        picture = flow_matching.to_image(self.networks.vae.decode(latents)[0])
-        if self.plan.request.infer_align_image_size:
-            return align(picture, bucket, self.plan.inputs, self.networks.backbone.config.image_base_size)
-        return picture
+    def _decode_latents(self, latents: Tensor, bucket: Bucket) -> Image.Image:
+        image = to_image(self.networks.vae.decode(latents)[0])
+        if self.parsed.request.infer_align_image_size:
+            base_size = self.networks.backbone.config.image_base_size
+            return restore_aspect_ratio(image, bucket, self.parsed.input_images, base_size)
+        return image
+
+    def _result(self, job: Job, output: AROutput, latents: Sequence[Tensor], images: Sequence[Image.Image]) -> Result:
+        parsed = self.parsed
+        return Result(
+            images=list(images),
+            text=output.text,
+            token_ids=output.ids,
+            latents=torch.cat(list(latents)).contiguous().cpu() if latents and parsed.request.return_latents else None,
+            seed=parsed.seed,
+            settings=parsed.settings(output.bucket),
+            timings=job.timings,
+            warnings=parsed.warnings,
+        )

@@ -1,4 +1,4 @@
-"""A request with every default filled in, its images read, and everything checked that can be."""
+"""Parses a request for HunyuanImage-3.0: fills in defaults, reads images, tokenizes, and checks whatever it can."""
 
 import secrets
 from collections.abc import Mapping
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from diptych.errors import InputError
-from diptych.models.common.diffusion import given
+from diptych.models.common.request_parser import or_default
+from diptych.models.hunyuan_image3.buckets import Bucket, nearest_bucket
 from diptych.models.hunyuan_image3.capabilities import CAPABILITIES
-from diptych.models.hunyuan_image3.config import Config, Defaults
+from diptych.models.hunyuan_image3.config import Config, GenerationConfig
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.models.hunyuan_image3.sizes import Bucket, nearest_bucket
 from diptych.models.hunyuan_image3.template import MessagePart, Template
 from diptych.request import Request, Tag, fields_in_use, fields_tagged, parse_aspect_ratio
 from diptych.runtime.capabilities import no_effect
@@ -21,21 +21,24 @@ from diptych.utils.images import open_image
 MAX_IMAGES = 3
 REASONING_TASKS = ("think", "recaption", "think_recaption")
 
-_DYNAMIC = {"think": "en_think_recaption", "recaption": "en_recaption", "image": "en_vanilla"}
-_HANDOVER_TOKENS = 16  # kept free for the tags around the reasoning, and for its being encoded afresh
+# The system prompt that use_system_prompt="dynamic" selects for each bot_task.
+_DYNAMIC_SYSTEM_PROMPTS = {"think": "en_think_recaption", "recaption": "en_recaption", "image": "en_vanilla"}
+_REASONING_MARGIN = 16  # tokens kept free for the reasoning's tags, and in case it grows when tokenized again
 
 
 @dataclass(frozen=True)
 class ParsedRequest:
+    """A checked request, with every default filled in."""
+
     request: Request
     seed: int
-    task: str
-    system_mode: str
+    task: str  # `bot_task`
+    system_mode: str  # `use_system_prompt`
     head: Tokens
-    head_without_thought: Tokens | None  # with `drop_think`, which also swaps the system prompt
-    inputs: list[InputImage]
-    budget: int  # of new tokens; 0 if nothing is written
-    fills_context: bool  # whether the context, not max_new_tokens, set the budget
+    drop_think_prompt: Tokens | None  # the prompt for denoising with `drop_think`, which swaps the system prompt
+    input_images: list[InputImage]
+    max_new_tokens: int  # 0 if no text is generated
+    fills_context: bool  # whether the context's length has lowered max_new_tokens
     sampling: SamplingParams
     bucket: Bucket | None  # None leaves the size to the model
     steps: int
@@ -45,182 +48,227 @@ class ParsedRequest:
     warnings: list[str]
 
     def settings(self, bucket: Bucket | None) -> dict[str, Any]:
-        """The request fields that had an effect, given the bucket that was painted."""
+        """Return the request fields that had an effect. `bucket` is that of the generated images, if there are any."""
         request = self.request
         used: dict[str, Any] = {"output": request.output, "seed": self.seed, "bot_task": self.task}
         used |= {"use_system_prompt": self.system_mode, "system_prompt": request.system_prompt}
-        if self.inputs:
+        if self.input_images:
             used |= {"infer_align_image_size": bool(request.infer_align_image_size)}
-        if self.budget:
-            used |= {"max_new_tokens": self.budget, **self.sampling._asdict()}
+        if self.max_new_tokens:
+            used |= {"max_new_tokens": self.max_new_tokens, **self.sampling._asdict()}
         if bucket is not None:
             used |= {"height": bucket.height, "width": bucket.width, "n": request.n}
             used |= {"num_inference_steps": self.steps, "guidance_scale": self.guidance}
-            used |= {"flow_shift": self.flow_shift, "drop_think": self.head_without_thought is not None}
+            used |= {"flow_shift": self.flow_shift, "drop_think": self.drop_think_prompt is not None}
         return {name: value for name, value in used.items() if value is not None}
 
 
 class HunyuanRequestParser:
+    """Parses requests for one checkpoint."""
+
     def __init__(
-        self, config: Config, defaults: Defaults, template: Template, system_prompts: Mapping[str, str]
+        self, config: Config, defaults: GenerationConfig, template: Template, system_prompts: Mapping[str, str]
     ) -> None:
-        self._config, self._defaults, self._template, self._system_prompts = config, defaults, template, system_prompts
+        self._config, self._defaults, self._template = config, defaults, template
+        self._system_prompts = system_prompts
         self.max_length = min(config.max_position_embeddings, defaults.max_length or config.max_position_embeddings)
 
     def guides(self, scale: float) -> bool:
+        """Return whether denoising runs an unconditional branch. A distilled model embeds the scale instead."""
         return scale > 1 and not self._config.cfg_distilled
 
     def parse(self, request: Request) -> ParsedRequest:
-        defaults, template, paints = self._defaults, self._template, request.output == "image"
+        """Return the parsed request, or raise `InputError` if the model cannot run it."""
+        defaults, template = self._defaults, self._template
         warnings: list[str] = []
-        task = given(request.bot_task, defaults.bot_task if paints else "auto")
-        if task == "image" and not paints:
+        generates_image = request.output == "image"
+        task = or_default(request.bot_task, defaults.bot_task if generates_image else "auto")
+        if task == "image" and not generates_image:
             raise InputError("bot_task is 'image' but output is 'text'; leave one of them out.")
-        writes = request.reasoning is None and (task in REASONING_TASKS or not paints)
+        generates_text = request.reasoning is None and (task in REASONING_TASKS or not generates_image)
 
-        turns = self._turns(request, warnings)
-        inputs = [part.content for part in turns if isinstance(part.content, InputImage)]
-        if defaults.scope is not None:
-            said = " ".join(part.content for part in turns if part.role == "user" and isinstance(part.content, str))
-            asked = sum(message["role"] == "user" for message in request.messages or ())
-            if beyond := defaults.scope.exceeded_by(said, len(inputs), asked):
-                warnings.append(" ".join([*beyond, defaults.scope.note]))
-        mode, system = self._system_prompt(request, task, warnings)
-        head = template.head([*[MessagePart("system", system)] * bool(system), *turns])
-        head_without_thought = None
-        if paints and given(request.drop_think, defaults.drop_think):
-            others = [part for part in turns if part.role != "system"]
-            own = request.system_prompt or len(others) < len(turns)
-            swapped = [MessagePart("system", self._named("en_recaption"))] if system or len(others) < len(turns) else []
-            head_without_thought = template.head([*swapped, *others])
-            if own:
-                warnings.append(
-                    "With drop_think, your system prompt guides the reasoning, and en_recaption the picture."
-                )
+        parts = self._message_parts(request, warnings)
+        input_images = [part.content for part in parts if isinstance(part.content, InputImage)]
+        self._warn_if_out_of_scope(request, parts, len(input_images), warnings)
+        system_mode, system_prompt = self._system_prompt(request, task, warnings)
+        if system_prompt:
+            parts.insert(0, MessagePart("system", system_prompt))
+        prompt = template.head(parts)
+        drop_think_prompt = None
+        if generates_image and or_default(request.drop_think, defaults.drop_think):
+            drop_think_prompt = self._drop_think_prompt(parts)
+            has_system_turn = not system_prompt and any(part.role == "system" for part in parts)
+            if request.system_prompt or has_system_turn:
+                warnings.append("With drop_think, your system prompt guides the reasoning, and en_recaption the image.")
 
-        bucket = self._bucket(request, warnings) if paints else None
-        fixed = max(len(head), len(head_without_thought or ())) + len(template.reasoning(request.reasoning or ""))
-        picture = template.picture_length(bucket or template.square) if paints else 0
-        room = self.check_length(fixed, picture, writes * (1 + paints * _HANDOVER_TOKENS + (task in REASONING_TASKS)))
-        budget = given(request.max_new_tokens, defaults.max_new_tokens or (2048 if defaults.instruct else 8192))
-        if writes and request.max_new_tokens is not None and budget > room + 1:
-            warnings.append(f"max_new_tokens is cut to {room + 1}, which is what the model's context has left.")
+        bucket = self._bucket(request, warnings) if generates_image else None
+        input_length = max(len(prompt), len(drop_think_prompt or ())) + len(template.reasoning(request.reasoning or ""))
+        output_length = template.image_length(bucket or template.square) if generates_image else 0
+        if generates_text:
+            output_length += 1  # at least one token is generated
+            output_length += 1 if task in REASONING_TASKS else 0  # the opening tag
+            output_length += _REASONING_MARGIN if generates_image else 0
+        most_that_fit = self.check_length(input_length, output_length) + 1
+        default_max_new_tokens = defaults.max_new_tokens or (2048 if defaults.instruct else 8192)
+        max_new_tokens = or_default(request.max_new_tokens, default_max_new_tokens)
+        if generates_text and request.max_new_tokens is not None and max_new_tokens > most_that_fit:
+            warnings.append(
+                f"max_new_tokens is lowered to {most_that_fit}, which is what the model's context has left."
+            )
 
-        guidance = given(request.guidance_scale, defaults.diff_guidance_scale)
-        self._warn_of_unused(request, task, writes, bool(inputs), warnings)
+        guidance = or_default(request.guidance_scale, defaults.diff_guidance_scale)
+        self._warn_of_ignored_fields(request, task, generates_text, bool(input_images), warnings)
         return ParsedRequest(
             request=request,
-            seed=given(request.seed, secrets.randbits(32)),
+            seed=or_default(request.seed, secrets.randbits(32)),
             task=task,
-            system_mode=mode,
-            head=head,
-            head_without_thought=head_without_thought,
-            inputs=inputs,
-            budget=min(budget, room + 1) if writes else 0,
-            fills_context=budget > room,
+            system_mode=system_mode,
+            head=prompt,
+            drop_think_prompt=drop_think_prompt,
+            input_images=input_images,
+            max_new_tokens=min(max_new_tokens, most_that_fit) if generates_text else 0,
+            fills_context=max_new_tokens >= most_that_fit,
             sampling=SamplingParams(
-                given(request.temperature, defaults.temperature if defaults.do_sample else 0.0),
-                given(request.top_k, defaults.top_k),
-                given(request.top_p, defaults.top_p),
-                given(request.repetition_penalty, defaults.repetition_penalty),
+                or_default(request.temperature, defaults.temperature if defaults.do_sample else 0.0),
+                or_default(request.top_k, defaults.top_k),
+                or_default(request.top_p, defaults.top_p),
+                or_default(request.repetition_penalty, defaults.repetition_penalty),
             ),
             bucket=bucket,
-            steps=given(request.num_inference_steps, defaults.diff_infer_steps),
+            steps=or_default(request.num_inference_steps, defaults.diff_infer_steps),
             guidance=guidance,
-            guided=paints and self.guides(guidance),
-            flow_shift=given(request.flow_shift, defaults.flow_shift),
+            guided=generates_image and self.guides(guidance),
+            flow_shift=or_default(request.flow_shift, defaults.flow_shift),
             warnings=warnings,
         )
 
-    def check_length(self, text: int, picture: int, to_write: int = 0) -> int:
-        """Return how many more tokens would fit."""
-        room = self.max_length - text - picture - to_write
+    def check_length(self, input_length: int, output_length: int) -> int:
+        """Return how many more tokens would fit in the context, or raise `InputError` if these do not."""
+        room = self.max_length - input_length - output_length
         if room < 0:
             raise InputError(
-                f"The input is too long: the prompt, images and reasoning take {text} tokens, the output at least "
-                f"{picture + to_write}, and the model's context holds {self.max_length}. "
+                f"The input is too long: the prompt, images and reasoning take {input_length} tokens, the output at "
+                f"least {output_length}, and the model's context holds {self.max_length}. "
                 f"Shorten the input by {-room} tokens."
             )
         return room
 
-    def _turns(self, request: Request, warnings: list[str]) -> list[MessagePart]:
+    def _message_parts(self, request: Request, warnings: list[str]) -> list[MessagePart]:
+        """Return the conversation's texts and images in order. `request.images` come first in the last turn."""
         messages = list(request.messages or [{"role": "user", "content": [{"type": "text", "text": request.prompt}]}])
         attached = [{"type": "image", "image": source} for source in request.images]
         messages[-1] = {"role": "user", "content": [*attached, *messages[-1]["content"]]}
-        parts = [(message["role"], part) for message in messages for part in message["content"]]
-        if (count := sum(part["type"] == "image" for _, part in parts)) > MAX_IMAGES:
-            raise InputError(f"The request has {count} images, and HunyuanImage-3.0 takes at most {MAX_IMAGES}.")
-        texts = [request.system_prompt, request.reasoning, *(part.get("text") for _, part in parts)]
-        if (characters := sum(map(len, filter(None, texts)))) > 64 * self.max_length:  # too long even to count
+        items = [(message["role"], item) for message in messages for item in message["content"]]
+        num_images = sum(item["type"] == "image" for _, item in items)
+        if num_images > MAX_IMAGES:
+            raise InputError(f"The request has {num_images} images, and HunyuanImage-3.0 takes at most {MAX_IMAGES}.")
+        texts = [request.system_prompt, request.reasoning, *(item.get("text") for _, item in items)]
+        characters = sum(len(text) for text in texts if text)
+        if characters > 64 * self.max_length:  # it cannot fit, and tokenizing it would take long
             raise InputError(
                 f"The input is too long: it has {characters} characters, and the model's context holds "
                 f"{self.max_length} tokens. Shorten it."
             )
 
-        turns, number = [], 0
-        patches, stretch = self._config.vit_processor.max_num_patches, bool(request.infer_align_image_size)
-        for role, part in parts:
-            if part["type"] == "text":
-                turns += [MessagePart(role, part["text"])] * bool(part["text"] or role != "system")
-            else:
-                photo = open_image(part["image"], number := number + 1, warnings.append)
-                turns.append(MessagePart(role, InputImage.prepare(photo, self._template.buckets, patches, stretch)))
-        return turns
+        patches = self._config.vit_processor.max_num_patches
+        stretch = bool(request.infer_align_image_size)
+        parts = []
+        image_number = 0
+        for role, item in items:
+            if item["type"] == "image":
+                image_number += 1
+                image = open_image(item["image"], image_number, warnings.append)
+                parts.append(MessagePart(role, InputImage.prepare(image, self._template.buckets, patches, stretch)))
+            elif item["text"] or role != "system":
+                parts.append(MessagePart(role, item["text"]))
+        return parts
+
+    def _warn_if_out_of_scope(
+        self, request: Request, parts: list[MessagePart], images: int, warnings: list[str]
+    ) -> None:
+        scope = self._defaults.scope
+        if scope is None:
+            return
+        text = " ".join(part.content for part in parts if part.role == "user" and isinstance(part.content, str))
+        user_turns = sum(message["role"] == "user" for message in request.messages or ())
+        if violations := scope.violations(text, images, user_turns):
+            warnings.append(" ".join([*violations, scope.note]))
+
+    def _drop_think_prompt(self, parts: list[MessagePart]) -> Tokens:
+        """Return the prompt with its system prompt, if it has one, replaced by `en_recaption`."""
+        kept = [part for part in parts if part.role != "system"]
+        if len(kept) < len(parts):
+            kept.insert(0, MessagePart("system", self._named_system_prompt("en_recaption")))
+        return self._template.head(kept)
 
     def _system_prompt(self, request: Request, task: str, warnings: list[str]) -> tuple[str, str]:
-        """The mode and the text."""
-        own = request.system_prompt
+        """Return the effective `use_system_prompt`, and the text to put before the messages."""
+        custom = request.system_prompt
         if any(message["role"] == "system" for message in request.messages or ()):
-            if own is not None or request.use_system_prompt not in (None, "None"):
+            if custom is not None or request.use_system_prompt not in (None, "None"):
                 raise InputError("The messages have a system turn; leave out system_prompt and use_system_prompt.")
             return "None", ""
-        mode = given(request.use_system_prompt, self._defaults.use_system_prompt if own is None else "custom")
-        if mode == "custom" and own is None:
+        mode = or_default(request.use_system_prompt, self._defaults.use_system_prompt if custom is None else "custom")
+        if mode == "custom" and custom is None:
             raise InputError("use_system_prompt is 'custom'; give the text as system_prompt.")
-        name = _DYNAMIC.get(task, "custom") if mode == "dynamic" else mode
-        if own is not None and name != "custom":
+        name = _DYNAMIC_SYSTEM_PROMPTS.get(task, "custom") if mode == "dynamic" else mode
+        if custom is not None and name != "custom":
             warnings.append(f"system_prompt is not used, since use_system_prompt selects {name!r}; 'custom' uses it.")
-        text = "" if name == "None" else (own or "") if name == "custom" else self._named(name)
+        if name == "None":
+            text = ""
+        elif name == "custom":
+            text = custom or ""
+        else:
+            text = self._named_system_prompt(name)
+        # The publisher's code strips white space in just these cases.
         if self._defaults.instruct:
-            return mode, text.strip()
-        return mode, text.strip("\n") if (mode, name) == ("dynamic", "en_vanilla") else text
+            text = text.strip()
+        elif (mode, name) == ("dynamic", "en_vanilla"):
+            text = text.strip("\n")
+        return mode, text
 
-    def _named(self, name: str) -> str:
+    def _named_system_prompt(self, name: str) -> str:
         if name not in self._system_prompts:
             choices = ", ".join([*self._system_prompts, "custom", "None"])
             raise InputError(f"The checkpoint's system_prompt.py has no {name}; use_system_prompt can be {choices}.")
         return self._system_prompts[name]
 
     def _bucket(self, request: Request, warnings: list[str]) -> Bucket | None:
+        """Return the bucket that is nearest to the requested size, or None if the model is to choose."""
         if request.height is not None and request.width is not None:
             bucket = nearest_bucket(self._template.buckets, request.height, request.width)
-            asked, exact = f"{request.width} x {request.height}", bucket[1:] == (request.height, request.width)
+            requested = f"{request.width} x {request.height}"
+            is_exact = (bucket.height, bucket.width) == (request.height, request.width)
         elif request.aspect_ratio is not None:
             width, height = parse_aspect_ratio(request.aspect_ratio)
             bucket = nearest_bucket(self._template.buckets, height, width)
-            asked, exact = request.aspect_ratio, abs(bucket.height * width / (bucket.width * height) - 1) < 0.01
+            requested = request.aspect_ratio
+            is_exact = abs(bucket.height * width / (bucket.width * height) - 1) < 0.01
         else:
             return None
-        if not exact:
+        if not is_exact:
             warnings.append(
-                f"The model paints a fixed set of sizes; the nearest in shape to {asked} is "
+                f"The model generates a fixed set of sizes; the nearest in shape to {requested} is "
                 f"{bucket.width} x {bucket.height} (width x height)."
             )
         return bucket
 
-    def _warn_of_unused(self, request: Request, task: str, writes: bool, has_images: bool, warnings: list[str]) -> None:
-        def unused(names: list[str], reason: str) -> None:
+    def _warn_of_ignored_fields(
+        self, request: Request, task: str, generates_text: bool, has_images: bool, warnings: list[str]
+    ) -> None:
+        def warn_if_any(names: list[str], reason: str) -> None:
             if names:
                 warnings.append(no_effect(names, reason))
 
         if request.infer_align_image_size and not has_images:
-            unused(["infer_align_image_size"], "there is no image")
-        if not writes and request.temperature != 0:  # it keeps any budget, and picks a size greedily
+            warn_if_any(["infer_align_image_size"], "there is no image")
+        # Without text, any max_new_tokens is honored, and so is greedy sampling, which is how the size is picked.
+        if not generates_text and request.temperature != 0:
             named = [name for name in SamplingParams._fields if getattr(request, name) is not None]
-            unused(named, "this request writes no text")
+            warn_if_any(named, "this request generates no text")
         if request.output == "text":
             supported = [name for name in fields_tagged(Tag.IMAGE_ONLY) if name in CAPABILITIES.request_fields]
-            unused(fields_in_use(request, supported), "this request generates no image")
+            warn_if_any(fields_in_use(request, supported), "this request generates no image")
         elif request.guidance_scale is not None and request.guidance_scale < 1 and not self._config.cfg_distilled:
             warnings.append(f"guidance_scale {request.guidance_scale:g} turns guidance off, as any value up to 1 does.")
         if not self._defaults.instruct and (has_images or task in REASONING_TASKS):

@@ -1,4 +1,4 @@
-"""A token sequence with its structure: what guidance blanks, where images lie, who sees whom."""
+"""A token sequence, together with what attention, RoPE and guidance need to know about it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,51 +6,57 @@ from dataclasses import dataclass
 import numpy as np
 
 from diptych.kv.pool import Integers
-from diptych.models.common.diffusion import grid_positions
+from diptych.models.common.grid import grid_positions
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """Built from pieces with `+`, so that structure is tracked and never searched for in the ids."""
+    """Token ids with their structure. Sequences are joined with `+`, so it never has to be found in the ids."""
 
     ids: tuple[int, ...] = ()
-    blanks: tuple[tuple[int, int], ...] = ()  # [start, stop) that the unconditional branch replaces
+    blanks: tuple[tuple[int, int], ...] = ()  # [start, stop) that the unconditional branch replaces with <cfg>
     spans: tuple[tuple[int, int], ...] = ()  # [start, stop) with full attention inside
-    grids: tuple[tuple[int, int, int], ...] = ()  # start, rows, columns
+    grids: tuple[tuple[int, int, int], ...] = ()  # the start, rows and columns of each grid of image tokens
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __add__(self, other: "Tokens") -> "Tokens":
-        shift = len(self)
+        offset = len(self)
         return Tokens(
             self.ids + other.ids,
-            self.blanks + tuple((start + shift, stop + shift) for start, stop in other.blanks),
-            self.spans + tuple((start + shift, stop + shift) for start, stop in other.spans),
-            self.grids + tuple((start + shift, rows, columns) for start, rows, columns in other.grids),
+            self.blanks + tuple((start + offset, stop + offset) for start, stop in other.blanks),
+            self.spans + tuple((start + offset, stop + offset) for start, stop in other.spans),
+            self.grids + tuple((start + offset, rows, columns) for start, rows, columns in other.grids),
         )
 
     @classmethod
-    def conditioning(cls, ids: Iterable[int]) -> "Tokens":
-        """Text that only the conditional branch sees."""
+    def conditional(cls, ids: Iterable[int]) -> "Tokens":
+        """Return text that only the conditional guidance branch sees."""
         ids = tuple(ids)
         return cls(ids, blanks=((0, len(ids)),) if ids else ())
 
-    def unconditional(self, blank: int) -> "Tokens":
+    def unconditional(self, cfg_token: int) -> "Tokens":
+        """Return the sequence of the unconditional guidance branch, which has the same length."""
         ids = list(self.ids)
         for start, stop in self.blanks:
-            ids[start:stop] = [blank] * (stop - start)
+            ids[start:stop] = [cfg_token] * (stop - start)
         return Tokens(tuple(ids), (), self.spans, self.grids)
 
     @property
-    def shared_by_branches(self) -> int:
+    def shared_prefix_length(self) -> int:
+        """The number of leading tokens that both guidance branches have in common."""
         return self.blanks[0][0] if self.blanks else len(self)
 
     def positions(self) -> Integers:
-        """`[tokens, 2]`: y and x. Text lies on the diagonal; a grid is centred on the stretch that it takes."""
+        """Return the 2D RoPE positions, `[tokens, 2]`, as y and x.
+
+        Text lies on the diagonal. A grid is centered on the stretch of the diagonal that its tokens would take as
+        text.
+        """
         positions = np.arange(len(self), dtype=np.int64)[:, None].repeat(2, 1)
         for start, rows, columns in self.grids:
-            cells = rows * columns
-            corner = start + (cells - rows) // 2, start + (cells - columns) // 2
-            positions[start : start + cells] = grid_positions(rows, columns) + corner
+            length = rows * columns
+            corner = start + (length - rows) // 2, start + (length - columns) // 2
+            positions[start : start + length] = grid_positions(rows, columns) + corner
         return positions

@@ -1,4 +1,4 @@
-"""The system prompts, which a checkpoint ships as Python source. It is parsed, never run."""
+"""Reads the system prompts, which a checkpoint ships as Python source. The file is parsed, and never run."""
 
 import ast
 
@@ -7,7 +7,7 @@ from diptych.loader.checkpoint import Checkpoint
 
 FILE = "system_prompt.py"
 
-_MODES = {
+_MODE_BY_VARIABLE = {
     "t2i_system_prompt_en_vanilla": "en_vanilla",
     "t2i_system_prompt_en_recaption": "en_recaption",
     "t2i_system_prompt_en_think_recaption": "en_think_recaption",
@@ -16,7 +16,7 @@ _MODES = {
 
 
 def read_system_prompts(checkpoint: Checkpoint) -> dict[str, str]:
-    """By the value of `use_system_prompt`. A checkpoint without the file has none."""
+    """Return the prompts by the value of `use_system_prompt`. A checkpoint without the file has none."""
     if not (checkpoint.folder / FILE).exists():
         return {}
     try:
@@ -26,6 +26,6 @@ def read_system_prompts(checkpoint: Checkpoint) -> dict[str, str]:
     prompts = {}
     for statement in module.body:
         match statement:
-            case ast.Assign([ast.Name(name)], ast.Constant(str(text))) if name in _MODES:
-                prompts[_MODES[name]] = text
+            case ast.Assign([ast.Name(name)], ast.Constant(str(text))) if name in _MODE_BY_VARIABLE:
+                prompts[_MODE_BY_VARIABLE[name]] = text
     return prompts

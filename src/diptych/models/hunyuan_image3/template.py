@@ -1,12 +1,13 @@
-"""The publisher's prompt layout. Each piece is encoded by itself, so no two ever merge.
+"""The publisher's chat template. Each piece is tokenized separately, so that no token spans two pieces.
 
-    head     <|startoftext|> [system "\\n\\n"] "User: " input... prompt "\\n\\n" "Assistant: "
-    input    <boi> <img_size_B> <img_ratio_i> <timestep> <img>... <joint_img_sep> <img>... <eoi>
-    writing  head <think>          or  head <recaption>          or  head
-    sizing   head reasoning <answer> <boi> <img_size_B>
-    painting sizing <img_ratio_i> <timestep> [<guidance> <timestep_r>] <img>... <eoi> </answer> "\\n\\n"
+    prompt        <|startoftext|> [system "\\n\\n"] "User: " input image... text "\\n\\n" "Assistant: "
+    input image   <boi> <img_size_B> <img_ratio_i> <timestep> <img>... <joint_img_sep> <img>... <eoi>
+    to reason     prompt <think>   or   prompt <recaption>   or, for a plain answer,   prompt
+    to pick size  prompt reasoning <answer> <boi> <img_size_B>
+    to denoise    the same, then <img_ratio_i> <timestep> [<guidance> <timestep_r>] <img>... <eoi> </answer> "\\n\\n"
 
-The base model's template has no roles, no "\\n\\n" and no answer tags.
+An input image's first run of <img> stands for its VAE latents, and the second for its vision embeddings. The base
+model's template has no roles, no "\\n\\n" and no answer tags.
 """
 
 import dataclasses
@@ -15,105 +16,122 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from diptych.models.common.tokenizer import Tokenizer
-from diptych.models.hunyuan_image3.config import Config, Defaults
+from diptych.models.hunyuan_image3.buckets import Bucket, make_buckets, nearest_bucket
+from diptych.models.hunyuan_image3.config import Config, GenerationConfig
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.models.hunyuan_image3.sizes import Bucket, make_buckets, nearest_bucket
 
-_ROLES = {"system": "", "user": "User: ", "assistant": "Assistant: "}
+_ROLE_PREFIXES = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 
 
 class MessagePart(NamedTuple):
+    """One text or one image of a conversation."""
+
     role: str
     content: str | InputImage
 
 
-def complete_pair(text: str) -> str | None:
-    """The first of think and recaption whose opening and closing tags are both in `text`."""
+def first_complete_tag(text: str) -> str | None:
+    """Return "think" or "recaption", whichever first has both its opening and closing tag in `text`, or None."""
     return next((tag for tag in ("think", "recaption") if f"<{tag}>" in text and f"</{tag}>" in text), None)
 
 
-def recaption_alone(reasoning: str) -> str | None:
-    """What `drop_think` keeps; None unless there are both a thought and a recaption."""
+def without_thought(reasoning: str) -> str | None:
+    """Return the recaption alone, which is what `drop_think` keeps. It is None unless there is a thought too."""
     if "<think>" in reasoning and "<recaption>" in reasoning:
-        return f"<recaption>{_body(reasoning, 'recaption')}</recaption>"
+        return f"<recaption>{_tag_content(reasoning, 'recaption')}</recaption>"
     return None
 
 
-def _body(text: str, tag: str) -> str:
+def _tag_content(text: str, tag: str) -> str:
     return text.split(f"<{tag}>")[1].split(f"</{tag}>")[0]
 
 
 class Template:
-    def __init__(self, config: Config, tokenizer: Tokenizer, defaults: Defaults) -> None:
+    """Builds the pieces of token sequences, for one checkpoint's tokenizer and buckets."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, defaults: GenerationConfig) -> None:
         self.tokenizer, self._instruct = tokenizer, defaults.instruct
-        self._vision_rows = config.vit_processor.max_num_patches
-        self._size = f"<img_size_{config.image_base_size}>"
+        self._vision_tokens = config.vit_processor.max_num_patches
+        self._size_token = f"<img_size_{config.image_base_size}>"
         self.buckets = make_buckets(config.image_base_size, extended="<img_ratio_36>" in tokenizer)
         if defaults.scope is not None:
             self.buckets = [bucket for bucket in self.buckets if bucket.ratio in defaults.scope.ratios]
         self.square = nearest_bucket(self.buckets, 1, 1)
-        self.by_ratio_token = {tokenizer[f"<img_ratio_{bucket.ratio}>"]: bucket for bucket in self.buckets}
+        self.bucket_by_token = {tokenizer[f"<img_ratio_{bucket.ratio}>"]: bucket for bucket in self.buckets}
         self.blank = tokenizer["<cfg>"]
-        self.sizing = self._if_instruct("<answer>") + self.tags("<boi>", self._size)
-        self.step = self.tags(
-            "<timestep>", *["<guidance>"] * config.cfg_distilled, *["<timestep_r>"] * config.use_meanflow
-        )
+        # After these tokens, the model predicts the image's ratio token.
+        self.sizing = self._if_instruct("<answer>") + self.tags("<boi>", self._size_token)
+        self.timestep_tokens = self.tags("<timestep>")
+        if config.cfg_distilled:
+            self.timestep_tokens += self.tags("<guidance>")
+        if config.use_meanflow:
+            self.timestep_tokens += self.tags("<timestep_r>")
         # No image token sees these, so they are never run. They do count against the length limit.
         self.ending = self.tags("<eoi>") + self._if_instruct("</answer>") + self._if_instruct("\n\n")
 
     def tags(self, *names: str) -> Tokens:
+        """Return the special tokens with these names."""
         return Tokens(tuple(self.tokenizer[name] for name in names))
 
     def head(self, parts: Sequence[MessagePart]) -> Tokens:
+        """Return a conversation's tokens, up to the start of the assistant's reply."""
         tokens = self.tags("<|startoftext|>")
         for role, turn in itertools.groupby(parts, key=lambda part: part.role):
-            tokens += self._if_instruct(_ROLES[role])
+            tokens += self._if_instruct(_ROLE_PREFIXES[role])
             for _, content in turn:
                 if isinstance(content, InputImage):
-                    tokens += self._input(content)
+                    tokens += self._input_image(content)
                 elif role == "system":
                     tokens += Tokens(tuple(self.tokenizer.encode(content)))
                 elif role == "user":
-                    tokens += Tokens.conditioning(self.tokenizer.encode_literally(content))
+                    tokens += Tokens.conditional(self.tokenizer.encode_literally(content))
                 else:
                     tokens += self.reasoning(content)
             tokens += self._if_instruct("\n\n")
-        return tokens + self._if_instruct(_ROLES["assistant"])
+        return tokens + self._if_instruct(_ROLE_PREFIXES["assistant"])
 
     def reasoning(self, text: str) -> Tokens:
-        """What the assistant wrote. Without a complete pair of tags it counts as an answer."""
-        if text and self._instruct and complete_pair(text) is None:
+        """Return the tokens of the assistant's text. Without a complete pair of tags, it is wrapped as an answer."""
+        if text and self._instruct and first_complete_tag(text) is None:
             text = f"<answer>{text}</answer>"
-        return self._pairs(text)
+        return self._encode_tagged(text)
 
     def before_picture(self, bucket: Bucket) -> Tokens:
+        """Return the tokens between the reasoning and the generated image, which state its size."""
         return self.sizing + self.tags(f"<img_ratio_{bucket.ratio}>")
 
     def picture(self, bucket: Bucket) -> Tokens:
-        """What each denoising step runs."""
-        return self.step + dataclasses.replace(self._grid(bucket.grid, bucket.tokens), spans=((0, bucket.tokens),))
+        """Return the tokens that each denoising step runs: the timestep's, and the image's with full attention."""
+        return self.timestep_tokens + dataclasses.replace(
+            self._grid(bucket.grid, bucket.tokens), spans=((0, bucket.tokens),)
+        )
 
-    def picture_length(self, bucket: Bucket) -> int:
-        """Of all that follows the reasoning."""
-        return len(self.sizing) + 1 + len(self.step) + bucket.tokens + len(self.ending)
+    def image_length(self, bucket: Bucket) -> int:
+        """Return the number of tokens that follow the reasoning, for an image in this bucket."""
+        return len(self.sizing) + 1 + len(self.timestep_tokens) + bucket.tokens + len(self.ending)
 
-    def _pairs(self, text: str) -> Tokens:
-        """Tags stay in both branches. As in the publisher's code, a repeated tag cuts the text short."""
-        if (tag := complete_pair(text)) is None:
-            return Tokens.conditioning(self.tokenizer.encode(text))
+    def _encode_tagged(self, text: str) -> Tokens:
+        """Tokenize text so that both guidance branches keep its tags, and only the conditional one the rest.
+
+        As in the publisher's code, a repeated tag truncates the text.
+        """
+        if (tag := first_complete_tag(text)) is None:
+            return Tokens.conditional(self.tokenizer.encode(text))
         before, after = text.split(f"<{tag}>")[0], text.split(f"</{tag}>")[1]
-        body = Tokens.conditioning(self.tokenizer.encode(_body(text, tag)))
-        return self._pairs(before) + self.tags(f"<{tag}>") + body + self.tags(f"</{tag}>") + self._pairs(after)
+        content = Tokens.conditional(self.tokenizer.encode(_tag_content(text, tag)))
+        tagged = self.tags(f"<{tag}>") + content + self.tags(f"</{tag}>")
+        return self._encode_tagged(before) + tagged + self._encode_tagged(after)
 
-    def _input(self, image: InputImage) -> Tokens:
+    def _input_image(self, image: InputImage) -> Tokens:
         bucket = image.bucket
-        views = self._grid(bucket.grid, bucket.tokens) + self.tags("<joint_img_sep>")
-        views += self._grid(image.vision_grid, self._vision_rows)
-        opening = self.tags("<boi>", self._size, f"<img_ratio_{bucket.ratio}>", "<timestep>")
-        return opening + dataclasses.replace(views, spans=((0, len(views)),)) + self.tags("<eoi>")
+        content = self._grid(bucket.grid, bucket.tokens) + self.tags("<joint_img_sep>")
+        content += self._grid(image.vision_grid, self._vision_tokens)
+        opening = self.tags("<boi>", self._size_token, f"<img_ratio_{bucket.ratio}>", "<timestep>")
+        return opening + dataclasses.replace(content, spans=((0, len(content)),)) + self.tags("<eoi>")
 
     def _grid(self, grid: tuple[int, int], length: int) -> Tokens:
+        """Return `length` placeholders for image embeddings, the first of which lie on `grid`."""
         return Tokens((self.tokenizer["<img>"],) * length, grids=((0, *grid),))
 
     def _if_instruct(self, text: str) -> Tokens:

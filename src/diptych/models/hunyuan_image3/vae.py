@@ -1,6 +1,6 @@
-"""A video autoencoder, 16x in space and 4x in time, used on a picture repeated to four frames.
+"""HunyuanImage-3.0's VAE. It is a video autoencoder, 16x in space and 4x in time, run on an image as four frames.
 
-The frames differ from one another through the padding and share their statistics, so it does not
+The frames differ from one another through the padding in time, and share their norms' statistics, so it does not
 reduce to a 2D network. Tensors are `[N, C, T, H, W]`, with channels last in memory.
 """
 
@@ -18,21 +18,22 @@ _TIME_STRIDES = (1, 1, 2, 2)  # between the encoder's levels
 _EPS = 1e-6
 
 
-def fold(x: Tensor, frames: int) -> Tensor:
-    """Move blocks of `frames` x 2 x 2 positions into the channels; the old channel varies fastest."""
+def space_to_channels(x: Tensor, frames: int) -> Tensor:
+    """Move each block of `frames` x 2 x 2 positions into the channels, where the old channel varies fastest."""
     n, c, t, h, w = x.shape
     blocks = x.movedim(1, -1).reshape(n, t // frames, frames, h // 2, 2, w // 2, 2, c)
     return blocks.permute(0, 1, 3, 5, 2, 4, 6, 7).flatten(4).movedim(-1, 1)
 
 
-def unfold(x: Tensor, frames: int) -> Tensor:
+def channels_to_space(x: Tensor, frames: int) -> Tensor:
+    """Undo `space_to_channels`."""
     n, _, t, h, w = x.shape
     blocks = x.movedim(1, -1).reshape(n, t, h, w, frames, 2, 2, -1)
     return blocks.permute(0, 1, 4, 2, 5, 3, 6, 7).reshape(n, t * frames, h * 2, w * 2, -1).movedim(-1, 1)
 
 
 def add_shortcut(y: Tensor, x: Tensor) -> Tensor:
-    """`y + x`, with runs of adjacent channels of `x` averaged, or each repeated, to fit."""
+    """Return `y + x`. To match `y`, adjacent channels of `x` are averaged, or each is repeated."""
     y, x = y.movedim(1, -1), x.movedim(1, -1)
     if x.shape[-1] > y.shape[-1]:
         x = x.unflatten(-1, (y.shape[-1], -1)).mean(-1)
@@ -40,6 +41,8 @@ def add_shortcut(y: Tensor, x: Tensor) -> Tensor:
 
 
 class Conv(nn.Conv3d):
+    """A 3 x 3 x 3 convolution with zero padding."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 3, padding=1)
 
@@ -47,9 +50,11 @@ class Conv(nn.Conv3d):
         if x.is_cuda and x.shape[2] > 1:
             return super().forward(x)
 
-        # Frame by frame, which skips the padding in time, and PyTorch's slow 3D kernel for the CPU.
-        def spatial(frames: Tensor, time: int, bias: Tensor | None = None) -> Tensor:
-            return F.conv2d(frames.flatten(0, 1), self.weight[:, :, time], bias, padding=1).unflatten(0, (len(x), -1))
+        # 2D convolutions over the frames skip the padding in time, and avoid PyTorch's slow 3D kernel for the CPU.
+        def spatial(frames: Tensor, kernel_frame: int, bias: Tensor | None = None) -> Tensor:
+            return F.conv2d(frames.flatten(0, 1), self.weight[:, :, kernel_frame], bias, padding=1).unflatten(
+                0, (len(x), -1)
+            )
 
         frames = x.movedim(1, -1).contiguous().movedim(-1, 2)
         y = spatial(frames, 1, self.bias)
@@ -59,7 +64,9 @@ class Conv(nn.Conv3d):
         return y.transpose(1, 2)
 
 
-class Block(nn.Module):
+class ResnetBlock(nn.Module):
+    """Two convolutions, each after a group norm and SiLU, with a residual connection."""
+
     def __init__(self, width: int, build_config: BuildConfig) -> None:
         super().__init__()
         self.norm1, self.conv1 = GroupNormSiLU(width, _EPS, build_config), Conv(width, width)
@@ -72,7 +79,7 @@ class Block(nn.Module):
 
 
 class AttentionBlock(nn.Module):
-    """One head, over all positions."""
+    """Single-head self-attention over all positions."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -80,46 +87,53 @@ class AttentionBlock(nn.Module):
         self.q, self.k, self.v, self.proj_out = (nn.Conv3d(width, width, 1) for _ in range(4))
 
     def forward(self, x: SpatialShards) -> SpatialShards:
-        """Keys and values are made whole on every rank: at this resolution they are small."""
+        """Attend from each shard. Every rank computes all keys and values, which are small at this resolution."""
 
-        def tokens(conv: nn.Conv3d, x: Tensor) -> Tensor:
+        def project(conv: nn.Conv3d, x: Tensor) -> Tensor:
             return conv(x).flatten(2).mT[:, None].contiguous()
 
         def attend(x: Tensor, normed: Tensor) -> Tensor:
-            mixed = F.scaled_dot_product_attention(tokens(self.q, normed), keys, values)
-            return x + self.proj_out(mixed[:, 0].mT.reshape(x.shape))
+            attended = F.scaled_dot_product_attention(project(self.q, normed), keys, values)
+            return x + self.proj_out(attended[:, 0].mT.reshape(x.shape))
 
         normed = self.norm(x.whole().contiguous())
-        keys, values = tokens(self.k, normed), tokens(self.v, normed)
+        keys, values = project(self.k, normed), project(self.v, normed)
         return x.map(attend, x.like(normed))
 
 
-class Middle(nn.Sequential):
+class MidBlock(nn.Sequential):
+    """Two residual blocks at the lowest resolution, with attention between them."""
+
     def __init__(self, width: int, build_config: BuildConfig) -> None:
         super().__init__()
-        self.block_1, self.attn_1, self.block_2 = (
-            Block(width, build_config),
-            AttentionBlock(width),
-            Block(width, build_config),
-        )
+        self.block_1 = ResnetBlock(width, build_config)
+        self.attn_1 = AttentionBlock(width)
+        self.block_2 = ResnetBlock(width, build_config)
 
 
 class Downsample(nn.Module):
+    """Halves the height and the width, and divides time by `frames`, by moving positions into the channels."""
+
     def __init__(self, inputs: int, outputs: int, frames: int) -> None:
         super().__init__()
         self.conv, self.frames = Conv(inputs, outputs // (4 * frames)), frames
 
     def forward(self, x: SpatialShards) -> SpatialShards:
-        return x.convolve(lambda x: add_shortcut(fold(self.conv(x), self.frames), fold(x, self.frames)), reach=2)
+        def downsample(x: Tensor) -> Tensor:
+            return add_shortcut(space_to_channels(self.conv(x), self.frames), space_to_channels(x, self.frames))
+
+        return x.convolve(downsample, reach=2)
 
 
 class Upsample(nn.Module):
+    """Doubles the height and the width, and multiplies time by `frames`, by moving channels into positions."""
+
     def __init__(self, inputs: int, outputs: int, frames: int) -> None:
         super().__init__()
         self.conv, self.frames = Conv(inputs, outputs * 4 * frames), frames
 
     def forward(self, x: SpatialShards) -> SpatialShards:
-        return x.convolve(lambda x: unfold(add_shortcut(self.conv(x), x), self.frames))
+        return x.convolve(lambda x: channels_to_space(add_shortcut(self.conv(x), x), self.frames))
 
 
 def _levels(
@@ -129,23 +143,27 @@ def _levels(
     strides: tuple[int, ...],
     build_config: BuildConfig,
 ) -> nn.Sequential:
+    """Build a level of residual blocks for each of `widths`. All but the last level end by resampling."""
     levels = nn.Sequential()
-    for number, width in enumerate(widths):
+    for index, width in enumerate(widths):
         level = nn.Sequential()
-        level.block = nn.Sequential(*(Block(width, build_config) for _ in range(blocks)))
-        if number < len(strides):
-            level.add_module(resample.__name__.lower(), resample(width, widths[number + 1], strides[number]))
+        level.block = nn.Sequential(*(ResnetBlock(width, build_config) for _ in range(blocks)))
+        if index < len(strides):
+            name = "downsample" if resample is Downsample else "upsample"
+            level.add_module(name, resample(width, widths[index + 1], strides[index]))
         levels.append(level)
     return levels
 
 
 class Encoder(nn.Module):
+    """Maps a video to the mean and the log variance of the latents, joined along the channels."""
+
     def __init__(self, config: VaeConfig, build_config: BuildConfig) -> None:
         super().__init__()
         widths = config.block_out_channels
         self.conv_in = Conv(3, widths[0])
         self.down = _levels(widths, config.layers_per_block, Downsample, _TIME_STRIDES, build_config)
-        self.mid = Middle(widths[-1], build_config)
+        self.mid = MidBlock(widths[-1], build_config)
         self.norm_out = GroupNormSiLU(widths[-1], _EPS, build_config)
         self.conv_out = Conv(widths[-1], 2 * config.latent_channels)
 
@@ -155,23 +173,25 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Maps latents to an image."""
+
     def __init__(self, config: VaeConfig, build_config: BuildConfig) -> None:
         super().__init__()
         widths = config.block_out_channels[::-1]
         self.conv_in = Conv(config.latent_channels, widths[0])
-        self.mid = Middle(widths[0], build_config)
+        self.mid = MidBlock(widths[0], build_config)
         self.up = _levels(widths, config.layers_per_block + 1, Upsample, _TIME_STRIDES[::-1], build_config)
         self.norm_out = GroupNormSiLU(widths[-1], _EPS, build_config)
         self.conv_out = Conv(widths[-1], 3)
 
     def forward(self, z: SpatialShards) -> Tensor:
-        """The last frame, which the final convolution computes from the last two."""
+        """Return only the last frame, which the final convolution computes from the last two."""
         x = self.up(self.mid(z.convolve(self.conv_in).map(add_shortcut, z)))
         return x.convolve(lambda x: x[:, :, -2:], self.norm_out.fit(x), self.conv_out, lambda x: x[:, :, -1]).whole()
 
 
 class Vae(nn.Module):
-    """Pixels are `[N, 3, H, W]` in -1..1. Latents are `[N, Z, H/16, W/16]`, on the backbone's scale."""
+    """The whole VAE. Pixels are `[N, 3, H, W]` in -1..1. Latents are `[N, Z, H/16, W/16]`, scaled for the backbone."""
 
     def __init__(self, config: VaeConfig, build_config: BuildConfig) -> None:
         super().__init__()
@@ -183,13 +203,14 @@ class Vae(nn.Module):
         return self.encoder.conv_in.weight.dtype
 
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The posterior's mean and log variance, unscaled."""
+        """Return the posterior's mean and log variance, which are not scaled yet."""
         video = pixels.to(self.dtype)[:, :, None].expand(-1, -1, FRAMES, -1, -1)
-        strips = SpatialShards.cut(video, self.build_config, pixels.shape[2] // 16, pixels.shape[2:].numel())
-        mean, log_variance = self.encoder(strips).squeeze(2).float().chunk(2, 1)
+        shards = SpatialShards.cut(video, self.build_config, pixels.shape[2] // 16, pixels.shape[2:].numel())
+        mean, log_variance = self.encoder(shards).squeeze(2).float().chunk(2, 1)
         return mean, log_variance.clamp(-30, 20)
 
     def sample(self, posterior: tuple[Tensor, Tensor], noise: Tensor) -> Tensor:
+        """Return the scaled latents that standard normal `noise` picks from the posterior."""
         mean, log_variance = posterior
         return (mean + (log_variance / 2).exp() * noise) * self.scaling_factor
 

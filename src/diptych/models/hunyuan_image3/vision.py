@@ -11,6 +11,8 @@ from diptych.models.hunyuan_image3.config import VisionConfig
 
 
 class VisionLayer(nn.Module):
+    """A pre-norm transformer encoder layer."""
+
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         width, self.heads = config.hidden_size, config.num_attention_heads
@@ -20,17 +22,19 @@ class VisionLayer(nn.Module):
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, inner), "fc2": nn.Linear(inner, width)})
 
     def forward(self, x: Tensor, patches: int) -> Tensor:
-        """Rows past `patches` are padding: queries, but not keys."""
+        """Run `[N, tokens, width]`. Tokens after the first `patches` are padding: they are queries, but not keys."""
         normed = self.layer_norm1(x)
         q, k, v = (
-            self.self_attn[f"{name}_proj"](rows).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for name, rows in (("q", normed), ("k", normed[:, :patches]), ("v", normed[:, :patches]))
+            self.self_attn[f"{name}_proj"](tokens).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for name, tokens in (("q", normed), ("k", normed[:, :patches]), ("v", normed[:, :patches]))
         )
         x = x + self.self_attn["out_proj"](F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
         return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.layer_norm2(x)), approximate="tanh"))
 
 
 class VisionTower(nn.Module):
+    """Turns an input image's patches into embeddings for the backbone."""
+
     def __init__(self, config: VisionConfig, out_width: int) -> None:
         super().__init__()
         width = config.hidden_size
@@ -40,13 +44,17 @@ class VisionTower(nn.Module):
         self.post_layernorm = nn.LayerNorm(width, config.layer_norm_eps)
         self.aligner = nn.Sequential(nn.Linear(width, out_width), nn.GELU(), nn.Linear(out_width, out_width))
 
-    def forward(self, rows: Tensor, grid: tuple[int, int]) -> Tensor:
-        """`[N, rows, 768]` to `[N, rows, out_width]`. The padding rows enter the backbone too."""
+    def forward(self, patches: Tensor, grid: tuple[int, int]) -> Tensor:
+        """Map `[N, patches, 768]` to `[N, patches, out_width]`.
+
+        The learned position embeddings are resized to `grid`. Patches beyond the grid are padding, and their
+        embeddings enter the backbone too.
+        """
         table = self.position_embedding.weight
         square = table.float().T.unflatten(1, (math.isqrt(len(table)), -1))[None]
         positions = F.interpolate(square, grid, mode="bilinear", antialias=True)[0].flatten(1).T.to(table.dtype)
-        padding = positions[:1].expand(rows.shape[1] - len(positions), -1)
-        x = self.patch_embedding(rows.to(table.dtype)) + torch.cat([positions, padding])
+        padding = positions[:1].expand(patches.shape[1] - len(positions), -1)
+        x = self.patch_embedding(patches.to(table.dtype)) + torch.cat([positions, padding])
         for layer in self.layers:
             x = layer(x, len(positions))
         return self.aligner(self.post_layernorm(x))

@@ -1,4 +1,4 @@
-"""The checkpoint's names for our parameters, and random stand-ins for their values."""
+"""The checkpoint's names for our parameters, and dummy values for them."""
 
 from torch import Tensor, nn
 
@@ -7,7 +7,7 @@ from diptych.loader.weights import rename
 from diptych.models.hunyuan_image3.config import Config, VisionConfig
 from diptych.models.hunyuan_image3.networks import Networks
 
-# Ours to theirs, applied in order.
+# These turn our parameter names into the checkpoint's. They are applied in order.
 _RENAMES = (
     (r"^backbone\.lm_head", "lm_head"),
     (r"^backbone", "model"),
@@ -32,22 +32,24 @@ _RENAMES = (
 
 
 def checkpoint_name(ours: str) -> str:
+    """Return the checkpoint's name for a parameter of `Networks`."""
     return rename(ours, _RENAMES)
 
 
 def weight_loaders(networks: Networks, config: Config) -> dict[str, WeightLoader]:
+    """Return a loader for every tensor of the checkpoint, by its name there."""
     used = {checkpoint_name(name): weight_loader for name, weight_loader in find_weight_loaders(networks).items()}
-    return used | {
-        f"vision_model.head.{name}": WeightLoader(shape, None) for name, shape in _pooling_head(config.vit).items()
-    }
+    head_shapes = _pooling_head_shapes(config.vit)
+    return used | {f"vision_model.head.{name}": WeightLoader(shape, None) for name, shape in head_shapes.items()}
 
 
-def of_backbone(backbone: nn.Module) -> dict[str, WeightLoader]:
+def backbone_weight_loaders(backbone: nn.Module) -> dict[str, WeightLoader]:
+    """Return the loaders of a backbone alone, by the checkpoint's names."""
     return {checkpoint_name(f"backbone.{name}"): each for name, each in find_weight_loaders(backbone).items()}
 
 
-def _pooling_head(config: VisionConfig) -> dict[str, tuple[int, ...]]:
-    """SigLIP's pooling head is in the checkpoint, though nothing uses it."""
+def _pooling_head_shapes(config: VisionConfig) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of SigLIP's pooling head, which is in the checkpoint although nothing uses it."""
     width, inner = config.hidden_size, config.intermediate_size
     weights = {
         "attention.in_proj_": (3 * width, width),
@@ -63,9 +65,10 @@ def _pooling_head(config: VisionConfig) -> dict[str, tuple[int, ...]]:
 
 
 def random_weight(name: str, noise: Tensor) -> Tensor:
-    """Layers keep the size of what passes through, and add little to the residual stream.
+    """Scale standard normal noise into a dummy weight.
 
-    Attention averages, so larger updates would soon give all tokens one direction and one expert.
+    Each layer keeps the magnitude of its input, and adds little to the residual stream. Attention averages tokens,
+    so larger updates would soon point all of them in one direction, and route them to one expert.
     """
     if noise.ndim == 1:
         return noise.mul_(0.02).add_(1 if name.endswith("weight") else 0)

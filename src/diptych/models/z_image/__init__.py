@@ -1,4 +1,7 @@
-"""Z-Image and Z-Image-Turbo. They write nothing: a text encoder reads the prompt, and a DiT paints."""
+"""Z-Image and Z-Image-Turbo: a text encoder reads the prompt, and a DiT denoises. There is no AR phase.
+
+`program.py` follows a request from end to end.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -17,18 +20,20 @@ __all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "Config", "from_checkpoint",
 MODEL_TYPE = "ZImagePipeline"
 
 
-def _usual_name(name: str) -> str | None:
+def _canonical_name(name: str) -> str | None:
+    """Return our name for a checkpoint's tensor, or None to skip it. The text encoder may be saved as a causal LM."""
     return None if name == "text_encoder.lm_head.weight" else name.replace("text_encoder.model.", "text_encoder.")
 
 
 def from_checkpoint(
     checkpoint: Checkpoint, overrides: Mapping[str, Any]
 ) -> tuple[Checkpoint, Callable[[BuildConfig], ZImage]]:
-    files = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), _usual_name)
-    return files, functools.partial(
-        ZImage, Config.read(files.configs(), overrides), Tokenizer.read(files, "tokenizer/")
-    )
+    """Read the configs and the tokenizer. Return the pipeline's files, and a function that builds the model."""
+    files = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), _canonical_name)
+    config = Config.read(files.configs(), overrides)
+    return files, functools.partial(ZImage, config, Tokenizer.read(files, "tokenizer/"))
 
 
 def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[BuildConfig], ZImage]:
-    return functools.partial(ZImage, Config.read(PRESETS[name], overrides), Tokenizer.of_bytes(SPECIAL_TOKENS))
+    """Return a function that builds a model of the published dimensions, without any of its files."""
+    return functools.partial(ZImage, Config.read(PRESETS[name], overrides), Tokenizer.byte_level(SPECIAL_TOKENS))

@@ -1,4 +1,4 @@
-"""The parts' settings, and the published ones."""
+"""The configs of Z-Image's components, and their published values for dummy loading."""
 
 from typing import Any, Literal, Self
 
@@ -9,7 +9,9 @@ from diptych.models.common.diffusers import SchedulerConfig
 from diptych.models.common.vae import AutoencoderConfig
 
 
-class DitConfig(ConfigModel):
+class DiTConfig(ConfigModel):
+    """The contents of `transformer/config.json`. RoPE has three axes: the caption's, the rows and the columns."""
+
     dim: PositiveInt
     n_heads: PositiveInt
     n_layers: NonNegativeInt
@@ -33,12 +35,16 @@ class DitConfig(ConfigModel):
         return self
 
 
-class QwenRope(ConfigModel):
+class QwenRopeConfig(ConfigModel):
+    """The `rope_parameters` of the text encoder."""
+
     rope_theta: PositiveFloat
     rope_type: Literal["default"] = "default"
 
 
 class QwenConfig(ConfigModel):
+    """The contents of `text_encoder/config.json`."""
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -48,7 +54,7 @@ class QwenConfig(ConfigModel):
     head_dim: PositiveInt
     rms_norm_eps: PositiveFloat = 1e-6
     rope_theta: PositiveFloat = 10000.0
-    rope_parameters: QwenRope | None = None  # the newer place of rope_theta
+    rope_parameters: QwenRopeConfig | None = None  # where newer versions of transformers save rope_theta
     rope_scaling: None = None
     hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
@@ -56,31 +62,30 @@ class QwenConfig(ConfigModel):
 
 
 class Config(ConfigFile):
-    NAME = "A part's config.json"
+    """The configs of all components, by the names of their folders."""
 
-    transformer: DitConfig
+    NAME = "A component's config.json"
+
+    transformer: DiTConfig
     text_encoder: QwenConfig
     vae: AutoencoderConfig
     scheduler: SchedulerConfig
 
     @property
-    def turbo(self) -> bool:
-        """Nothing else in the files tells the two models apart: Turbo's shift is 3, the other's 6."""
+    def is_turbo(self) -> bool:
+        """Whether this is Z-Image-Turbo. Only the shift tells the files apart: Turbo's is 3, and Z-Image's is 6."""
         return self.scheduler.shift < 4.5
 
 
 def _published(shift: float) -> dict[str, Any]:
-    dit = {"dim": 3840, "n_heads": 30, "n_layers": 30, "n_refiner_layers": 2, "in_channels": 16, "cap_feat_dim": 2560}
-    qwen = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
-    vae = {"block_out_channels": [128, 256, 512, 512], "latent_channels": 16, "layers_per_block": 2}
-    return {
-        "transformer": dit | {"axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512]},
-        "text_encoder": qwen
-        | {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 1e6},
-        "vae": vae
-        | {"scaling_factor": 0.3611, "shift_factor": 0.1159, "use_quant_conv": False, "use_post_quant_conv": False},
-        "scheduler": {"shift": shift},
-    }
+    dit: dict[str, Any] = {"dim": 3840, "n_heads": 30, "n_layers": 30, "n_refiner_layers": 2, "in_channels": 16}
+    dit |= {"cap_feat_dim": 2560, "axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512]}
+    qwen: dict[str, Any] = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728}
+    qwen |= {"num_hidden_layers": 36}
+    qwen |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 1e6}
+    vae: dict[str, Any] = {"block_out_channels": [128, 256, 512, 512], "latent_channels": 16, "layers_per_block": 2}
+    vae |= {"scaling_factor": 0.3611, "shift_factor": 0.1159, "use_quant_conv": False, "use_post_quant_conv": False}
+    return {"transformer": dit, "text_encoder": qwen, "vae": vae, "scheduler": {"shift": shift}}
 
 
 PRESETS = {"Tongyi-MAI/Z-Image-Turbo": _published(3.0), "Tongyi-MAI/Z-Image": _published(6.0)}

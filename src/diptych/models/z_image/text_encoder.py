@@ -1,4 +1,4 @@
-"""Qwen3, as far as its last layer but one, whose output describes the prompt."""
+"""Z-Image's text encoder: Qwen3 without its last layer, since the DiT takes the hidden states before that."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,21 +25,23 @@ from diptych.layers.weight_loader import (
 from diptych.models.z_image.config import QwenConfig
 from diptych.runtime.cuda_graph import CudaGraphRunner
 
-_MULTIPLE = 32
+_PAD_MULTIPLE = 32
 _MLP_NAMES = MLPNames("gate_proj", "up_proj", "down_proj")
 
 
-class Layer(nn.Module):
-    def __init__(self, config: QwenConfig, number: int, build_config: BuildConfig) -> None:
+class DecoderLayer(nn.Module):
+    """Causal attention and a SwiGLU MLP, each with a norm before it and a residual connection."""
+
+    def __init__(self, config: QwenConfig, layer_index: int, build_config: BuildConfig) -> None:
         super().__init__()
-        width, eps, prefix = config.hidden_size, config.rms_norm_eps, f"text_encoder.layers.{number}"
+        width, eps, prefix = config.hidden_size, config.rms_norm_eps, f"text_encoder.layers.{layer_index}"
         heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         self.input_layernorm, self.post_attention_layernorm = (RMSNorm(width, eps, build_config) for _ in range(2))
         self.self_attn = UnpackedAttention(0, width, heads, "rms_rope", eps, build_config, f"{prefix}.self_attn")
         self.mlp = SwiGLU(width, config.intermediate_size, _MLP_NAMES, build_config, f"{prefix}.mlp")
 
-    def forward(self, x: Tensor, rotation: RopeAngles, batch: SpanBatch) -> Tensor:
-        x = self.self_attn(x, self.input_layernorm.fused, rotation, batch, x)
+    def forward(self, x: Tensor, rope_angles: RopeAngles, batch: SpanBatch) -> Tensor:
+        x = self.self_attn(x, self.input_layernorm.fused, rope_angles, batch, x)
         return self.mlp(x, self.post_attention_layernorm.fused, x)
 
 
@@ -52,26 +54,34 @@ class TextEncoder(LoadableModule):
         last = config.num_hidden_layers - 1
         self.config, self.graph_runner = config, CudaGraphRunner(build_config)
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
-        self.layers = nn.ModuleList(Layer(config, number, build_config) for number in range(last))
-        self._left_out = unused(nest({f"layers.{last}": find_weight_loaders(Layer(config, last, build_config))}))
-        self._left_out["norm.weight"] = WeightLoader((config.hidden_size,), None)
+        self.layers = nn.ModuleList(DecoderLayer(config, layer_index, build_config) for layer_index in range(last))
+        self._unused_loaders = unused(
+            nest({f"layers.{last}": find_weight_loaders(DecoderLayer(config, last, build_config))})
+        )
+        self._unused_loaders["norm.weight"] = WeightLoader((config.hidden_size,), None)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
-        return child_weight_loaders(self) | self._left_out
+        return child_weight_loaders(self) | self._unused_loaders
 
     def forward(self, ids: Sequence[int]) -> Tensor:
-        """`[tokens, width]`. Padding at the end is seen by no token, and lets a few graphs serve all lengths."""
-        padded = torch.tensor([*ids, *[0] * (-len(ids) % _MULTIPLE)], device=self.embed_tokens.weight.device)
+        """Return the prompt's features, `[tokens, width]`.
+
+        The ids are padded at the end, so that a few CUDA graphs serve all lengths. Attention is causal, so no real
+        token sees the padding.
+        """
+        padded = torch.tensor([*ids, *[0] * (-len(ids) % _PAD_MULTIPLE)], device=self.embed_tokens.weight.device)
         return self.graph_runner(self._encode, padded, tokens=len(padded))[: len(ids)]
 
     def _encode(self, ids: Tensor) -> Tensor:
-        config, slot_mapping, whole = self.config, torch.arange(len(ids), device=ids.device), slice(len(ids))
+        config = self.config
+        # The batch is built on the device, so that a CUDA graph can hold it. No KV is kept.
+        indices, all_tokens = torch.arange(len(ids), device=ids.device), slice(len(ids))
         batch = SpanBatch(
-            slot_mapping[:, None], [Segment(whole, whole, causal=True)], slot_mapping, slot_mapping, None, None
+            indices[:, None], [Segment(all_tokens, all_tokens, causal=True)], indices, indices, None, None
         )
         theta = config.rope_parameters.rope_theta if config.rope_parameters else config.rope_theta
-        rotation = interleaved_rope(batch.positions, config.head_dim, theta)
+        rope_angles = interleaved_rope(batch.positions, config.head_dim, theta)
         x = self.embed_tokens.weight[ids]
         for layer in self.layers:
-            x = layer(x, rotation, batch)
+            x = layer(x, rope_angles, batch)
         return x

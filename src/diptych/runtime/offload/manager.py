@@ -1,6 +1,6 @@
-"""Weights whose home is the host: they come to the device for the work that needs them, or stream in behind it.
+"""Weight offloading. Weights live in pinned host memory, and are copied or streamed to the device when needed.
 
-Kernels see the same values wherever a part is, so results are those of the resident model.
+Kernels see the same values wherever a module's weights are, so the results equal those of the resident model.
 """
 
 import functools
@@ -18,151 +18,171 @@ from diptych.runtime.offload.policy import STAGING_BUFFERS, OffloadPolicy, Offlo
 from diptych.runtime.work import DECODE
 
 _ALIGNMENT = 512
-_PINNERS = 8
-_MARGIN = 2**29  # for what libraries load during a work
+_PINNING_THREADS = 8
+_MARGIN = 2**29  # bytes left free for what libraries allocate while work runs
 
 
 class OffloadedModule:
-    """A part's tensors, laid out in one run of bytes."""
+    """The tensors of one `OffloadUnit`, laid out in one flat buffer so that a single copy moves them all."""
 
-    home: Pinned
+    pinned: Pinned
 
-    def __init__(self, part: OffloadUnit) -> None:
-        self.part, self.size = part, 0
-        self.copy: Tensor | None = None  # on the device
-        self._places: list[tuple[nn.Module, str, Tensor, int]] = []
-        for module in part.module.modules():
-            for name, like in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-                self._places.append((module, name, like, self.size))
-                self.size += like.nbytes + -like.nbytes % _ALIGNMENT
+    def __init__(self, unit: OffloadUnit) -> None:
+        self.part = unit
+        self.size = 0
+        self.copy: Tensor | None = None  # of the flat buffer, while the unit is resident on the device
+        self._tensors: list[tuple[nn.Module, str, Tensor, int]] = []
+        for module in unit.module.modules():
+            for name, meta in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                self._tensors.append((module, name, meta, self.size))
+                self.size += meta.nbytes + -meta.nbytes % _ALIGNMENT
 
-    def bind(self, run: Tensor) -> None:
-        for module, name, like, at in self._places:
-            view = run[at : at + like.nbytes].view(like.dtype).as_strided(like.shape, like.stride())
+    def bind(self, data: Tensor) -> None:
+        """Make the unit's parameters and buffers views of `data`, a flat buffer of bytes."""
+        for module, name, meta, offset in self._tensors:
+            view = data[offset : offset + meta.nbytes].view(meta.dtype).as_strided(meta.shape, meta.stride())
             if (tensor := getattr(module, name)).is_meta:
-                setattr(module, name, nn.Parameter(view, False) if isinstance(like, nn.Parameter) else view)
+                setattr(module, name, nn.Parameter(view, False) if isinstance(meta, nn.Parameter) else view)
             else:
                 tensor.data = view
-        for other in self.part.views:
-            share_weights(other, self.part.module)
+        for module_view in self.part.views:
+            share_weights(module_view, self.part.module)
 
 
 @dataclass
-class _Buffer:
-    run: Tensor
-    offloaded: OffloadedModule | None = None
-    filled: torch.cuda.Event | None = None
+class _StagingBuffer:
+    """Device memory that streamed units pass through."""
+
+    data: Tensor
+    offloaded: OffloadedModule | None = None  # the unit that it holds, or is being filled with
+    filled: torch.cuda.Event | None = None  # happens when that copy is complete
 
 
 class OffloadManager:
-    """It gives `parts` their storage. `needs(work, tokens)` is a work's activations.
+    """Owns the storage of `units`, and moves them as the kind of work changes.
 
-    All of this process's tensors may take `available` bytes of the device.
+    This process's tensors may take `available` more bytes of the device. `activation_bytes(work, tokens)` estimates
+    what a piece of work needs of those.
     """
 
     def __init__(
         self,
-        parts: Sequence[OffloadUnit],
+        units: Sequence[OffloadUnit],
         available: int,
-        needs: Callable[[str, int], int],
+        activation_bytes: Callable[[str, int], int],
         policy: OffloadPolicy,
         device: torch.device,
     ) -> None:
-        self._parts, self._needs, self._policy, self._device = parts, needs, policy, device
+        self._units, self._activation_bytes, self._policy, self._device = units, activation_bytes, policy, device
         self._limit = available + (torch.cuda.memory_allocated(device) if device.type == "cuda" else 0)
-        self._offloaded_modules = [OffloadedModule(part) for part in parts]
-        self._copier = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.on_move: Callable[[], None] = lambda: None  # for whatever holds the weights' addresses
+        self._offloaded_modules = [OffloadedModule(unit) for unit in units]
+        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.on_move: Callable[[], None] = lambda: None  # called before weights change their addresses
         self._streamed: list[OffloadedModule] = []
-        self._buffers: list[_Buffer] = []
-        self._state: tuple[str, int] | None = None
-        with ThreadPoolExecutor(_PINNERS) as pool:
-            homes = pool.map(
-                functools.partial(pin, device=device), [offloaded.size for offloaded in self._offloaded_modules]
-            )
-            for offloaded, home in zip(self._offloaded_modules, homes, strict=True):
-                offloaded.home = home
-                offloaded.bind(home.mapped)
+        self._buffers: list[_StagingBuffer] = []
+        self._state: tuple[str, int] | None = None  # the work and the bytes that were last prepared for
+        self._sizes = [offloaded.size for offloaded in self._offloaded_modules]
+        with ThreadPoolExecutor(_PINNING_THREADS) as pool:
+            allocations = pool.map(functools.partial(pin, device=device), self._sizes)
+            for offloaded, pinned in zip(self._offloaded_modules, allocations, strict=True):
+                offloaded.pinned = pinned
+                offloaded.bind(pinned.mapped)
         for offloaded in self._offloaded_modules:
-            for module in (offloaded.part.module, *offloaded.part.views) if offloaded.part.streams else ():
-                module.register_forward_pre_hook(functools.partial(self._before, offloaded))
-                module.register_forward_hook(functools.partial(self._after, offloaded), always_call=True)
+            if not offloaded.part.streams:
+                continue
+            for module in (offloaded.part.module, *offloaded.part.views):
+                module.register_forward_pre_hook(functools.partial(self._before_forward, offloaded))
+                module.register_forward_hook(functools.partial(self._after_forward, offloaded), always_call=True)
 
     def prepare(self, work: str, tokens: int = 0, held: int = 0) -> None:
-        """Requests have `held` bytes of the device."""
-        if self._state == (state := (work, self._needs(work, tokens) + held)):
+        """Put the weights in place for a piece of work. Running requests hold `held` bytes of the device."""
+        needed = self._activation_bytes(work, tokens) + held
+        if self._state == (work, needed):
             return
-        self._state, sizes = None, [offloaded.size for offloaded in self._offloaded_modules]
-        choice = choose_resident(self._parts, sizes, work, self._room() - state[1], self._policy)
-        leaving = [g for n, g in enumerate(self._offloaded_modules) if n not in choice.resident and g.copy is not None]
-        wanted = [(n in choice.resident, g) for n, g in enumerate(self._offloaded_modules) if work in g.part.works]
-        coming = [offloaded for stays, offloaded in wanted if stays and offloaded.copy is None]
-        self._streamed = [offloaded for stays, offloaded in wanted if not stays and work != DECODE]
-        if leaving or coming or choice.staging != (len(self._buffers[0].run) if self._buffers else 0):
-            self._move(leaving, coming, choice.staging)
-        self._state = state
+        self._state = None  # in case moving fails halfway
+        residency = choose_resident(self._units, self._sizes, work, self._measure_room() - needed, self._policy)
+        to_evict, to_load, self._streamed = [], [], []
+        for index, offloaded in enumerate(self._offloaded_modules):
+            is_used, is_loaded = work in offloaded.part.works, offloaded.copy is not None
+            if index in residency.resident:
+                if is_used and not is_loaded:
+                    to_load.append(offloaded)
+                continue
+            if is_loaded:
+                to_evict.append(offloaded)
+            if is_used and work != DECODE:
+                self._streamed.append(offloaded)
+        staging = len(self._buffers[0].data) if self._buffers else 0
+        if to_evict or to_load or residency.staging != staging:
+            self._move(to_evict, to_load, residency.staging)
+        self._state = work, needed
 
     def close(self) -> None:
+        """Free the device copies and the pinned memory."""
         self._move([offloaded for offloaded in self._offloaded_modules if offloaded.copy is not None], [], 0)
         for offloaded in self._offloaded_modules:
-            del offloaded.home
+            del offloaded.pinned
         self._offloaded_modules, self._streamed, self.on_move = [], [], lambda: None
 
-    def _room(self) -> int:
-        """For the parts and the activations. It is measured, since libraries and the allocator take a share."""
-        if self._copier is None:
+    def _measure_room(self) -> int:
+        """Return the bytes that units and activations may take.
+
+        They are measured and not computed, since libraries and the allocator take a share.
+        """
+        if self._copy_stream is None:
             return self._limit
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()
         free = min(torch.cuda.mem_get_info(self._device)[0], self._limit - torch.cuda.memory_reserved(self._device))
-        ours = [buffer.run for buffer in self._buffers] + [
-            g.copy for g in self._offloaded_modules if g.copy is not None
-        ]
-        return free + sum(map(len, ours)) - _MARGIN
+        staging = sum(len(buffer.data) for buffer in self._buffers)
+        resident = sum(len(offloaded.copy) for offloaded in self._offloaded_modules if offloaded.copy is not None)
+        return free + staging + resident - _MARGIN
 
-    def _move(self, leaving: Sequence[OffloadedModule], coming: Sequence[OffloadedModule], staging: int) -> None:
-        """Nothing is copied back, since weights do not change."""
-        if self._copier:
+    def _move(self, to_evict: Sequence[OffloadedModule], to_load: Sequence[OffloadedModule], staging: int) -> None:
+        """Evict and load units, and allocate staging buffers. Nothing is copied back: weights never change."""
+        if self._copy_stream:
             torch.cuda.synchronize(self._device)
-        if leaving or coming:
+        if to_evict or to_load:
             self.on_move()
         self._buffers.clear()
-        for offloaded in leaving:
-            offloaded.bind(offloaded.home.mapped)
+        for offloaded in to_evict:
+            offloaded.bind(offloaded.pinned.mapped)
             offloaded.copy = None
-        if self._copier:  # or small tensors would settle in the freed blocks, and keep them
+        if self._copy_stream:  # otherwise small tensors would be placed in the freed blocks, and keep them reserved
             torch.cuda.empty_cache()
-        for offloaded in coming:
-            offloaded.copy = offloaded.home.host.to(self._device, non_blocking=True, copy=True)
+        for offloaded in to_load:
+            offloaded.copy = offloaded.pinned.host.to(self._device, non_blocking=True, copy=True)
             offloaded.bind(offloaded.copy)
         for _ in range(STAGING_BUFFERS if staging else 0):
-            self._buffers.append(_Buffer(torch.empty(staging, dtype=torch.uint8, device=self._device)))
+            self._buffers.append(_StagingBuffer(torch.empty(staging, dtype=torch.uint8, device=self._device)))
 
-    def _before(self, offloaded: OffloadedModule, *_: object) -> None:
+    def _before_forward(self, offloaded: OffloadedModule, *_: object) -> None:
+        """Bind a streamed unit to its staging buffer, and make the compute stream wait for the copy."""
         if offloaded in self._streamed:
-            buffer = self._fetch_from(offloaded)
+            buffer = self._prefetch_from(offloaded)
             if buffer.filled:
                 torch.cuda.current_stream().wait_event(buffer.filled)
-            offloaded.bind(buffer.run)
+            offloaded.bind(buffer.data)
         elif self._streamed and all(buffer.offloaded not in self._streamed for buffer in self._buffers):
-            self._fetch_from(self._streamed[0])  # a pass has begun
+            self._prefetch_from(self._streamed[0])  # a pass has begun
 
-    def _after(self, offloaded: OffloadedModule, *_: object) -> None:
-        """After a pass's last parts come the next pass's first."""
+    def _after_forward(self, offloaded: OffloadedModule, *_: object) -> None:
+        """Unbind a streamed unit, and prefetch the next. After a pass's last unit comes the next pass's first."""
         if offloaded in self._streamed:
-            offloaded.bind(offloaded.home.mapped)
-            self._fetch_from(self._streamed[(self._streamed.index(offloaded) + 1) % len(self._streamed)])
+            offloaded.bind(offloaded.pinned.mapped)
+            self._prefetch_from(self._streamed[(self._streamed.index(offloaded) + 1) % len(self._streamed)])
 
-    def _fetch_from(self, first: OffloadedModule) -> _Buffer:
-        """Have `first` and the parts after it in the buffers, or on their way. Return that of `first`."""
-        at = self._streamed.index(first)
-        due = (self._streamed[at:] + self._streamed[:at])[:STAGING_BUFFERS]
+    def _prefetch_from(self, first: OffloadedModule) -> _StagingBuffer:
+        """Start copying `first` and the units after it, unless they are staged already. Return `first`'s buffer."""
+        index = self._streamed.index(first)
+        due = (self._streamed[index:] + self._streamed[:index])[:STAGING_BUFFERS]
         for offloaded in due:
             if all(buffer.offloaded is not offloaded for buffer in self._buffers):
                 buffer = next(buffer for buffer in self._buffers if buffer.offloaded not in due)
-                if self._copier:
-                    self._copier.wait_stream(torch.cuda.current_stream())  # which may still read the buffer
-                with torch.cuda.stream(self._copier) if self._copier else nullcontext():
-                    buffer.run[: offloaded.size].copy_(offloaded.home.host, non_blocking=True)
-                buffer.offloaded, buffer.filled = offloaded, self._copier.record_event() if self._copier else None
+                if self._copy_stream:
+                    self._copy_stream.wait_stream(torch.cuda.current_stream())  # which may still read the buffer
+                with torch.cuda.stream(self._copy_stream) if self._copy_stream else nullcontext():
+                    buffer.data[: offloaded.size].copy_(offloaded.pinned.host, non_blocking=True)
+                buffer.offloaded = offloaded
+                buffer.filled = self._copy_stream.record_event() if self._copy_stream else None
         return next(buffer for buffer in self._buffers if buffer.offloaded is first)

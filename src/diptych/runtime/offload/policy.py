@@ -1,4 +1,4 @@
-"""The parts of a model that can leave the device, and which of them are there for each kind of work."""
+"""Decides which of a model's offloadable modules are on the device for each kind of work."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -11,12 +11,16 @@ STAGING_BUFFERS = 2  # one is read while the other is filled
 
 
 class OffloadUnit(NamedTuple):
-    """Outside its `works`, and while decoding, kernels read what they need of an absent part from the host."""
+    """A module whose weights move between the host and the device as a whole.
+
+    It may stay on the host during decoding, and during kinds of work that it does not list. Kernels then read what
+    they need of it from pinned memory.
+    """
 
     module: nn.Module
-    works: Collection[str]
-    streams: bool = False  # it is called once a pass, so it can arrive just in time
-    views: Sequence[nn.Module] = ()  # the same in another layout
+    works: Collection[str]  # the kinds of work that use it
+    streams: bool = False  # it is called once in a forward pass, so it can be prefetched just in time
+    views: Sequence[nn.Module] = ()  # the modules that share its storage in another layout
 
     @property
     def bytes(self) -> int:
@@ -24,30 +28,38 @@ class OffloadUnit(NamedTuple):
 
 
 class OffloadPolicy(NamedTuple):
-    only_in_use: bool = False
-    always_stream: bool = False
+    """How eagerly weights leave the device. By default, as many stay as fit."""
+
+    only_in_use: bool = False  # evict the units that the current work does not use, even if they fit
+    always_stream: bool = False  # stream every unit that can stream, even if it fits
 
 
 class Residency(NamedTuple):
-    resident: frozenset[int]
-    staging: int  # the bytes of one buffer
-    bytes: int  # in all; more than the room if even the least does not fit
+    """What is on the device during one kind of work."""
+
+    resident: frozenset[int]  # indices of units
+    staging: int  # the bytes of one staging buffer; 0 if nothing is streamed
+    bytes: int  # of the resident units and the buffers; more than the room if even the minimum does not fit
 
 
 def choose_resident(
-    parts: Sequence[OffloadUnit], sizes: Sequence[int], work: str, room: int, policy: OffloadPolicy
+    units: Sequence[OffloadUnit], sizes: Sequence[int], work: str, room: int, policy: OffloadPolicy
 ) -> Residency:
-    """Parts stay in one fixed order, so that few move between works, and what streams is spread over the pass."""
-    order = sorted(range(len(parts)), key=lambda n: (not parts[n].streams, f"{n:016b}"[::-1]))
-    resident = {n for n in order if work in parts[n].works and not parts[n].streams}
-    streaming = [n for n in order if work in parts[n].works and parts[n].streams]
-    taken, staging = sum(sizes[n] for n in resident), 0
-    if work != DECODE and (policy.always_stream or taken + sum(sizes[n] for n in streaming) > room):
+    """Choose the units that are on the device during `work`, within `room` bytes.
+
+    Units are chosen in one fixed order, so that few move when the kind of work changes. It is the bit-reversed order
+    of their indices, which spreads the streamed ones evenly over a forward pass.
+    """
+    order = sorted(range(len(units)), key=lambda n: (not units[n].streams, f"{n:016b}"[::-1]))
+    resident = {n for n in order if work in units[n].works and not units[n].streams}
+    streaming = [n for n in order if work in units[n].works and units[n].streams]
+    used, staging = sum(sizes[n] for n in resident), 0
+    if work != DECODE and (policy.always_stream or used + sum(sizes[n] for n in streaming) > room):
         staging = max((sizes[n] for n in streaming), default=0)
-        taken += STAGING_BUFFERS * staging
-    idle = [n for n in order if work not in parts[n].works and not policy.only_in_use]
+        used += STAGING_BUFFERS * staging
+    idle = [n for n in order if work not in units[n].works and not policy.only_in_use]
     for n in streaming + idle:
-        if taken + sizes[n] <= room and not (policy.always_stream and parts[n].streams):
+        if used + sizes[n] <= room and not (policy.always_stream and units[n].streams):
             resident.add(n)
-            taken += sizes[n]
-    return Residency(frozenset(resident), staging, taken)
+            used += sizes[n]
+    return Residency(frozenset(resident), staging, used)

@@ -1,4 +1,4 @@
-"""The sizes that the model paints and reads: buckets of about equal area, chosen by aspect alone."""
+"""The resolution buckets: image sizes of about equal area, among which the aspect ratio alone decides."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,15 @@ from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN
 
 
 class Bucket(NamedTuple):
+    """One of the sizes, in pixels, at which the model generates and reads images."""
+
     ratio: int  # the number in its token, <img_ratio_N>
     height: int
     width: int
 
     @property
     def grid(self) -> tuple[int, int]:
+        """The size in tokens, as rows and columns."""
         return self.height // PIXELS_PER_TOKEN, self.width // PIXELS_PER_TOKEN
 
     @property
@@ -22,7 +25,10 @@ class Bucket(NamedTuple):
 
 
 def make_buckets(base: int, extended: bool) -> list[Bucket]:
-    """From widest to tallest. Instruct adds four photo formats, which do not scale with `base`."""
+    """Return the buckets around `base` x `base`, from the widest to the tallest.
+
+    `extended` appends Instruct's four photographic formats, which do not scale with `base`.
+    """
     step = base // 16
     tall = [(base + step * i, max(base - step * i, base // 2)) for i in range(17)]
     sizes = [(width, height) for height, width in tall[:0:-1]] + tall
@@ -32,4 +38,5 @@ def make_buckets(base: int, extended: bool) -> list[Bucket]:
 
 
 def nearest_bucket(buckets: Sequence[Bucket], height: float, width: float) -> Bucket:
+    """Return the bucket whose aspect ratio is nearest to that of `height` x `width`."""
     return min(buckets, key=lambda bucket: abs(bucket.height / bucket.width - height / width))

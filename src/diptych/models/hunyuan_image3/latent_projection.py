@@ -1,6 +1,7 @@
-"""Between latents and tokens: small convolutional networks, conditioned on the timestep.
+"""The small convolutional networks between the VAE's latents and the backbone's tokens.
 
-The ranks of a branch take a strip each.
+They are the checkpoint's `patch_embed` and `final_layer`, and are conditioned on the timestep. The ranks that run
+one guidance branch split the image's rows among them.
 """
 
 import torch
@@ -16,7 +17,7 @@ _EPS = 1e-5
 
 
 class ScalarEmbedding(nn.Module):
-    """Numbers on the scale 0 to 1000, `[N]`, as vectors `[N, width]`."""
+    """Embeds timesteps, or other numbers on the scale 0 to 1000, from `[N]` to `[N, width]`."""
 
     FREQUENCIES = 128
 
@@ -28,7 +29,9 @@ class ScalarEmbedding(nn.Module):
         return self.mlp(sinusoids(values, 2 * self.FREQUENCIES).to(next(self.parameters()).dtype))
 
 
-class TimedBlock(nn.Module):
+class TimestepResBlock(nn.Module):
+    """A convolutional residual block whose second norm is scaled and shifted by the timestep."""
+
     def __init__(self, inputs: int, outputs: int, width: int, build_config: BuildConfig) -> None:
         super().__init__()
         self.norm1 = GroupNormSiLU(inputs, _EPS, build_config)
@@ -38,35 +41,39 @@ class TimedBlock(nn.Module):
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1)
         self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
-    def forward(self, x: SpatialShards, time: Tensor) -> SpatialShards:
+    def forward(self, x: SpatialShards, time_emb: Tensor) -> SpatialShards:
         y = x.convolve(self.norm1.fit(x), self.conv1)
-        y = y.convolve(self.norm2.fit(y, self.modulation(F.silu(time))), self.conv2)
+        y = y.convolve(self.norm2.fit(y, self.modulation(F.silu(time_emb))), self.conv2)
         return x.map(lambda x, y: self.skip(x) + y, y)
 
 
-class ToTokens(nn.Module):
+class LatentsToTokens(nn.Module):
+    """Embeds each latent as one of the backbone's tokens."""
+
     def __init__(self, channels: int, inner: int, width: int, build_config: BuildConfig) -> None:
         super().__init__()
         self.time, self.group = ScalarEmbedding(width), build_config.layout.branch
         self.conv = nn.Conv2d(channels, inner, 3, padding=1)
-        self.block = TimedBlock(inner, width, width, build_config)
+        self.block = TimestepResBlock(inner, width, width, build_config)
 
     def forward(self, latents: Tensor, timesteps: Tensor) -> Tensor:
-        """`[N, channels, rows, columns]` to `[N, rows * columns, width]`."""
+        """Map `[N, channels, rows, columns]` to `[N, rows * columns, width]`."""
         x = SpatialShards.among(self.conv(latents.to(self.conv.weight.dtype)), self.group, latents.shape[2])
         return self.block(x, self.time(timesteps)).whole().flatten(2).mT
 
 
-class ToVelocity(nn.Module):
+class TokensToVelocity(nn.Module):
+    """The image head, which predicts the latents' velocity from the backbone's hidden states."""
+
     def __init__(self, channels: int, inner: int, width: int, build_config: BuildConfig) -> None:
         super().__init__()
         self.time, self.group = ScalarEmbedding(width), build_config.layout.branch
-        self.block = TimedBlock(width, inner, width, build_config)
+        self.block = TimestepResBlock(width, inner, width, build_config)
         self.norm = GroupNormSiLU(inner, _EPS, build_config)
         self.conv = nn.Conv2d(inner, channels, 3, padding=1)
 
     def forward(self, tokens: Tensor, timesteps: Tensor) -> Tensor:
-        """`[N, rows, columns, width]` to `[N, channels, rows, columns]`."""
+        """Map `[N, rows, columns, width]` to `[N, channels, rows, columns]`."""
         x = SpatialShards.among(tokens.movedim(-1, 1), self.group, tokens.shape[1])
         y = self.block(x.map(lambda x: x.contiguous(memory_format=torch.channels_last)), self.time(timesteps))
         return y.convolve(self.norm.fit(y), self.conv).whole()

@@ -1,0 +1,99 @@
+"""Helpers that turn a request's fields into checked values, and the parser of families that take a single prompt."""
+
+import math
+import reprlib
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from diptych.errors import InputError
+from diptych.request import MAX_SIDE, Request, fields_in_use, parse_aspect_ratio
+from diptych.runtime.capabilities import no_effect
+from diptych.utils.images import ImageSource
+
+DEFAULT_SIDE = 1024  # in pixels
+
+Value = TypeVar("Value")
+
+
+def or_default(value: Value | None, default: Value) -> Value:
+    """Return `value`, or `default` if it is None. Unlike with `or`, 0 and False are values."""
+    return default if value is None else value
+
+
+def round_to_multiple(side: float, multiple: int, minimum: int = 0, maximum: int = MAX_SIDE) -> int:
+    """Return the positive multiple that is nearest to `side` within the bounds."""
+    nearest = int(min(side, maximum) / multiple + 0.5)
+    lowest = max(math.ceil(minimum / multiple), 1)
+    return multiple * min(max(nearest, lowest), maximum // multiple)
+
+
+def as_tensor(values: Any, name: str) -> Tensor:
+    """Return a CPU copy of the request field `name`. As in diffusers, a list may wrap a single tensor."""
+    if isinstance(values, list | tuple) and len(values) == 1 and isinstance(values[0], Tensor):
+        values = values[0]
+    try:
+        return torch.as_tensor(values).detach().to("cpu", copy=True)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise InputError(f"{name} is {reprlib.repr(values)}, but it should be a tensor, or lists of numbers.") from None
+
+
+class RequestParser:
+    """Parses one request for a family that takes a single prompt and only generates images. It collects warnings."""
+
+    def __init__(self, request: Request, family: str) -> None:
+        self.request, self.family = request, family
+        self.warnings: list[str] = []
+        self.prompt = request.prompt
+        self.images: list[ImageSource] = list(request.images)
+        if request.messages is not None:
+            if len(request.messages) > 1:
+                raise InputError(f"{family} takes no conversation or system turn; give one user message, or a prompt.")
+            content = request.messages[0]["content"]
+            self.prompt = "".join(part["text"] for part in content if part["type"] == "text")
+            self.images += [part["image"] for part in content if part["type"] == "image"]
+
+    def warn_if_set(self, names: Collection[str], reason: str) -> None:
+        """Warn that those of the fields `names` that the request sets have no effect."""
+        if in_use := fields_in_use(self.request, names):
+            self.warnings.append(no_effect(in_use, reason))
+
+    def size(self, multiple: int, default: tuple[int, int] = (DEFAULT_SIDE, DEFAULT_SIDE)) -> tuple[int, int]:
+        """Return the image's height and width, rounded once to `multiple`. Warn if that differs from the request."""
+        request = self.request
+        if request.height is not None and request.width is not None:
+            height = round_to_multiple(request.height, multiple)
+            width = round_to_multiple(request.width, multiple)
+            requested = f"{request.width} x {request.height}"
+            is_exact = (height, width) == (request.height, request.width)
+        elif request.aspect_ratio is not None:
+            across, down = parse_aspect_ratio(request.aspect_ratio)
+            height = round_to_multiple(DEFAULT_SIDE * math.sqrt(down / across), multiple)
+            width = round_to_multiple(DEFAULT_SIDE * math.sqrt(across / down), multiple)
+            requested = request.aspect_ratio
+            is_exact = abs(height * across / (width * down) - 1) < 0.01
+        else:
+            return default
+        if not is_exact:
+            self.warnings.append(
+                f"{self.family} generates images whose sides are multiples of {multiple}; "
+                f"{requested} becomes {width} x {height} (width x height)."
+            )
+        return height, width
+
+    def prompt_embeds(self, width: int, max_tokens: int) -> Tensor | None:
+        """Return a checked copy of the request's `prompt_embeds` as `[tokens, width]`, or None if it has none."""
+        if self.request.prompt_embeds is None:
+            return None
+        values = as_tensor(self.request.prompt_embeds, "prompt_embeds")
+        embeds = values[0] if values.ndim == 3 and len(values) == 1 else values
+        if embeds.ndim != 2 or embeds.shape[1] != width or not 0 < len(embeds) <= max_tokens:
+            raise InputError(
+                f"prompt_embeds has the shape {list(values.shape)}, but {self.family} takes [tokens, {width}], "
+                f"with 1 to {max_tokens} tokens."
+            )
+        if not embeds.isfinite().all():
+            raise InputError("prompt_embeds holds NaN or infinity; encode the prompt in bfloat16 or float32.")
+        return embeds

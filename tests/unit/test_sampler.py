@@ -1,0 +1,37 @@
+"""The token sampler, against transformers' logits processors."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from diptych.runtime.sampler import NOT_FINITE, SamplingParams, sample
+from support import difference
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(0, 99),
+    st.builds(SamplingParams, st.floats(0.1, 3), st.integers(0, 50), st.floats(0, 1), st.sampled_from([1.0, 1.7])),
+)
+def test_sampling_has_the_distribution_of_transformers(seed, sampling):
+    from transformers.generation import logits_process as processors
+
+    logits, history = 3 * torch.randn(1, 40, generator=torch.Generator().manual_seed(seed)), torch.tensor([[1, 2, 9]])
+    scores = processors.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(history, logits)
+    scores = processors.SuppressTokensLogitsProcessor([0, 5])(history, scores)
+    scores = processors.TemperatureLogitsWarper(sampling.temperature)(history, scores)
+    scores = processors.TopPLogitsWarper(sampling.top_p)(
+        history, processors.TopKLogitsWarper(sampling.top_k or 40)(history, scores)
+    )
+
+    rows, vocabulary = 2000, torch.arange(40)
+    masks = torch.isin(vocabulary, history), torch.isin(vocabulary, torch.tensor([0, 5]))
+    draws = torch.arange(rows, dtype=torch.float64) / rows
+    tokens = sample(logits.expand(rows, -1), torch.tensor([sampling.as_row(40)] * rows), draws, *masks)
+    assert difference(tokens.bincount(minlength=40) / rows, scores.softmax(1)[0]) < 1.1 / rows
+
+
+def test_greedy_breaks_ties_by_the_lowest_id_and_marks_rows_that_are_not_finite():
+    logits, none = torch.tensor([[0, 2, 2.0], [torch.nan, 0, 0], [torch.inf, 0, 0], [1, 0, 5]]), torch.tensor(False)
+    tokens = sample(logits, torch.tensor([SamplingParams().as_row(3)] * 4), torch.full((4,), 0.999), none, none)
+    assert tokens.tolist() == [1, NOT_FINITE, NOT_FINITE, 2]
