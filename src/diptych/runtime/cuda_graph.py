@@ -50,8 +50,10 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 @dataclass
 class _CapturedGraph:
+    """One graph, with the static tensors that it reads and writes."""
+
     graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]  # the static buffers that the graph reads
+    inputs: list[Tensor]
     output: Tensor
     last_call: int
 

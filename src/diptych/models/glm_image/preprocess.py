@@ -19,7 +19,7 @@ _MAX_ASPECT_RATIO = 4
 
 
 def fitted_size(height: int, width: int, config: ProcessorConfig) -> tuple[int, int]:
-    """Return the nearest height and width that the publisher's image processor would do nothing to but halve."""
+    """Return the nearest height and width that the publisher's image processor would just halve, unrounded."""
     shortest, longest = config.side_range
     scale = min(max(shortest / min(height, width), 1), longest / max(height, width))
     height = round_to_multiple(height * scale, PIXELS_PER_CODE, shortest, longest)
@@ -28,7 +28,7 @@ def fitted_size(height: int, width: int, config: ProcessorConfig) -> tuple[int, 
 
 
 class InputImage(NamedTuple):
-    """An input image, as the two networks that read it take it."""
+    """An input image, resized and normalized for each of the two networks that read it."""
 
     pixels: Tensor  # [1, 3, height, width] in -1..1, for the VAE
     vision_pixels: Tensor  # [3, height / 2, width / 2], normalized for the vision tower

@@ -24,9 +24,7 @@ MODEL_TYPE = "hunyuan_image_3_moe"
 def from_checkpoint(
     checkpoint: Checkpoint, overrides: Mapping[str, Any]
 ) -> tuple[Checkpoint, Callable[[BuildConfig], HunyuanImage3]]:
-    """Read the configs, the tokenizer and the system prompts. Return the files, and a function that builds the
-    model.
-    """
+    """Read the configs, tokenizer and system prompts. Return the files, and a function that builds the model."""
     config = Config.read(checkpoint.json("config.json"), overrides)
     defaults = GenerationConfig.read(checkpoint.json("generation_config.json"))
     return checkpoint, functools.partial(

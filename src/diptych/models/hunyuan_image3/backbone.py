@@ -63,9 +63,7 @@ class Backbone(nn.Module):
         return self.wte.weight[ids]
 
     def forward(self, x: Tensor, batch: Batch, cache: StepCache | None = None) -> Tensor:
-        """Run `[tokens, width]` through all layers. `ln_f` is left to `logits`, since the image head does without
-        it.
-        """
+        """Run `[tokens, width]` through all layers. `logits` applies `ln_f`, since the image head does not."""
         rope_angles = interleaved_rope(batch.positions, self.config.attention_head_dim, self.config.rope_theta)
         return run_blocks(self.layers, x, (rope_angles, batch), cache, batch.seq_shard)
 

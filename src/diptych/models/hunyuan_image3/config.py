@@ -43,9 +43,7 @@ class VisionProcessorConfig(ConfigModel):
 
 
 class Config(ConfigFile):
-    """The model's architecture, from config.json. An MoE setting is either one value, or a list with one for each
-    layer.
-    """
+    """The model's architecture, from config.json. An MoE setting may be a list with a value for each layer."""
 
     NAME = "config.json"
 

@@ -1,5 +1,6 @@
-"""Prepares input images exactly as the publisher does, since a difference of one level can change an expert's
-routing.
+"""Prepares input images exactly as the publisher does.
+
+A difference of one level in one pixel can change the experts that a token is routed to.
 """
 
 import hashlib

@@ -103,9 +103,8 @@ class Template:
 
     def picture(self, bucket: Bucket) -> Tokens:
         """Return the tokens that each denoising step runs: the timestep's, and the image's with full attention."""
-        return self.timestep_tokens + dataclasses.replace(
-            self._grid(bucket.grid, bucket.tokens), spans=((0, bucket.tokens),)
-        )
+        image = self._grid(bucket.grid, bucket.tokens)
+        return self.timestep_tokens + dataclasses.replace(image, spans=((0, len(image)),))
 
     def image_length(self, bucket: Bucket) -> int:
         """Return the number of tokens that follow the reasoning, for an image in this bucket."""

@@ -81,8 +81,8 @@ def _published(shift: float) -> dict[str, Any]:
     dit: dict[str, Any] = {"dim": 3840, "n_heads": 30, "n_layers": 30, "n_refiner_layers": 2, "in_channels": 16}
     dit |= {"cap_feat_dim": 2560, "axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512]}
     qwen: dict[str, Any] = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728}
-    qwen |= {"num_hidden_layers": 36}
-    qwen |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 1e6}
+    qwen |= {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
+    qwen |= {"head_dim": 128, "rope_theta": 1e6}
     vae: dict[str, Any] = {"block_out_channels": [128, 256, 512, 512], "latent_channels": 16, "layers_per_block": 2}
     vae |= {"scaling_factor": 0.3611, "shift_factor": 0.1159, "use_quant_conv": False, "use_post_quant_conv": False}
     return {"transformer": dit, "text_encoder": qwen, "vae": vae, "scheduler": {"shift": shift}}
