@@ -25,7 +25,8 @@ class HttpError(DiptychError):
     def of(cls, error: DiptychError) -> "HttpError":
         if isinstance(error, HttpError):
             return error
-        return cls(*_KINDS.get(type(error), (500, "internal_error")), str(error))
+        matches = (reply for kind, reply in _KINDS.items() if isinstance(error, kind))
+        return cls(*next(matches, (500, "internal_error")), str(error))
 
     @property
     def body(self) -> dict[str, Any]:
