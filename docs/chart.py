@@ -8,10 +8,12 @@ COLORS = {"baseline": "#b8b8b8", "Diptych": "#5246cc", "ceiling": "#e07a00"}
 
 
 def text(x: float, y: float, words: str, anchor: str = "start") -> str:
+    """Return an SVG label."""
     return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{words}</text>'
 
 
 def box(x: float, y: float, width: float, height: float, kind: str) -> str:
+    """Return an SVG rectangle in the color of `kind`."""
     return f'<rect x="{x:.0f}" y="{y}" width="{width:.0f}" height="{height}" fill="{COLORS[kind]}"/>'
 
 

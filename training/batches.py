@@ -1,4 +1,4 @@
-"""Lessons as tensors of fixed shapes, laid out by the package's own template, and their pictures."""
+"""Turns examples into batches of fixed shapes, laid out by the package's own template, and renders their images."""
 
 import colorsys
 import functools
@@ -11,153 +11,177 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from checkpoint import SYSTEM_PROMPTS
-from data import Lesson, Teacher
-from diptych.bench.shapes import COLORS, GROUND, KINDS, SIDE, Shape, held_out
+from data import Example, ExampleGenerator
+from diptych.bench.shapes import BACKGROUND, COLORS, KINDS, SIDE, Shape, held_out
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import Tokens
 from diptych.models.hunyuan_image3.template import MessagePart, Template
 
-CELLS, VISION_ROWS, IGNORED = 256, 16, -100
+IMAGE_TOKENS, VISION_TOKENS, IGNORED = 256, 16, -100
 _VAE_ROWS = 2
-# Shades that people call by each name: hue in degrees, and the least brightness.
+# The shades that people call by each name: the range of hues in degrees, and the least brightness.
 SHADES = {"red": (-10, 8, 0.7), "orange": (24, 40, 0.88), "yellow": (48, 62, 0.85)}
 SHADES |= {"green": (100, 150, 0.48), "blue": (205, 242, 0.65), "purple": (266, 302, 0.48)}
 
 
-class Course(NamedTuple):
-    """One kind of lesson. A row is: words and padding, then the input image, then the picture.
+class Task(NamedTuple):
+    """One kind of example, with the shape of its part of a batch.
 
-    That is not the order of the sequence, which the positions and the mask carry instead.
+    A row holds the text and its padding, then the input image, then the output image. That is not the order of the
+    sequence, which the positions and the attention mask carry instead.
     """
 
-    name: str
+    name: str  # the method of `ExampleGenerator` that makes its examples
     rows: int
     length: int
-    reads: bool
-    paints: bool
+    has_input_image: bool
+    has_output_image: bool
 
     @property
-    def words(self) -> int:
-        return self.length - self.reads * (1 + CELLS + VISION_ROWS) - self.paints * (1 + CELLS)
+    def text_tokens(self) -> int:
+        """The room in a row for text. Each image also has one token for its timestep."""
+        input_image = 1 + IMAGE_TOKENS + VISION_TOKENS if self.has_input_image else 0
+        output_image = 1 + IMAGE_TOKENS if self.has_output_image else 0
+        return self.length - input_image - output_image
 
 
 class Batches(torch.utils.data.IterableDataset):
-    def __init__(self, template: Template, courses: Sequence[Course], seed: int) -> None:
-        self.template, self.courses, self.seed = template, courses, seed
+    """An endless stream of batches. Each has rows for every task under "<task>.<key>", and images for the VAE."""
+
+    def __init__(self, template: Template, tasks: Sequence[Task], seed: int) -> None:
+        self.template, self.tasks, self.seed = template, tasks, seed
         self.image = InputImage(SIDE, SIDE, template.square, torch.empty(0), torch.empty(3, 64, 64))
         template.tokenizer.encode = functools.lru_cache(1000)(template.tokenizer.encode)
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         worker = torch.utils.data.get_worker_info()
-        self.teacher = Teacher(f"training {self.seed} {worker and worker.id}")
+        self.generator = ExampleGenerator(f"training {self.seed} {worker and worker.id}")
         while True:
-            scenes = [self._scene(self.teacher.denoise_inputs())[0] for _ in range(_VAE_ROWS)]
-            batch = {"scenes": torch.from_numpy(np.stack(scenes))}
-            for course in self.courses:
-                rows = [self._row(course) for _ in range(course.rows)]
+            shape_params = [self._shape_params(self.generator.random_shapes())[0] for _ in range(_VAE_ROWS)]
+            batch = {"shape_params": torch.from_numpy(np.stack(shape_params))}
+            for task in self.tasks:
+                rows = [self._row(task) for _ in range(task.rows)]
                 batch |= {
-                    f"{course.name}.{key}": torch.from_numpy(np.stack([row[key] for row in rows])) for key in rows[0]
+                    f"{task.name}.{key}": torch.from_numpy(np.stack([row[key] for row in rows])) for key in rows[0]
                 }
             yield batch
 
-    def _row(self, course: Course) -> dict[str, np.ndarray]:
+    def _row(self, task: Task) -> dict[str, np.ndarray]:
+        """Return one example of `task` that fits its row and is not held out.
+
+        "layout" gives each token its two RoPE positions, its index in the sequence, and the last index that it attends
+        to.
+        """
         while True:
-            lesson = getattr(self.teacher, course.name)()
-            prompt = self.teacher.with_stray_word(lesson.prompt)
-            if course.paints and (held_out(lesson.prompt) or held_out(prompt)):
+            example = getattr(self.generator, task.name)()
+            prompt = self.generator.with_stray_word(example.prompt)
+            if task.has_output_image and (held_out(example.prompt) or held_out(prompt)):
                 continue
-            tokens, taught = self._sequence(prompt, lesson, course)
+            tokens, supervised = self._sequence(prompt, example, task)
             images = [np.arange(start - 1, stop) for start, stop in tokens.spans]
-            if course.reads:
-                images[0] = np.delete(images[0], 1 + CELLS)  # <joint_img_sep> is a word
-            words = np.delete(np.arange(len(tokens)), np.concatenate([*images, []]).astype(int))
-            if len(words) <= course.words:
+            if task.has_input_image:
+                images[0] = np.delete(images[0], 1 + IMAGE_TOKENS)  # <joint_img_sep> counts as text
+            text_tokens = np.delete(np.arange(len(tokens)), np.concatenate([*images, []]).astype(int))
+            if len(text_tokens) <= task.text_tokens:
                 break
-        # Padding stands after the end of the sequence, where nothing sees it.
-        padding = course.words - len(words)
-        order = np.concatenate([words, np.full(padding, len(tokens)), *images])
-        ids, reach = np.array([*tokens.ids, 0, 0]), np.arange(len(tokens) + 1)
+        # Padding stands after the end of the sequence, where no token attends to it.
+        padding = task.text_tokens - len(text_tokens)
+        order = np.concatenate([text_tokens, np.full(padding, len(tokens)), *images])
+        ids, last_visible = np.array([*tokens.ids, 0, 0]), np.arange(len(tokens) + 1)
         for start, stop in tokens.spans:
-            reach[start:stop] = stop - 1
-        spoken = order[: course.words]
-        source, target = self._scene(lesson.source, lesson.target) if course.reads else self._scene(None, lesson.target)
+            last_visible[start:stop] = stop - 1
+        text_order = order[: task.text_tokens]
+        source, target = (
+            self._shape_params(example.source, example.target)
+            if task.has_input_image
+            else self._shape_params(None, example.target)
+        )
         return {
-            "ids": ids[spoken],
-            "labels": np.where(np.isin(spoken + 1, taught), ids[spoken + 1], IGNORED),
-            "places": np.column_stack(
-                [tokens.positions()[order.clip(max=len(tokens) - 1)], order, reach[order]]
+            "ids": ids[text_order],
+            "labels": np.where(np.isin(text_order + 1, supervised), ids[text_order + 1], IGNORED),
+            "layout": np.column_stack(
+                [tokens.positions()[order.clip(max=len(tokens) - 1)], order, last_visible[order]]
             ).astype(np.int16),
-            "scenes": np.stack([source, target]),
+            "shape_params": np.stack([source, target]),
         }
 
-    def _sequence(self, prompt: str, lesson: Lesson, course: Course) -> tuple[Tokens, list[int]]:
-        """The tokens, and the indices of those that the model must learn to write."""
-        teacher, template = self.teacher, self.template
+    def _sequence(self, prompt: str, example: Example, task: Task) -> tuple[Tokens, list[int]]:
+        """Return the example's tokens, and the indices of those that the model must learn to predict."""
+        generator, template = self.generator, self.template
         systems = list(SYSTEM_PROMPTS.values())
-        system = systems[0] if teacher.chance(0.85) else teacher.choice([*systems, "", ""])
-        parts = [MessagePart("system", system)] * bool(system) + [MessagePart("user", self.image)] * course.reads
+        system = systems[0] if generator.chance(0.85) else generator.choice([*systems, "", ""])
+        parts = [MessagePart("system", system)] if system else []
+        if task.has_input_image:
+            parts.append(MessagePart("user", self.image))
         head = template.head([*parts, MessagePart("user", prompt)])
-        if not course.paints:
-            tokens = head + Tokens(tuple(template.tokenizer.encode(f"{lesson.text}<|endoftext|>")))
+        if not task.has_output_image:
+            tokens = head + Tokens(tuple(template.tokenizer.encode(f"{example.text}<|endoftext|>")))
             return tokens, list(range(len(head), len(tokens)))
-        thought, recaption = f"<think>{lesson.thought}</think>", f"<recaption>{lesson.text}</recaption>"
-        reasoning = template.reasoning(teacher.choice([thought + recaption] * 15 + [recaption] * 2 + ["", "", thought]))
+        thought, recaption = f"<think>{example.thought}</think>", f"<recaption>{example.text}</recaption>"
+        reasoning = template.reasoning(
+            generator.choice([thought + recaption] * 15 + [recaption] * 2 + ["", "", thought])
+        )
         tokens = head + reasoning + template.before_picture(template.square)
-        taught = [len(head) + at for start, stop in reasoning.blanks for at in range(start, stop + 1)]
-        if teacher.chance(0.08):
-            tokens, taught = tokens.unconditional(template.blank), []
-        return tokens + template.picture(template.square), [*taught, len(tokens) - 1]
+        supervised = [len(head) + at for start, stop in reasoning.blanks for at in range(start, stop + 1)]
+        if generator.chance(0.08):
+            tokens, supervised = tokens.unconditional(template.blank), []
+        return tokens + template.picture(template.square), [*supervised, len(tokens) - 1]
 
-    def _scene(self, source: Sequence[Shape] | None, target: Sequence[Shape | None] = ()) -> np.ndarray:
-        """Source and target, each `[4, 9]`: the ground's colour, then up to three shapes.
+    def _shape_params(self, source: Sequence[Shape] | None, target: Sequence[Shape | None] = ()) -> np.ndarray:
+        """Return the input and the output image as numbers, each `[4, 9]`: the background color and up to three shapes.
 
-        A shape is r, g, b, x, y, half its width, half its height, and the numbers of its kind and colour.
+        A shape is r, g, b, x, y, half its width, half its height, and the indices of its kind and its color.
         """
-        teacher, scenes = self.teacher, np.zeros((2, 4, 9), np.float32)
-        tidy = source is None or teacher.chance(0.3)  # as the model itself paints
-        pale = teacher.uniform(222, 262)
-        scenes[:, 0, :3] = GROUND if tidy else [min(pale + teacher.uniform(-8, 8), 255) for _ in range(3)]
+        generator, shape_params = self.generator, np.zeros((2, 4, 9), np.float32)
+        canonical = source is None or generator.chance(0.3)  # the colors and proportions of the model's own images
+        pale = generator.uniform(222, 262)
+        shape_params[:, 0, :3] = (
+            BACKGROUND if canonical else [min(pale + generator.uniform(-8, 8), 255) for _ in range(3)]
+        )
         for number in range(max(len(source or ()), len(target))):
             old, new = source[number] if source else None, target[number] if target else None
-            shade = COLORS[(old or new).color] if tidy else self._shade(old.color)
-            squat = 0.92 if tidy else teacher.uniform(0.72, 1.06)
-            for scene, shape in zip(scenes, (old, new), strict=True):
+            shade = COLORS[(old or new).color] if canonical else self._shade(old.color)
+            triangle_aspect = 0.92 if canonical else generator.uniform(0.72, 1.06)
+            for params, shape in zip(shape_params, (old, new), strict=True):
                 if shape is not None:
                     rgb = shade if shape.color == (old or new).color else COLORS[shape.color]
-                    height = shape.radius * (
-                        1 if shape.kind != "triangle" else squat if shape.kind == (old or new).kind else 0.92
-                    )
+                    height = shape.radius
+                    if shape.kind == "triangle":
+                        height *= triangle_aspect if shape.kind == (old or new).kind else 0.92
                     classes = KINDS.index(shape.kind), list(COLORS).index(shape.color)
-                    scene[1 + number] = *rgb, shape.x, shape.y, shape.radius, height, *classes
-        return scenes
+                    params[1 + number] = *rgb, shape.x, shape.y, shape.radius, height, *classes
+        return shape_params
 
     def _shade(self, color: str) -> list[float]:
+        """Return the RGB of a random shade that people would call `color`."""
         low, high, darkest = SHADES[color]
-        hue, saturation, value = (self.teacher.uniform(*span) for span in ((low, high), (0.68, 1.08), (darkest, 1.06)))
+        hue, saturation, value = (
+            self.generator.uniform(*span) for span in ((low, high), (0.68, 1.08), (darkest, 1.06))
+        )
         return [255 * part for part in colorsys.hsv_to_rgb(hue / 360 % 1, min(saturation, 1), min(value, 1))]
 
 
-def coverage(scenes: Tensor, side: int) -> Tensor:
-    """`[N, 3, side, side]`: how much of each pixel each shape covers."""
-    x, y, width, height, kind = scenes[:, 1:, 3:8, None, None].unbind(2)
-    centres = (torch.arange(side, device=scenes.device) + 0.5) * (SIDE / side)
-    dx, dy = (centres - x).abs(), centres[:, None] - y
+def coverage(shape_params: Tensor, side: int) -> Tensor:
+    """Return how much of each pixel each of the three shapes covers, as `[N, 3, side, side]`."""
+    x, y, width, height, kind = shape_params[:, 1:, 3:8, None, None].unbind(2)
+    centers = (torch.arange(side, device=shape_params.device) + 0.5) * (SIDE / side)
+    dx, dy = (centers - x).abs(), centers[:, None] - y
     slope = (2 * height * dx - width * (dy + height)) / (4 * height**2 + width**2 + 1e-6).sqrt()
     box = torch.where(kind == 1, (dx - width).maximum(dy.abs() - height), slope.maximum(dy - height))
     outside = torch.where(kind == 0, dx.hypot(dy) - width, box)
     return (0.5 - outside * (side / SIDE)).clamp(0, 1) * (width > 0)
 
 
-def render(scenes: Tensor, side: int) -> Tensor:
-    """`[N, 3, side, side]`, from -1 to 1."""
-    colours = scenes[:, :, :3, None, None] / 127.5 - 1
-    return colours[:, 0] + (coverage(scenes, side)[:, :, None] * (colours[:, 1:] - colours[:, :1])).sum(1)
+def render(shape_params: Tensor, side: int) -> Tensor:
+    """Return the images as `[N, 3, side, side]`, with values from -1 to 1."""
+    colors = shape_params[:, :, :3, None, None] / 127.5 - 1
+    return colors[:, 0] + (coverage(shape_params, side)[:, :, None] * (colors[:, 1:] - colors[:, :1])).sum(1)
 
 
 def to_latents(pixels: Tensor) -> Tensor:
-    """The latent space that the VAE is taught: the picture at 32 x 32 in red, green, blue and grey.
+    """Return the latents that the VAE is trained to produce: the image at 32 x 32 in red, green, blue and gray.
 
-    Fixing it in advance lets the VAE and the backbone learn apart.
+    Fixing the latent space in advance lets the VAE and the backbone be trained separately.
     """
     small = F.avg_pool2d(pixels, pixels.shape[-1] // 32) - 0.9
     small = torch.cat([small, small.mean(1, keepdim=True)], 1)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 
-from data import Teacher
+from data import ExampleGenerator
 from diptych.models.hunyuan_image3 import MODEL_TYPE, weights
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.networks import Networks
@@ -70,10 +70,14 @@ SYSTEM_PROMPTS = {
 
 
 def make_tokenizer() -> tuple[tokenizers.Tokenizer, list[str]]:
-    """A token for each word of the lessons, and bytes for all else. Also the words that prompts use."""
-    teacher = Teacher(0)
-    lessons = [kind() for _ in range(8000) for kind in (teacher.painting, teacher.edit, teacher.question, teacher.chat)]
-    texts = {text for lesson in lessons for text in (lesson.prompt, lesson.thought, lesson.text)}
+    """Return a tokenizer with a token for each word of the data and bytes for all else, and the prompts' words."""
+    generator = ExampleGenerator(0)
+    examples = [
+        kind()
+        for _ in range(8000)
+        for kind in (generator.text_to_image, generator.edit, generator.question, generator.chat)
+    ]
+    texts = {text for example in examples for text in (example.prompt, example.thought, example.text)}
     split = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(tokenizers.Regex(r" ?[\p{L}\p{N}-]+|\n\n|[\s\S]"), "isolated"),
@@ -89,10 +93,11 @@ def make_tokenizer() -> tuple[tokenizers.Tokenizer, list[str]]:
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(special_tokens(CONFIG["image_base_size"], ratios=37))
     assert tokenizer.get_vocab_size() <= CONFIG["vocab_size"], tokenizer.get_vocab_size()
-    return tokenizer, sorted({word for lesson in lessons for word in re.findall(r"\w+", lesson.prompt)})
+    return tokenizer, sorted({word for example in examples for word in re.findall(r"\w+", example.prompt)})
 
 
 def write_text_files(folder: Path) -> None:
+    """Write every file of the checkpoint except its weights."""
     tokenizer, words = make_tokenizer()
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
@@ -107,7 +112,7 @@ def write_text_files(folder: Path) -> None:
 
 
 def write_weights(folder: Path, networks: Networks, config: Config) -> None:
-    """The inverse of loading: one tensor an expert, with its linear branch first."""
+    """Write the weights as the loader expects them: tensors for each expert, with the linear branch first."""
     tensors = {name: torch.zeros(shape) for name, (shape, *_) in weights.weight_loaders(networks, config).items()}
     experts = [*(f"experts.{number}" for number in range(config.num_experts)), "shared_mlp"]
     for ours, value in networks.state_dict().items():

@@ -10,23 +10,26 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from batches import Batches, Course
+from batches import Batches, Task
 from checkpoint import write_text_files, write_weights
 from diptych.config.options import Options
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.weights import load_dummy_weights
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.model import HunyuanImage3
-from losses import BackboneStudent, FixedShapes, VaeStudent
-from optimizer import Optimiser
+from losses import BackboneLoss, StaticShapeKernels, VaeLoss
+from optimizer import MuonAdam
 
-COURSES = [Course("edit", 32, 640, True, True), Course("painting", 32, 384, False, True)]
-COURSES += [Course("question", 16, 384, True, False), Course("chat", 8, 64, False, False)]
+TASKS = [Task("edit", 32, 640, True, True), Task("text_to_image", 32, 384, False, True)]
+TASKS += [Task("question", 16, 384, True, False), Task("chat", 8, 64, False, False)]
 _REPORT_EVERY = 250
 
 
 def compile_checked(layer: nn.Module) -> None:
-    """A miscompiled layer still learns, but weights that mean nothing to the engine. So check the first call."""
+    """Compile a layer, and compare its first call with eager mode.
+
+    A miscompiled layer would still learn, but its weights would mean nothing to the engine.
+    """
     plain, compiled = layer.forward, torch.compile(layer.forward, dynamic=False)
 
     def first_call(x: Tensor, *rest: object) -> Tensor:
@@ -40,9 +43,10 @@ def compile_checked(layer: nn.Module) -> None:
 
 
 def untrained(folder: Path, seed: int, device: torch.device) -> HunyuanImage3:
+    """Return the model that `folder` describes, with random weights and the kernels for training."""
     torch.manual_seed(seed)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    model = open_family(folder, Options())[1](BuildConfig(dtype, kernels=FixedShapes(), vae_dtype=dtype))
+    model = open_family(folder, Options())[1](BuildConfig(dtype, kernels=StaticShapeKernels(), vae_dtype=dtype))
     networks = model.networks.to(device)
     load_dummy_weights(model.weight_loaders(), model.random_weight, device)
     if device.type == "cuda":
@@ -54,52 +58,53 @@ def untrained(folder: Path, seed: int, device: torch.device) -> HunyuanImage3:
 
 
 def schedule(steps: int) -> Iterator[float]:
-    """The share of the full learning rate at each step."""
+    """Return each step's fraction of the full learning rate: warm-up, a plateau and a linear decay."""
     return (min((number + 1) / 100, 1, (steps - number) / (0.6 * steps)) for number in range(steps))
 
 
-def fit(student: nn.Module, data: Batches, paces: Iterable[float]) -> None:
-    """On a GPU a whole step is one CUDA graph."""
-    began, device = time.perf_counter(), next(student.parameters()).device
+def fit(objective: nn.Module, data: Batches, lr_scales: Iterable[float]) -> None:
+    """Take one optimizer step for each of `lr_scales`. On a GPU a whole step is one CUDA graph."""
+    began, device = time.perf_counter(), next(objective.parameters()).device
     on_gpu = device.type == "cuda"
-    workers = min(8, os.cpu_count() or 1) * on_gpu
+    workers = min(8, os.cpu_count() or 1) if on_gpu else 0
     batches = iter(torch.utils.data.DataLoader(data, None, num_workers=workers, pin_memory=on_gpu))
-    pace = torch.zeros((), device=device)
-    optimiser, batch = Optimiser(student, pace), {key: value.to(device) for key, value in next(batches).items()}
+    lr_scale = torch.zeros((), device=device)
+    optimizer = MuonAdam(objective, lr_scale)
+    batch = {key: value.to(device) for key, value in next(batches).items()}
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
 
     def step() -> None:
-        losses = student(batch)
-        optimiser.step(torch.autograd.grad(sum(losses.values()), optimiser.weights))
+        losses = objective(batch)
+        optimizer.step(torch.autograd.grad(sum(losses.values()), optimizer.weights))
         for name, loss in losses.items():
             totals[name] += loss.detach()
 
     if on_gpu:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream := torch.cuda.Stream()):
-            step()  # compiles; the pace is still zero
+            step()  # compiles; the learning rate is still zero
             step()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
             step()
-        step = graph.graph_runner
-    for number, share in enumerate(paces, 1):
+        step = graph.replay
+    for number, scale in enumerate(lr_scales, 1):
         for key, value in next(batches).items():
             batch[key].copy_(value, non_blocking=True)
-        pace.fill_(share)
+        lr_scale.fill_(scale)
         step()
         if number % _REPORT_EVERY == 0:
             report = ", ".join(f"{name} {total.item() / _REPORT_EVERY:.4f}" for name, total in totals.items())
             print(f"step {number}, {time.perf_counter() - began:.0f} s: {report}", flush=True)
-            torch._foreach_zero_(list(totals.values()))
+            for total in totals.values():
+                total.zero_()
 
 
-def train(
-    folder: Path, steps: int, vae_steps: int, seed: int, device: torch.device, courses: list[Course] = COURSES
-) -> None:
+def train(folder: Path, steps: int, vae_steps: int, seed: int, device: torch.device, tasks: list[Task] = TASKS) -> None:
+    """Train the VAE and then the other networks, and write the checkpoint to `folder`."""
     write_text_files(folder)
     model = untrained(folder, seed, device)
-    fit(VaeStudent(model.networks.vae), Batches(model.template, [], seed), schedule(vae_steps))
-    fit(BackboneStudent(model.networks, courses), Batches(model.template, courses, seed), schedule(steps))
+    fit(VaeLoss(model.networks.vae), Batches(model.template, [], seed), schedule(vae_steps))
+    fit(BackboneLoss(model.networks, tasks), Batches(model.template, tasks, seed), schedule(steps))
     write_weights(folder, model.networks, model.config)
 
 

@@ -1,4 +1,4 @@
-"""An inference engine for image models that write first and paint second."""
+"""An inference engine for image models that decode autoregressively and then denoise."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Engine":  # on demand, because it brings in torch
+    if name == "Engine":  # on demand, because it imports torch
         from diptych.engine import Engine
 
         return Engine

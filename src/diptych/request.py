@@ -236,22 +236,23 @@ def fields_in_use(request: Request, names: Iterable[str]) -> list[str]:
 def with_images(fields: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
     """Return a valid request's fields with `change` applied to each image, in the order in which a model reads them."""
 
-    def turn(message: dict[str, Any]) -> dict[str, Any]:
-        parts = [
-            {"type": "image", "image": change(p["image"])}
-            if p["type"] == "image"
-            else {"type": "text", "text": p["text"]}
-            for p in message["content"]
-        ]
-        return {**message, "content": parts}
+    def convert_part(part: dict[str, Any]) -> dict[str, Any]:
+        if part["type"] == "image":
+            return {"type": "image", "image": change(part["image"])}
+        return {"type": "text", "text": part["text"]}
+
+    def convert_turns(turns: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [{**turn, "content": [convert_part(part) for part in turn["content"]]} for turn in turns]
 
     messages = fields["messages"] or []
-    earlier, images = [turn(message) for message in messages[:-1]], [change(image) for image in fields["images"]]
-    return fields | {"images": images, "messages": [*earlier, *map(turn, messages[-1:])] or None}
+    earlier = convert_turns(messages[:-1])
+    images = [change(image) for image in fields["images"]]  # they open the last turn
+    last = convert_turns(messages[-1:])
+    return fields | {"images": images, "messages": [*earlier, *last] or None}
 
 
 class ScriptedRequest(Request):
-    """For benchmarks and tests: every token is decoded and sampled, then replaced by the script's.
+    """A request for benchmarks and tests, in which each token is decoded and sampled, then replaced by the script's.
 
     Random weights never close a tag, so this is how a run gets a reasoning of a chosen length.
     """

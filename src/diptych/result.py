@@ -1,4 +1,4 @@
-"""What a caller gets back."""
+"""`Result`, and the other events that a request's stream yields."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TextDelta:
-    """More of the reasoning or the answer. Joined, a stream's deltas are the result's `text`."""
+    """The next piece of the reasoning or the answer. Joined, a stream's deltas are the result's `text`."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Progress:
-    """`step` of the request's `total` denoising steps are done, counted over all its pictures."""
+    """`step` of the request's `total` denoising steps are done, counted over all its images."""
 
     step: int
     total: int
@@ -27,7 +27,10 @@ class Progress:
 
 @dataclass(frozen=True)
 class Preview:
-    """With `partial_images`: where picture number `picture` is heading. `index` counts its previews from 0."""
+    """An estimate of a finished image, which a stream yields if the request sets `partial_images`.
+
+    `picture` says which of the request's `n` images it shows, and `index` counts that image's previews, both from 0.
+    """
 
     image: Image.Image
     picture: int
@@ -36,19 +39,21 @@ class Preview:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The outcome of a request, and the last event of its stream."""
+
     images: list[Image.Image]
     text: str
-    """The answer, or the reasoning with its tags; empty if nothing was written."""
+    """The answer, or the reasoning with its tags; empty if no text was decoded."""
 
     token_ids: list[int] = field(repr=False)
-    """What the AR phase produced, forced tokens included."""
+    """The tokens of the AR phase, including those that were forced rather than sampled."""
 
     latents: "Tensor | None" = field(repr=False)
     """With `return_latents`: float32 `[n, channels, rows, columns]` on the CPU, after the last step."""
 
     seed: int
     settings: dict[str, Any]
-    """Every value really used, under the names of request fields and engine options."""
+    """Every value that was actually used, under the names of request fields and engine options."""
 
     timings: dict[str, float]
     """Seconds for each kind of work (`*_seconds`), and tokens computed and reused (`*_tokens`)."""
@@ -60,6 +65,6 @@ Event = TextDelta | Progress | Preview | Result
 
 
 def revised_prompt(result: Result) -> str | None:
-    """The model's own wording of the prompt, if it wrote one."""
+    """Return the model's recaption of the prompt, or None if it decoded none."""
     found = re.search("<recaption>(.*?)(</recaption>|$)", result.text, re.DOTALL)
     return found[1].strip() if found else None

@@ -8,12 +8,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from PIL import Image, PngImagePlugin
 
 from diptych import InputError, Request
+from diptych.bench import startup
 from diptych.cli import main, outputs, record
 from diptych.cli.prompt_files import read_prompts
 from diptych.config.options import Options
+from diptych.models.hunyuan_image3.vae import Vae
 from support import CASES, LEVELS, TALL, Case, levels, python
 
 FAST = ["--bot-task", "image", "--aspect-ratio", "3:1", "--num-inference-steps", "1"]
@@ -40,10 +43,39 @@ def files():
 
 
 def test_help_and_bad_input_answer_without_torch(tmp_path):
-    for arguments in (["--help"], ["generate", "--help"], ["bench", "-h"], ["generate", "a", "--image", "none.png"]):
+    for arguments in (
+        ["--help"],
+        ["--version"],
+        ["generate", "--help"],
+        ["bench", "-h"],
+        ["generate", "a", "--image", "none.png"],
+    ):
         run = python("-X", "importtime", "-m", "diptych", *arguments, cwd=tmp_path)
         assert "typer" in run.stderr
         assert not re.search(r" torch$", run.stderr, re.MULTILINE)
+
+
+def test_version(diptych):
+    run = diptych("--version", model=None)
+    assert (run.code, run.out.split()[0], run.out.count("\n")) == (0, "diptych", 1)
+
+
+@pytest.mark.parametrize(
+    ("command", "common", "heading", "flag"),
+    [
+        ("generate", "--seed", "AR phase", "--temperature"),
+        ("serve", "--port", "Limits on a request", "--max-steps"),
+        ("plan", "--gpu-memory", "Parallelism", "--ring-degree"),
+        ("bench", "--only", "Quality", "--sheet"),
+        ("quantize", "--output", "Model and precision", "--revision"),
+    ],
+)
+def test_help_groups_flags_by_topic_with_the_common_ones_first(command, common, heading, flag, diptych):
+    sections = diptych(command, "--help", model=None).out.split("\n\n")
+    first, *others = (section for section in sections if re.match(r"\S.*:\n  -", section))
+    assert first.startswith("Common options:")
+    assert {"--model", common} <= set(first.split())
+    assert flag in next(section for section in others if section.startswith(heading)).split()
 
 
 def test_every_field_is_a_flag(diptych):
@@ -54,21 +86,21 @@ def test_every_field_is_a_flag(diptych):
     assert missing == {"images", "return_latents", "partial_images", "prior_token_ids", "prompt_embeds"}
 
 
-def test_an_edit_matches_its_case_and_can_be_painted_again(diptych):
+def test_an_edit_matches_its_case_and_is_reproduced_from_its_record(diptych):
     case = Case("edit_think_auto")
     flags = ["--image", CASES / "inputs/wide.png", "--seed", 9848, "--temperature", 0, "--max-new-tokens", 48]
     run = diptych("generate", case.spec["request"]["prompt"], *flags, "-o", "new/图.png")
     assert (run.code, run.out, files()) == (0, "new/图.png\n", ["new/图.png"])
     assert case.image["cot_text"] in run.err
     assert "4/4" in run.err
-    picture = Image.open("new/图.png")
-    assert levels(picture, Image.open(CASES / "edit_think_auto.png")) <= LEVELS
-    stored = json.loads(picture.info["diptych"])
+    image = Image.open("new/图.png")
+    assert levels(image, Image.open(CASES / "edit_think_auto.png")) <= LEVELS
+    stored = json.loads(image.info["diptych"])
     assert (stored["prompt"], stored["reasoning"]) == (case.spec["request"]["prompt"], case.image["cot_text"])
 
     again = diptych("generate", "--repaint", "new/图.png", "-o", "again.png", "--json", model=None)
     assert json.loads(again.out)["warnings"] == []
-    assert levels(Image.open("again.png"), picture) <= LEVELS
+    assert levels(Image.open("again.png"), image) <= LEVELS
 
 
 def test_a_record_of_version_1_stays_readable(tmp_path):
@@ -104,14 +136,14 @@ def test_an_answer_goes_to_standard_output_or_a_text_file(diptych):
     assert Path("answer.txt").read_text() == case.text["generated_text"] + "\n"
 
 
-def test_zero_flags_are_values_and_each_picture_records_its_seed(diptych):
+def test_zero_flags_are_values_and_each_image_records_its_seed(diptych):
     run = diptych("generate", "a", *FAST, "--seed", 0, "--guidance-scale", 0, "--n", 2, "--json", model="tiny-distil")
     line = json.loads(run.out)
     assert (line["seed"], line["settings"]["guidance_scale"]) == (0, 0)
     assert [record.recall(Path(name))[0]["seed"] for name in line["files"]] == [0, 1]
 
 
-def test_one_failure_does_not_cost_the_other_prompts_or_an_earlier_picture(diptych):
+def test_one_failure_harms_neither_the_other_prompts_nor_an_earlier_image(diptych):
     Path("output.png").write_text("earlier")
     lines = [{"prompt": "a", "seed": 5}, {"prompt": "fox " * 5000}, {"prompt": "c", "height": 128, "width": 512}]
     Path("list.jsonl").write_text("\n".join(map(json.dumps, lines)))
@@ -135,7 +167,7 @@ def test_one_failure_does_not_cost_the_other_prompts_or_an_earlier_picture(dipty
         (["a", "--modality", "text2text", "-o", "a.png"], "should end in .txt"),
         (["a", "--modality", "img2img"], "needs an --image"),
         (["a", "--modality", "text2img", "--image", TALL], "takes no image"),
-        (["a", TALL], "Pass a photo with --image"),
+        (["a", TALL], "Pass an image with --image"),
         (["promts.jsonl"], "promts.jsonl cannot be read"),
         (["a", "--image", "~cat.jpg"], "does not exist"),
         (["a", "--image", "file"], "not an image"),
@@ -153,7 +185,7 @@ def test_bad_input_is_refused_before_the_model_is_looked_for(arguments, message,
     assert message in run.err
 
 
-def test_a_write_that_fails_keeps_the_old_file_and_the_picture(tmp_path, engine, monkeypatch):
+def test_a_write_that_fails_keeps_the_old_file_and_the_image(tmp_path, engine, monkeypatch):
     request, target, warnings = Case("t2i_direct").request(), tmp_path / "a.png", []
     result, save = engine.generate(request), Image.Image.save
     target.write_text("earlier")
@@ -165,16 +197,19 @@ def test_a_write_that_fails_keeps_the_old_file_and_the_picture(tmp_path, engine,
 
     monkeypatch.setattr(Image.Image, "save", full_disk)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    (rescued,) = outputs.save(request, result, [outputs.Target(target, replace=True)], warnings.append)
+    (rescued,) = outputs.save(request, result, [outputs.OutputFile(target, overwrite=True)], warnings.append)
     assert target.read_text() == "earlier"
     assert levels(Image.open(rescued), result.images[0]) == 0
     assert sorted(path for path in tmp_path.rglob("*") if path.is_file()) == [target, rescued]
 
 
-def test_two_runs_that_chose_one_name_keep_both_pictures(tmp_path, engine):
+def test_two_runs_that_chose_one_name_keep_both_images(tmp_path, engine):
     request = Case("t2i_direct").request()
-    result, plans = engine.generate(request), [outputs.plan_targets(str(tmp_path), [request]) for _ in range(2)]
-    saved = [outputs.save(request, result, targets, pytest.fail)[0].name for (targets,) in plans]
+    result, choices = (
+        engine.generate(request),
+        [outputs.choose_output_files(str(tmp_path), [request]) for _ in range(2)],
+    )
+    saved = [outputs.save(request, result, targets, pytest.fail)[0].name for (targets,) in choices]
     assert saved == sorted(path.name for path in tmp_path.iterdir()) == ["output.png", "output_1.png"]
 
 
@@ -215,7 +250,7 @@ PROMPTS = ["a red fox", "雪の山, café"]
         ("a.json", '[\n{"prompt": "a red fox"},\n"雪の山, café"]'),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"])
 def test_prompt_files_as_people_save_them(name, text, encoding, tmp_path):
     (tmp_path / name).write_bytes(text.encode(encoding))
     assert [entry.fields for entry in read_prompts(tmp_path / name)] == [{"prompt": prompt} for prompt in PROMPTS]
@@ -226,14 +261,15 @@ def test_prompt_files_as_people_save_them(name, text, encoding, tmp_path):
     [
         ("a.txt", b"\n \n", "no prompts"),
         ("a.txt", "fox\ncafé".encode("cp1252"), "line 2.*save the file as UTF-8"),
-        ("a.txt", "fox".encode("utf-16-le"), "UTF-16 without"),
+        ("a.txt", "fox".encode("utf-16")[:-1], "not UTF-16-LE text"),
+        ("a.txt", b"PK\3\4\0\0", "not a text file"),
         ("a.csv", b"prompt,seed\nfox,1", "looks like a table"),
         ("a.jsonl", b'"fox"\n{"prompt": fox}', "line 2, column 12"),
         ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "line 1: 'prompt' is given twice"),
         ("a.jsonl", b"7", "line 1: expected a prompt"),
     ],
 )
-def test_prompt_files_that_cannot_be_read_surely(name, data, message, tmp_path):
+def test_unreadable_prompt_files_are_refused(name, data, message, tmp_path):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(InputError, match=message):
         read_prompts(tmp_path / name)
@@ -244,7 +280,12 @@ def test_images_in_a_prompt_file_are_relative_to_it(tmp_path):
     assert read_prompts(tmp_path / "a.jsonl")[0].fields["images"] == [tmp_path / "in" / "b.png"]
 
 
-def test_bench_runs_every_part_on_the_lengths_asked_for(diptych):
+def test_bench_runs_every_benchmark_on_the_lengths_asked_for(diptych, monkeypatch):
+    # No figure depends on pixels, and the VAE is most of a tiny model's time. The start-up benchmark still runs it.
+    monkeypatch.setattr(Vae, "decode", lambda self, latents: torch.zeros(1, 3, *latents.shape[2:]))
+    # A CPU has no kernel caches, so the warm start would only repeat the cold one.
+    once = "import os, sys\nif os.path.exists('started'): sys.exit(print())\nos.mkdir('started')\n"
+    monkeypatch.setattr(startup, "_FIRST_IMAGE", once + startup._FIRST_IMAGE)
     lengths = ["--prompt-tokens", 100, "--reasoning-tokens", 20, "--context-tokens", 120]
     run = diptych("bench", "--repeats", 1, *lengths, model="tiny-distil")
     figures = {figure["name"]: figure["median"] for figure in json.loads(run.out)["figures"]}

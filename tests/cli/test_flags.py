@@ -13,8 +13,8 @@ from pydantic import create_model
 
 from diptych import Request
 from diptych.cli import app, main, record
-from diptych.cli.flags import given, with_flags
-from diptych.config.dialects.vllm_omni_args import FOREIGN
+from diptych.cli.flags import given_values, with_flags
+from diptych.config.dialects.vllm_omni_args import VLLM_OMNI_ARGS
 from diptych.config.options import Options
 from support import SQUARE, TALL, WIDE
 
@@ -54,20 +54,20 @@ def test_every_name_has_one_flag_in_each_spelling_and_help_shows_only_ours(name,
     command = typer.main.get_command(app).commands[name]
     flags = [flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)]
     assert [flag for flag in set(flags) if flags.count(flag) > 1] == []
-    for key in (*Options.model_fields, *FOREIGN):
+    for key in (*Options.model_fields, *VLLM_OMNI_ARGS):
         assert {f"--{key}", f"--{key.replace('_', '-')}"} <= set(flags)
     shown = [word for word in diptych(f"{name} --help").out.split() if word.startswith("--")]
     assert not [flag for flag in shown if "_" in flag]
     assert not {"--omni", "--usp", "--steps", "--trust-remote-code"} & set(shown)
 
 
-@pytest.mark.parametrize("joint", ["-", "_"])
-def test_the_text_to_image_command(joint, diptych):
+@pytest.mark.parametrize("separator", ["-", "_"])
+def test_the_text_to_image_command(separator, diptych):
     flags = "num.inference.steps=9 cfg.scale=4 num.images.per.prompt=2 tensor.parallel.size=2 no.enable.prefix.caching"
     flags += " init.timeout=600 trust.remote.code lora.path=style lora.scale=0.5 flow.shift=2"
     run = diptych(
         "generate --prompt fox --output out.png",
-        *(f"--{flag}".replace(".", joint, flag.split("=")[0].count(".")) for flag in flags.split()),
+        *(f"--{flag}".replace(".", separator, flag.split("=")[0].count(".")) for flag in flags.split()),
     )
     assert run.requests == [
         Request(prompt="fox", num_inference_steps=9, n=2, lora="style", lora_scale=0.5, flow_shift=2)
@@ -78,12 +78,12 @@ def test_the_text_to_image_command(joint, diptych):
         "init_timeout": 600,
         "trust_remote_code": True,
     }
-    assert [target.path.name for target in run.tasks[0].targets] == ["out_0.png", "out_1.png"]
+    assert [target.path.name for target in run.tasks[0].output_files] == ["out_0.png", "out_1.png"]
     assert "cfg_scale has no effect" in run.err
 
 
-def test_a_second_adapter_does_not_replace_the_first(diptych):
-    assert "takes one adapter" in diptych("generate fox --lora a --lora b", code=1).err
+def test_a_second_lora_does_not_replace_the_first(diptych):
+    assert "takes one LoRA" in diptych("generate fox --lora a --lora b", code=1).err
     assert "two adapters named 'a'" in diptych("serve --lora-modules a=. --lora-modules a=..", code=1).err
 
 
@@ -92,7 +92,7 @@ def test_the_hunyuan_command(diptych):
     run = diptych(line, "--image-path", f"{WIDE}, {TALL}", "--output", "results")
     fields = {"images": [WIDE, TALL], "num_inference_steps": 3, "bot_task": "image", "use_system_prompt": "en_vanilla"}
     assert run.requests == [Request(prompt="one", **fields), Request(prompt="a.txt", **fields)]
-    assert (run.tasks[0].targets[0].path, run.options, run.err) == (Path("results/output.png"), {}, "")
+    assert (run.tasks[0].output_files[0].path, run.options, run.err) == (Path("results/output.png"), {}, "")
 
 
 def test_the_edit_and_glm_commands(diptych):
@@ -106,7 +106,7 @@ def test_extras_beat_flags_and_say_so(diptych):
     assert "the flag's 1 has no effect" in run.err
 
 
-def test_a_mode_that_only_writes_answers(diptych):
+def test_a_mode_without_denoising_answers_in_text(diptych):
     assert diptych("generate why --mode text-to-text").requests == [Request(prompt="why", output="text")]
 
 
@@ -148,7 +148,7 @@ def test_a_field_of_any_type_becomes_a_flag():
     }
     model = create_model("New", **{name: (kind | None, None) for name, kind in kinds.items()})
     values, new = {}, typer.Typer()
-    new.command()(with_flags(model)(lambda **flags: values.update(given(model, flags))))
+    new.command()(with_flags(model)(lambda **flags: values.update(given_values(model, flags))))
     new(
         ["--file", "a.yaml", "--some_ids", "0,1", "--names", '["a b"]', "--table", '{"a": 1}', "--bits", "4"],
         standalone_mode=False,

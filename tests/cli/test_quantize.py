@@ -1,4 +1,4 @@
-"""`diptych quantize`, its format, and other people's."""
+"""`diptych quantize`, the format that it writes, and the refusal of other formats."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ def size(folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_loading_it_equals_quantising_on_load(family, models, tmp_path):
+def test_loading_it_equals_quantizing_on_load(family, models, tmp_path):
     stored = quantize(models(family), tmp_path / "new" / "fp8")
     assert size(stored) < size(models(family))
     with Engine(stored, device="cpu") as ours, Engine(models(family), device="cpu", quantization="fp8") as other:

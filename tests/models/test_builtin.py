@@ -1,4 +1,4 @@
-"""The trained model shows meaning, which random weights cannot: pictures follow prompts and inputs."""
+"""The built-in model is trained, so it shows what random weights cannot: that images follow prompts and inputs."""
 
 from pathlib import Path
 
@@ -9,10 +9,11 @@ import diptych
 from diptych import Engine, Request
 from diptych.bench import eval
 from diptych.bench.quality import measure_quality
-from diptych.bench.shapes import Shape, draw, read
+from diptych.bench.shapes import Shape, detect_shapes, draw_shapes
 
 FOLDER = Path(diptych.__file__).parent / "models" / "builtin"
-SCENE = [Shape("circle", "red", 70, 80, 35), Shape("triangle", "blue", 180, 170, 42)]
+SHAPES = [Shape("circle", "red", 70, 80, 35), Shape("triangle", "blue", 180, 170, 42)]
+FEW_STEPS = {"num_inference_steps": 4}  # enough for clear shapes; the first test covers the model's default of 16
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +22,8 @@ def builtin():
         yield engine
 
 
-def looks(result):
-    return [(shape.color, shape.kind) for shape in read(result.images[0])]
+def colors_and_kinds(result):
+    return [(shape.color, shape.kind) for shape in detect_shapes(result.images[0])]
 
 
 def test_it_is_small():
@@ -31,37 +32,39 @@ def test_it_is_small():
 
 def test_it_thinks_recaptions_and_draws(builtin):
     result = builtin.generate(Request(prompt="A small blue square left of a green triangle.", seed=0))
-    assert looks(result) == [("blue", "square"), ("green", "triangle")]
+    assert colors_and_kinds(result) == [("blue", "square"), ("green", "triangle")]
     assert result.text.startswith("<think>two shapes")
     assert "</think><recaption>a small blue square" in result.text
     assert (result.warnings, result.settings["model"], result.images[0].size) == ([], "builtin", (256, 256))
 
 
-def test_batched_requests_each_get_their_own_picture(builtin):
-    wishes = [("red", "circle"), ("yellow", "square"), ("purple", "triangle")]
-    results = builtin.generate([Request(prompt=f"a {color} {kind}", seed=1) for color, kind in wishes])
-    assert [looks(result) for result in results] == [[wish] for wish in wishes]
+def test_batched_requests_each_get_their_own_image(builtin):
+    wanted = [("red", "circle"), ("yellow", "square"), ("purple", "triangle")]
+    results = builtin.generate([Request(prompt=f"a {color} {kind}", seed=1, **FEW_STEPS) for color, kind in wanted])
+    assert [colors_and_kinds(result) for result in results] == [[spec] for spec in wanted]
 
 
 def test_an_edit_depends_on_its_input_image(builtin):
-    """The same words and seed, in one batch, on two pictures."""
-    scenes = [[Shape("square", "red", 64, 180, 40)], [Shape("circle", "blue", 190, 70, 30)]]
-    results = builtin.generate([Request(prompt="make it green", images=[draw(scene)], seed=2) for scene in scenes])
-    for (shape,), result in zip(scenes, results, strict=True):
-        assert eval.matches(read(result.images[0]), [shape._replace(color="green")])
+    """Two images get the same prompt and seed, in one batch."""
+    inputs = [[Shape("square", "red", 64, 180, 40)], [Shape("circle", "blue", 190, 70, 30)]]
+    results = builtin.generate(
+        [Request(prompt="make it green", images=[draw_shapes(shapes)], seed=2, **FEW_STEPS) for shapes in inputs]
+    )
+    for (shape,), result in zip(inputs, results, strict=True):
+        assert eval.matches(detect_shapes(result.images[0]), [shape._replace(color="green")])
 
 
 def test_removing_a_shape_keeps_the_rest_in_place(builtin):
-    result = builtin.generate(Request(prompt="remove the triangle", images=[draw(SCENE)], seed=3))
-    assert eval.matches(read(result.images[0]), SCENE[:1])
+    result = builtin.generate(Request(prompt="remove the triangle", images=[draw_shapes(SHAPES)], seed=3, **FEW_STEPS))
+    assert eval.matches(detect_shapes(result.images[0]), SHAPES[:1])
 
 
 @pytest.mark.parametrize(
     ("prompt", "images", "answer"),
     [
-        ("describe the picture", [draw(SCENE)], "a red circle and a blue triangle."),
-        ("What colour is the triangle?", [draw(SCENE)], "blue."),
-        ("How many shapes are there?", [draw(SCENE)], "two."),
+        ("describe the picture", [draw_shapes(SHAPES)], "a red circle and a blue triangle."),
+        ("What colour is the triangle?", [draw_shapes(SHAPES)], "blue."),
+        ("How many shapes are there?", [draw_shapes(SHAPES)], "two."),
         ("How many sides does a square have?", [], "four."),
     ],
 )
@@ -76,11 +79,14 @@ def test_it_answers(prompt, images, answer, builtin):
         ({"prompt": "A red fox, asleep"}, "does not know 'fox', 'asleep'."),
         ({"prompt": "红圆 🎨"}, "does not know '红圆', '🎨'."),
         ({"prompt": "what is 2+2?"}, "does not know '+'."),
-        ({"prompt": "describe", "images": [draw(SCENE)] * 2}, "2 images, and the model was taught with at most 1."),
+        (
+            {"prompt": "describe", "images": [draw_shapes(SHAPES)] * 2},
+            "2 images, and the model was taught with at most 1.",
+        ),
         ({"messages": [{"role": role, "content": "hi"} for role in ("user", "assistant", "user")]}, "2 user turns"),
     ],
 )
-def test_what_it_was_not_taught_gets_a_warning(fields, cause, builtin):
+def test_what_it_was_not_trained_on_gets_a_warning(fields, cause, builtin):
     warning = builtin.generate(Request(**fields, output="text", max_new_tokens=1)).warnings[0]
     assert cause in warning
     assert "circles, squares and triangles" in warning
@@ -95,7 +101,8 @@ def test_it_keeps_to_the_one_size_that_it_knows(builtin):
 
 def test_quality_scores_the_built_in_model(monkeypatch):
     monkeypatch.setattr(eval, "TASKS", {task: eval.TASKS[task] for task in ("one shape", "description")})
-    report, _, sheet = measure_quality(None, {"device": "cpu"}, samples=1)
+    options = {"device": "cpu", "default_sampling_params": {"denoise": FEW_STEPS}}
+    report, _, sheet = measure_quality(None, options, samples=1)
     rows = report["settings"]
     assert list(rows) == ["float32", "bfloat16", "fp8"]
     assert rows["float32"] == dict.fromkeys(eval.TASKS, 100)

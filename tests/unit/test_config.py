@@ -9,14 +9,15 @@ import pytest
 import yaml
 
 from diptych.config import resolve, with_defaults
-from diptych.config.dialects.vllm_omni_args import FOREIGN, KEYS
-from diptych.config.options import Options
+from diptych.config.dialects.vllm_omni_args import KEYS, VLLM_OMNI_ARGS
+from diptych.config.options import Options, Topic, options_about
 from diptych.errors import InputError
 from diptych.request import Request, ScriptedRequest
+from diptych.utils.validation import InvalidFieldsError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-APART = """\
+DISAGGREGATED = """\
 pipeline: hunyuan_image_3_moe
 connectors:
   fast:
@@ -45,7 +46,7 @@ platforms:
     stages: [{stage_id: 0, tensor_parallel_size: 4, unheard_of: 1}]
 """
 
-PAINTER = """\
+DIFFUSION_STAGE = """\
 stage_args:
   - stage_id: 0
     stage_type: diffusion
@@ -120,7 +121,20 @@ def test_plain_options_keep_their_errors(given):
     assert str(found.value) == str(expected.value)
 
 
-def test_foreign_names():
+def test_every_option_has_one_topic():
+    assert sorted(name for topic in Topic for name in options_about(topic)) == sorted(Options.model_fields)
+
+
+def test_a_validation_error_carries_its_problems():
+    with pytest.raises(InvalidFieldsError) as caught:
+        Options(devices=[0, -1], device="tpu")
+    assert [problem.path for problem in caught.value.problems] == [("device",), ("devices", "1")]
+    assert str(caught.value) == f"Invalid options: {caught.value.details()}"
+    reworded = caught.value.details(spellings={"devices": "gpu_ids"})
+    assert reworded.startswith("device is 'tpu', but it should be 'cpu', 'cuda' or 'cuda:N'; gpu_ids.1 is -1")
+
+
+def test_vllm_omni_names():
     deployment = resolve(
         {
             "parallel_config": {"sequence_parallel_size": 4, "ring_degree": 2, "use_hsdp": False},
@@ -145,13 +159,13 @@ def test_foreign_names():
     assert deployment.warnings == ["In the options, init_timeout has no effect here."]
 
 
-@pytest.mark.parametrize("name", FOREIGN)
-def test_no_foreign_name_is_dropped_in_silence(name):
-    value = {bool: True, int: 2, float: 2.5, str: "other", dict: {"other": 1}}[FOREIGN[name]]
+@pytest.mark.parametrize("name", VLLM_OMNI_ARGS)
+def test_no_vllm_omni_name_is_dropped_in_silence(name):
+    value = {bool: True, int: 2, float: 2.5, str: "other", dict: {"other": 1}}[VLLM_OMNI_ARGS[name]]
     try:
         deployment = resolve({name: value})
     except InputError:
-        assert KEYS[name].refusal or KEYS[name].means
+        assert KEYS[name].unsupported or KEYS[name].means
     else:
         assert warned(deployment, name) or chosen(deployment) or deployment.sampling["denoise"]
 
@@ -172,17 +186,18 @@ def test_no_foreign_name_is_dropped_in_silence(name):
         ({"devices": "0", "tensor_parallel_size": 2}, "needs 2 devices"),
         ({"devices": "0", "gpus": 2, "connector": "auto"}, "needs 2 devices"),
         ({"devices": "0,0"}, "twice"),
+        ({"num_gpus": 0}, "^Invalid options: num_gpus is 0"),
         ({"gpus": 3, "data_parallel_size": 2}, "should divide it"),
         ({"gpus": 3, "tensor_parallel_size": 2, "connector": "auto"}, "Give 4"),
     ],
 )
-def test_refusals(given, message):
+def test_bad_options_are_refused(given, message):
     with pytest.raises(InputError, match=message):
         resolve(given)
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_the_strongest_source_wins_key_by_key(seed, write):
+def test_the_highest_priority_wins_key_by_key(seed, write):
     draw = random.Random(seed)
     choices = {
         "tensor_parallel_size": [1, 2, 4],
@@ -223,8 +238,8 @@ def test_the_strongest_source_wins_key_by_key(seed, write):
     json.dumps(deployment.settings)
 
 
-def test_a_file_with_stages_apart(write):
-    deployment = resolve({"deploy_config": (path := write(APART))})
+def test_a_file_with_separate_stages(write):
+    deployment = resolve({"deploy_config": (path := write(DISAGGREGATED))})
     assert layout(deployment) == [("ar", [[0, 1]]), ("denoise", [[2, 3]])]
     shared = {"connector": "mooncake", "connector_config": {"protocol": "tcp"}, "max_inflight": 3}
     assert chosen(deployment, 0) == shared | {"tensor_parallel_size": 2, "enforce_eager": True}
@@ -252,14 +267,14 @@ def test_a_file_with_stages_apart(write):
     ],
 )
 def test_devices_follow_the_degrees(given, ar, denoise, write):
-    assert layout(resolve({"deploy_config": write(APART), **given})) == [("ar", ar), ("denoise", denoise)]
+    assert layout(resolve({"deploy_config": write(DISAGGREGATED), **given})) == [("ar", ar), ("denoise", denoise)]
 
 
 def test_devices_without_a_file():
     assert layout(replicated := resolve({"devices": "0,1,2,3", "data_parallel_size": 2})) == [(None, [[0, 1], [2, 3]])]
     assert chosen(replicated)["gpus"] == chosen(resolve({"gpus": 4, "data_parallel_size": 2}))["gpus"] == 2
-    assert layout(apart := resolve({"connector": "auto", "ulysses_degree": 2})) == [("ar", None), ("denoise", None)]
-    assert "ulysses_degree" not in chosen(apart, 0)
+    assert layout(separate := resolve({"connector": "auto", "ulysses_degree": 2})) == [("ar", None), ("denoise", None)]
+    assert "ulysses_degree" not in chosen(separate, 0)
     assert [stage.options.gpus for stage in resolve({"connector": "auto", "gpus": 4}).stages] == [2, 2]
     assert layout(resolve({"connector": "auto", "gpus": 1})) == [("ar", [[0]]), ("denoise", [[0]])]
     assert layout(resolve({"stage_1_devices": 0})) == [("ar", [[1]]), ("denoise", [[0]])]
@@ -268,7 +283,7 @@ def test_devices_without_a_file():
 
 def test_a_legacy_file_beats_options_and_names_them(write):
     given = {"tensor_parallel_size": 2, "cfg_parallel_size": 2, "gpus": 8, "quantization": "fp8", "max_num_seqs": 2}
-    deployment = resolve({"stage_configs_path": write(PAINTER), **given})
+    deployment = resolve({"stage_configs_path": write(DIFFUSION_STAGE), **given})
     assert layout(deployment) == [(None, [[4, 5, 6, 7]])]
     assert chosen(deployment).items() >= {"tensor_parallel_size": 4, "quantization": "fp8"}.items()
     assert [name for name in given if warned(deployment, f"{name}={given[name]} (option)")] == list(given)[:3]
@@ -293,7 +308,7 @@ def test_a_step_cache_for_the_ar_stage_alone_is_named():
 
 
 def test_options_beat_a_deploy_config(write):
-    lowered = resolve({"deploy_config": (path := write(PAINTER)), "tensor_parallel_size": 2})
+    lowered = resolve({"deploy_config": (path := write(DIFFUSION_STAGE)), "tensor_parallel_size": 2})
     assert layout(lowered) == [(None, [[4, 5]])]
     assert warned(lowered, "first", "4,5")
     assert layout(resolve({"deploy_config": path, "gpus": 1})) == [(None, [[4]])]
@@ -304,25 +319,25 @@ def test_stages_on_the_same_devices_share_weights_unless_they_differ():
     hybrid = {"deploy_config": EXAMPLES / "four-gpus.yaml"}
     assert warned(eager := resolve(hybrid | {"stage_1_enforce_eager": True}), "enforce_eager", "both phases")
     assert len(eager.stages) == 1
-    assert warned(apart := resolve(hybrid | {"stage_0_quantization": "fp8"}), "apart", "quantization")
-    assert [stage.options.quantization for stage in apart.stages] == ["fp8", None]
+    assert warned(separate := resolve(hybrid | {"stage_0_quantization": "fp8"}), "apart", "quantization")
+    assert [stage.options.quantization for stage in separate.stages] == ["fp8", None]
     assert chosen(fewer := resolve(hybrid | {"gpus": 2})) == {"gpus": 2, "ar_tensor_parallel_size": 2}
     assert layout(fewer) == [(None, [[0, 1]])]
 
 
 def test_only_the_stages_needed(write):
-    deployment = resolve({"deploy_config": write(APART), "mode": "image-to-text"})
+    deployment = resolve({"deploy_config": write(DISAGGREGATED), "mode": "image-to-text"})
     assert layout(deployment) == [("ar", [[0, 1]])]
     assert list(deployment.settings) == ["ar"]
     assert deployment.stages[0].options.connector is None
-    writer = write({"pipeline": "hunyuan_image3_ar", "stages": [{"stage_id": 0, "tensor_parallel_size": 4}]})
-    assert layout(resolve({"deploy_config": writer})) == [("ar", None)]
+    ar_only = write({"pipeline": "hunyuan_image3_ar", "stages": [{"stage_id": 0, "tensor_parallel_size": 4}]})
+    assert layout(resolve({"deploy_config": ar_only})) == [("ar", None)]
     with pytest.raises(InputError, match="only an AR stage"):
-        resolve({"deploy_config": writer, "mode": "text-to-image"})
+        resolve({"deploy_config": ar_only, "mode": "text-to-image"})
 
 
 def test_base_config_and_platforms(write):
-    write(APART, "base.yaml")
+    write(DISAGGREGATED, "base.yaml")
     stages = [
         {"stage_id": 0, "default_sampling_params": {"top_k": 5}},
         {"stage_id": 1, "parallel_config": {"ulysses_degree": 2}},
@@ -377,19 +392,19 @@ def test_lightx2v(write):
 )
 def test_errors_name_the_line(old, new, message, write):
     with pytest.raises(InputError, match=f"config.yaml, {message}"):
-        resolve({"deploy_config": write(APART.replace(old, new))})
+        resolve({"deploy_config": write(DISAGGREGATED.replace(old, new))})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_files_from_windows_and_variables(encoding, tmp_path, monkeypatch):
-    monkeypatch.setenv("WRITERS", "4, 5")
+    monkeypatch.setenv("AR_DEVICES", "4, 5")
     (path := tmp_path / "config.yml").write_bytes(
-        APART.replace("0,1", "${WRITERS}").replace("\n", "\r\n").encode(encoding)
+        DISAGGREGATED.replace("0,1", "${AR_DEVICES}").replace("\n", "\r\n").encode(encoding)
     )
     assert resolve({"deploy_config": path}).settings["ar"]["devices"] == ([4, 5], f"{path}, line 11")
 
 
-def test_a_request_beats_the_defaults_and_takes_only_what_bears_on_it():
+def test_a_request_overrides_the_defaults_and_takes_only_those_that_affect_it():
     defaults = {
         "ar": {"temperature": 0.5, "max_tokens": 9, "sys_type": "en_unified", "seed": 1},
         "denoise": {"size": "512x256", "num_outputs_per_prompt": 2, "infer_align_image_size": True, "seed": 2},
@@ -401,11 +416,11 @@ def test_a_request_beats_the_defaults_and_takes_only_what_bears_on_it():
         assert request.model_dump(include=set(fields) - {"messages", "seed"}).items() <= fields.items()
         return request.model_dump(exclude_unset=True, exclude={"prompt", *fields})
 
-    writing = {"temperature": 0.5, "max_new_tokens": 9, "use_system_prompt": "en_unified"}
-    painting = {"width": 512, "height": 256, "n": 2, "seed": 2}
-    assert added() == writing | painting
-    assert added(writes=False) == painting
-    assert added(output="text") == writing | {"seed": 1}
+    ar_defaults = {"temperature": 0.5, "max_new_tokens": 9, "use_system_prompt": "en_unified"}
+    denoise_defaults = {"width": 512, "height": 256, "n": 2, "seed": 2}
+    assert added() == ar_defaults | denoise_defaults
+    assert added(writes=False) == denoise_defaults
+    assert added(output="text") == ar_defaults | {"seed": 1}
     assert added(aspect_ratio="1:1", n=1, temperature=0, system_prompt="Be brief") == {"max_new_tokens": 9, "seed": 2}
     assert "temperature" not in added(bot_task="image")
     assert with_defaults(Request(prompt="a", seed=None), deployment, True).seed == 2

@@ -1,4 +1,4 @@
-"""The measures of quality: they must fail wrong pictures as surely as they pass right ones."""
+"""The measures of quality: they must fail wrong images as surely as they pass right ones."""
 
 import json
 import random
@@ -13,50 +13,50 @@ from PIL import Image, ImageDraw, ImageFilter
 from diptych.bench import eval
 from diptych.bench.hunyuan.check import check_layers
 from diptych.bench.quality import psnr, ssim
-from diptych.bench.shapes import COLORS, KINDS, Shape, draw, held_out, read, scatter
+from diptych.bench.shapes import COLORS, KINDS, Shape, detect_shapes, draw_shapes, held_out, scatter_shapes
+from diptych.cli import app
 from diptych.config.options import Options
 from diptych.models.hunyuan_image3.backbone import Layer
-from support import python
 
-looks = st.tuples(st.sampled_from(KINDS), st.sampled_from(list(COLORS)))
+kinds_and_colors = st.tuples(st.sampled_from(KINDS), st.sampled_from(list(COLORS)))
 
 
 @settings(max_examples=40)
-@given(st.lists(looks, max_size=3), st.integers(0, 999), st.sampled_from([0, 1]))
-def test_what_is_drawn_is_read_back(looks, seed, blur):
-    scene = scatter(looks, random.Random(seed), (18, 48))
-    assert eval.matches(read(draw(scene).filter(ImageFilter.GaussianBlur(blur))), scene)
+@given(st.lists(kinds_and_colors, max_size=3), st.integers(0, 999), st.sampled_from([0, 1]))
+def test_what_is_drawn_is_detected(kinds_and_colors, seed, blur):
+    shapes = scatter_shapes(kinds_and_colors, random.Random(seed), (18, 48))
+    assert eval.matches(detect_shapes(draw_shapes(shapes).filter(ImageFilter.GaussianBlur(blur))), shapes)
 
 
 def test_other_outlines_are_blots():
-    picture = draw([])
-    pen = ImageDraw.Draw(picture)
+    image = draw_shapes([])
+    pen = ImageDraw.Draw(image)
     pen.rectangle((10, 10, 110, 50), "red")
     pen.polygon([(130, 20), (210, 20), (170, 100)], "red")
     pen.ellipse((20, 140, 100, 220), outline="red", width=12)
     pen.polygon([(180, 140), (220, 180), (180, 220), (140, 180)], "red")
-    assert [shape.kind for shape in read(picture)] == ["blot"] * 4
+    assert [shape.kind for shape in detect_shapes(image)] == ["blot"] * 4
 
 
-def test_the_exam_is_fixed_unseen_and_fails_a_model_that_does_nothing():
+def test_the_questions_are_fixed_and_unseen_and_fail_a_model_that_does_nothing():
     for task in eval.TASKS:
         questions = eval.questions(task, 30)
         assert [q.request.prompt for q in questions[:5]] == [q.request.prompt for q in eval.questions(task, 5)]
         for request, judge in questions:
             assert request.output == "text" or held_out(request.prompt)
-            assert not judge(SimpleNamespace(images=request.images or [draw([])], text=""))
+            assert not judge(SimpleNamespace(images=request.images or [draw_shapes([])], text=""))
 
 
 def test_a_relation_is_judged_by_its_direction():
     asked = [q for q in eval.questions("two with a relation", 1000) if " above " in q.request.prompt]
     request, judge = next(q for q in asked if len(q.request.prompt.split()) == 7)
-    _, color, kind, _, _, other_colour, other_kind = request.prompt.split()
+    _, color, kind, _, _, other_color, other_kind = request.prompt.split()
 
-    def verdict(x, y):
-        scene = [Shape(kind, color, 128 + x, 128 + y, 30), Shape(other_kind, other_colour, 128 - x, 128 - y, 30)]
-        return judge(SimpleNamespace(images=[draw(scene)]))
+    def passes(x, y):
+        shapes = [Shape(kind, color, 128 + x, 128 + y, 30), Shape(other_kind, other_color, 128 - x, 128 - y, 30)]
+        return judge(SimpleNamespace(images=[draw_shapes(shapes)]))
 
-    assert [verdict(0, -60), verdict(0, 60), verdict(60, -5)] == [True, False, False]
+    assert [passes(0, -60), passes(0, 60), passes(60, -5)] == [True, False, False]
 
 
 def test_psnr_and_ssim():
@@ -68,9 +68,10 @@ def test_psnr_and_ssim():
     assert abs(ssim(a, b)) < 0.05
 
 
-def test_quality_gives_drift_alone_for_another_model(checkpoints, tmp_path):
-    flags = ["--model", checkpoints / "tiny-base", "--samples", 1, "--device", "cpu", "--sheet", "a/b.png"]
-    report = json.loads(python("-m", "diptych", "bench", "--quality", *flags, cwd=tmp_path).stdout)
+def test_quality_gives_drift_alone_for_another_model(checkpoints, tmp_path, capsys):
+    flags = ["--model", checkpoints / "tiny-base", "--samples", 1, "--device", "cpu", "--sheet", tmp_path / "a/b.png"]
+    app(["bench", "--quality", *map(str, flags)], standalone_mode=False)
+    report = json.loads(capsys.readouterr().out)
     assert (report["exact"], report["settings"]["float32"]) == ("float32", {})
     assert 1 > report["settings"]["bfloat16"]["SSIM"] > report["settings"]["fp8"]["SSIM"] > 0.5
     assert (tmp_path / "a/b.png").exists()

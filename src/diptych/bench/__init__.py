@@ -1,1 +1,1 @@
-"""Speed and memory, measured through the same `Engine` that users run. docs/performance.md has the method."""
+"""Benchmarks of speed, memory and quality, run through the `Engine` that users run. See docs/performance.md."""

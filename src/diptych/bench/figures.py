@@ -1,4 +1,4 @@
-"""Measurements, and how they are printed."""
+"""`Figure`, one row of a benchmark's report, and the helpers that time calls, read memory use and print rows."""
 
 import contextlib
 import gc
@@ -20,10 +20,12 @@ from diptych.engine.planning.hardware import choose_build_config, choose_device
 
 @dataclass(frozen=True)
 class Figure:
+    """One measured quantity with all its samples."""
+
     name: str
     unit: str
     samples: Sequence[float]
-    floor: float | None = None  # what the arithmetic or the bytes alone would take, in the same unit
+    floor: float | None = None  # the roofline: what the FLOPs or the memory traffic alone would take, in `unit`
 
     def as_json(self) -> dict[str, Any]:
         median = statistics.median(self.samples)
@@ -35,6 +37,7 @@ class Figure:
 
 
 def table(figures: Sequence[Figure], title: str) -> Table:
+    """Return the figures as a table for the terminal."""
     result = Table("", "median", "range", "of ceiling", title=title)
     for row in (figure.as_json() for figure in figures):
         spread = f"{row['min']:g} to {row['max']:g}" if row["samples"] > 1 else ""
@@ -44,7 +47,7 @@ def table(figures: Sequence[Figure], title: str) -> Table:
 
 
 def machine(options: Options) -> dict[str, str]:
-    """The device and the versions that a report's figures belong to."""
+    """Return the device and the package versions that a report was measured with."""
     device = choose_device(options)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"
     found = {
@@ -59,24 +62,25 @@ def machine(options: Options) -> dict[str, str]:
 
 
 def time_calls(call: Callable[[], object], repeats: int, device: torch.device) -> list[float]:
-    """Seconds for each call after a first one that warms up."""
-    marks = []
+    """Return the seconds that each of `repeats` calls takes, after one call that warms up."""
+    timestamps = []
     for _ in range(repeats + 1):
         call()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        marks.append(time.perf_counter())
-    return [later - earlier for earlier, later in pairwise(marks)]
+        timestamps.append(time.perf_counter())
+    return [later - earlier for earlier, later in pairwise(timestamps)]
 
 
 def peak_memory(name: str, device: torch.device) -> Iterator[Figure]:
-    """Since the device's statistics were last reset."""
+    """Yield the GPU's peak memory since `reset_peak_memory`. On a CPU, yield nothing."""
     if device.type == "cuda":
         used, reserved = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
         yield from memory_figures(name, [used], [reserved])
 
 
 def memory_figures(name: str, used: Sequence[int], reserved: Sequence[int]) -> Iterator[Figure]:
+    """Yield the figures for allocated and for reserved memory, from samples in bytes."""
     for kind, samples in (("in use", used), ("reserved", reserved)):
         yield Figure(f"{name}, {kind}", "GiB", [count / 2**30 for count in samples])
 

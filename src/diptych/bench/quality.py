@@ -1,4 +1,7 @@
-"""What each lossy setting does to pictures: drift from the exact run and, where it can be read, meaning."""
+"""`diptych bench --quality`: how far each lossy setting moves images from those of the most exact run.
+
+For the built-in model it also scores whether the images show what was asked for.
+"""
 
 import logging
 import math
@@ -29,7 +32,7 @@ from diptych.runtime.model import build_on_meta
 
 log = logging.getLogger("diptych")
 
-# From the most exact on. The first that fits is the one that the others are compared with.
+# From the most exact to the least. The first that fits is the one that the others are compared with.
 SETTINGS = {
     "float32": {"dtype": "float32", "quantization": "none"},
     "bfloat16": {"dtype": "bfloat16", "quantization": "none"},
@@ -42,35 +45,38 @@ PROMPTS = (
     "Portrait of an old fisherman, soft light, fine detail",
     "一座山在雨中,水墨画风格。",
 )
-_IDENTICAL = 99.0  # the PSNR of two equal pictures, since JSON has no infinity
+_IDENTICAL = 99.0  # the PSNR of two equal images, since JSON has no infinity
 _CELL, _COLUMNS, _LABEL = 128, 12, 14
 
 
 def psnr(a: Image.Image, b: Image.Image) -> float:
+    """Return the peak signal-to-noise ratio of two 8-bit images, in dB."""
     error = np.mean((np.asarray(a, np.float64) - np.asarray(b, np.float64)) ** 2)
     return min(10 * math.log10(255**2 / error), _IDENTICAL) if error else _IDENTICAL
 
 
 def ssim(a: Image.Image, b: Image.Image) -> float:
-    """Wang et al.'s, with their 11 x 11 Gaussian window, averaged over the colour channels."""
+    """Return the structural similarity of Wang et al., with their 11 x 11 Gaussian window, averaged over channels."""
     x, y = (torch.from_numpy(np.asarray(image, np.float64) / 255).permute(2, 0, 1)[:, None] for image in (a, b))
     window = (-(torch.arange(-5, 6, dtype=torch.float64) ** 2) / (2 * 1.5**2)).softmax(0)
     stack = torch.cat([x, y, x * x + y * y, x * y])
-    mean_x, mean_y, squares, product = F.conv2d(
-        F.conv2d(stack, window.view(1, 1, -1, 1)), window.view(1, 1, 1, -1)
-    ).chunk(4)
+    blurred = F.conv2d(F.conv2d(stack, window.view(1, 1, -1, 1)), window.view(1, 1, 1, -1))
+    mean_x, mean_y, squares, product = blurred.chunk(4)
     both, each = mean_x * mean_y, mean_x**2 + mean_y**2
-    return ((2 * both + 1e-4) * (2 * (product - both) + 9e-4) / ((each + 1e-4) * (squares - each + 9e-4))).mean().item()
+    luminance = (2 * both + 1e-4) / (each + 1e-4)
+    contrast_and_structure = (2 * (product - both) + 9e-4) / (squares - each + 9e-4)
+    return (luminance * contrast_and_structure).mean().item()
 
 
 def measure_quality(
     model: str | None, options: Mapping[str, Any], samples: int | None, only: Sequence[str] = ()
 ) -> tuple[dict[str, Any], Table, Image.Image]:
-    """The report, its table, and a contact sheet."""
-    device, (checkpoint, build) = choose_device(Options(**options)), open_family(model, Options(**options))
-    built = build_on_meta(build)
-    # Only the model of shapes, as shipped or trained anew, declares a scope.
-    scored = isinstance(built, HunyuanImage3) and built.defaults.scope is not None
+    """Run the same requests with each setting. Return the report, its table, and a contact sheet of the images."""
+    device = choose_device(Options(**options))
+    checkpoint, build = open_family(model, Options(**options))
+    meta_model = build_on_meta(build)
+    # Only the built-in model, as shipped or retrained, declares a scope.
+    scored = isinstance(meta_model, HunyuanImage3) and meta_model.defaults.scope is not None
     samples = samples or (100 if scored and device.type == "cuda" else 4)
     if scored:
         tasks = {task: eval.questions(task, samples) for task in eval.TASKS}
@@ -80,9 +86,9 @@ def measure_quality(
     requests = [question.request for questions in tasks.values() for question in questions]
 
     rows: dict[str, dict[str, float]] = {}
-    pictures: dict[str, list[Image.Image]] = {}
+    images: dict[str, list[Image.Image]] = {}
     exact: list[Result] = []
-    precision: Mapping[str, Any] = {}  # the other choices are tried in that of the exact run
+    precision: Mapping[str, Any] = {}  # that of the exact run, in which the other lossy settings are tried
     for name in only or SETTINGS:
         setting = SETTINGS.get(name) or {**precision, **LOSSY[name]}
         precision = precision if exact else setting
@@ -98,19 +104,18 @@ def measure_quality(
         with engine:
             results = engine.generate(requests)
             exact = exact or results
-            pictures[name] = _from_the_same_reasoning(engine, requests, results, exact)
+            images[name] = _images_with_same_ar_output(engine, requests, results, exact)
         rows[name] = _scores(tasks, results)
-        if cached := [
-            r.timings["cached_steps"] / r.settings["num_inference_steps"]
-            for r in results
-            if "cached_steps" in r.timings
-        ]:
-            rows[name]["cached steps"] = 100 * statistics.fmean(cached)
+        cached = [result for result in results if "cached_steps" in result.timings]
+        if cached:
+            rows[name]["cached steps"] = 100 * statistics.fmean(
+                result.timings["cached_steps"] / result.settings["num_inference_steps"] for result in cached
+            )
         if results is not exact:
-            pairs = list(zip(next(iter(pictures.values())), pictures[name], strict=True))
+            same_text = [a.token_ids == b.token_ids for a, b in zip(results, exact, strict=True)]
+            pairs = list(zip(next(iter(images.values())), images[name], strict=True))
             rows[name] |= {
-                "same text": 100
-                * statistics.fmean(a.token_ids == b.token_ids for a, b in zip(results, exact, strict=True)),
+                "same text": 100 * statistics.fmean(same_text),
                 "PSNR": statistics.median(psnr(*pair) for pair in pairs),
                 "lowest PSNR": min(psnr(*pair) for pair in pairs),
                 "SSIM": statistics.median(ssim(*pair) for pair in pairs),
@@ -119,47 +124,51 @@ def measure_quality(
     rows = {
         name: {key: round(value, 4 if key == "SSIM" else 1) for key, value in row.items()} for name, row in rows.items()
     }
-    table = Table("", *rows, title=f"{samples} samples a task; shares in %, PSNR in dB")
+    table = Table("", *rows, title=f"{samples} samples a task; scores in %, PSNR in dB")
     for key in dict.fromkeys(key for row in rows.values() for key in row):
         table.add_row(key, *(f"{row[key]:g}" if key in row else "" for row in rows.values()))
     report = {"machine": machine(Options(**options)), "model": checkpoint.name, "samples": samples}
     captions = [request.prompt or "" for request in requests if request.output == "image"]
-    return report | {"exact": next(iter(rows)), "settings": rows}, table, _contact_sheet(pictures, captions)
+    return report | {"exact": next(iter(rows)), "settings": rows}, table, _contact_sheet(images, captions)
 
 
-def _from_the_same_reasoning(
+def _images_with_same_ar_output(
     engine: Engine, requests: Sequence[Request], results: Sequence[Result], exact: Sequence[Result]
 ) -> list[Image.Image]:
-    """Rounding can tip a sample and so change the whole scene. Drift is only that of the painting."""
-    pictures = []
+    """Return the images, generated again from the exact run's AR output wherever that of this run differs.
+
+    Rounding can change a sampled token, and with it the whole image. PSNR and SSIM should measure only denoising.
+    """
+    images = []
     for request, result, reference in zip(requests, results, exact, strict=True):
         ar_output = capabilities_of(result.settings["family"]).ar_output
         if result.images and result.text != reference.text:
             result = engine.generate(request.model_copy(update={"reasoning": reference.text}))
         elif ar_output == "image_tokens" and result.token_ids != reference.token_ids:
             result = engine.generate(request.model_copy(update={"prior_token_ids": reference.token_ids}))
-        pictures += result.images
-    return pictures
+        images += result.images
+    return images
 
 
 def _scores(tasks: Mapping[str, Sequence[Question]], results: Sequence[Result]) -> dict[str, float]:
+    """Return the percentage of correct results for each task that has judges."""
     remaining = iter(results)
-    verdicts = {task: [judge(next(remaining)) for _, judge in questions if judge] for task, questions in tasks.items()}
-    return {task: 100 * statistics.fmean(passed) for task, passed in verdicts.items() if passed}
+    outcomes = {task: [judge(next(remaining)) for _, judge in questions if judge] for task, questions in tasks.items()}
+    return {task: 100 * statistics.fmean(passed) for task, passed in outcomes.items() if passed}
 
 
-def _contact_sheet(pictures: Mapping[str, Sequence[Image.Image]], captions: Sequence[str]) -> Image.Image:
-    """A row a setting, and a column a prompt; spread over all prompts if there are many."""
+def _contact_sheet(images: Mapping[str, Sequence[Image.Image]], captions: Sequence[str]) -> Image.Image:
+    """Return a grid with a row for each setting and a column for each prompt, or for an even sample of many."""
     chosen = range(0, len(captions), math.ceil(len(captions) / _COLUMNS))
     cell = 2 * _CELL if len(chosen) <= _COLUMNS // 2 else _CELL
     top, pitch = 3 * _LABEL, cell + _LABEL
-    sheet = Image.new("RGB", (len(chosen) * (cell + 4), top + len(pictures) * pitch), "white")
+    sheet = Image.new("RGB", (len(chosen) * (cell + 4), top + len(images) * pitch), "white")
     pen = ImageDraw.Draw(sheet)
-    for row, name in enumerate(pictures):
+    for row, name in enumerate(images):
         pen.text((0, top + row * pitch), name, "black")
     for column, number in enumerate(chosen):
         caption = captions[number] if captions[number].isascii() else f"prompt {number + 1}"  # the font is Latin
         pen.text((column * (cell + 4), 0), "\n".join(textwrap.wrap(caption, cell // 5)[:3]), "black", spacing=2)
-        for row, images in enumerate(pictures.values()):
-            sheet.paste(images[number].resize((cell, cell)), (column * (cell + 4), top + row * pitch + _LABEL))
+        for row, row_images in enumerate(images.values()):
+            sheet.paste(row_images[number].resize((cell, cell)), (column * (cell + 4), top + row * pitch + _LABEL))
     return sheet

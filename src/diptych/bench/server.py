@@ -1,4 +1,4 @@
-"""A running server under load, as its clients see it."""
+"""`diptych bench --url`: measures a running server under load, as its clients see it."""
 
 import http.client
 import json
@@ -17,7 +17,7 @@ from diptych.errors import DiptychError, InputError
 
 
 def _call(url: str, body: dict[str, Any] | None = None) -> tuple[dict[str, Any], float]:
-    """The reply, and the seconds until its last byte."""
+    """Send a GET, or a POST of `body`. Return the JSON reply and the seconds until its last byte."""
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.environ.get('DIPTYCH_API_KEY', '')}"}
     began = time.perf_counter()
     try:
@@ -26,25 +26,28 @@ def _call(url: str, body: dict[str, Any] | None = None) -> tuple[dict[str, Any],
             text, seconds = reply.read(), time.perf_counter() - began
         return json.loads(text), seconds
     except urllib.error.HTTPError as error:
-        hint = " The key is read from DIPTYCH_API_KEY." * (error.code == 401)
+        hint = " The key is read from DIPTYCH_API_KEY." if error.code == 401 else ""
         raise DiptychError(f"{url} answered {error.code}: {error.read(500).decode(errors='replace')}{hint}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise InputError(f"{url} cannot be reached ({error}); start `diptych serve`, and give its URL.") from None
 
 
 class ServerLoad:
+    """A client that sends random image requests to a server."""
+
     def __init__(self, url: str, reasoning_tokens: int) -> None:
-        self._url, self._random = url.rstrip("/").removesuffix("/v1") + "/v1", random.Random(0)
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._random = random.Random(0)
         self.card = _call(f"{self._url}/models")[0]["data"][0]
         self._fields = {"max_new_tokens": reasoning_tokens} if "text" in self.card["outputs"] else {}
-        self.settings = self._paint(self._body())[0]["settings"]  # and the server is warm
+        self.settings = self._generate(self._body())[0]["settings"]  # this request also warms the server up
 
     def figures(self, concurrencies: Sequence[int], repeats: int) -> Iterator[Figure]:
-        """So many clients each send `repeats` requests, one after another."""
+        """Yield throughput and latency for each number of clients. A client sends `repeats` requests in turn."""
         for clients in concurrencies:
             bodies, began = [self._body() for _ in range(clients * repeats)], time.perf_counter()
             with ThreadPoolExecutor(clients) as pool:
-                replies = list(pool.map(self._paint, bodies))
+                replies = list(pool.map(self._generate, bodies))
             name = f"{clients} at once:"
             yield Figure(f"{name} throughput", "pictures/min", [60 * len(bodies) / (time.perf_counter() - began)])
             yield Figure(f"{name} request", "s", [seconds for _, seconds in replies])
@@ -55,5 +58,5 @@ class ServerLoad:
         prompt = " ".join(self._random.choices(WORDS, k=6))
         return {"prompt": prompt, "aspect_ratio": "1:1", "seed": self._random.getrandbits(32), **self._fields}
 
-    def _paint(self, body: dict[str, Any]) -> tuple[dict[str, Any], float]:
+    def _generate(self, body: dict[str, Any]) -> tuple[dict[str, Any], float]:
         return _call(f"{self._url}/images/generations", body)

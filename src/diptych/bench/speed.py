@@ -1,4 +1,4 @@
-"""The benchmark that suits a model."""
+"""Chooses the suite of speed benchmarks for a model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +14,10 @@ from diptych.runtime.model import build_on_meta
 
 
 def open_suite(model: str | None, options: Mapping[str, Any], lengths: Mapping[str, int], repeats: int) -> Suite:
-    if model is not None and isinstance(
-        plan := build_on_meta(open_family(model, Options(**options))[1]), GlmImage | ZImage
-    ):
-        return PipelineSuite(model, plan, options, lengths, repeats)
+    """Return the suite for the model's family. Without a model it is HunyuanImage-3.0's, on random weights."""
+    if model is not None:
+        _, build = open_family(model, Options(**options))
+        meta_model = build_on_meta(build)
+        if isinstance(meta_model, GlmImage | ZImage):
+            return PipelineSuite(model, meta_model, options, lengths, repeats)
     return HunyuanSuite(model, options, lengths, repeats)

@@ -1,4 +1,4 @@
-"""Starting up: a fresh process to its first image."""
+"""Measures start-up: the time from a fresh process to its first image."""
 
 import json
 import os
@@ -22,7 +22,10 @@ print(flush=True)
 
 
 def first_image(model: str, options: Mapping[str, Any], fields: Mapping[str, Any]) -> Iterator[Figure]:
-    """Imports, weights, kernels, graphs and one picture with the request's `fields`; then again with kernels cached."""
+    """Yield the time to a first image with empty kernel caches, and then again with those caches filled.
+
+    It covers imports, loading, compiling kernels, capturing CUDA graphs and one request with `fields`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         caches = {"TRITON_CACHE_DIR": f"{folder}/triton", "CUDA_CACHE_PATH": f"{folder}/cuda"}
         for state in ("cold", "warm"):
@@ -30,7 +33,7 @@ def first_image(model: str, options: Mapping[str, Any], fields: Mapping[str, Any
             command = [sys.executable, "-c", _FIRST_IMAGE, model, json.dumps(options), json.dumps(fields)]
             with subprocess.Popen(command, env=os.environ | caches, stdout=subprocess.PIPE) as process:
                 assert process.stdout is not None
-                painted, seconds = process.stdout.readline(), time.perf_counter() - began
-            if not painted:
-                raise DiptychError("The process that was to paint a first image failed; its error is above.")
+                finished, seconds = process.stdout.readline(), time.perf_counter() - began
+            if not finished:
+                raise DiptychError("The process that was to generate a first image failed; its error is above.")
             yield Figure(f"start to first image, {state} kernel caches", "s", [seconds])

@@ -1,4 +1,4 @@
-"""What the benchmarks of all families share. Each part opens its own engine, so that any can run alone."""
+"""What the speed benchmarks of all families share."""
 
 import random
 import time
@@ -21,8 +21,8 @@ from diptych.runtime.work import WORK_KINDS
 
 TIMED_STEPS = 12
 
-_FOR_A_LAYOUT = {"request", "distil", "fp8", "concurrent"}
-_ON_REQUEST = {"shares", "lossy", "handoff", "small"}
+_FOR_PARALLEL_LAYOUTS = {"request", "distil", "fp8", "concurrent"}
+_NOT_BY_DEFAULT = {"shares", "lossy", "handoff", "small"}
 WORDS = "the a red green blue fox boat tree moon sea snow light warm dark small tall near on in and".split()  # noqa: SIM905
 
 LOSSY: Mapping[str, Mapping[str, Any]] = {
@@ -35,30 +35,33 @@ LOSSY: Mapping[str, Mapping[str, Any]] = {
 
 
 class Suite:
-    PARTS: ClassVar[tuple[str, ...]]  # methods that yield figures
-    LAYOUTS: ClassVar[tuple[Mapping[str, int], ...]]  # for `shares`, unless the options name one
-    LENGTHS: ClassVar[Mapping[str, int]]  # what may be set, and its default
+    """A family's speed benchmarks. Each is a method that opens its own engine and yields figures."""
+
+    BENCHMARKS: ClassVar[tuple[str, ...]]  # the names of those methods, as `--only` takes them
+    LAYOUTS: ClassVar[tuple[Mapping[str, int], ...]]  # what `shares` measures, unless the options give a layout
+    LENGTHS: ClassVar[Mapping[str, int]]  # the lengths that flags may set, with their defaults
 
     def __init__(self, model: str, options: Mapping[str, Any], lengths: Mapping[str, int], repeats: int) -> None:
-        if foreign := [name for name in lengths if name not in self.LENGTHS]:
-            flag = foreign[0] if foreign[0] == "side" else f"{foreign[0]}-tokens"
+        if unsupported := [name for name in lengths if name not in self.LENGTHS]:
+            flag = unsupported[0] if unsupported[0] == "side" else f"{unsupported[0]}-tokens"
             raise InputError(f"--{flag} has no meaning for {model}; leave it out.")
         self.model, self.lengths, self.repeats = model, {**self.LENGTHS, **lengths}, repeats
-        # Every request pays for its whole prompt: no figure rests on an earlier request's cache.
+        # Every request prefills its whole prompt, so that no figure depends on an earlier request's cache.
         self.options: dict[str, Any] = {"enable_prefix_caching": False, **options}
         self.device = choose_device(Options(**self.options))
-        alone = self.device.type == "cuda" and not Options(**self.options).parallel  # a floor is one device's
-        self.ceilings = Ceilings.measure(self.device) if alone else None
+        on_one_gpu = self.device.type == "cuda" and not Options(**self.options).parallel  # rooflines are for one GPU
+        self.ceilings = Ceilings.measure(self.device) if on_one_gpu else None
 
     def usual_parts(self) -> list[str]:
-        """With a layout, those that it bears on."""
-        wanted = _FOR_A_LAYOUT if Options(**self.options).parallel else set(self.PARTS) - _ON_REQUEST
-        return [part for part in self.PARTS if part in wanted]
+        """Return the benchmarks to run without `--only`. With a parallel layout, only those that it affects."""
+        wanted = _FOR_PARALLEL_LAYOUTS if Options(**self.options).parallel else set(self.BENCHMARKS) - _NOT_BY_DEFAULT
+        return [name for name in self.BENCHMARKS if name in wanted]
 
     def layouts(self) -> list[dict[str, Any]]:
-        return (
-            [self.options] if Options(**self.options).parallel else [{**self.options, **more} for more in self.LAYOUTS]
-        )
+        """Return the options of each layout that `shares` measures."""
+        if Options(**self.options).parallel:
+            return [self.options]
+        return [{**self.options, **layout} for layout in self.LAYOUTS]
 
     def peak_memory(self, name: str, engine: Engine) -> Iterator[Figure]:
         if not isinstance(engine._loaded, Remote):
@@ -70,37 +73,41 @@ class Suite:
             yield from memory_figures(f"{name} of a rank", used, reserved)
 
     def open(self, model: str, **options: Any) -> Engine:
+        """Start an engine with the suite's options and these, and measure peak memory from here on."""
         reset_peak_memory(self.device)
         return Engine(model, **self.options | options)
 
 
-def filler(tokenizer: Tokenizer, tokens: int, chance: random.Random) -> str:
-    """Plain words, `tokens` long."""
-    ids = tokenizer.encode(" ".join(chance.choices(WORDS, k=max(tokens, 1))))
+def filler(tokenizer: Tokenizer, tokens: int, rng: random.Random) -> str:
+    """Return random words that make `tokens` tokens."""
+    ids = tokenizer.encode(" ".join(rng.choices(WORDS, k=max(tokens, 1))))
     text = tokenizer.decode(ids[: max(tokens, 1)])
     return text[:-1] + "a" if text.endswith(" ") else text  # a system prompt would lose that space
 
 
 def step_ms(engine: Engine, request: Request) -> list[float]:
-    """From the end of one denoising step to the end of the next, as a caller sees it."""
-    marks = [time.perf_counter() for event in engine.stream(request) if isinstance(event, Progress)]
-    return [1e3 * (later - earlier) for earlier, later in pairwise(marks)]
+    """Return the milliseconds from the end of each denoising step to the end of the next, as a caller sees them."""
+    timestamps = [time.perf_counter() for event in engine.stream(request) if isinstance(event, Progress)]
+    return [1e3 * (later - earlier) for earlier, later in pairwise(timestamps)]
 
 
 def time_requests(engine: Engine, name: str, requests: Sequence[Request]) -> Iterator[Figure]:
-    """One after another: the whole, and each phase."""
+    """Run the requests one after another. Yield their total time, and the time of each kind of work."""
     seconds, results = [], []
     for request in requests:
         began = time.perf_counter()
         results.append(engine.generate(request))
         seconds.append(time.perf_counter() - began)
-    settings, written = results[0].settings, len(results[0].token_ids)
+    settings, decoded = results[0].settings, len(results[0].token_ids)
     quant = select_config(settings["quantization"])
     precision = quant.label if quant.is_quantized else settings["dtype"]
-    facts = [precision, *[f"{written} tokens"] * bool(written), f"{settings['num_inference_steps']} steps"]
+    facts = [precision]
+    if decoded:
+        facts.append(f"{decoded} tokens")
+    facts.append(f"{settings['num_inference_steps']} steps")
     yield Figure(f"{name} ({', '.join(facts)})", "s", seconds)
-    for part in WORK_KINDS:
-        if any(samples := [result.timings[f"{part}_seconds"] for result in results]):
-            yield Figure(f"{name}: {part}", "s", samples)
+    for kind in WORK_KINDS:
+        if any(samples := [result.timings[f"{kind}_seconds"] for result in results]):
+            yield Figure(f"{name}: {kind}", "s", samples)
     if any(samples := [result.timings["reused_tokens"] for result in results]):
         yield Figure(f"{name}: reused", "tokens", samples)

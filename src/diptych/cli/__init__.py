@@ -1,16 +1,19 @@
-"""The `diptych` command. Nothing here imports torch before the input has been checked."""
+"""The `diptych` command. Nothing in this package imports torch before the input has been checked."""
 
 import contextlib
+import importlib.metadata
 import io
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from diptych.cli.bench import bench
 from diptych.cli.generate import generate
-from diptych.cli.logs import Notices
+from diptych.cli.help import GroupedCommand
+from diptych.cli.logs import StderrHandler
 from diptych.cli.plan import plan
 from diptych.cli.quantize import quantize
 from diptych.cli.serve import serve
@@ -18,32 +21,49 @@ from diptych.config.torchrun import is_follower
 from diptych.errors import DiptychError
 
 app = typer.Typer(
-    help="Run image models that write first and paint second.",
+    help="Run image models that decode autoregressively and then denoise: HunyuanImage-3.0, GLM-Image and Z-Image.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(generate)
-app.command()(serve)
-app.command()(plan)
-app.command()(quantize)
-app.command()(bench)
+for command in (generate, serve, plan, quantize, bench):
+    app.command(cls=GroupedCommand)(command)
+
+
+def _print_version(requested: bool) -> None:
+    if not requested:
+        return
+    try:
+        print(f"diptych {importlib.metadata.version('diptych')}")
+    except importlib.metadata.PackageNotFoundError:
+        print("diptych (run from its source, without being installed)")
+    raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the flags that come before a command's name."""
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):  # a terminal that lacks a character must not cost a picture
+    """Run the command in `sys.argv`. An error of ours is printed as one line, with exit status 1."""
+    for stream in (sys.stdout, sys.stderr):  # an unprintable character must not fail a finished request
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    log, notices = logging.getLogger("diptych"), Notices()
+    log, handler = logging.getLogger("diptych"), StderrHandler()
     log.setLevel(logging.ERROR if is_follower() else logging.INFO)
-    log.addHandler(notices)
+    log.addHandler(handler)
     with contextlib.ExitStack() as stack:
-        stack.callback(log.removeHandler, notices)
+        stack.callback(log.removeHandler, handler)
         try:
-            app(prog_name="diptych", obj=notices)
+            app(prog_name="diptych", obj=handler)
         except DiptychError as error:
             log.error("%s", error)
             sys.exit(1)

@@ -1,6 +1,6 @@
-"""Flags made from the fields of `Request` and `Options`, so that the two cannot drift apart.
+"""Makes flags from the fields of `Request`, `Options` and the server's `Settings`, so that they cannot drift apart.
 
-Other spellings, and vLLM-Omni's names, are hidden flags beside them.
+Each field has one flag that `--help` shows. Its spelling with underscores, and vLLM-Omni's names, are hidden flags.
 """
 
 import inspect
@@ -14,70 +14,51 @@ from typing import Annotated, Any, Literal, NamedTuple
 import typer
 from pydantic import BaseModel
 
-from diptych.cli import vllm_omni_flags as theirs
+from diptych.cli.help import panel_of
 from diptych.config import resolve
+from diptych.config.dialects.vllm_omni_args import VLLM_OMNI_ARGS
+from diptych.config.dialects.vllm_omni_flags import REQUEST_FLAGS, SCRIPT_FLAGS, SERVER_FLAGS, SHORT_FLAGS
+from diptych.config.options import Options
 from diptych.config.torchrun import find_launch
 from diptych.errors import InputError
+from diptych.request import Request
+from diptych.server.settings import Settings
 
 Command = Callable[..., None]
 
-_NOT_STACKED = ("lora", "lora_path")  # of other flags the last counts, but whoever repeats these expects all to
+# If a flag is repeated, its last value counts. Whoever repeats one of these expects all values to count, and is told.
+_SINGLE_USE = ("lora", "lora_path")
+
+
+class ScriptFlags(BaseModel):
+    """Stands for the flags of vLLM-Omni's scripts that belong neither to a request nor to the engine."""
+
+
+_VLLM_OMNI_FLAGS: Mapping[type[BaseModel], Mapping[str, type]] = {
+    Options: VLLM_OMNI_ARGS,
+    Request: REQUEST_FLAGS,
+    Settings: SERVER_FLAGS,
+    ScriptFlags: SCRIPT_FLAGS,
+}
 
 
 class Flag(NamedTuple):
-    parameter: str  # the command's
-    name: str  # what its value is passed on as
+    """One option of a command."""
+
+    parameter: str  # the name of the command's parameter
+    name: str  # the name under which its value is passed on
     spellings: list[str]
-    kind: Any
+    value_type: Any
     help: str | None = None
+    panel: str | None = None
     hidden: bool = True
 
 
-def _plain(annotation: Any) -> Any:
-    """Without None and without validators."""
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType, Annotated):
-        return _plain(typing.get_args(annotation)[0])
-    return annotation
-
-
-def _form(kind: Any) -> tuple[type, str | None]:
-    """The type that Typer reads, and what --help calls the value."""
-    if kind in (bool, int, float, str):
-        return kind, None
-    if (origin := typing.get_origin(kind)) is Literal:
-        return type(typing.get_args(kind)[0]), "|".join(map(str, typing.get_args(kind)))
-    return str, "PATH" if kind is Path else "LIST" if origin in (tuple, list) else "JSON"
-
-
-def _spellings(name: str) -> list[str]:
-    return list(dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]))
-
-
-def _flags(model: type[BaseModel]) -> Iterator[Flag]:
-    kinds = {name: _plain(field.annotation) for name, field in model.model_fields.items()}
-    for name, field in model.model_fields.items():
-        shown, *others = _spellings(name)
-        yield Flag(name, name, [shown], kinds[name], field.description, hidden=False)
-        if others := others + theirs.SHORT.get(name, []):
-            yield Flag(f"{model.__name__}__{name}", name, others, kinds[name])
-    for name, kind in theirs.NAMES.get(model, {}).items():
-        if name not in kinds:
-            yield Flag(f"{model.__name__}__{name}", name, _spellings(name) + theirs.SHORT.get(name, []), kind)
-
-
-def _parameter(flag: Flag) -> inspect.Parameter:
-    (kind, metavar), names = _form(flag.kind), flag.spellings
-    if kind is bool:
-        names = [f"{name}/--no-{name[2:]}" if name.startswith("--") else name for name in names]
-        names += [f" /--no_{flag.name}"] * flag.hidden
-    option = typer.Option(*names, help=flag.help, metavar=metavar, show_default=False, hidden=flag.hidden)
-    kind = list[str] if flag.name in _NOT_STACKED else kind
-    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-    return inspect.Parameter(flag.parameter, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
 def with_flags(model: type[BaseModel], skip: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Give a command that takes `**flags` a flag for each field, but for names that it has. One left out is None."""
+    """Return a decorator that adds a flag for each field of `model` to a command that takes `**flags`.
+
+    Names that the command already has are skipped. A flag that the user leaves out is None.
+    """
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
@@ -91,48 +72,113 @@ def with_flags(model: type[BaseModel], skip: Collection[str] = ()) -> Callable[[
     return decorate
 
 
-def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `model` that the user really gave, and vLLM-Omni's names that belong with them."""
+def given_values(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values that the user gave for the fields of `model`, and for vLLM-Omni's flags of the same kind."""
     values: dict[str, Any] = {}
     for flag in _flags(model):
-        if (text := flags.get(flag.parameter)) is not None:
-            value = _read(flag, text)
-            if values.setdefault(flag.name, value) is not value and values[flag.name] != value:
-                raise InputError(f"{_spellings(flag.name)[0]} is given twice, in two spellings; keep one.")
+        if flags.get(flag.parameter) is None:
+            continue
+        value = _parse(flag, flags[flag.parameter])
+        if flag.name in values and values[flag.name] != value:
+            raise InputError(f"{_spellings(flag.name)[0]} is given twice, in two spellings; keep one.")
+        values[flag.name] = value
     return values
 
 
-def _read(flag: Flag, text: Any) -> Any:
-    if flag.name in _NOT_STACKED:
+def _flags(model: type[BaseModel]) -> Iterator[Flag]:
+    """Yield the visible and the hidden flags of `model`. A hidden flag's parameter is named `<Model>__<name>`."""
+    for name, field in model.model_fields.items():
+        value_type = _bare_type(field.annotation)
+        shown, *others = _spellings(name)
+        yield Flag(name, name, [shown], value_type, field.description, panel_of(model, name), hidden=False)
+        others += SHORT_FLAGS.get(name, [])
+        if others:
+            yield Flag(f"{model.__name__}__{name}", name, others, value_type)
+    for name, value_type in _VLLM_OMNI_FLAGS.get(model, {}).items():
+        if name not in model.model_fields:
+            yield Flag(f"{model.__name__}__{name}", name, _spellings(name) + SHORT_FLAGS.get(name, []), value_type)
+
+
+def _bare_type(annotation: Any) -> Any:
+    """Return a field's type without `| None` and without `Annotated`."""
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType, Annotated):
+        return _bare_type(typing.get_args(annotation)[0])
+    return annotation
+
+
+def _cli_type(value_type: Any) -> tuple[type, str | None]:
+    """Return the type that Typer parses, and the metavar that `--help` shows for it."""
+    origin, arguments = typing.get_origin(value_type), typing.get_args(value_type)
+    if value_type in (bool, int, float, str):
+        return value_type, None
+    if origin is Literal:
+        return type(arguments[0]), "|".join(map(str, arguments))
+    if value_type is Path:
+        return str, "PATH"
+    return str, "LIST" if origin in (tuple, list) else "JSON"
+
+
+def _spellings(name: str) -> list[str]:
+    """Return the flag with hyphens and, if that differs, with underscores."""
+    return list(dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]))
+
+
+def _parameter(flag: Flag) -> inspect.Parameter:
+    """Return the function parameter from which Typer makes the flag."""
+    cli_type, metavar = _cli_type(flag.value_type)
+    names = flag.spellings
+    if cli_type is bool:
+        names = [f"{name}/--no-{name[2:]}" if name.startswith("--") else name for name in names]
+        if flag.hidden:
+            names.append(f" /--no_{flag.name}")  # the space declares a further spelling of the off switch alone
+    if flag.name in _SINGLE_USE:
+        cli_type, metavar = list[str], "PATH"  # a list, so that `_parse` sees every repeat
+    option = typer.Option(
+        *names, help=flag.help, metavar=metavar, show_default=False, hidden=flag.hidden, rich_help_panel=flag.panel
+    )
+    annotation = Annotated[cli_type | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(flag.parameter, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _parse(flag: Flag, text: Any) -> Any:
+    """Finish what Typer leaves undone: split a list, or decode JSON."""
+    if flag.name in _SINGLE_USE:
         if len(set(text)) > 1:
-            raise InputError(f"{flag.spellings[0]} is given {len(text)} times, but a request takes one adapter.")
+            raise InputError(f"{flag.spellings[0]} is given {len(text)} times, but a request takes one LoRA.")
         return text[0]
-    form = _form(flag.kind)[1]
-    if form == "LIST" and not text.lstrip().startswith("["):
+    _, metavar = _cli_type(flag.value_type)
+    if metavar not in ("JSON", "LIST"):
+        return text
+    if metavar == "LIST" and not text.lstrip().startswith("["):
         return text.replace(",", " ").split()
     try:
-        return json.loads(text) if form in ("JSON", "LIST") else text
+        return json.loads(text)
     except ValueError as error:
         raise InputError(f"{_spellings(flag.name)[0]} should be JSON: {error}") from None
 
 
-ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help="The same as --model.")]
+ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help="The model, as with --model.")]
 ModelFlag = Annotated[
-    str | None, typer.Option("--model", "-m", help="A folder or a hub id. By default the built-in demonstration model.")
+    str | None,
+    typer.Option(
+        "--model", "-m", help="A checkpoint folder or a Hugging Face Hub id. By default the tiny built-in model."
+    ),
 ]
 
 
 def one_model(argument: str | None, flag: str | None) -> str | None:
+    """Return the model, which may be named in either of two ways."""
     if argument and flag and argument != flag:
         raise InputError(f"Two models are named, {argument} and {flag}; keep one.")
     return argument or flag
 
 
-def for_launch(options: dict[str, Any]) -> dict[str, Any]:
-    """Checked. Under a launcher and without a layout, one is chosen for all its processes."""
+def checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Validate the options and return them. Under torchrun, `gpus` defaults to the number of its processes."""
     first, *others = (stage.options for stage in resolve(options).stages)
-    if not (others or first.parallel or first.data_parallel_size > 1) and (launch := find_launch()):
-        if options.keys() & {"gpus", "num_gpus"}:
-            raise InputError(f"--gpus is 1, but the launcher started {launch.ranks} processes; run without it.")
-        return options | {"gpus": launch.ranks}
-    return options
+    has_layout = others or first.parallel or first.data_parallel_size > 1
+    if has_layout or (launch := find_launch()) is None:
+        return options
+    if options.keys() & {"gpus", "num_gpus"}:
+        raise InputError(f"--gpus is 1, but the launcher started {launch.ranks} processes; run without it.")
+    return options | {"gpus": launch.ranks}

@@ -1,4 +1,4 @@
-"""The commands' notices, on standard error."""
+"""The log handler of the commands."""
 
 import json
 import logging
@@ -6,7 +6,9 @@ import sys
 from datetime import UTC, datetime
 
 
-class Notices(logging.Handler):
+class StderrHandler(logging.Handler):
+    """Writes each record to standard error as a line of text or, with `as_json`, as a JSON object."""
+
     as_json = False
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -1,4 +1,4 @@
-"""`diptych plan`."""
+"""`diptych plan`: shows what an engine would do with some options, without starting one."""
 
 import json
 import re
@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from diptych.cli.flags import ModelArgument, ModelFlag, given, one_model, with_flags
+from diptych.cli.flags import ModelArgument, ModelFlag, given_values, one_model, with_flags
 from diptych.config import resolve
 from diptych.config.options import Options
 from diptych.errors import DiptychError, InputError, explained
 
-_TITLES = {"ar": "Writing", "denoise": "Denoising", "all": "Writing and denoising"}
+_TITLES = {"ar": "AR phase", "denoise": "Denoising", "all": "Both phases"}
 
 
 @with_flags(Options)
@@ -22,15 +22,19 @@ def plan(
     name: ModelArgument = None,
     model: ModelFlag = None,
     gpu_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Plan for GPUs of this size, as in 24GiB, and not for these.")
+        str | None, typer.Option(metavar="SIZE", help="Assume GPUs with this much memory, as in 24GiB.")
     ] = None,
-    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Plan for a host of this size.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Assume this much CPU memory.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     **flags: Any,
 ) -> None:
-    """Show the devices, the layout, the memory, and each setting with its origin. No weights are loaded."""
-    sizes = _size("--gpu-memory", gpu_memory), _size("--host-memory", host_memory)
-    resolve(options := given(Options, flags))
+    """Show the layout and memory that a model would use.
+
+    No weights are loaded. Each setting is listed with its origin. The exit status is 1 if the model does not fit.
+    """
+    sizes = _parse_size("--gpu-memory", gpu_memory), _parse_size("--host-memory", host_memory)
+    options = given_values(Options, flags)
+    resolve(options)  # bad options are reported before torch is imported
     from diptych.engine.planning.report import make_report
 
     with explained("planning"):
@@ -43,8 +47,8 @@ def plan(
         raise DiptychError(" ".join(report["problems"]))
 
 
-def _size(flag: str, text: str | None) -> int | None:
-    """GB is read as GiB, since that is how cards are sold."""
+def _parse_size(flag: str, text: str | None) -> int | None:
+    """Return a size such as "24GiB" in bytes. GB is read as GiB, because that is how GPUs are sold."""
     if text is None:
         return None
     found = re.fullmatch(r"(\d{1,9}\.?\d*) *([MGT])(i?B)?", text.strip(), re.IGNORECASE)
@@ -54,7 +58,8 @@ def _size(flag: str, text: str | None) -> int | None:
 
 
 def _show(report: dict[str, Any]) -> None:
-    console, how = Console(), "with its stages apart" if report["stages_apart"] else "on one copy of the weights"
+    console = Console()
+    how = "as separate stages" if report["stages_apart"] else "on one copy of the weights"
     console.print(f"{report['model']} ({report['family']}), {how}", markup=False, highlight=False)
     for phase, settings in report["phases"].items():
         table = Table("setting", "value", "origin", title=f"{_TITLES[phase]}: devices {settings['devices']['value']}")
@@ -63,6 +68,6 @@ def _show(report: dict[str, Any]) -> None:
                 table.add_row(name, *(Text(str(part), overflow="fold") for part in setting.values()))
         console.print(table)
     for phase, sizes in report["memory_gib"].items():
-        table = Table(*(name.replace("_", " ") for name in sizes), title=f"{_TITLES[phase]}: GiB of one rank")
+        table = Table(*(name.replace("_", " ") for name in sizes), title=f"{_TITLES[phase]}: memory of one rank in GiB")
         table.add_row(*(f"{size:.1f}" for size in sizes.values()))
         console.print(table)

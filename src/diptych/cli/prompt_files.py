@@ -1,4 +1,4 @@
-"""Files of prompts: plain text with one a line, or JSON Lines of request fields."""
+"""Reads prompt files: plain text with one prompt a line, or JSON Lines of request fields."""
 
 import json
 import os
@@ -14,12 +14,14 @@ SUFFIXES = (".txt", *_JSON_SUFFIXES)
 
 
 class PromptEntry(NamedTuple):
+    """One prompt of the command line or of a file, as request fields."""
+
     origin: str  # for messages: where the user wrote it
     fields: dict[str, Any]
 
 
 def read_prompts(path: Path) -> list[PromptEntry]:
-    """`-` is standard input. Blank lines are skipped, and images are found relative to the file."""
+    """Return the prompts in a file, or in standard input for `-`. Image paths are relative to the file."""
     text = read_text(path)
     if path.suffix.lower() in (".csv", ".tsv"):
         raise InputError(f"{path} looks like a table. Save one prompt a line as .txt, or request fields as .jsonl.")
@@ -31,18 +33,18 @@ def read_prompts(path: Path) -> list[PromptEntry]:
             PromptEntry(f"{path}, line {number}", {"prompt": line.strip()}) for number, line in lines if line.strip()
         ]
     if not entries:
-        raise InputError(f"{path} holds no prompts; write one a line.")
+        raise InputError(f"{path} holds no prompts; write one prompt a line.")
     return entries
 
 
 def _parse_json(text: str, path: Path) -> list[PromptEntry]:
-    """Any run of JSON values: one a line, spread over lines, with commas between, or in an array."""
-    entries, decoder, at = [], json.JSONDecoder(object_pairs_hook=_without_repeats), 0
-    while start := re.compile(r"[^\s,]").search(text, at):
+    """Parse any sequence of JSON values: one a line, spread over lines, separated by commas, or in an array."""
+    entries, decoder, position = [], json.JSONDecoder(object_pairs_hook=_without_repeats), 0
+    while start := re.compile(r"[^\s,]").search(text, position):
         line = text.count("\n", 0, start.start()) + 1
         origin = f"{path}, line {line}"
         try:
-            value, at = decoder.raw_decode(text, start.start())
+            value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             problem = f"{path}, line {error.lineno}, column {error.colno}: {error.msg}"
             raise InputError(f'{problem}. Each line should look like {{"prompt": "a red fox", "seed": 7}}.') from None
@@ -63,6 +65,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entry(value: Any, origin: str, folder: Path) -> PromptEntry:
+    """Return a JSON string or object as a prompt, with its image paths relative to `folder`."""
     if isinstance(value, str):
         return PromptEntry(origin, {"prompt": value})
     if not isinstance(value, dict):
@@ -81,7 +84,7 @@ def _entry(value: Any, origin: str, folder: Path) -> PromptEntry:
 
 
 def image_parts(messages: Any) -> list[dict[str, Any]]:
-    """The parts of a conversation that hold an image, skipping whatever is malformed."""
+    """Return the content parts of a conversation that hold an image. Anything malformed is skipped."""
     contents = [m.get("content") for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
     parts = [part for content in contents if isinstance(content, list) for part in content]
     return [part for part in parts if isinstance(part, dict) and "image" in part]

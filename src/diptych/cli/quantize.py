@@ -1,4 +1,4 @@
-"""`diptych quantize`."""
+"""`diptych quantize`: writes a quantized copy of a checkpoint."""
 
 import os
 import signal
@@ -8,23 +8,32 @@ from typing import Annotated
 import typer
 
 from diptych.cli.flags import ModelArgument, one_model
-from diptych.config.options import Options
+from diptych.config.options import Options, Topic
 from diptych.errors import InputError, explained
 
 
 def quantize(
-    output: Annotated[Path, typer.Option("--output", "-o", help="The new folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write, which must be new or empty.")],
     name: ModelArgument = None,
-    model: Annotated[str | None, typer.Option("--model", "-m", help="A folder or a hub id.")] = None,
-    revision: Annotated[str | None, typer.Option(help="The branch, tag or commit of a model on the hub.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help="A checkpoint folder or a Hugging Face Hub id.")
+    ] = None,
+    revision: Annotated[
+        str | None,
+        typer.Option(help="The branch, tag or commit of a model on the Hub.", rich_help_panel=Topic.MODEL.value),
+    ] = None,
     device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
+        str | None, typer.Option(help="Where to quantize: cpu, cuda or cuda:N. By default the GPU, if there is one.")
     ] = None,
 ) -> None:
-    """Write a checkpoint in FP8, which gives the same pictures as --quantization fp8."""
+    """Save a checkpoint in FP8.
+
+    The copy gives the same images as --quantization fp8 does with the original.
+    """
     if (model := one_model(name, model)) is None:
         raise InputError("Name a model, as in: diptych quantize --model tencent/HunyuanImage-3.0-Instruct -o fp8/")
-    target, options = Path(os.path.expanduser(output)).resolve(), Options(revision=revision, device=device)
+    target = Path(os.path.expanduser(output)).resolve()
+    options = Options(revision=revision, device=device)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{output} exists already; name a new or empty folder.")
     if target == Path.cwd():
@@ -37,9 +46,9 @@ def quantize(
     from diptych.quant import select_config
     from diptych.runtime.model import build_on_meta
 
-    # So that the partial copy is removed. What nohup ignores stays ignored.
-    ending = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, signal.default_int_handler) for number in ending}
+    # Treat these signals like Ctrl-C, so that the partial copy is removed. One that nohup ignores stays ignored.
+    signals = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    previous_handlers = {number: signal.signal(number, signal.default_int_handler) for number in signals}
     try:
         with explained(f"writing {output}"):
             compute_on = choose_device(options)
@@ -47,6 +56,6 @@ def quantize(
             quantized = build_on_meta(build, BuildConfig(quant=select_config(QUANTIZATION)))
             write_quantized(checkpoint, quantized.weight_loaders(), target, compute_on)
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
     print(output)

@@ -1,4 +1,4 @@
-"""`diptych serve`."""
+"""`diptych serve`: checks the flags, opens the port and starts the server."""
 
 import logging
 import os
@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from diptych.cli import vllm_omni_flags
-from diptych.cli.flags import ModelArgument, ModelFlag, for_launch, given, one_model, with_flags
-from diptych.cli.running import follow
+from diptych.cli.flags import ModelArgument, ModelFlag, checked_options, given_values, one_model, with_flags
+from diptych.cli.help import LORA
+from diptych.cli.runner import run_follower
+from diptych.config.dialects import vllm_omni_flags
 from diptych.config.options import Options
 from diptych.config.torchrun import is_follower
 from diptych.errors import InputError
@@ -24,31 +25,36 @@ def serve(
     model: ModelFlag = None,
     lora_modules: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=PATH", help="An adapter to offer; repeat for more."),
+        typer.Option(
+            metavar="NAME=PATH", help="A LoRA that requests may ask for; repeat for more.", rich_help_panel=LORA
+        ),
     ] = None,
-    underscored: Annotated[list[str] | None, typer.Option("--lora_modules", hidden=True)] = None,
+    lora_modules_underscored: Annotated[list[str] | None, typer.Option("--lora_modules", hidden=True)] = None,
     **flags: Any,
 ) -> None:
-    """Serve OpenAI's routes for images and chat, and a page to try them."""
-    lora_modules = [*(lora_modules or ()), *(underscored or ())]
+    """Serve an OpenAI-compatible API and a web page.
+
+    The routes for image generation, image editing and chat are under /v1. Example: diptych serve
+    Tongyi-MAI/Z-Image-Turbo
+    """
+    lora_modules = [*(lora_modules or ()), *(lora_modules_underscored or ())]
     if lora_modules and name and "=" in name:
         raise InputError(
-            f"Repeat the flag for each adapter, as in --lora-modules {lora_modules[0]} --lora-modules {name}."
+            f"Repeat the flag for each LoRA, as in --lora-modules {lora_modules[0]} --lora-modules {name}."
         )
     model = one_model(name, model)
-    own, key = given(Settings, flags), os.environ.get("DIPTYCH_API_KEY") or None
-    settings = Settings.model_validate(
-        {"api_key": key, "lora_modules": ",".join(lora_modules)} | vllm_omni_flags.server_settings(own)
-    )
+    server_flags = given_values(Settings, flags)
+    defaults = {"api_key": os.environ.get("DIPTYCH_API_KEY") or None, "lora_modules": ",".join(lora_modules)}
+    settings = Settings.model_validate(defaults | vllm_omni_flags.server_settings(server_flags))
     context.obj.as_json = settings.json_logs
     logging.getLogger("uvicorn").addHandler(context.obj)
-    vllm_omni_flags.warn_of_server_flags(own)
-    options = for_launch(given(Options, flags))
+    vllm_omni_flags.warn_of_server_flags(server_flags)
+    options = checked_options(given_values(Options, flags))
     if is_follower():
-        follow(model, options)
+        run_follower(model, options)
         return
     if (folder := settings.allowed_local_media_path) is not None and not os.path.isdir(folder):
-        raise InputError(f"--allowed-local-media-path is {folder}, which is no folder.")
+        raise InputError(f"--allowed-local-media-path is {folder}, which is not a folder.")
     with _listen(settings) as listener:
         from diptych.server import process
 
@@ -56,6 +62,7 @@ def serve(
 
 
 def _listen(settings: Settings) -> socket.socket:
+    """Open the server's socket. It is opened before the model loads, so that a port in use is reported at once."""
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
@@ -64,5 +71,5 @@ def _listen(settings: Settings) -> socket.socket:
         raise InputError(
             f"Cannot listen on {settings.host}:{settings.port}: {reason}. Choose another --host or --port."
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a reply's last part could wait 40 ms
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # otherwise a reply's end can wait 40 ms
     return listener

@@ -1,7 +1,14 @@
-"""The one rule by which options, config files and defaults become a deployment.
+"""Turns options, config files and defaults into a `Deployment`, by one precedence rule. Nothing here imports torch.
 
-`sources` reads what the user gave into layers, `precedence` weighs them, `stages` joins the phases or keeps them apart,
-and `devices` gives each stage its own.
+`resolve` goes through these modules in order:
+
+1. `sources` reads what the user gave into layers. `dialects/` translates the names and files of other engines.
+2. `precedence` merges the layers: for each key, the layer of the highest priority wins.
+3. `stages` decides whether the AR phase and denoising run as one stage or as two.
+4. `devices` reconciles each stage's parallel degrees with its devices.
+
+A *section* is a mapping in a config file. An *entry* is one value that the user gave, with its source and priority. A
+*layer* holds the entries of one origin. The *settings* are the values that are finally used.
 """
 
 from diptych.config.deployment import Deployment, ResolvedOption, Stage

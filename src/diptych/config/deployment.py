@@ -1,4 +1,4 @@
-"""What is to run where, once options and files have been weighed against each other."""
+"""`Deployment`: what runs where, after options and config files have been merged."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,13 +8,15 @@ from diptych.config.options import Options, Phase
 
 
 class ResolvedOption(NamedTuple):
+    """A setting's final value, and where it came from: "default", "option", "stage_overrides" or a file's line."""
+
     value: Any
     source: str
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Ranks that share one copy of the weights."""
+    """A group of ranks that share one copy of the weights and run one phase or both."""
 
     phase: Phase | None  # None runs both
     options: Options  # of one replica, so `gpus` counts its ranks
@@ -23,7 +25,9 @@ class Stage:
 
 @dataclass(frozen=True)
 class Deployment:
+    """The stages to start, and the settings of each phase."""
+
     stages: Sequence[Stage]  # one, or the AR stage and then the denoising stage
     settings: Mapping[Phase, Mapping[str, ResolvedOption]]  # every option and sampling default of each phase that runs
-    sampling: Mapping[Phase, Mapping[str, Any]]  # request fields
+    sampling: Mapping[Phase, Mapping[str, Any]]  # defaults for request fields
     warnings: Sequence[str]

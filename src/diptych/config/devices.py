@@ -1,183 +1,210 @@
-"""Degrees, `gpus` and device lists describe one thing. Where they disagree, the weaker follows the stronger."""
+"""Reconciles a stage's parallel degrees, its `gpus` and its `devices`.
+
+All three describe how many devices the stage has. Where they disagree, the entry of lower priority gives way.
+"""
 
 import itertools
 from collections.abc import Sequence
 
 from diptych.config.layer import OPTION, STAGE_CONFIGS, ConfigEntries, ConfigEntry
-from diptych.config.notes import Notes
 from diptych.config.options import DEGREES, DENOISE_DEGREES
-from diptych.config.precedence import AR_TENSOR, overrule
-from diptych.config.stages import least_ranks, replicas
+from diptych.config.precedence import AR_TP_SIZE, warn_overruled
+from diptych.config.stages import min_ranks, replicas
+from diptych.config.warning_log import Notes
 from diptych.errors import InputError
 
-_SIZES = (*DEGREES, "gpus", "data_parallel_size")
+_SIZE_OPTIONS = (*DEGREES, "gpus", "data_parallel_size")
 
 
-def fit(entries: ConfigEntries, notes: Notes) -> ConfigEntries:
-    """One stage's options, with `gpus` counting the ranks of one replica."""
+def fit(entries: ConfigEntries, log: Notes) -> ConfigEntries:
+    """Return one stage's options with their sizes reconciled, and with `gpus` counting the ranks of one replica."""
     entries = dict(entries)
-    _keep_listed(entries, notes)
+    _fit_to_listed_devices(entries, log)
     if gpus := entries.get("gpus"):
-        _fit_gpus(entries, gpus, notes)
+        _fit_gpus(entries, gpus, log)
     elif (devices := entries.get("devices")) and not any(name in entries for name in DENOISE_DEGREES):
-        each = len(devices.value) // replicas(entries)
-        if each > 1 and each % (least_ranks(entries) or 1) == 0:
-            entries["gpus"] = devices._replace(value=each)
+        per_replica = len(devices.value) // replicas(entries)
+        if per_replica > 1 and per_replica % (min_ranks(entries) or 1) == 0:
+            entries["gpus"] = devices._replace(value=per_replica)
     if sizes := [entries[name] for name in (*DENOISE_DEGREES, "gpus") if name in entries]:
-        strongest, count = max(sizes, key=_strength), ranks(entries)
-        for name in (AR_TENSOR, "vae_patch_parallel_size"):
-            if (entry := entries.get(name)) and count % entry.value and entry.strength < strongest.strength:
-                entries[name] = strongest._replace(key=name, value=count)
-                notes.warn(f"{entry} becomes {count}, to divide the ranks that there are with {strongest}.")
+        highest, count = max(sizes, key=_priority), ranks(entries)
+        for name in (AR_TP_SIZE, "vae_patch_parallel_size"):
+            if (entry := entries.get(name)) and count % entry.value and entry.priority < highest.priority:
+                entries[name] = highest._replace(key=name, value=count)
+                log.warn(f"{entry} becomes {count}, because it must divide the number of ranks given by {highest}.")
     return entries
 
 
 def ranks(entries: ConfigEntries) -> int:
-    return entries["gpus"].value if "gpus" in entries else least_ranks(entries) or 1
+    """Return the number of ranks in one replica of a stage that `fit` has reconciled."""
+    return entries["gpus"].value if "gpus" in entries else min_ranks(entries) or 1
 
 
-def fit_apart(ar: ConfigEntries, denoise: ConfigEntries, notes: Notes) -> list[ConfigEntries]:
-    """`gpus` and `devices` that were given for the whole count over both stages."""
+def fit_disaggregated(ar: ConfigEntries, denoise: ConfigEntries, log: Notes) -> list[ConfigEntries]:
+    """Reconcile two separate stages. `gpus` and `devices` that were given for neither in particular cover both."""
     stages = [dict(ar), dict(denoise)]
-    gpus, devices = (_common(stages, name) for name in ("gpus", "devices"))
+    gpus, devices = (_pop_shared_entry(stages, name) for name in ("gpus", "devices"))
     if not gpus and not devices:
-        return [fit(stage, notes) for stage in stages]
+        return [fit(stage, log) for stage in stages]
     if gpus and not devices:
-        lists = assign([fit(stage, Notes()) for stage in stages], Notes())
-        if lists and len({device for stage in lists for replica in stage for device in replica}) == gpus.value:
-            return [fit(stage, notes) for stage in stages]
+        device_lists = assign([fit(stage, Notes()) for stage in stages], Notes())
+        used = {device for stage in device_lists or () for replica in stage for device in replica}
+        if len(used) == gpus.value:
+            return [fit(stage, log) for stage in stages]
         named = [stage[name] for stage in stages for name in ("devices", *DENOISE_DEGREES) if name in stage]
-        if lists and (firm := max(named, key=_strength)).strength >= STAGE_CONFIGS > gpus.strength:
-            overrule(gpus, firm, notes)
-            return [fit(stage, notes) for stage in stages]
+        highest = max(named, key=_priority, default=gpus)
+        if device_lists and highest.priority >= STAGE_CONFIGS > gpus.priority:
+            warn_overruled(gpus, highest, log)
+            return [fit(stage, log) for stage in stages]
 
     if gpus and devices and len(devices.value) < gpus.value:
         raise InputError(f"{gpus} needs {gpus.value} devices, but there is {devices}. List them all, or leave it out.")
-    whole, copies = gpus or devices, replicas(ar)
-    assert whole
-    each = _per_replica(gpus, copies) if gpus else max(len(whole.value) // copies, 1)
-    counts, shared = _divide(stages, each, whole, bool(gpus))
+    overall, num_replicas = gpus or devices, replicas(ar)
+    assert overall
+    per_replica = _per_replica(gpus, num_replicas) if gpus else max(len(overall.value) // num_replicas, 1)
+    counts, shared = _split_between_stages(stages, per_replica, overall, bool(gpus))
     for stage, count in zip(stages, counts, strict=True):
-        if "gpus" not in stage and count != (least_ranks(stage) or 1):
-            stage["gpus"] = whole._replace(key="gpus", value=count * copies)
+        if "gpus" not in stage and count != (min_ranks(stage) or 1):
+            stage["gpus"] = overall._replace(key="gpus", value=count * num_replicas)
     if devices or shared:
-        pool = devices.value if devices else tuple(range(each * copies))
-        start = 0 if shared else counts[0] * copies
-        for stage, own in zip(stages, (pool[: counts[0] * copies], pool[start:]), strict=True):
-            if devices or "devices" not in stage or stage["devices"].strength < whole.strength:
-                stage["devices"] = (devices or whole)._replace(key="devices", value=own)
-    return [fit(stage, notes) for stage in stages]
+        pool = devices.value if devices else tuple(range(per_replica * num_replicas))
+        start = 0 if shared else counts[0] * num_replicas
+        for stage, stage_devices in zip(stages, (pool[: counts[0] * num_replicas], pool[start:]), strict=True):
+            if devices or "devices" not in stage or stage["devices"].priority < overall.priority:
+                stage["devices"] = (devices or overall)._replace(key="devices", value=stage_devices)
+    return [fit(stage, log) for stage in stages]
 
 
-def assign(stages: Sequence[ConfigEntries], notes: Notes) -> list[list[list[int]]] | None:
-    """For each stage, each replica's devices. None if the user named none."""
+def assign(stages: Sequence[ConfigEntries], log: Notes) -> list[list[list[int]]] | None:
+    """Return the devices of each replica of each stage, or None if the user listed no devices.
+
+    A list that is too short is continued with the next devices that no stage uses.
+    """
     if not any("devices" in stage for stage in stages):
         return None
     needs = [ranks(stage) * replicas(stage) for stage in stages]
-    kept = [
+    listed_devices = [
         list(stage["devices"].value[:need]) if "devices" in stage else []
         for stage, need in zip(stages, needs, strict=True)
     ]
-    lists = []
-    for stage, need, own in zip(stages, needs, kept, strict=True):
-        taken = {device for devices in kept for device in devices}
-        free = (device for device in itertools.count(max(own, default=0)) if device not in taken)
-        own.extend(itertools.islice(free, need - len(own)))
-        lists.append([own[start : start + ranks(stage)] for start in range(0, need, ranks(stage))])
+    device_lists = []
+    for stage, need, stage_devices in zip(stages, needs, listed_devices, strict=True):
+        taken = {device for devices in listed_devices for device in devices}
+        free = (device for device in itertools.count(max(stage_devices, default=0)) if device not in taken)
+        stage_devices.extend(itertools.islice(free, need - len(stage_devices)))
+        device_lists.append([stage_devices[start : start + ranks(stage)] for start in range(0, need, ranks(stage))])
         if devices := stage.get("devices"):
-            _judge(devices, stage, lists[-1], notes)
-    return lists
+            _check_device_list(devices, stage, device_lists[-1], log)
+    return device_lists
 
 
-def _judge(devices: ConfigEntry, stage: ConfigEntries, lists: list[list[int]], notes: Notes) -> None:
-    used = [device for replica in lists for device in replica]
-    sizes = [stage[name] for name in _SIZES if name in stage]
-    because = " and ".join(dict.fromkeys(map(str, [size for size in sizes if size.value > 1] or sizes))) or "no degree"
+def _check_device_list(devices: ConfigEntry, stage: ConfigEntries, device_lists: list[list[int]], log: Notes) -> None:
+    """Warn or fail if the stage uses fewer or more devices than the user listed, or one of them twice."""
+    used = [device for replica in device_lists for device in replica]
+    sizes = [stage[name] for name in _SIZE_OPTIONS if name in stage]
+    relevant = [size for size in sizes if size.value > 1] or sizes
+    reason = " and ".join(dict.fromkeys(map(str, relevant))) or "no parallel degree"
     listed = ",".join(map(str, used))
     if len(used) < len(devices.value):
-        notes.warn(f"With {because}, the stage uses only the first of {devices}: {listed}.")
+        log.warn(f"With {reason}, the stage uses only the first of {devices}: {listed}.")
     elif len(used) > len(devices.value):
-        if max(map(_strength, sizes), default=0) <= devices.strength:
+        if max(map(_priority, sizes), default=0) <= devices.priority:
             raise InputError(
-                f"With {because}, the stage needs {len(used)} devices, but there is {devices}. List {len(used)}, or "
+                f"With {reason}, the stage needs {len(used)} devices, but there is {devices}. List {len(used)}, or "
                 "lower the degrees. Both stages have the same number of replicas."
             )
-        notes.warn(f"With {because}, the stage needs more than {devices}, and uses {listed}.")
-    if any(len(set(replica)) < len(replica) for replica in lists):
+        log.warn(f"With {reason}, the stage needs more than {devices}, and uses {listed}.")
+    if any(len(set(replica)) < len(replica) for replica in device_lists):
         raise InputError(f"{devices} names a device twice. To try all ranks on one GPU, pass device='cuda:0' instead.")
 
 
-def _strength(entry: ConfigEntry) -> float:
-    return entry.strength
+def _priority(entry: ConfigEntry) -> float:
+    return entry.priority
 
 
-def _common(stages: Sequence[ConfigEntries], name: str) -> ConfigEntry | None:
-    """Take out the entry that was given for the whole. Devices are a stage's if the other has its own."""
+def _pop_shared_entry(stages: Sequence[ConfigEntries], name: str) -> ConfigEntry | None:
+    """Remove and return the entry that was given for both stages together, if there is one.
+
+    A device list belongs to one stage if the other stage has a list of its own.
+    """
     one, other = (stage.get(name) for stage in stages)
-    options = (entry for entry in (one, other) if entry and entry.strength == OPTION and name == "gpus")
-    whole = one if one is other else next(options, None)
+    options = (entry for entry in (one, other) if entry and entry.priority == OPTION and name == "gpus")
+    overall = one if one is other else next(options, None)
     for stage in stages:
-        if stage.get(name) is whole:
+        if stage.get(name) is overall:
             stage.pop(name, None)
-    return whole
+    return overall
 
 
-def _keep_listed(entries: ConfigEntries, notes: Notes) -> None:
-    """The devices of a stage_configs_path file overrule options that would need more."""
+def _fit_to_listed_devices(entries: ConfigEntries, log: Notes) -> None:
+    """Drop the options that would need more devices than a `stage_configs_path` file lists."""
     devices = entries.get("devices")
-    if not devices or devices.strength < STAGE_CONFIGS:
+    if not devices or devices.priority < STAGE_CONFIGS:
         return
-    for name in reversed(_SIZES):
-        need = max(entries["gpus"].value if "gpus" in entries else 1, (least_ranks(entries) or 1) * replicas(entries))
+    for name in reversed(_SIZE_OPTIONS):
+        need = max(entries["gpus"].value if "gpus" in entries else 1, (min_ranks(entries) or 1) * replicas(entries))
         entry = entries.get(name)
-        if need > len(devices.value) and entry and entry.strength < STAGE_CONFIGS and entry.value > 1:
+        if need > len(devices.value) and entry and entry.priority < STAGE_CONFIGS and entry.value > 1:
             if name == "data_parallel_size":
                 raise InputError(f"{entry} needs {need} devices, but there is {devices}. List them all in the file.")
-            overrule(entries.pop(name), devices, notes)
+            warn_overruled(entries.pop(name), devices, log)
 
 
-def _per_replica(gpus: ConfigEntry, copies: int) -> int:
-    if gpus.value % copies:
-        raise InputError(f"{gpus} counts the devices of all replicas, so data_parallel_size={copies} should divide it.")
-    return gpus.value // copies
+def _per_replica(gpus: ConfigEntry, num_replicas: int) -> int:
+    if gpus.value % num_replicas:
+        raise InputError(
+            f"{gpus} counts the devices of all replicas, so data_parallel_size={num_replicas} should divide it."
+        )
+    return gpus.value // num_replicas
 
 
-def _fit_gpus(entries: ConfigEntries, gpus: ConfigEntry, notes: Notes) -> None:
-    """If they are equally strong, the engine says which degrees would work."""
-    copies = entries.get("data_parallel_size")
-    each = gpus.value if copies and gpus.strength < OPTION <= copies.strength else _per_replica(gpus, replicas(entries))
-    entries["gpus"] = gpus._replace(value=each)
+def _fit_gpus(entries: ConfigEntries, gpus: ConfigEntry, log: Notes) -> None:
+    """Make `gpus` count one replica, and drop either it or the degrees if they contradict each other.
+
+    At equal priority both stay, and the engine's error then says which degrees would work.
+    """
+    num_replicas = entries.get("data_parallel_size")
+    if num_replicas and gpus.priority < OPTION <= num_replicas.priority:
+        per_replica = gpus.value  # the file that gave the count knew nothing of the replicas
+    else:
+        per_replica = _per_replica(gpus, replicas(entries))
+    entries["gpus"] = gpus._replace(value=per_replica)
     degrees = {name: entries[name] for name in DENOISE_DEGREES if name in entries}
-    least = least_ranks(degrees) or 1
-    firm = max(degrees.values(), key=_strength, default=gpus)
-    room = not {"ulysses_degree", "ring_degree", "tensor_parallel_size"} <= degrees.keys()
-    if each == least or (each % least == 0 and room):
+    needed = min_ranks(degrees) or 1
+    highest = max(degrees.values(), key=_priority, default=gpus)
+    has_free_degree = not {"ulysses_degree", "ring_degree", "tensor_parallel_size"} <= degrees.keys()
+    if per_replica == needed or (per_replica % needed == 0 and has_free_degree):
         return
-    weaker = [name for name, entry in degrees.items() if entry.strength < gpus.strength]
-    for name in weaker:
-        notes.warn(f"{entries.pop(name)} gives way to {gpus}, for which the degrees are chosen anew.")
-    if not weaker and firm.strength > gpus.strength:
+    outranked = [name for name, entry in degrees.items() if entry.priority < gpus.priority]
+    for name in outranked:
+        log.warn(f"{entries.pop(name)} gives way to {gpus}; the degrees are chosen again to fit it.")
+    if not outranked and highest.priority > gpus.priority:
         del entries["gpus"]
-        notes.warn(f"{gpus} is overruled by {firm}, as the degrees multiply to another number.")
+        log.warn(f"{gpus} is overruled by {highest}, because the degrees multiply to another number.")
 
 
-def _divide(stages: Sequence[ConfigEntries], total: int, whole: ConfigEntry, fill: bool) -> tuple[list[int], bool]:
-    """Each stage's ranks out of one replica's `total`, and whether they have to share devices."""
-    stated = [stage["gpus"].value // replicas(stage) if "gpus" in stage else least_ranks(stage) for stage in stages]
-    one, other = (count or 1 for count in stated)
-    if one + other <= total:
+def _split_between_stages(
+    stages: Sequence[ConfigEntries], total: int, overall: ConfigEntry, fill: bool
+) -> tuple[list[int], bool]:
+    """Return each stage's ranks out of one replica's `total`, and whether the stages must share devices.
+
+    With `fill`, all of `total` must be used.
+    """
+    stated = [stage["gpus"].value // replicas(stage) if "gpus" in stage else min_ranks(stage) for stage in stages]
+    ar, denoise = (count or 1 for count in stated)
+    if ar + denoise <= total:
         if stated[0] is None:
-            one = total - other if stated[1] else total // 2
-        if stated[1] is None or (fill and (total - one) % other == 0):
-            other = total - one
-        if not fill or one + other == total:
-            return [one, other], False
-    weaker = all(stage[name].strength < whole.strength for stage in stages for name in DEGREES if name in stage)
-    if max(one, other) == total or (max(one, other) < total and not fill):
-        return [one, other], True
-    if fill and weaker:
+            ar = total - denoise if stated[1] else total // 2
+        if stated[1] is None or (fill and (total - ar) % denoise == 0):
+            denoise = total - ar
+        if not fill or ar + denoise == total:
+            return [ar, denoise], False
+    if max(ar, denoise) == total or (max(ar, denoise) < total and not fill):
+        return [ar, denoise], True
+    degrees = [stage[name] for stage in stages for name in DEGREES if name in stage]
+    if fill and all(degree.priority < overall.priority for degree in degrees):
         return [max(total // 2, 1), total - total // 2], total == 1
     raise InputError(
-        f"{whole} counts over both stages, whose degrees need {one} and {other} devices for each replica. Give "
-        f"{(one + other) * replicas(stages[0])}, or leave it out."
+        f"{overall} covers both stages, whose degrees need {ar} and {denoise} devices for each replica. Give "
+        f"{(ar + denoise) * replicas(stages[0])}, or leave it out."
     )

@@ -1,176 +1,83 @@
-"""What one source says about one stage, under our names."""
+"""Config layers: what one origin, such as the options or a file's stage, says about one phase or about both."""
 
 import contextlib
-import difflib
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from diptych.config import sampling
-from diptych.config.dialects.vllm_omni_args import KEYS, NESTS, RESIDUAL_CACHES, VALUES
 from diptych.config.documents import ConfigSection, error_at
-from diptych.config.notes import Notes
-from diptych.config.options import Options, Phase
+from diptych.config.options import MAX_NUM_SEQS, Options, Phase
+from diptych.config.warning_log import Notes
 from diptych.errors import InputError
-from diptych.utils.validation import suggest
 
-# Strengths, the weakest first. A platform's section is half a step above its file.
+# The priorities of a deploy_config file, the options, stage_overrides and a stage_configs_path file. The higher wins.
 DEPLOY_CONFIG, OPTION, OVERRIDE, STAGE_CONFIGS = 1, 2, 3, 4
-
-OF_THE_CALL = ("stage_configs_path", "deploy_config", "stage_overrides", "default_sampling_params")
-_MOST_SEQS = 64
-_OFFLOADS: Mapping[Any, str] = {"module": "enable_cpu_offload", "layer": "enable_layerwise_offload"}
+PLATFORM_BONUS = 0.5  # a file's section for this platform beats the rest of that file, and nothing else
 
 
 class ConfigEntry(NamedTuple):
-    key: str  # as the user wrote it
+    """One value that the user gave, with what is needed to rank it and to name it in a message."""
+
+    key: str  # as the user wrote it, which may be another engine's name
     value: Any
-    source: str
-    strength: float
+    source: str  # "option", "stage_overrides", or a file and its line
+    priority: float
 
     def __str__(self) -> str:
         value = ",".join(map(str, self.value)) if isinstance(self.value, tuple) else self.value
         return f"{self.key}={value} ({self.source})"
 
 
-ConfigEntries = dict[str, ConfigEntry]
+ConfigEntries = dict[str, ConfigEntry]  # by our name for the option or request field
 
 
 @dataclass
 class ConfigLayer:
-    phase: Phase | None  # None speaks of both
-    strength: float
-    notes: Notes
+    """The options and request defaults that share one priority and apply to the same phases."""
+
+    phase: Phase | None  # None applies to both
+    priority: float
+    log: Notes
     options: ConfigEntries = field(default_factory=dict)
     sampling: ConfigEntries = field(default_factory=dict)
 
-    def read(self, section: ConfigSection, skip: Collection[str] = ()) -> "ConfigLayer":
-        """Within a file a nested key beats the flat one, and elsewhere the flat one wins, as in vLLM-Omni."""
-        self._read(section, skip)
-        self._split_sequence()
-        return self
+    @property
+    def in_file(self) -> bool:
+        """Whether the layer comes from a config file."""
+        return self.priority not in (OPTION, OVERRIDE)
 
     def set(self, name: str, key: str, value: Any, source: str) -> None:
-        value = VALUES.get(name, {}).get(value.lower(), value) if isinstance(value, str) else value
-        if name == "cache_backend" and value in RESIDUAL_CACHES:
-            self.notes.warn(f"{key}={value} ({source}) is run as the cache 'residual', which may skip other steps.")
-            value = "residual"
+        """Set the option `name`, which the user wrote as `key`. None sets nothing."""
         if name in Options.model_fields:
-            with contextlib.suppress(InputError):  # it is reported if nothing beats it
+            with contextlib.suppress(InputError):  # a bad value is reported later, unless another layer replaces it
                 value = getattr(Options(**{name: value}), name)
-        if self.in_file and name == "max_num_seqs" and isinstance(value, int) and value > _MOST_SEQS:
-            self.notes.warn(f"{key}={value} ({source}) becomes {_MOST_SEQS}, the most requests that run at once.")
-            value = _MOST_SEQS
-        if self.in_file and name == "hf_overrides" and isinstance(value, dict):
-            for rope in [rope for rope, own in value.items() if isinstance(own, dict) and "mrope_section" in own]:
-                self.notes.idle(f"hf_overrides.{rope}", source)  # it only steers vLLM's own RoPE
-                del value[rope]
-            if not value:
-                return
+        if self.in_file and name == "max_num_seqs" and isinstance(value, int) and value > MAX_NUM_SEQS:
+            self.log.warn(f"{key}={value} ({source}) becomes {MAX_NUM_SEQS}, the most requests that can run at once.")
+            value = MAX_NUM_SEQS
         if value is None:
             return
-        entry = ConfigEntry(key, value, source, self.strength)
+        entry = ConfigEntry(key, value, source, self.priority)
         if (earlier := self.options.get(name)) and earlier.value != value:
-            self.notes.warn(f"{earlier} has no effect: {entry} sets the same thing.")
+            self.log.warn(f"{earlier} has no effect: {entry} sets the same option.")
         self.options[name] = entry
 
     def read_sampling(self, section: ConfigSection) -> None:
-        for name, (key, value) in sampling.translate(section, self.notes).items():
-            self.sampling[name] = ConfigEntry(key, value, section.where(key), self.strength)
-
-    @property
-    def in_file(self) -> bool:
-        return self.strength not in (OPTION, OVERRIDE)
-
-    def _read(self, section: ConfigSection, skip: Collection[str]) -> None:
-        for key in sorted(section, key=lambda key: (key in NESTS) == self.in_file):
-            value, source = section[key], section.where(key)
-            if key in skip:
-                continue
-            if key not in Options.model_fields and key not in KEYS:
-                names = [*Options.model_fields, *skip]
-                near = difflib.get_close_matches(key, [*names, *KEYS], n=1)
-                advice = suggest(key, near or names)
-                if key in sampling.NAMES and source != "option":
-                    advice = "it belongs under default_sampling_params"
-                raise error_at(source, f"{key!r} is unknown; {advice}")
-            if value is None:
-                continue
-            if key in NESTS:
-                self._read(section.section(key), [name for name in skip if name == "model_stage"])
-            elif key == "default_sampling_params":
-                self.read_sampling(section.section(key))
-            elif key in OF_THE_CALL:
-                raise error_at(source, f"{key} can only be given as an option; a file names another as base_config.")
-            elif key in Options.model_fields:
-                self.set(key, key, value, source)
-            else:
-                self._read_foreign(key, value, source)
-
-    def _read_foreign(self, key: str, value: Any, source: str) -> None:
-        known = KEYS[key]
-        if known.means == "quantization_config":
-            self._read_quantization(key, value, source)
-        elif known.means == "diffusion_offload_config":
-            self._read_offload(key, value, source)
-        elif known.means in sampling.NAMES:
-            self.read_sampling(ConfigSection({key: value}, source))
-        elif known.means or known.refusal:
-            self.set(known.means or key, key, value, source)
-        elif not known.is_neutral(value) and (self.in_file or value is not False):
-            self.notes.idle(key, source)
-
-    def _read_quantization(self, key: str, value: Any, source: str) -> None:
-        if isinstance(value, str):
-            with contextlib.suppress(ValueError):
-                value = json.loads(value)
-        if not isinstance(value, Mapping):
-            self.set("quantization", key, value, source)
-            return
-        section = value if isinstance(value, ConfigSection) else ConfigSection(value, source)
-        section.allow(("method", "quant_method", "ignored_layers", "activation_scheme"))
-        for name, own in section.items():
-            if name != "activation_scheme":
-                self.set(name if name in KEYS else "quantization", f"{key}.{name}", own, section.where(name))
-            elif own not in (None, "dynamic"):
-                raise error_at(section.where(name), f"{name} is {own!r}, but only 'dynamic' scales are computed.")
-
-    def _read_offload(self, key: str, value: Any, source: str) -> None:
-        mode = value.get("mode") if isinstance(value, Mapping) else None
-        if mode not in _OFFLOADS:
-            raise error_at(source, f"{key} should have the mode {' or '.join(map(repr, _OFFLOADS))}.")
-        self.set(_OFFLOADS[mode], key, True, source)
-        for name in value.keys() - {"mode"}:
-            self.notes.idle(f"{key}.{name}", source)
-
-    def _split_sequence(self) -> None:
-        """sequence_parallel_size is the product of the two degrees, and so sets both."""
-        total, gather = (self.options.pop(name, None) for name in ("sequence_parallel_size", "allgather_degree"))
-        if gather and count(gather) > 1:
-            self.notes.warn(f"{gather} is run as ring_degree, which gives the same picture.")
-            self.options["ring_degree"] = gather._replace(value=count(gather))
-        if total is None:
-            return
-        ulysses, ring = (self.options.get(name) for name in ("ulysses_degree", "ring_degree"))
-        rings = count(ring) if ring else count(total) // count(ulysses) if ulysses else 1
-        ways = count(ulysses) if ulysses else count(total) // rings
-        if ways * rings != count(total):
-            parts = " and ".join(str(entry) for entry in (ulysses, ring) if entry)
-            raise InputError(f"{total} should be ulysses_degree x ring_degree, but there is {parts}; leave it out.")
-        self.options.setdefault("ulysses_degree", total._replace(value=ways))
-        self.options.setdefault("ring_degree", total._replace(value=rings))
-
-
-def count(entry: ConfigEntry) -> int:
-    if not str(entry.value).isdecimal() or int(entry.value) < 1:
-        raise error_at(entry.source, f"{entry.key} is {entry.value!r}, but it should be a whole number from 1.")
-    return int(entry.value)
+        """Take `section` as defaults for request fields."""
+        for name, (key, value) in sampling.read_defaults(section, self.log).items():
+            self.sampling[name] = ConfigEntry(key, value, section.source_of(key), self.priority)
 
 
 @dataclass(frozen=True)
-class ConfigSources:
-    """A config file of any dialect."""
+class LayerStack:
+    """Layers in the order of rising priority, and the stages that they refer to."""
 
-    layers: list[ConfigLayer]  # the weakest first
-    stages: Mapping[str, Phase | None]  # by stage id; None is the whole model
+    layers: list[ConfigLayer]
+    stages: Mapping[str, Phase | None]  # each stage id's phase; None is the whole model
+
+
+def positive_int(entry: ConfigEntry) -> int:
+    """Return the entry's value as a whole number of at least 1, or raise an error that names its source."""
+    if not str(entry.value).isdecimal() or int(entry.value) < 1:
+        raise error_at(entry.source, f"{entry.key} is {entry.value!r}, but it should be a whole number of at least 1.")
+    return int(entry.value)

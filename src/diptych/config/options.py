@@ -1,8 +1,13 @@
-"""How an engine is set up. Each field is a keyword of `Engine` and a flag of the command line."""
+"""`Options`: how an engine is set up.
 
+Each field is a keyword of `Engine` and a flag of the command line, whose help text is the field's docstring. A new
+option needs a `Topic` here, and must be listed by the families that support it (see `runtime/capabilities.py`).
+"""
+
+import enum
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
@@ -11,131 +16,152 @@ from diptych.utils.validation import Checked
 Phase = Literal["ar", "denoise"]
 
 MAX_RANKS = 64
-LOSSY = ("cache_backend", "cache_config", "diffusion_kv_cache_dtype")
-DENOISE_DEGREES = ("tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size")
+MAX_NUM_SEQS = 64
+DENOISE_DEGREES = ("tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size")  # their product: ranks
 DEGREES = (*DENOISE_DEGREES, "ar_tensor_parallel_size", "vae_patch_parallel_size")
 
 
+class Topic(enum.Enum):
+    """A group of options. Its value is its heading in `--help`, and other code asks `options_about` for its members."""
+
+    MODEL = "Model and precision"  # stages can share their weights only if they agree on these
+    MEMORY = "Memory and offloading"
+    APPROXIMATION = "Approximations (they change the image)"
+    SCHEDULING = "Batching and caching"
+    PARALLELISM = "Parallelism"
+    PLACEMENT = "Devices and replicas"
+    CONFIG_FILES = "Config files and stages"  # each is a layer of the precedence rule, and cannot be set in a file
+    DISAGGREGATION = "Disaggregation"  # without effect unless the phases run as separate stages
+
+
 class Options(Checked):
-    device: str | None = None
-    """cpu, cuda or cuda:N. By default the GPU, if there is one. Several ranks share a cuda:N, for testing."""
+    """An engine's options. One that is None takes its default."""
 
-    dtype: Literal["float32", "bfloat16"] | None = None
-    """By default bfloat16 on a GPU and float32 on a CPU."""
+    device: Annotated[str | None, Topic.MODEL] = None
+    """The device: cpu, cuda or cuda:N. By default the GPU, if there is one. All ranks share a cuda:N, for testing."""
 
-    quantization: Literal["fp8", "fp8_weights", "none"] | None = None
-    """By default none where the model fits, else fp8. fp8_weights only stores in FP8, and computes in dtype."""
+    dtype: Annotated[Literal["float32", "bfloat16"] | None, Topic.MODEL] = None
+    """The dtype of weights and activations. By default bfloat16 on a GPU and float32 on a CPU."""
 
-    load_format: Literal["auto", "dummy"] = "auto"
-    """dummy makes random weights, and needs no files for a published model's hub id."""
+    quantization: Annotated[Literal["fp8", "fp8_weights", "none"] | None, Topic.MODEL] = None
+    """The weight format. By default none if the model fits, else fp8. fp8_weights is weight-only FP8."""
 
-    revision: str | None = None
-    """The branch, tag or commit of a model on the hub."""
+    load_format: Annotated[Literal["auto", "dummy"], Topic.MODEL] = "auto"
+    """How to get weights. dummy makes random ones, and needs no files for a published model's hub id."""
 
-    hf_overrides: dict[str, Any] = Field(default_factory=dict)
-    """Values that replace those of the checkpoint's config.json."""
+    revision: Annotated[str | None, Topic.MODEL] = None
+    """The branch, tag or commit of a model on the Hugging Face Hub."""
 
-    enforce_eager: bool = False
+    hf_overrides: Annotated[dict[str, Any], Topic.MODEL] = Field(default_factory=dict)
+    """Values that replace those in the checkpoint's config.json."""
+
+    enforce_eager: Annotated[bool, Topic.SCHEDULING] = False
     """Run without CUDA graphs, which makes decoding several times slower."""
 
-    enable_prefix_caching: bool = True
-    """Let requests share the keys and values of a common start, such as the system prompt."""
+    enable_prefix_caching: Annotated[bool, Topic.SCHEDULING] = True
+    """Let requests share the KV cache of a common prefix, such as the system prompt. On by default."""
 
-    kv_reuse: bool = True
-    """Let a request's phases and guidance branches share keys and values."""
+    kv_reuse: Annotated[bool, Topic.SCHEDULING] = True
+    """Let a request's two phases and its guidance branches share their KV cache. On by default."""
 
-    max_num_seqs: int = Field(default=16, ge=1, le=64)
-    """How many requests run at once; the rest wait."""
+    max_num_seqs: Annotated[int, Topic.SCHEDULING] = Field(default=16, ge=1, le=MAX_NUM_SEQS)
+    """The most requests that run at once; the others wait. By default 16."""
 
-    kv_cache_memory_bytes: int | None = Field(default=None, ge=1)
-    """The size of the KV pool. By default what is free, up to 12 GiB."""
+    kv_cache_memory_bytes: Annotated[int | None, Topic.MEMORY] = Field(default=None, ge=1)
+    """The size of the KV cache in bytes. By default the free memory, up to 12 GiB."""
 
-    gpus: int | None = Field(default=None, ge=1, le=MAX_RANKS)
-    """How many devices. Degrees that are not given are chosen to fill them."""
+    gpus: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
+    """The number of devices to use. Parallel degrees that are not given are chosen to fill them."""
 
-    tensor_parallel_size: int | None = Field(default=None, ge=1, le=MAX_RANKS)
-    """Split the weights so many ways."""
+    tensor_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
+    """The degree of tensor parallelism (TP), which shards the weights."""
 
-    enable_expert_parallel: bool = False
-    """Give each tensor-parallel rank whole experts, in place of a slice of every expert."""
+    enable_expert_parallel: Annotated[bool, Topic.PARALLELISM] = False
+    """Give each TP rank whole experts, instead of a shard of every expert."""
 
-    ulysses_degree: int | None = Field(default=None, ge=1, le=MAX_RANKS)
-    """Split a denoising step's tokens so many ways, and its heads for attention."""
+    ulysses_degree: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
+    """The degree of Ulysses sequence parallelism, which shards a denoising step's tokens and attention heads."""
 
-    ring_degree: int | None = Field(default=None, ge=1, le=MAX_RANKS)
-    """Split a denoising step's tokens so many ways, and pass keys round for attention."""
+    ring_degree: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
+    """The degree of ring attention, which shards a denoising step's tokens and passes their KV between ranks."""
 
-    cfg_parallel_size: int | None = Field(default=None, ge=1, le=2)
-    """2 runs the guidance branches on different devices."""
+    cfg_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=2)
+    """The degree of CFG parallelism: 2 runs the two guidance branches on different devices."""
 
-    ar_tensor_parallel_size: int | None = Field(default=None, ge=1, le=MAX_RANKS)
-    """Split the weights so many ways while writing. By default tensor_parallel_size."""
+    ar_tensor_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
+    """The TP degree of the AR phase. By default tensor_parallel_size."""
 
-    vae_patch_parallel_size: int | None = Field(default=None, ge=1, le=MAX_RANKS)
-    """Split the VAE's picture so many ways, exactly. By default among all devices."""
+    vae_patch_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
+    """The number of devices that share the VAE's work on an image, with the same result. By default all."""
 
-    vae_use_tiling: bool = False
-    """Run the VAE strip by strip, exactly, in bounded device memory. It is slower."""
+    vae_use_tiling: Annotated[bool, Topic.MEMORY] = False
+    """Run the VAE tile by tile. It needs less GPU memory and gives the same image, but is slower."""
 
-    enable_cpu_offload: bool = False
-    """Keep on the GPU only the networks at work. By default weights move only as far as they must."""
+    enable_cpu_offload: Annotated[bool, Topic.MEMORY] = False
+    """Keep only the network that is running on the GPU. By default weights are offloaded only if they must be."""
 
-    enable_layerwise_offload: bool = False
-    """Keep the denoiser's layers, or the experts, in the host's memory, and stream them in."""
+    enable_layerwise_offload: Annotated[bool, Topic.MEMORY] = False
+    """Keep the denoiser's layers, or the experts, in CPU memory, and stream them to the GPU."""
 
-    cache_backend: Literal["none", "taylor", "residual"] = "none"
-    """Skip most of the network on some denoising steps. It changes the picture."""
+    cache_backend: Annotated[Literal["none", "taylor", "residual"], Topic.APPROXIMATION] = "none"
+    """The step cache, which skips most of the network on some denoising steps."""
 
-    cache_config: dict[str, Any] = Field(default_factory=dict)
+    cache_config: Annotated[dict[str, Any], Topic.APPROXIMATION] = Field(default_factory=dict)
     """The step cache's settings, such as {"interval": 5} or {"threshold": 0.1}."""
 
-    diffusion_kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    """fp8 runs the denoiser's attention in FP8. It changes the picture."""
+    diffusion_kv_cache_dtype: Annotated[Literal["auto", "fp8"], Topic.APPROXIMATION] = "auto"
+    """The precision of the denoiser's attention. fp8 runs it in FP8."""
 
-    rank_timeout: float = Field(default=6, ge=2)
-    """With several devices: the seconds that one may keep the others waiting without moving on."""
+    rank_timeout: Annotated[float, Topic.PARALLELISM] = Field(default=6, ge=2)
+    """The seconds that a rank may keep the others waiting without progress before it counts as hung. By default 6."""
 
-    devices: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
-    """Which of the visible GPUs, as in 0,1. By default the first."""
+    devices: Annotated[tuple[NonNegativeInt, ...] | None, Topic.PLACEMENT] = Field(default=None, min_length=1)
+    """The visible GPUs to use, as in 0,1. By default they are taken in order."""
 
-    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
-    """The share of each GPU's memory to plan for. By default what is free."""
+    gpu_memory_utilization: Annotated[float | None, Topic.PLACEMENT] = Field(default=None, gt=0, le=1)
+    """The fraction of each GPU's memory to use. By default what is free."""
 
-    data_parallel_size: int = Field(default=1, ge=1, le=MAX_RANKS)
-    """Replicas, each on devices of its own. The least loaded takes a request."""
+    data_parallel_size: Annotated[int, Topic.PLACEMENT] = Field(default=1, ge=1, le=MAX_RANKS)
+    """The number of replicas, each on devices of its own. A request goes to the least loaded."""
 
-    distributed_executor_backend: Literal["mp", "ray"] = "mp"
-    """What starts the ranks: this process, or Ray."""
+    distributed_executor_backend: Annotated[Literal["mp", "ray"], Topic.PLACEMENT] = "mp"
+    """What starts the worker processes: this process (mp, the default) or Ray."""
 
-    ray_address: str | None = None
-    """The Ray cluster. By default a running one, or else a new local one."""
+    ray_address: Annotated[str | None, Topic.PLACEMENT] = None
+    """The address of the Ray cluster. By default a running one, or else a new local one."""
 
-    mode: Literal["text-to-image", "image-editing", "image-to-text", "text-to-text"] | None = None
-    """Run only the stages that this needs."""
+    mode: Annotated[
+        Literal["text-to-image", "image-editing", "image-to-text", "text-to-text"] | None, Topic.PLACEMENT
+    ] = None
+    """Load only the stages that this task needs."""
 
-    stage_configs_path: Path | None = None
-    """A YAML file of stage_args. It beats other options."""
+    stage_configs_path: Annotated[Path | None, Topic.CONFIG_FILES] = None
+    """A vLLM-Omni YAML file of stage_args. Its values override other options."""
 
-    deploy_config: Path | None = None
-    """A YAML file of stages, or LightX2V's JSON. Other options beat it."""
+    deploy_config: Annotated[Path | None, Topic.CONFIG_FILES] = None
+    """A vLLM-Omni YAML file of stages, or LightX2V's JSON. Other options override its values."""
 
-    stage_overrides: dict[int | str, dict[str, Any]] = Field(default_factory=dict)
-    """Options by stage, as in {"0": {"devices": "0,1"}}. They beat the others, and a deploy_config."""
+    stage_overrides: Annotated[dict[int | str, dict[str, Any]], Topic.CONFIG_FILES] = Field(default_factory=dict)
+    """Options for single stages, as in {"0": {"devices": "0,1"}}. They override other options and deploy_config."""
 
-    default_sampling_params: dict[int | str, dict[str, Any]] = Field(default_factory=dict)
-    """Request fields by stage, for requests that leave them out."""
+    default_sampling_params: Annotated[dict[int | str, dict[str, Any]], Topic.CONFIG_FILES] = Field(
+        default_factory=dict
+    )
+    """Defaults for request fields, by stage, as in {"0": {"temperature": 0}}."""
 
-    connector: Literal["auto", "shared_memory", "cuda_ipc", "mooncake", "nixl"] | None = None
-    """Run writing and painting apart, and pass the handoff this way."""
+    connector: Annotated[
+        Literal["auto", "shared_memory", "cuda_ipc", "mooncake", "nixl"] | None, Topic.DISAGGREGATION
+    ] = None
+    """Run the AR phase and denoising as separate stages, and transfer the KV cache with this connector."""
 
-    connector_config: dict[str, Any] = Field(default_factory=dict)
-    """For Mooncake: host, protocol, device_name. For NIXL: backends."""
+    connector_config: Annotated[dict[str, Any], Topic.DISAGGREGATION] = Field(default_factory=dict)
+    """The connector's settings. Mooncake takes host, protocol and device_name; NIXL takes backends."""
 
-    max_inflight: int | None = Field(default=None, ge=1)
-    """With stages apart: the most pictures begun but not yet taken over by denoising. By default max_num_seqs."""
+    max_inflight: Annotated[int | None, Topic.DISAGGREGATION] = Field(default=None, ge=1)
+    """The most image requests that have started but not reached the denoising stage. By default max_num_seqs."""
 
-    transfer_timeout: float = Field(default=30, gt=0)
-    """With stages apart: the seconds after which a handoff is computed again instead."""
+    transfer_timeout: Annotated[float, Topic.DISAGGREGATION] = Field(default=30, gt=0)
+    """The seconds to wait for a KV transfer before the KV is recomputed instead. By default 30."""
 
     @property
     def parallel(self) -> bool:
@@ -149,7 +175,7 @@ class Options(Checked):
 
     @field_validator("device", mode="before")
     @classmethod
-    def _name_device(cls, device: object) -> str | None:
+    def _check_device(cls, device: object) -> str | None:
         if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
             raise ValueError("it should be 'cpu', 'cuda' or 'cuda:N'")
         return None if device is None else str(device)
@@ -163,5 +189,16 @@ class Options(Checked):
 
     @field_validator("dtype", mode="before")
     @classmethod
-    def _name_dtype(cls, dtype: object) -> str | None:
+    def _dtype_name(cls, dtype: object) -> str | None:
         return None if dtype in (None, "auto") else str(dtype).removeprefix("torch.")
+
+
+def options_about(*topics: Topic) -> tuple[str, ...]:
+    """Return the names of the options that have any of `topics`, in the order of their declaration."""
+    fields = Options.model_fields
+    return tuple(name for name, field in fields.items() if any(topic in field.metadata for topic in topics))
+
+
+LOSSY = options_about(Topic.APPROXIMATION)
+CONFIG_FILE_OPTIONS = options_about(Topic.CONFIG_FILES)
+DEPLOYMENT_OPTIONS = options_about(Topic.PLACEMENT, Topic.CONFIG_FILES, Topic.DISAGGREGATION)  # where an engine runs

@@ -1,130 +1,174 @@
-"""The rule: key by key, the strongest layer that speaks of a phase wins."""
+"""The precedence rule: for each key and each phase, the layer of the highest priority wins."""
 
 from collections.abc import Sequence
 
 from diptych.config.dialects.vllm_omni_args import KEYS
 from diptych.config.documents import error_at, unset_variable
 from diptych.config.layer import OPTION, STAGE_CONFIGS, ConfigEntries, ConfigEntry, ConfigLayer
-from diptych.config.notes import Notes
-from diptych.config.options import Options, Phase
+from diptych.config.options import Options, Phase, Topic, options_about
 from diptych.config.sampling import AR_FIELDS
+from diptych.config.warning_log import Notes
 from diptych.errors import InputError
+from diptych.utils.validation import InvalidFieldsError
 
-TENSOR, AR_TENSOR = "tensor_parallel_size", "ar_tensor_parallel_size"
+TP_SIZE, AR_TP_SIZE = "tensor_parallel_size", "ar_tensor_parallel_size"
 DENOISE_ONLY = ("ulysses_degree", "ring_degree", "cfg_parallel_size", "vae_patch_parallel_size")
-HANDOFF = ("connector", "connector_config", "max_inflight", "transfer_timeout")
-SHARED = (*HANDOFF, "data_parallel_size", "distributed_executor_backend", "ray_address", "mode")
+DISAGGREGATION_OPTIONS = options_about(Topic.DISAGGREGATION)
+SHARED_BY_STAGES = (
+    *DISAGGREGATION_OPTIONS,
+    "data_parallel_size",
+    "distributed_executor_backend",
+    "ray_address",
+    "mode",
+)
 
-_BY_KEY = ("hf_overrides", "connector_config")
+_MERGED_BY_KEY = ("hf_overrides", "connector_config")
 
 
-def weigh(layers: Sequence[ConfigLayer], notes: Notes) -> dict[Phase, ConfigEntries]:
-    """Each phase's options. The AR phase's own degree is its tensor_parallel_size."""
+def merge_options(layers: Sequence[ConfigLayer], log: Notes) -> dict[Phase, ConfigEntries]:
+    """Return each phase's options. `ar_tensor_parallel_size` becomes the AR phase's `tensor_parallel_size`."""
     ar: ConfigEntries = {}
     denoise: ConfigEntries = {}
     shared: ConfigEntries = {}
     for layer in layers:
-        for name, entry in sorted(layer.options.items(), key=lambda item: item[0] == AR_TENSOR):
-            if name in SHARED:
-                _share(shared, name, entry, layer.phase is not None, notes)
-            elif name == AR_TENSOR:
-                _put(ar, TENSOR, entry, notes)
+        # The AR phase's own TP size comes last, so that it replaces the general one of the same layer.
+        for name, entry in sorted(layer.options.items(), key=lambda item: item[0] == AR_TP_SIZE):
+            if name in SHARED_BY_STAGES:
+                _put_shared(shared, name, entry, layer.phase is not None, log)
+            elif name == AR_TP_SIZE:
+                _put(ar, TP_SIZE, entry, log)
             elif name == "gpus" and layer.phase and ar.get(name) is denoise.get(name):
-                (ar if layer.phase == "ar" else denoise)[name] = entry  # a count for the whole lives on in the other
+                # A count for the whole deployment is not overruled: it lives on in the other phase.
+                (ar if layer.phase == "ar" else denoise)[name] = entry
             else:
                 if layer.phase != "ar":
-                    _put(denoise, name, entry, notes)
-                if layer.phase == "ar" and name in DENOISE_ONLY and entry.value != 1:
-                    notes.warn(f"{entry} has no effect: the AR stage is split only by tensor_parallel_size.")
-                left_out = name == TENSOR and layer.in_file and TENSOR in ar and ar[TENSOR].key == AR_TENSOR
-                if layer.phase != "denoise" and name not in DENOISE_ONLY and not (left_out and layer.phase is None):
-                    _put(ar, name, entry, notes)
+                    _put(denoise, name, entry, log)
+                elif name in DENOISE_ONLY and entry.value != 1:
+                    log.warn(f"{entry} has no effect: the AR stage is split only by tensor_parallel_size.")
+                if _applies_to_ar(name, layer, ar):
+                    _put(ar, name, entry, log)
     for entries in (ar, denoise):
-        cache, config = entries.get("cache_backend"), entries.get("cache_config")
-        theirs = [
-            e.value
-            for layer in layers
-            if (e := layer.options.get("cache_backend")) and config and e.strength == config.strength
-        ]
-        if cache and theirs and cache.value not in theirs:
-            notes.warn(f"{entries.pop('cache_config')} has no effect: it is for the cache that {cache} replaces.")
-    connector, config = shared.get("connector"), shared.get("connector_config")
-    declared = [layer.options["connector"].value for layer in layers if layer.in_file and "connector" in layer.options]
-    if config and config.key == "extra" and connector and connector.value not in declared:
-        del shared["connector_config"]  # it was for the file's connector
+        _drop_stale_cache_config(entries, layers, log)
+    _drop_stale_connector_config(shared, layers)
     return {"ar": ar | shared, "denoise": denoise | shared}
 
 
-def weigh_sampling(layers: Sequence[ConfigLayer], notes: Notes) -> dict[Phase, ConfigEntries]:
-    """A field goes to the phase that uses it, whichever stage it was given for. Both use a seed."""
-    phases: dict[Phase, ConfigEntries] = {"ar": {}, "denoise": {}}
+def _applies_to_ar(name: str, layer: ConfigLayer, ar: ConfigEntries) -> bool:
+    if layer.phase == "denoise" or name in DENOISE_ONLY:
+        return False
+    # A file's TP size for both phases does not replace an explicit ar_tensor_parallel_size.
+    has_own_tp_size = TP_SIZE in ar and ar[TP_SIZE].key == AR_TP_SIZE
+    return not (name == TP_SIZE and has_own_tp_size and layer.in_file and layer.phase is None)
+
+
+def _drop_stale_cache_config(entries: ConfigEntries, layers: Sequence[ConfigLayer], log: Notes) -> None:
+    """Drop a `cache_config` that was written for a `cache_backend` which a higher priority has replaced."""
+    backend, config = entries.get("cache_backend"), entries.get("cache_config")
+    if not backend or not config:
+        return
+    peers = [layer.options for layer in layers if layer.priority == config.priority]
+    intended = [options["cache_backend"].value for options in peers if "cache_backend" in options]
+    if intended and backend.value not in intended:
+        del entries["cache_config"]
+        log.warn(f"{config} has no effect: it is for the cache that {backend} replaces.")
+
+
+def _drop_stale_connector_config(shared: ConfigEntries, layers: Sequence[ConfigLayer]) -> None:
+    """Drop the `extra` settings of a file's connector if an option has chosen another connector."""
+    connector, config = shared.get("connector"), shared.get("connector_config")
+    declared = [layer.options["connector"].value for layer in layers if layer.in_file and "connector" in layer.options]
+    if config and config.key == "extra" and connector and connector.value not in declared:
+        del shared["connector_config"]
+
+
+def weigh_sampling(layers: Sequence[ConfigLayer], log: Notes) -> dict[Phase, ConfigEntries]:
+    """Return each phase's defaults for request fields.
+
+    A field goes to the phase that uses it, whichever stage it was given for. Both phases use a seed.
+    """
+    ar: ConfigEntries = {}
+    denoise: ConfigEntries = {}
     for layer in layers:
         for name, entry in layer.sampling.items():
-            user = layer.phase if name == "seed" else "ar" if name in AR_FIELDS else "denoise"
-            for phase, entries in phases.items():
-                if user in (None, phase):
-                    _put(entries, name, entry, notes)
-    ar, denoise = phases.values()
+            if name != "seed":
+                _put(ar if name in AR_FIELDS else denoise, name, entry, log)
+                continue
+            if layer.phase != "denoise":
+                _put(ar, name, entry, log)
+            if layer.phase != "ar":
+                _put(denoise, name, entry, log)
     if "seed" in ar and "seed" in denoise and ar["seed"].value != denoise["seed"].value:
-        if ar["seed"].strength > denoise["seed"].strength:
-            _put(denoise, "seed", ar["seed"], notes)
+        if ar["seed"].priority > denoise["seed"].priority:
+            _put(denoise, "seed", ar["seed"], log)
         else:
-            notes.warn(f"{ar['seed']} holds only for text: a picture has one seed, which is {denoise['seed']}.")
-    sides = [denoise[name] for name in ("height", "width") if name in denoise]
-    if sides and (ratio := denoise.get("aspect_ratio")):
-        strongest = max(side.strength for side in sides)
-        if ratio.strength == strongest:
+            log.warn(f"{ar['seed']} applies only to text: an image request has one seed, which is {denoise['seed']}.")
+    _keep_one_size(denoise, log)
+    return {"ar": ar, "denoise": denoise}
+
+
+def _keep_one_size(defaults: ConfigEntries, log: Notes) -> None:
+    """Keep either height and width or the aspect ratio, whichever has the higher priority."""
+    sides = [defaults[name] for name in ("height", "width") if name in defaults]
+    if sides and (ratio := defaults.get("aspect_ratio")):
+        size_priority = max(side.priority for side in sides)
+        if ratio.priority == size_priority:
             raise InputError(f"The defaults have both {sides[0]} and {ratio}; keep a size or an aspect ratio.")
-        for name in ("height", "width") if ratio.strength > strongest else ("aspect_ratio",):
-            if lost := denoise.pop(name, None):
-                overrule(lost, ratio if name != "aspect_ratio" else sides[0], notes)
-    if ("height" in denoise) != ("width" in denoise):
+        if ratio.priority < size_priority:
+            warn_overruled(defaults.pop("aspect_ratio"), sides[0], log)
+        else:
+            for name in ("height", "width"):
+                if name in defaults:
+                    warn_overruled(defaults.pop(name), ratio, log)
+    if ("height" in defaults) != ("width" in defaults):
         raise InputError(f"The defaults have only {sides[0]}; give both height and width, or neither.")
-    return phases
 
 
-def overrule(lost: ConfigEntry, winner: ConfigEntry, notes: Notes) -> None:
-    """Options are expected to win, so each that does not is named."""
-    if winner.strength >= STAGE_CONFIGS > lost.strength >= OPTION:
-        notes.warn(
-            f"{lost} is overruled by {winner}, as a stage_configs_path file beats options. Edit the file, or pass it "
-            "as --deploy-config."
+def warn_overruled(lost: ConfigEntry, winner: ConfigEntry, log: Notes) -> None:
+    """Warn if an option has lost to a `stage_configs_path` file, because users expect their options to win."""
+    if winner.priority >= STAGE_CONFIGS > lost.priority >= OPTION:
+        log.warn(
+            f"{lost} is overruled by {winner}, because a stage_configs_path file overrides options. Edit the file, "
+            "or pass it as --deploy-config."
         )
 
 
-def _put(entries: ConfigEntries, name: str, entry: ConfigEntry, notes: Notes) -> None:
+def _put(entries: ConfigEntries, name: str, entry: ConfigEntry, log: Notes) -> None:
+    """Replace the earlier entry of this name, or merge the two if the option is merged key by key."""
     if earlier := entries.get(name):
-        if name in _BY_KEY and isinstance(earlier.value, dict) and isinstance(entry.value, dict):
+        if name in _MERGED_BY_KEY and isinstance(earlier.value, dict) and isinstance(entry.value, dict):
             if any(earlier.value.get(key, value) != value for key, value in entry.value.items()):
-                overrule(earlier, entry, notes)
+                warn_overruled(earlier, entry, log)
             entry = entry._replace(value=earlier.value | entry.value)
         elif earlier.value != entry.value:
-            overrule(earlier, entry, notes)
+            warn_overruled(earlier, entry, log)
     entries[name] = entry
 
 
-def _share(shared: ConfigEntries, name: str, entry: ConfigEntry, of_a_stage: bool, notes: Notes) -> None:
+def _put_shared(shared: ConfigEntries, name: str, entry: ConfigEntry, for_one_stage: bool, log: Notes) -> None:
+    """Set an option of which all stages have one value, and warn if two stages give different ones."""
     earlier = shared.get(name)
-    if of_a_stage and earlier and earlier.strength == entry.strength and earlier.value != entry.value:
-        notes.warn(f"{earlier} has no effect: the stages have one {name}, which is {entry}.")
-    _put(shared, name, entry, notes)
+    if for_one_stage and earlier and earlier.priority == entry.priority and earlier.value != entry.value:
+        log.warn(f"{earlier} has no effect: the stages have one {name}, which is {entry}.")
+    _put(shared, name, entry, log)
 
 
-def check(entries: ConfigEntries) -> ConfigEntries:
-    """Those that are options. Values are judged only now, so that one which has lost does no harm."""
+def check_options(entries: ConfigEntries) -> ConfigEntries:
+    """Validate the entries that have won, and return those that are fields of `Options`.
+
+    Values are validated only now, so that a bad one does no harm if another layer has replaced it.
+    """
     for name, entry in entries.items():
         if entry.source != "option" and (variable := unset_variable(entry.value)):
             raise error_at(entry.source, f"{entry.key} needs the environment variable {variable}, which is not set.")
         if name in KEYS and not KEYS[name].is_neutral(entry.value):
-            raise error_at(entry.source, f"{entry.key} is {entry.value!r}, but {KEYS[name].refusal}.")
+            raise error_at(entry.source, f"{entry.key} is {entry.value!r}, but {KEYS[name].unsupported}.")
     options = {name: entry for name, entry in entries.items() if name not in KEYS}
     for name, entry in options.items():
         if entry.source != "option" or entry.key != name:
             try:
                 Options(**{name: entry.value})
-            except InputError as error:
-                problem = str(error).removeprefix("Invalid options: ").replace(name, entry.key, 1)
-                raise error_at(entry.source, problem) from None
+            except InvalidFieldsError as error:
+                raise error_at(entry.source, error.details(spellings={name: entry.key})) from None
     as_options(options)
     return options
 

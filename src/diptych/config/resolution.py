@@ -1,4 +1,4 @@
-"""From what the user gave to a deployment."""
+"""`resolve`: from what the user gave to a `Deployment`."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -7,20 +7,32 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from diptych.config import devices, stages
-from diptych.config.advice import advise
 from diptych.config.deployment import Deployment, ResolvedOption, Stage
-from diptych.config.layer import OF_THE_CALL, ConfigEntries, ConfigSources
-from diptych.config.notes import Notes
-from diptych.config.options import LOSSY, Options, Phase
-from diptych.config.precedence import AR_TENSOR, DENOISE_ONLY, TENSOR, as_options, check, weigh, weigh_sampling
+from diptych.config.layer import ConfigEntries, LayerStack
+from diptych.config.options import CONFIG_FILE_OPTIONS, LOSSY, Options, Phase
+from diptych.config.precedence import (
+    AR_TP_SIZE,
+    DENOISE_ONLY,
+    TP_SIZE,
+    as_options,
+    check_options,
+    merge_options,
+    weigh_sampling,
+)
+from diptych.config.slow_values import advise
 from diptych.config.sources import gather
+from diptych.config.warning_log import Notes
 from diptych.errors import InputError
 
 _TEXT_MODES = ("image-to-text", "text-to-text")
 
 
 def resolve(given: Mapping[str, Any], writes: bool = True) -> Deployment:
-    """`given` holds only what the user gave; None never takes part. Unless the model `writes`, stage 0 denoises."""
+    """Merge options, config files and defaults into a deployment.
+
+    `given` holds only what the user gave, and a value of None counts as not given. For a model without an AR phase,
+    stage 0 is the one that denoises.
+    """
     notes = Notes()
     sources = gather(given, writes, notes)
     planned = _plan(sources, notes)
@@ -39,53 +51,56 @@ def resolve(given: Mapping[str, Any], writes: bool = True) -> Deployment:
     return Deployment(placed, settings, defaults, notes.warnings())
 
 
-def _plan(sources: ConfigSources, notes: Notes) -> dict[Phase | None, ConfigEntries]:
-    ar, denoise = weigh(sources.layers, notes).values()
-    mode, paints = ar.get("mode"), list(sources.stages.values()) != ["ar"]
-    if not paints or (mode and mode.value in _TEXT_MODES):
-        ar = check(stages.only_writing(ar, denoise, notes))
+def _plan(sources: LayerStack, log: Notes) -> dict[Phase | None, ConfigEntries]:
+    """Return each stage's options by its phase. None is a stage that runs both phases."""
+    ar, denoise = merge_options(sources.layers, log).values()
+    mode = ar.get("mode")
+    has_denoise_stage = list(sources.stages.values()) != ["ar"]
+    if not has_denoise_stage or (mode and mode.value in _TEXT_MODES):
+        ar = check_options(stages.ar_stage_only(ar, denoise, log))
         if mode and mode.value not in _TEXT_MODES:
             raise InputError(
-                f"{mode} paints, but the file has only an AR stage. Add a diffusion stage, or drop the file."
+                f"{mode} generates images, but the file has only an AR stage. Add a diffusion stage, or drop the file."
             )
-        return {"ar": devices.fit(ar, notes)}
+        return {"ar": devices.fit(ar, log)}
 
-    denoise, ar = check(denoise), check(ar)
-    if "connector" not in ar and stages.same_devices(ar, denoise) and not _spread(sources, ar, denoise):
-        if not (reason := stages.difference(ar, denoise)):
-            return {None: devices.fit(stages.join(ar, denoise, notes), notes)}
-        notes.warn(f"The stages run apart, because of {reason}. Give them the same settings to run them as one.")
+    denoise, ar = check_options(denoise), check_options(ar)
+    if "connector" not in ar and stages.same_devices(ar, denoise) and not _stays_disaggregated(sources, ar, denoise):
+        if not (reason := stages.conflict(ar, denoise)):
+            return {None: devices.fit(stages.join(ar, denoise, log), log)}
+        log.warn(f"The stages run apart, because of {reason}. Give them the same settings to run them as one.")
     for name in LOSSY:
         neutral = Options.model_fields[name].get_default(call_default_factory=True)
         if name in ar and ar[name].value not in (neutral, denoise[name].value if name in denoise else neutral):
-            notes.warn(f"{ar[name]} has no effect on the AR stage; give it to the one that denoises.")
-    return dict(zip(("ar", "denoise"), devices.fit_apart(ar, denoise, notes), strict=True))
+            log.warn(f"{ar[name]} has no effect on the AR stage; give it to the one that denoises.")
+    return dict(zip(("ar", "denoise"), devices.fit_disaggregated(ar, denoise, log), strict=True))
 
 
-def _spread(sources: ConfigSources, ar: ConfigEntries, denoise: ConfigEntries) -> bool:
-    """Whether a file's stages had devices of their own, and the list that replaces theirs has enough for that."""
+def _stays_disaggregated(sources: LayerStack, ar: ConfigEntries, denoise: ConfigEntries) -> bool:
+    """Return whether a file gave each stage its own devices, and the list that replaces those has enough for both."""
     own = {layer.phase: layer.options["devices"].value for layer in sources.layers if "devices" in layer.options}
     if "ar" not in own or "denoise" not in own or set(own["ar"]) & set(own["denoise"]):
         return False
-    need = sum(stages.least_ranks(entries) or 1 for entries in (ar, denoise)) * stages.replicas(ar)
+    need = sum(stages.min_ranks(entries) or 1 for entries in (ar, denoise)) * stages.replicas(ar)
     return ar["devices"] is denoise["devices"] and len(ar["devices"].value) >= need
 
 
 def _settings(phase: Phase, entries: ConfigEntries, lists: Sequence[Sequence[int]] | None) -> dict[str, ResolvedOption]:
+    """Return every setting of one phase with its source, as values that JSON can hold."""
     settings = {
         name: ResolvedOption(field.get_default(call_default_factory=True), "default")
         for name, field in Options.model_fields.items()
-        if name not in OF_THE_CALL
+        if name not in CONFIG_FILE_OPTIONS
     }
     settings |= {name: ResolvedOption(entry.value, entry.source) for name, entry in entries.items()}
     listed = None if lists is None else [device for replica in lists for device in replica]
     settings["devices"] = settings["devices"]._replace(value=listed)
-    writing = settings.pop(AR_TENSOR)
+    ar_tp = settings.pop(AR_TP_SIZE)
     if phase == "ar":
-        if writing.value:
-            settings[TENSOR] = writing
-        elif "gpus" in entries and devices.ranks(entries) != settings[TENSOR].value:
-            settings[TENSOR] = ResolvedOption(None, "default")  # it is chosen to fill the devices
+        if ar_tp.value:
+            settings[TP_SIZE] = ar_tp
+        elif "gpus" in entries and devices.ranks(entries) != settings[TP_SIZE].value:
+            settings[TP_SIZE] = ResolvedOption(None, "default")  # it is chosen to fill the devices
         for name in DENOISE_ONLY:
             del settings[name]
     return {

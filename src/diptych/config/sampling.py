@@ -1,4 +1,4 @@
-"""Defaults for requests: which phase each belongs to, and which of them a request takes."""
+"""Defaults for request fields (`default_sampling_params`): how they are read, and which of them a request takes."""
 
 from collections.abc import Collection
 from typing import Any, TypeVar
@@ -6,39 +6,50 @@ from typing import Any, TypeVar
 from diptych.config.deployment import Deployment
 from diptych.config.dialects import request_aliases
 from diptych.config.documents import ConfigSection, error_at
-from diptych.config.notes import Notes
+from diptych.config.warning_log import Notes
 from diptych.errors import InputError
 from diptych.request import Request, Tag, fields_tagged
+from diptych.utils.validation import InvalidFieldsError
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 AR_FIELDS = frozenset(fields_tagged(Tag.AR))
 _SAMPLING, _SYSTEM, _SIZE = (frozenset(fields_tagged(tag)) for tag in (Tag.SAMPLING, Tag.SYSTEM_PROMPT, Tag.SIZE))
 _CONTENT = {"output", *fields_tagged(Tag.INPUT, Tag.PRECOMPUTED)}  # these cannot have defaults
-_IDLE = {*request_aliases.WITHOUT_EFFECT, *request_aliases.WITHOUT_EFFECT_IN_STAGES}
-_IDLE |= {"guidance_scale_provided", "output_type", "output_kind", "spaces_between_special_tokens"}
-NAMES = {*Request.model_fields, *request_aliases.ALIASES, *_IDLE, *request_aliases.NESTS, "size"} - _CONTENT
+_IGNORED = request_aliases.WITHOUT_EFFECT_IN_DEFAULTS
+ACCEPTED_KEYS = {
+    *Request.model_fields,
+    *request_aliases.ALIASES,
+    *_IGNORED,
+    *request_aliases.NESTED_KEYS,
+    "size",
+} - _CONTENT
 
 
-def translate(section: ConfigSection, notes: Notes) -> dict[str, tuple[str, Any]]:
-    """Checked request fields, each with the key that it was written as."""
-    section.allow(NAMES)
+def read_defaults(section: ConfigSection, log: Notes) -> dict[str, tuple[str, Any]]:
+    """Return the checked defaults in `section`: for each request field, the key that the user wrote and its value."""
+    section.check_keys(ACCEPTED_KEYS)
     found: dict[str, tuple[str, Any]] = {}
     for key, value in section.items():
-        source = section.where(key)
+        source = section.source_of(key)
         if value is None:
             continue
-        if key in _IDLE:
-            notes.idle(key, source)
-        elif key in request_aliases.NESTS:
-            found |= {name: (key, own) for name, (_, own) in translate(section.section(key), notes).items()}
+        if key in _IGNORED:
+            log.no_effect(key, source)
+        elif key in request_aliases.NESTED_KEYS:
+            found |= {name: (key, default) for name, (_, default) in read_defaults(section.section(key), log).items()}
         else:
             try:
-                fields = request_aliases.translate({key: value}, notes.warn)
-                sides = {"height": 1, "width": 1} if fields.keys() & {"height", "width"} else {}
-                checked = Request.model_validate({"prompt": "-", **sides, **fields})
+                fields = request_aliases.translate({key: value}, log.warn)
+                # A default is checked alone, so the fields that a whole request must have get placeholders.
+                placeholders: dict[str, Any] = {"prompt": "-"}
+                if fields.keys() & {"height", "width"}:
+                    placeholders |= {"height": 1, "width": 1}
+                checked = Request.model_validate(placeholders | fields)
+            except InvalidFieldsError as error:
+                raise error_at(source, error.details()) from None
             except InputError as error:
-                raise error_at(source, str(error).removeprefix("Invalid request: ")) from None
+                raise error_at(source, str(error)) from None
             for name in fields:
                 if name == key or name not in found:
                     found[name] = key, getattr(checked, name)
@@ -46,18 +57,19 @@ def translate(section: ConfigSection, notes: Notes) -> dict[str, tuple[str, Any]
 
 
 def with_defaults(
-    request: AnyRequest, deployment: Deployment, writes: bool, unused: Collection[str] = ()
+    request: AnyRequest, deployment: Deployment, has_ar_phase: bool, unused: Collection[str] = ()
 ) -> AnyRequest:
-    """`request` with the stages' defaults for what it leaves out, as far as they bear on it.
+    """Return `request` with the deployment's defaults for the fields that it leaves out.
 
-    `writes` is whether the model has an AR phase, and `unused` names further fields that it has no use for.
+    A default that would have no effect on this request is not added, so that it draws no warning. `unused` names
+    further fields that the model has no use for.
     """
-    paints = request.output == "image"
+    wants_image = request.output == "image"
     defaults = {**deployment.sampling.get("ar", {})}
-    if paints:
+    if wants_image:
         defaults |= deployment.sampling.get("denoise", {})
-    elif "seed" in (painting := deployment.sampling.get("denoise", {})):
-        defaults.setdefault("seed", painting["seed"])
+    elif "seed" in (denoise_defaults := deployment.sampling.get("denoise", {})):
+        defaults.setdefault("seed", denoise_defaults["seed"])
 
     given = {name for name in request.model_fields_set if getattr(request, name) is not None}
     dropped = {*given, *unused}
@@ -65,17 +77,20 @@ def with_defaults(
         if given & group:
             dropped |= group
     if "lora" in given and "lora" in defaults:
-        dropped.add("lora_scale")  # it is the other adapter's
+        dropped.add("lora_scale")  # that scale was meant for the default LoRA
     if request.use_system_prompt == "custom" and request.system_prompt is None:
         dropped.remove("system_prompt")
     if any(message["role"] == "system" for message in request.messages or ()):
         dropped |= _SYSTEM
-    if not writes:
+    if not has_ar_phase:
         dropped |= AR_FIELDS
-    if not paints:
-        dropped |= {"drop_think", "bot_task"} if defaults.get("bot_task") == "image" else {"drop_think"}
+    if not wants_image:
+        dropped.add("drop_think")
+        if defaults.get("bot_task") == "image":
+            dropped.add("bot_task")
     task = request.bot_task or defaults.get("bot_task")
-    if request.reasoning is not None or request.prior_token_ids is not None or (paints and task in ("image", "auto")):
+    precomputed = request.reasoning is not None or request.prior_token_ids is not None
+    if precomputed or (wants_image and task in ("image", "auto")):  # no token is sampled
         dropped |= _SAMPLING
     if request.reasoning is None and task not in (None, "think_recaption"):
         dropped.add("drop_think")

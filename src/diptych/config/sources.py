@@ -1,4 +1,4 @@
-"""Everything that the user gave, as layers."""
+"""Collects everything that the user gave (a config file, options and stage overrides) as layers."""
 
 import re
 from collections.abc import Mapping
@@ -6,53 +6,64 @@ from pathlib import Path
 from typing import Any
 
 from diptych.config.dialects import lightx2v, vllm_omni
+from diptych.config.dialects.engine_args import read_engine_args
 from diptych.config.documents import ConfigSection, error_at, read_document
-from diptych.config.layer import DEPLOY_CONFIG, OF_THE_CALL, OPTION, OVERRIDE, STAGE_CONFIGS, ConfigLayer, ConfigSources
-from diptych.config.notes import Notes
-from diptych.config.options import Options, Phase
+from diptych.config.layer import DEPLOY_CONFIG, OPTION, OVERRIDE, STAGE_CONFIGS, ConfigLayer, LayerStack
+from diptych.config.options import CONFIG_FILE_OPTIONS, Options, Phase
+from diptych.config.warning_log import Notes
 from diptych.errors import InputError
 
-_FOR_A_STAGE = re.compile(r"stage_(\d+|ar|denoise)_(\w+)")
+_STAGE_KEYWORD = re.compile(r"stage_(?P<stage>\d+|ar|denoise)_(?P<key>\w+)")  # as in stage_0_devices
 
 
-def gather(given: Mapping[str, Any], writes: bool, notes: Notes) -> ConfigSources:
-    """The layers of the file, the options and the overrides, the weakest first."""
-    call = Options.model_validate({name: given.get(name) for name in OF_THE_CALL})
-    keywords = [found for name in given if (found := _FOR_A_STAGE.fullmatch(name))]
-    options = ConfigLayer(None, OPTION, notes).read(
-        ConfigSection(given, "option"), [*OF_THE_CALL, *(key[0] for key in keywords)]
-    )
-    if call.stage_configs_path and call.deploy_config:
-        raise InputError("Give either stage_configs_path, whose file beats other options, or deploy_config; not both.")
-    file = ConfigSources([], {"0": "ar", "1": "denoise"} if writes else {"0": None})
-    if path := call.stage_configs_path or call.deploy_config:
+def gather(given: Mapping[str, Any], has_ar_phase: bool, log: Notes) -> LayerStack:
+    """Return the layers of the config file, the options and the stage overrides, in the order of rising priority."""
+    config = Options.model_validate({name: given.get(name) for name in CONFIG_FILE_OPTIONS})
+    stage_keywords = {name: match for name in given if (match := _STAGE_KEYWORD.fullmatch(name))}
+    options = ConfigLayer(None, OPTION, log)
+    read_engine_args(options, ConfigSection(given, "option"), skip=[*CONFIG_FILE_OPTIONS, *stage_keywords])
+
+    if config.stage_configs_path and config.deploy_config:
+        raise InputError("Give either stage_configs_path (it overrides other options) or deploy_config, not both.")
+    if path := config.stage_configs_path or config.deploy_config:
         platform = "cpu" if str(given.get("device")) == "cpu" else "cuda"
-        file = _read_file(path, STAGE_CONFIGS if call.stage_configs_path else DEPLOY_CONFIG, platform, notes)
+        file = _read_file(path, STAGE_CONFIGS if config.stage_configs_path else DEPLOY_CONFIG, platform, log)
+    else:
+        file = LayerStack([], {"0": "ar", "1": "denoise"} if has_ar_phase else {"0": None})
 
     layers = [*file.layers, options]
-    for stage, values in call.default_sampling_params.items():
-        layers.append(layer := ConfigLayer(_phase(stage, file, "default_sampling_params"), OPTION, notes))
+    for stage, values in config.default_sampling_params.items():
+        layer = ConfigLayer(_phase_of(stage, file, "default_sampling_params"), OPTION, log)
         layer.read_sampling(ConfigSection(values, "option"))
-    overrides = [(stage, values, "stage_overrides") for stage, values in call.stage_overrides.items()]
-    overrides += [(key[1], {key[2]: given[key[0]]}, key[0]) for key in keywords if given[key[0]] is not None]
+        layers.append(layer)
+
+    overrides = [(stage, values, "stage_overrides") for stage, values in config.stage_overrides.items()]
+    for name, match in stage_keywords.items():
+        if given[name] is not None:
+            overrides.append((match["stage"], {match["key"]: given[name]}, name))
     by_phase: dict[Phase | None, ConfigLayer] = {}
     for stage, values, name in overrides:
-        phase = _phase(stage, file, name)
-        by_phase.setdefault(phase, ConfigLayer(phase, OVERRIDE, notes)).read(ConfigSection(values, "stage_overrides"))
+        phase = _phase_of(stage, file, name)
+        layer = by_phase.setdefault(phase, ConfigLayer(phase, OVERRIDE, log))
+        read_engine_args(layer, ConfigSection(values, "stage_overrides"))
     layers += by_phase.values()
-    return ConfigSources(sorted(layers, key=lambda layer: (layer.strength, layer.phase is not None)), file.stages)
+
+    # At equal priority, a layer for one phase beats a layer for both.
+    layers.sort(key=lambda layer: (layer.priority, layer.phase is not None))
+    return LayerStack(layers, file.stages)
 
 
-def _read_file(path: Path, strength: float, platform: str, notes: Notes) -> ConfigSources:
+def _read_file(path: Path, priority: float, platform: str, log: Notes) -> LayerStack:
+    """Read a config file in the dialect that its keys and its suffix indicate."""
     document = read_document(path)
-    if not document.keys() & {*vllm_omni.TOP_KEYS} and (
-        path.suffix.lower() == ".json" or lightx2v.recognises(document)
-    ):
-        return lightx2v.read(document, strength, notes)
-    return vllm_omni.read(document, path.expanduser(), strength, platform, notes)
+    has_vllm_omni_keys = any(key in document for key in vllm_omni.TOP_KEYS)
+    if not has_vllm_omni_keys and (path.suffix.lower() == ".json" or lightx2v.recognizes(document)):
+        return lightx2v.read(document, priority, log)
+    return vllm_omni.read(document, path.expanduser(), priority, platform, log)
 
 
-def _phase(stage: int | str, file: ConfigSources, name: str) -> Phase | None:
+def _phase_of(stage: int | str, file: LayerStack, name: str) -> Phase | None:
+    """Return the phase of the stage that the option `name` refers to, by its id or as "ar" or "denoise"."""
     stages = dict(file.stages)
     for phase in file.stages.values():
         stages |= {"ar": "ar", "denoise": None} if phase is None else {phase: phase}

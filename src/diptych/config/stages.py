@@ -1,22 +1,23 @@
-"""Whether the two phases are one stage or two."""
+"""Decides whether the AR phase and denoising can run as one stage, and merges their options if so."""
 
 import math
 
 from diptych.config.layer import ConfigEntries
-from diptych.config.notes import Notes
-from diptych.config.options import DENOISE_DEGREES, Options
-from diptych.config.precedence import AR_TENSOR, DENOISE_ONLY, HANDOFF, TENSOR
+from diptych.config.options import DENOISE_DEGREES, Options, Topic, options_about
+from diptych.config.precedence import AR_TP_SIZE, DENOISE_ONLY, DISAGGREGATION_OPTIONS, TP_SIZE
+from diptych.config.warning_log import Notes
 
-_OF_THE_WEIGHTS = ("device", "dtype", "quantization", "load_format", "revision", "hf_overrides")
-_OF_A_PHASE = (TENSOR, "devices", "gpu_memory_utilization")
+_WEIGHT_OPTIONS = options_about(Topic.MODEL)
+# The two phases of one stage may have different values of these.
+_MAY_DIFFER = (TP_SIZE, "devices", "gpu_memory_utilization")
 
 
-def least_ranks(entries: ConfigEntries) -> int | None:
-    """Of one replica, as far as its degrees say."""
+def min_ranks(entries: ConfigEntries) -> int | None:
+    """Return the fewest ranks that one replica needs for its parallel degrees, or None if no degree is given."""
     if degrees := [entries[name].value for name in DENOISE_DEGREES if name in entries]:
         return math.prod(degrees)
     return max(
-        (entries[name].value for name in (AR_TENSOR, "vae_patch_parallel_size") if name in entries), default=None
+        (entries[name].value for name in (AR_TP_SIZE, "vae_patch_parallel_size") if name in entries), default=None
     )
 
 
@@ -25,60 +26,64 @@ def replicas(entries: ConfigEntries) -> int:
 
 
 def same_devices(ar: ConfigEntries, denoise: ConfigEntries) -> bool:
+    """Return whether both phases list the same devices, or neither lists any."""
     one, other = (sorted(entries["devices"].value) if "devices" in entries else None for entries in (ar, denoise))
     return one == other
 
 
-def difference(ar: ConfigEntries, denoise: ConfigEntries) -> str | None:
-    """What keeps two stages on the same devices from sharing their weights."""
+def conflict(ar: ConfigEntries, denoise: ConfigEntries) -> str | None:
+    """Describe what keeps two phases on the same devices from sharing their weights. Return None if nothing does."""
     for name in Options.model_fields:
         one, other = ar.get(name), denoise.get(name)
-        if name in _OF_THE_WEIGHTS:
+        if name in _WEIGHT_OPTIONS:
             default = Options.model_fields[name].get_default(call_default_factory=True)
             values = [default if entry is None or entry.value == "none" else entry.value for entry in (one, other)]
             if values[0] != values[1]:
-                return f"{one or f'no {name}'} for writing and {other or f'no {name}'} for denoising"
-        elif name not in _OF_A_PHASE and one and other and one.value != other.value:
-            return f"{one} for writing and {other} for denoising"
-    writing, tensor = ar.get(TENSOR), denoise.get(TENSOR)
-    if not writing or writing is tensor or writing.key == AR_TENSOR:
+                return f"{one or f'no {name}'} for the AR phase and {other or f'no {name}'} for denoising"
+        elif name not in _MAY_DIFFER and one and other and one.value != other.value:
+            return f"{one} for the AR phase and {other} for denoising"
+    ar_tp, denoise_tp = ar.get(TP_SIZE), denoise.get(TP_SIZE)
+    if not ar_tp or ar_tp is denoise_tp or ar_tp.key == AR_TP_SIZE:
         return None
-    ranks = least_ranks(denoise) or writing.value
-    if (gpus := denoise.get("gpus")) and gpus.strength <= writing.strength:
-        each = max(gpus.value // replicas(denoise), 1)
-        ranks = each if gpus.strength == writing.strength or each % ranks == 0 else ranks
-    if ranks % writing.value or (tensor and writing.value % tensor.value):
-        return f"{writing} for writing, which should divide denoising's {ranks} ranks and be a multiple of its own"
+    ranks = min_ranks(denoise) or ar_tp.value
+    if (gpus := denoise.get("gpus")) and gpus.priority <= ar_tp.priority:
+        per_replica = max(gpus.value // replicas(denoise), 1)
+        ranks = per_replica if gpus.priority == ar_tp.priority or per_replica % ranks == 0 else ranks
+    if ranks % ar_tp.value or (denoise_tp and ar_tp.value % denoise_tp.value):
+        return (
+            f"{ar_tp} for the AR phase, which should divide denoising's {ranks} ranks and be a multiple of its TP size"
+        )
     return None
 
 
-def join(ar: ConfigEntries, denoise: ConfigEntries, notes: Notes) -> ConfigEntries:
-    """The options of one stage that runs both phases."""
-    joined = {name: entry for name, entry in ar.items() if name != TENSOR} | denoise
-    if TENSOR in ar and ar[TENSOR] is not denoise.get(TENSOR):
-        joined[AR_TENSOR] = ar[TENSOR]
+def join(ar: ConfigEntries, denoise: ConfigEntries, log: Notes) -> ConfigEntries:
+    """Return the options of a single stage that runs both phases."""
+    joined = {name: entry for name, entry in ar.items() if name != TP_SIZE} | denoise
+    if TP_SIZE in ar and ar[TP_SIZE] is not denoise.get(TP_SIZE):
+        joined[AR_TP_SIZE] = ar[TP_SIZE]
     for name in ar.keys() ^ denoise.keys():
-        if name in (TENSOR, *DENOISE_ONLY, "enable_expert_parallel", "vae_use_tiling", "devices", "gpus"):
+        if name in (TP_SIZE, *DENOISE_ONLY, "enable_expert_parallel", "vae_use_tiling", "devices", "gpus"):
             continue
         if joined[name].value != Options.model_fields[name].default:
-            notes.warn(f"{joined[name]} holds for both phases, as they share one copy of the weights.")
+            log.warn(f"{joined[name]} applies to both phases, because they share one copy of the weights.")
     one, other = ar.get("gpu_memory_utilization"), denoise.get("gpu_memory_utilization")
     if one and other and one is not other:
         total = min(round(one.value + other.value, 6), max(one.value, other.value, 0.95))
         joined["gpu_memory_utilization"] = other._replace(value=total)
-        notes.warn(f"{one} and {other} become {total:g} together, as the phases share one copy of the weights.")
-    return without_handoff(joined, notes)
+        log.warn(f"{one} and {other} become {total:g} together, because the phases share one copy of the weights.")
+    return _without_disaggregation(joined, log)
 
 
-def only_writing(ar: ConfigEntries, denoise: ConfigEntries, notes: Notes) -> ConfigEntries:
+def ar_stage_only(ar: ConfigEntries, denoise: ConfigEntries, log: Notes) -> ConfigEntries:
+    """Return the options of an AR stage that runs alone, and warn of those that only denoising would use."""
     for name in DENOISE_ONLY:
         if name in denoise and denoise[name].value != 1:
-            notes.warn(f"{denoise[name]} has no effect: only the AR stage runs, which tensor_parallel_size splits.")
-    return without_handoff(ar, notes)
+            log.warn(f"{denoise[name]} has no effect: only the AR stage runs, which tensor_parallel_size splits.")
+    return _without_disaggregation(ar, log)
 
 
-def without_handoff(entries: ConfigEntries, notes: Notes) -> ConfigEntries:
-    for name in HANDOFF:
+def _without_disaggregation(entries: ConfigEntries, log: Notes) -> ConfigEntries:
+    for name in DISAGGREGATION_OPTIONS:
         if name in entries:
-            notes.idle(name, entries[name].source)
-    return {name: entry for name, entry in entries.items() if name not in HANDOFF}
+            log.no_effect(name, entries[name].source)
+    return {name: entry for name, entry in entries.items() if name not in DISAGGREGATION_OPTIONS}

@@ -1,10 +1,12 @@
-"""What torchrun tells the processes that it starts."""
+"""Reads the environment variables that torchrun, or a launcher like it, gives to the processes that it starts."""
 
 import os
 from typing import NamedTuple
 
 
 class Launch(NamedTuple):
+    """This process's rank and the world size, over all nodes and on its own node."""
+
     rank: int
     ranks: int
     local_rank: int
@@ -12,7 +14,7 @@ class Launch(NamedTuple):
 
 
 def find_launch() -> Launch | None:
-    """None unless this is one of several processes of a launcher."""
+    """Return this process's place in a launch, or None unless a launcher started several processes."""
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return None
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -21,5 +23,5 @@ def find_launch() -> Launch | None:
 
 
 def is_follower() -> bool:
-    """Whether a launcher started this process, as any but the first."""
+    """Return whether a launcher started this process with a rank other than 0."""
     return (launch := find_launch()) is not None and launch.rank > 0

@@ -1,4 +1,4 @@
-"""Input images, from whatever a camera or an editor saved to upright 8-bit RGB."""
+"""Opens input images, and converts whatever a camera or an editor saved to upright 8-bit RGB."""
 
 import io
 import os
@@ -15,7 +15,7 @@ MAX_PIXELS = 80_000_000
 MAX_ASPECT = 64
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -27,21 +27,25 @@ _TURNS = {
 
 
 def open_image(source: ImageSource, number: int, warn: Callable[[str], None]) -> Image.Image:
-    """Decode a whole image by its content, whatever its name. A PIL image is left untouched."""
+    """Decode an image to RGB. Its content decides its format, whatever its name, and a PIL image is not modified.
+
+    `number` counts the request's images from 1, for messages.
+    """
     with _opened(source, number, MAX_PIXELS) as (image, name):
         if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a JPEG and its preview
             warn(f"{name} has several frames; only one is used.")
-        return _to_rgb(_upright(image), name, warn)
+        return _to_rgb(_apply_exif_orientation(image), name, warn)
 
 
-def check_header(source: ImageSource, number: int, most_pixels: int) -> None:
-    """Refuse what is no image, or too large, without decoding it."""
-    with _opened(source, number, most_pixels):
+def check_header(source: ImageSource, number: int, max_pixels: int) -> None:
+    """Refuse a file that is not an image or is too large, without decoding its pixels."""
+    with _opened(source, number, max_pixels):
         pass
 
 
 @contextmanager
-def _opened(source: ImageSource, number: int, most_pixels: int) -> Iterator[tuple[Image.Image, str]]:
+def _opened(source: ImageSource, number: int, max_pixels: int) -> Iterator[tuple[Image.Image, str]]:
+    """Yield the lazily opened image and its name for messages. Any failure in the block becomes an `InputError`."""
     name = f"Image {number}" + (f" ({os.fspath(source)})" if isinstance(source, str | os.PathLike) else "")
     try:
         with ExitStack() as stack:
@@ -51,7 +55,7 @@ def _opened(source: ImageSource, number: int, most_pixels: int) -> Iterator[tupl
                 file = io.BytesIO(source) if isinstance(source, bytes | bytearray) else os.path.expanduser(source)
                 Image.init()
                 image = stack.enter_context(Image.open(file, formats=[f for f in FORMATS if f in Image.OPEN]))
-            _check_size(image, name, most_pixels)
+            _check_size(image, name, max_pixels)
             yield image, name
     except (InputError, MemoryError):
         raise
@@ -63,24 +67,27 @@ def _opened(source: ImageSource, number: int, most_pixels: int) -> Iterator[tupl
     except UnidentifiedImageError:
         raise InputError(f"{name} is damaged or not an image. These formats work: {', '.join(FORMATS)}.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(f"{name} has more than the limit of {most_pixels:,} pixels; scale it down.") from None
+        raise InputError(f"{name} has more than the limit of {max_pixels:,} pixels; scale it down.") from None
     except Exception as error:  # each of Pillow's decoders has its own way of failing
         raise InputError(f"{name} is truncated or damaged ({error}); save or copy it again.") from error
 
 
-def _check_size(image: Image.Image, name: str, most_pixels: int) -> None:
+def _check_size(image: Image.Image, name: str, max_pixels: int) -> None:
     size = f"{name} is {image.width} x {image.height}"
-    if image.width * image.height > most_pixels:
-        raise InputError(f"{size}, more than the limit of {most_pixels:,} pixels; scale it down.")
+    if image.width * image.height > max_pixels:
+        raise InputError(f"{size}, more than the limit of {max_pixels:,} pixels; scale it down.")
     if not 0 < max(image.size) <= MAX_ASPECT * min(image.size):
         raise InputError(f"{size}; crop it so that one side is at most {MAX_ASPECT} times the other.")
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Not `ImageOps.exif_transpose`: it writes all tags back, and fails on any that a camera mistyped."""
+def _apply_exif_orientation(image: Image.Image) -> Image.Image:
+    """Return the image turned upright.
+
+    `ImageOps.exif_transpose` would not do: it writes all tags back, and fails on any that a camera mistyped.
+    """
     image.load()
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
+    transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if transpose is None else image.transpose(transpose)
 
 
 def _to_rgb(image: Image.Image, name: str, warn: Callable[[str], None]) -> Image.Image:
@@ -94,5 +101,5 @@ def _to_rgb(image: Image.Image, name: str, warn: Callable[[str], None]) -> Image
     if image.has_transparency_data:
         image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
         if image.getchannel("A").getextrema()[0] != 255:
-            warn(f"{name} has transparent parts; the model sees the colours stored under them.")
+            warn(f"{name} has transparent parts; the model sees the colors stored under them.")
     return image.convert("RGB")

@@ -5,7 +5,7 @@ from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeR
 
 
 def progress_bar(*columns: ProgressColumn, only_on_terminal: bool = False) -> Progress:
-    """On a terminal the bar moves; elsewhere its last state is printed once."""
+    """Return a progress bar. On a terminal it moves; elsewhere its last state is printed once."""
     console = Console(stderr=True)
     return Progress(
         TextColumn("{task.description}", markup=False),

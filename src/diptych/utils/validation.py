@@ -1,38 +1,82 @@
-"""Pydantic's checks, reported in our words."""
+"""Validates user input with pydantic, and reports problems as `InputError`s in plain words."""
 
 import difflib
 import reprlib
-from collections.abc import Callable, Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from diptych.errors import InputError
 
+_MAX_PROBLEMS = 4
+
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The nearest known name, or all of them."""
+    """Return a hint for a misspelled name: the nearest known name, or else a list of them all."""
     names = sorted(known)
     near = difflib.get_close_matches(name, names, n=1)
     return f"did you mean {near[0]!r}?" if near else f"the choices are {', '.join(names)}"
 
 
+class Problem(NamedTuple):
+    """One reason why validation failed."""
+
+    path: tuple[str, ...]  # the field, and then keys or indices within it; empty if several fields are concerned
+    complaint: str  # follows the path in a message, as in "is missing"
+    unknown: bool = False  # whether the path names no field
+
+    def describe(self, spellings: Mapping[str, str]) -> str:
+        if not self.path:
+            return self.complaint
+        field, *inner = self.path
+        name = ".".join([spellings.get(field, field), *inner])
+        return f"{name!r} {self.complaint}" if self.unknown else f"{name} {self.complaint}"
+
+
+class InvalidFieldsError(InputError):
+    """A `Checked` model has refused its values. A caller that knows where they came from can reword the error."""
+
+    def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
+        super().__init__(message)
+        self.problems = problems
+
+    def details(self, spellings: Mapping[str, str] | None = None) -> str:
+        """Return the problems without a heading. `spellings` maps fields to the names that the user wrote for them."""
+        return _join(self.problems, spellings or {})
+
+
 def describe(error: ValidationError, known: Iterable[str] = ()) -> str:
+    """Return the first few problems of a pydantic error in plain words. `known` holds the names to suggest."""
+    return _join(_problems(error, known), {})
+
+
+def _join(problems: Sequence[Problem], spellings: Mapping[str, str]) -> str:
+    return "; ".join(problem.describe(spellings) for problem in problems)
+
+
+def _problems(error: ValidationError, known: Iterable[str]) -> list[Problem]:
     problems = []
-    for problem in error.errors()[:4]:
-        name = ".".join(map(str, problem["loc"]))
-        if problem["type"] == "extra_forbidden":
-            problems.append(f"{name!r} is unknown; {suggest(name, known)}")
-        elif problem["type"] == "missing":
-            problems.append(f"{name} is missing")
+    for detail in error.errors()[:_MAX_PROBLEMS]:
+        path = tuple(map(str, detail["loc"]))
+        if detail["type"] == "extra_forbidden":
+            problems.append(Problem(path, f"is unknown; {suggest('.'.join(path), known)}", unknown=True))
+        elif detail["type"] == "missing":
+            problems.append(Problem(path, "is missing"))
         else:
-            reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            problems.append(f"{name} is {reprlib.repr(problem['input'])}, but {reason}" if name else reason)
-    return "; ".join(problems)
+            if detail["type"] == "value_error":  # raised by a validator of ours
+                reason = str(detail["ctx"]["error"])
+            else:
+                reason = detail["msg"].replace("Input should", "it should")
+            problems.append(Problem(path, f"is {reprlib.repr(detail['input'])}, but {reason}" if path else reason))
+    return problems
 
 
 class Checked(BaseModel):
-    """Immutable values from a user. None means the default; unknown names, NaN and infinity raise `InputError`."""
+    """The base of immutable models that hold a user's values.
+
+    None means a field's default. Unknown names, NaN, infinity and other bad values raise `InvalidFieldsError`.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -46,4 +90,5 @@ class Checked(BaseModel):
         try:
             return handler(values)
         except ValidationError as error:
-            raise InputError(f"Invalid {cls.__name__.lower()}: {describe(error, cls.model_fields)}") from None
+            problems = _problems(error, cls.model_fields)
+            raise InvalidFieldsError(f"Invalid {cls.__name__.lower()}: {_join(problems, {})}", problems) from None

@@ -1,4 +1,4 @@
-"""What users have without us: transformers' layer of the same shapes, with grouped experts and a dense mask."""
+"""The baseline for HunyuanImage-3.0: transformers' layer of the same shapes, with grouped experts and a dense mask."""
 
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -11,12 +11,12 @@ from diptych.models.hunyuan_image3.config import Config, at_layer
 
 
 @torch.no_grad()
-def baseline(config: Config, prefix: int, picture_tokens: int, device: torch.device) -> Iterator[Figure]:
-    """One bfloat16 layer, times the number of layers: the whole model does not fit on one GPU."""
+def baseline(config: Config, prefix: int, image_tokens: int, device: torch.device) -> Iterator[Figure]:
+    """Time one bfloat16 layer and multiply by the number of layers, since the whole model does not fit on one GPU."""
     from transformers.models.hunyuan_v1_moe import HunYuanMoEV1Config
     from transformers.models.hunyuan_v1_moe.modeling_hunyuan_v1_moe import HunYuanMoEV1DecoderLayer
 
-    theirs = HunYuanMoEV1Config(
+    reference_config = HunYuanMoEV1Config(
         hidden_size=config.hidden_size,
         intermediate_size=at_layer(config.moe_intermediate_size, 0),
         num_attention_heads=config.num_attention_heads,
@@ -28,7 +28,7 @@ def baseline(config: Config, prefix: int, picture_tokens: int, device: torch.dev
         experts_implementation="grouped_mm",
     )
     with device:
-        layer = HunYuanMoEV1DecoderLayer(theirs, 0).to(torch.bfloat16).eval()
+        layer = HunYuanMoEV1DecoderLayer(reference_config, 0).to(torch.bfloat16).eval()
     layer.mlp.gate.float()
     for weight in layer.parameters():
         if weight.ndim > 1:
@@ -39,8 +39,10 @@ def baseline(config: Config, prefix: int, picture_tokens: int, device: torch.dev
 
     def layer_ms(rows: int, tokens: int) -> list[float]:
         x, angles = randn(rows, tokens, config.hidden_size), randn(rows, tokens, config.attention_head_dim)
-        old = randn(rows, config.num_key_value_heads, prefix, config.attention_head_dim)
-        cache = SimpleNamespace(update=lambda k, v, *_, **__: (torch.cat([old, k], 2), torch.cat([old, v], 2)))
+        prefix_kv = randn(rows, config.num_key_value_heads, prefix, config.attention_head_dim)
+        cache = SimpleNamespace(
+            update=lambda k, v, *_, **__: (torch.cat([prefix_kv, k], 2), torch.cat([prefix_kv, v], 2))
+        )
         mask = torch.ones(rows, 1, tokens, prefix + tokens, dtype=torch.bool, device=device)
         arguments = {
             "attention_mask": mask,
@@ -49,7 +51,7 @@ def baseline(config: Config, prefix: int, picture_tokens: int, device: torch.dev
         }
         return [1e3 * seconds for seconds in time_calls(lambda: layer(x, **arguments), 20, device)]
 
-    step, layers = layer_ms(2, 1 + picture_tokens), config.num_hidden_layers
+    step, layers = layer_ms(2, 1 + image_tokens), config.num_hidden_layers
     yield Figure("transformers: one layer of a guided step", "ms", step)
     yield Figure(f"transformers: guided step (layer x {layers})", "ms", [layers * ms for ms in step])
     yield Figure(f"transformers: AR token (layer x {layers})", "ms", [layers * ms for ms in layer_ms(1, 1)])

@@ -1,4 +1,4 @@
-"""Each layer's error on the tuned and FP8 paths, with only one layer in memory at a time."""
+"""`diptych bench --check`: each layer's error with the tuned kernels and in FP8, with one layer in memory at a time."""
 
 import dataclasses
 import logging
@@ -37,17 +37,18 @@ PROMPT = "a small blue square left of a large red circle"  # words that every mo
 
 
 def check_layers(name: str | None, options: Options, prompt: str | None) -> tuple[dict[str, Any], Table]:
-    """Take a prompt and a picture's first denoising step through the layers, and compare with plain bfloat16.
+    """Pass a prompt and an image's first denoising step through the layers, and compare with plain bfloat16.
 
-    `own` is the relative error of what a layer adds, given the plain path's input. `carried` is that
-    of the hidden state when a path is fed its own outputs.
+    A path is one way to compute: plain PyTorch, the tuned kernels, or FP8. `own` is the relative error of what a layer
+    adds, given the plain path's input. `carried` is the error of the hidden state when a path is fed its own outputs.
+    Return the report and its table.
     """
     request = Request(prompt=PROMPT if prompt is None else prompt, bot_task="image", aspect_ratio="1:1")
     device = choose_device(options)
     tuned = choose_build_config(options.model_copy(update={"dtype": "bfloat16"}), device)
     build_configs = {"plain": dataclasses.replace(tuned, kernels=Kernels()), "tuned": tuned}
     if not tuned.kernels.tuned:
-        log.warning("The tuned path does not run on %s, so only FP8's definition is checked.", device)
+        log.warning("The tuned path does not run on %s, so only FP8's PyTorch definition is checked.", device)
         del build_configs["tuned"]
     if device.type == "cpu" or has_fp8(device):
         build_configs["fp8"] = dataclasses.replace(tuned, quant=select_config("fp8"))
@@ -65,14 +66,14 @@ def check_layers(name: str | None, options: Options, prompt: str | None) -> tupl
         for number in bar.track(range(plain.config.num_hidden_layers), description="Checking"):
             x, row = carried["plain"], {}
             for path, model in models.items():
-                with _resident(model, f"backbone.layers.{number}", stored, device) as layer:
+                with _materialized(model, f"backbone.layers.{number}", stored, device) as layer:
                     carried[path] = layer(carried[path], rotation, batch)
                     if not carried[path].isfinite().all():
                         raise DiptychError(f"Layer {number} gives numbers that are not finite on the {path} path.")
                     if path != "plain":
                         expected = carried["plain"].float()
-                        row[f"{path} own"] = _error(layer(x, rotation, batch).float() - x, expected - x)
-                        row[f"{path} carried"] = _error(carried[path].float(), expected)
+                        row[f"{path} own"] = _relative_error(layer(x, rotation, batch).float() - x, expected - x)
+                        row[f"{path} carried"] = _relative_error(carried[path].float(), expected)
             layers.append(row)
 
     table = Table("layer", *layers[0], title="Relative error against plain bfloat16")
@@ -89,19 +90,18 @@ def check_layers(name: str | None, options: Options, prompt: str | None) -> tupl
     return report | {"layers": layers}, table
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
     return round(((actual - expected).norm() / expected.norm()).item(), 5)
 
 
 @contextmanager
-def _resident(
+def _materialized(
     model: HunyuanImage3, name: str, stored: list[StoredTensor] | None, device: torch.device
 ) -> Iterator[nn.Module]:
-    """Give one module its weights, for the length of the block."""
+    """Load one module's weights for the duration of the block, and then return it to the meta device."""
     module = model.networks.get_submodule(name).to_empty(device=device)
-    prefixes = {checkpoint_name(f"{name}.{child}.") for child, _ in module.named_children()} | {
-        checkpoint_name(f"{name}.")
-    }
+    prefixes = {checkpoint_name(f"{name}.{child}.") for child, _ in module.named_children()}
+    prefixes.add(checkpoint_name(f"{name}."))
     weight_loaders = {key: value for key, value in model.weight_loaders().items() if key.startswith(tuple(prefixes))}
     if stored is None:
         load_dummy_weights(weight_loaders, model.random_weight, device)
@@ -116,22 +116,20 @@ def _resident(
 def _first_step(
     model: HunyuanImage3, request: Request, stored: list[StoredTensor] | None, device: torch.device
 ) -> tuple[Tensor, SpanBatch]:
-    plan, template, networks = model.request_parser.parse(request), model.template, model.networks
-    for warning in plan.warnings:
+    """Return the first layer's input for the prompt and an image of pure noise, and the batch that describes it."""
+    parsed, template, networks = model.request_parser.parse(request), model.template, model.networks
+    for warning in parsed.warnings:
         log.warning("%s", warning)
-    prefix = plan.head + template.before_picture(template.square)
+    prefix = parsed.head + template.before_picture(template.square)
     whole = prefix + template.picture(template.square)
     noise = torch.randn(
         1, model.config.vae.latent_channels, *template.square.grid, generator=torch.Generator().manual_seed(0)
     )
     with ExitStack() as stack:
-        for name in (
-            "backbone.wte",
-            "to_tokens",
-            *(name for name, _ in networks.named_children() if name.endswith("_emb")),
-        ):
-            stack.enter_context(_resident(model, name, stored, device))
-        timesteps = 1000 * shifted_sigmas(plan.steps, plan.flow_shift)[:2].to(device)
-        words = networks.backbone.embed(torch.tensor(prefix.ids, device=device))
-        x = torch.cat([words, networks.embed_noisy(noise.to(device), timesteps, plan.guidance)])
+        embedders = [name for name, _ in networks.named_children() if name.endswith("_emb")]
+        for name in ("backbone.wte", "to_tokens", *embedders):
+            stack.enter_context(_materialized(model, name, stored, device))
+        timesteps = 1000 * shifted_sigmas(parsed.steps, parsed.flow_shift)[:2].to(device)
+        text_embeds = networks.backbone.embed(torch.tensor(prefix.ids, device=device))
+        x = torch.cat([text_embeds, networks.embed_noisy(noise.to(device), timesteps, parsed.guidance)])
     return x, SpanBatch.pack([Row(whole.positions(), whole.spans)], device)

@@ -1,4 +1,4 @@
-"""The rate of loading shards."""
+"""Measures how fast a checkpoint loads, from disk and from the page cache."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _SHARD_BYTES = 5 * 10**9  # as published
 
 
 def load_rate(model: HunyuanImage3, options: Mapping[str, Any], device: torch.device) -> Iterator[Figure]:
-    """Write `model`, which has no storage, as a random checkpoint in the temporary folder, and load that."""
+    """Write a random checkpoint of the meta-device `model` to a temporary folder, and time loading it."""
     with tempfile.TemporaryDirectory() as name:
         shards = _write_checkpoint(model, Path(name), device)
         gigabytes = sum(shard.stat().st_size for shard in shards) / 1e9
@@ -35,6 +35,7 @@ def load_rate(model: HunyuanImage3, options: Mapping[str, Any], device: torch.de
 
 
 def _write_checkpoint(model: HunyuanImage3, folder: Path, device: torch.device) -> list[Path]:
+    """Write a bfloat16 checkpoint with random weights, and return the paths of its shards."""
     groups: list[dict[str, torch.Size]] = [{}]
     for name, weight_loader in model.weight_loaders().items():
         if 2 * sum(shape.numel() for shape in groups[-1].values()) > _SHARD_BYTES:

@@ -1,4 +1,4 @@
-"""Requests of fixed lengths, and the engine that they are timed on."""
+"""Makes HunyuanImage-3.0 requests of exact lengths, for timing."""
 
 import random
 from collections.abc import Iterator
@@ -25,13 +25,15 @@ from diptych.runtime.cuda_graph import without_cuda_graphs
 
 @dataclass(frozen=True)
 class Lengths:
+    """The lengths of the benchmark's requests, in tokens."""
+
     prompt: int = 1250  # of a whole request, with its template
     reasoning: int = 400
     context: int = 1600  # before a timed step or token
 
 
 class Workload:
-    """Random weights never close a tag, so every request follows a script of the wanted length."""
+    """Makes requests for one engine. Random weights never close a tag, so each request follows a script."""
 
     def __init__(self, engine: Engine, lengths: Lengths) -> None:
         loaded = engine._loaded
@@ -42,39 +44,40 @@ class Workload:
         self.side = loaded.model.config.image_base_size
         self._random = random.Random(0)
 
-    def whole(self, **fields: Any) -> Request:
-        """Think, recaption, choose the square size, paint."""
+    def whole_request(self, **fields: Any) -> Request:
+        """Return a request that thinks, recaptions, chooses the square size and denoises."""
         template = self.model.template
         ending = template.tokenizer.decode(template.before_picture(template.square).ids)
         words = self.lengths.reasoning - len(template.sizing) - 4
         script = f"{self._text(words - words // 3)}</think><recaption>{self._text(words // 3)}</recaption>{ending}"
         return self._request(self.lengths.prompt - 1, script=script, bot_task="think_recaption", **fields)
 
-    def edit(self) -> Request:
+    def edit_request(self) -> Request:
+        """Return a whole request with one input image."""
         noise = np.random.default_rng(0).integers(0, 256, (self.side, self.side, 3), dtype=np.uint8)
-        return self.whole().model_copy(update={"images": [Image.fromarray(noise)]})
+        return self.whole_request().model_copy(update={"images": [Image.fromarray(noise)]})
 
-    def answer(self) -> Request:
-        """Its mean context is `lengths.context`."""
+    def text_request(self) -> Request:
+        """Return a request for text whose context, averaged over its decode steps, is `lengths.context`."""
         count = self.lengths.reasoning // 2
         return self._request(
             self.lengths.context - count // 2, script=self._text(count), output="text", max_new_tokens=count
         )
 
-    def picture(self, steps: int) -> Request:
-        """Its prefix is `lengths.context`."""
+    def image_request(self, steps: int) -> Request:
+        """Return a request without reasoning whose prefix before the image is `lengths.context`."""
         length = self.lengths.context - len(self.model.template.sizing) - 1
         size = {"height": self.side, "width": self.side}
         return self._request(length, script="", bot_task="image", num_inference_steps=steps, **size)
 
     def token_ms(self, batch: int) -> float:
-        """One decode step for `batch` requests with different texts."""
-        results = self.engine.generate([self.answer() for _ in range(batch)])
+        """Return the milliseconds of one decode step for `batch` requests with different texts."""
+        results = self.engine.generate([self.text_request() for _ in range(batch)])
         return max(1e3 * result.timings["decode_seconds"] / len(result.token_ids) for result in results)
 
     @contextmanager
     def expert_loads(self) -> Iterator[list[Tensor]]:
-        """Collect each routed expert's tokens, layer by layer, in the passes that paint."""
+        """Collect how many tokens each routed expert gets, layer by layer, in the denoising passes of the block."""
         loads: list[Tensor] = []
 
         def count(experts: MoE, arguments: tuple[Tensor, RMSNorm]) -> None:
@@ -92,7 +95,7 @@ class Workload:
                 hook.remove()
 
     def _request(self, head: int, **fields: Any) -> Request:
-        """With `head` tokens up to the assistant's turn: a short prompt, and a system prompt for the rest."""
+        """Return a request with `head` tokens before the assistant's turn, most of them in the system prompt."""
         fields |= {"prompt": self._text(8), "seed": self._random.getrandbits(32)}
         shortest = len(self.model.request_parser.parse(ScriptedRequest(system_prompt="a", **fields)).head)
         return ScriptedRequest(system_prompt=self._text(head - shortest + 1), **fields)

@@ -1,4 +1,4 @@
-"""What users have without us: diffusers, as it comes and with its DiT's blocks compiled."""
+"""The baseline for GLM-Image and Z-Image: diffusers, both eager and with its DiT's blocks compiled."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ from diptych.models.common.diffusers import random_weight
 
 log = logging.getLogger("diptych")
 
-# cuDNN would plan anew for each token's length, a cost that only a first request pays.
+# cuDNN would build a new plan for each sequence length, a cost that only a first request pays.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -23,8 +23,8 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 def baseline(
     config: reference.Config, arguments: dict[str, Any], repeats: int, device: torch.device
 ) -> Iterator[Figure]:
-    """`arguments` are those of the pipeline's call. Its AR phase is never compiled, so both modes share one run."""
-    pipeline, writing = _random_pipeline(config, device), 0.0
+    """Time diffusers' pipeline, called with `arguments`. Its AR phase is never compiled, so it is timed once."""
+    pipeline, ar_seconds = _random_pipeline(config, device), 0.0
     reset_peak_memory(device)
 
     def now() -> float:
@@ -37,11 +37,11 @@ def baseline(
         began = now()
         with sdpa_kernel(_WITHOUT_CUDNN):
             codes, _, _ = pipeline.generate_prior_tokens(arguments["prompt"], arguments["height"], arguments["width"])
-        writing, arguments = now() - began, arguments | {"prior_token_ids": codes}
-        yield Figure("diffusers: AR phase", "s", [writing])
+        ar_seconds, arguments = now() - began, arguments | {"prior_token_ids": codes}
+        yield Figure("diffusers: AR phase", "s", [ar_seconds])
 
-    def mark(*_: object) -> dict[str, Any]:
-        marks.append(now())
+    def on_step_end(*_: object) -> dict[str, Any]:
+        timestamps.append(now())
         return {}
 
     for mode in ("eager", "compiled"):
@@ -53,10 +53,10 @@ def baseline(
         pipeline(**arguments | {"num_inference_steps": 2})
         seconds, steps = [], []
         for _ in range(repeats):
-            began, marks = now(), list[float]()
-            pipeline(**arguments, callback_on_step_end=mark)
-            seconds.append(writing + now() - began)
-            steps += [1e3 * (later - earlier) for earlier, later in pairwise(marks)]
+            began, timestamps = now(), list[float]()
+            pipeline(**arguments, callback_on_step_end=on_step_end)
+            seconds.append(ar_seconds + now() - began)
+            steps += [1e3 * (later - earlier) for earlier, later in pairwise(timestamps)]
         yield Figure(f"diffusers, {mode}: whole request", "s", seconds)
         yield Figure(f"diffusers, {mode}: denoising step", "ms", steps)
         if mode == "eager":
@@ -64,13 +64,14 @@ def baseline(
 
 
 def _random_pipeline(config: reference.Config, device: torch.device) -> Any:
+    """Return diffusers' pipeline on the device, with random weights."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.bfloat16 if device.type == "cuda" else torch.float32)
     try:
         with device:
-            parts = reference.networks(config)
+            components = reference.networks(config)
     finally:
         torch.set_default_dtype(before)
-    for name, weight in torch.nn.ModuleDict(parts).eval().requires_grad_(False).named_parameters():
+    for name, weight in torch.nn.ModuleDict(components).eval().requires_grad_(False).named_parameters():
         random_weight(name, weight.normal_())
-    return reference.pipeline(config, parts)
+    return reference.pipeline(config, components)

@@ -1,4 +1,4 @@
-"""diffusers' own pipelines at a model's dimensions, with stand-ins for the tokenizers. Their weights are arbitrary."""
+"""Builds diffusers' own pipelines at a model's dimensions, with arbitrary weights and stand-in tokenizers."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ _GLM_TEMPLATE = (
 
 
 def qwen_tokenizer() -> Any:
-    """A token a byte."""
+    """Return a Qwen tokenizer that has one token for each byte."""
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     vocabulary = {token: number for number, token in enumerate(_BYTES + special)}
     tokenizer = transformers.Qwen2Tokenizer(vocabulary, [], extra_special_tokens=special[1:])
@@ -35,7 +35,7 @@ def qwen_tokenizer() -> Any:
 
 
 def glm_processor(codes: int, **settings: Any) -> Any:
-    """Its ids are the codes, the start and the end of an image, and then a token a byte."""
+    """Return a GLM-Image processor whose ids are the image codes, an image's start and end, and one for each byte."""
     names = {"grid_bos_token": "<sop>", "grid_eos_token": "<eop>", "image_token": "<|image|>"}
     tokens = [*(f"<{code}>" for code in range(codes)), "<start>", "<end>", *_BYTES, *names.values()]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({token: number for number, token in enumerate(tokens)}, []))
@@ -47,12 +47,13 @@ def glm_processor(codes: int, **settings: Any) -> Any:
 
 
 def autoencoder(config: AutoencoderConfig) -> nn.Module:
+    """Return diffusers' VAE of these dimensions."""
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     return diffusers.AutoencoderKL(**blocks, **config.model_dump())
 
 
 def networks(config: Config) -> dict[str, Any]:
-    """By the names of the pipeline's parts."""
+    """Return the pipeline's networks, by the names of its components."""
     values = config.model_dump(exclude_none=True)
     if isinstance(config, z_image.Config):
         return {
@@ -63,7 +64,7 @@ def networks(config: Config) -> dict[str, Any]:
     settings, codes = values["vision_language_encoder"], config.transformer.prior_vq_quantizer_codebook_size
     settings["text_config"] |= dict.fromkeys(("eos_token_id", "pad_token_id"), settings["image_end_token_id"])
     ar_model = transformers.GlmImageForConditionalGeneration(transformers.GlmImageConfig(**settings))
-    # Random weights would draw ids that are no codes.
+    # Random weights would sample ids that are not image codes.
     invalid = list(range(codes, settings["text_config"]["vision_vocab_size"]))
     ar_model.generation_config.update(do_sample=True, suppress_tokens=invalid or None, **values["generation"])
     return {
@@ -74,13 +75,14 @@ def networks(config: Config) -> dict[str, Any]:
     }
 
 
-def pipeline(config: Config, parts: dict[str, Any]) -> Any:
+def pipeline(config: Config, components: dict[str, Any]) -> Any:
+    """Return the pipeline around the `components` that `networks` has built."""
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**config.scheduler.model_dump(exclude={"kind"}))
     if isinstance(config, z_image.Config):
-        whole = diffusers.ZImagePipeline(scheduler=scheduler, tokenizer=qwen_tokenizer(), **parts)
+        result = diffusers.ZImagePipeline(scheduler=scheduler, tokenizer=qwen_tokenizer(), **components)
     else:
         processor = glm_processor(config.vision_language_encoder.image_start_token_id, **config.processor.model_dump())
         tokenizer = transformers.ByT5Tokenizer()
-        whole = diffusers.GlmImagePipeline(scheduler=scheduler, tokenizer=tokenizer, processor=processor, **parts)
-    whole.set_progress_bar_config(disable=True)
-    return whole
+        result = diffusers.GlmImagePipeline(scheduler=scheduler, tokenizer=tokenizer, processor=processor, **components)
+    result.set_progress_bar_config(disable=True)
+    return result

@@ -1,4 +1,4 @@
-"""The benchmark's parts."""
+"""The speed benchmarks of GLM-Image and Z-Image."""
 
 import importlib.util
 import math
@@ -28,33 +28,42 @@ from diptych.result import Result
 CONCURRENT = 8
 
 _QUOTATION = ' "Open all night"'  # work for GLM-Image's glyph encoder
-_TEMPLATE = 40  # tokens, at most, of the quotation and of what a family wraps a prompt in
+_TEMPLATE = 40  # the most tokens that the quotation and a family's chat template add to a prompt
 
 
 class PipelineSuite(Suite):
-    PARTS = ("request", "fp8", "concurrent", "baseline", "startup", "shares")
+    """The benchmarks of the families that diffusers also runs. `meta_model` is the model on the meta device."""
+
+    BENCHMARKS = ("request", "fp8", "concurrent", "baseline", "startup", "shares")
     LAYOUTS = ({}, {"gpus": 2}, {"gpus": 4}, {"gpus": 8})
     LENGTHS = {"prompt": 128, "side": 1024}  # noqa: RUF012
 
     def __init__(
-        self, model: str, plan: GlmImage | ZImage, options: Mapping[str, Any], lengths: Mapping[str, int], repeats: int
+        self,
+        model: str,
+        meta_model: GlmImage | ZImage,
+        options: Mapping[str, Any],
+        lengths: Mapping[str, int],
+        repeats: int,
     ) -> None:
-        """`plan` is the model without storage."""
         super().__init__(model, options, lengths, repeats)
-        self._plan, self._random = plan, random.Random(0)
+        self._meta_model, self._random = meta_model, random.Random(0)
         self._size: dict[str, Any] = {"height": self.lengths["side"], "width": self.lengths["side"]}
 
     def usual_parts(self) -> list[str]:
-        both = has_fp8(self.device) and not self.options.keys() & {"quantization", "dtype"}
-        return [part for part in super().usual_parts() if part != "fp8" or both]
+        compares_fp8 = has_fp8(self.device) and not self.options.keys() & {"quantization", "dtype"}
+        return [name for name in super().usual_parts() if name != "fp8" or compares_fp8]
 
     def request(self) -> Iterator[Figure]:
-        yield from self._alone("")
+        """Time a whole request, a denoising step and a decode step, and report memory."""
+        yield from self._single_request("")
 
     def fp8(self) -> Iterator[Figure]:
-        yield from self._alone("FP8 ", quantization="fp8")
+        """Measure the same as `request`, in FP8."""
+        yield from self._single_request("FP8 ", quantization="fp8")
 
     def concurrent(self) -> Iterator[Figure]:
+        """Time several requests that are submitted together."""
         with self.open(self.model) as engine:
             engine.generate(self._request(num_inference_steps=1))
             began = time.perf_counter()
@@ -66,76 +75,82 @@ class PipelineSuite(Suite):
             yield Figure(f"{name}: their shared AR phase", "s", [r.timings["decode_seconds"] for r in results])
 
     def baseline(self) -> Iterator[Figure]:
+        """Time diffusers on the same request."""
         if importlib.util.find_spec("diffusers") is None:
             raise InputError("The baseline needs diffusers: install the `bench` extra, or leave it out with --only.")
         from diptych.bench.pipelines.baseline import baseline
 
-        params = self._plan.program(self._request()).params
-        prompt = "a" * (self.lengths["prompt"] - _TEMPLATE) + _QUOTATION  # its tokenizer has a token a byte
+        params = self._meta_model.program(self._request()).params
+        prompt = "a" * (self.lengths["prompt"] - _TEMPLATE) + _QUOTATION  # its tokenizer has one token for each byte
         arguments = {"prompt": prompt, "num_inference_steps": params.steps, "guidance_scale": params.guidance}
         arguments |= {"height": params.height, "width": params.width}
-        yield from baseline(self._plan.config, arguments, self.repeats, self.device)
+        yield from baseline(self._meta_model.config, arguments, self.repeats, self.device)
 
     def startup(self) -> Iterator[Figure]:
+        """Time a fresh process up to its first image."""
         reset_peak_memory(self.device)
         yield from first_image(self.model, self.options, self._size)
 
     def shares(self) -> Iterator[Figure]:
-        steps = self._plan.program(request := self._request()).params.steps
+        """Time one rank's share of each parallel layout, and project the whole layout's time from it."""
+        steps = self._meta_model.program(request := self._request()).params.steps
         for options in self.layouts():
             yield from share(self.model, options, lambda engine: request, steps)
 
-    def _alone(self, prefix: str, **options: Any) -> Iterator[Figure]:
+    def _single_request(self, prefix: str, **options: Any) -> Iterator[Figure]:
         with self.open(self.model, **options) as engine:
             first = engine.generate(self._request(num_inference_steps=1))  # compiles the kernels
             yield from time_requests(engine, f"{prefix}whole request", [self._request() for _ in range(self.repeats)])
-            painting = self._request(num_inference_steps=TIMED_STEPS + 1, prior_token_ids=first.token_ids or None)
-            yield Figure(f"{prefix}denoising step", "ms", step_ms(engine, painting), self._step_floor(first))
+            denoising = self._request(num_inference_steps=TIMED_STEPS + 1, prior_token_ids=first.token_ids or None)
+            yield Figure(f"{prefix}denoising step", "ms", step_ms(engine, denoising), self._step_floor(first))
             if first.token_ids:
                 result = engine.generate(self._request(num_inference_steps=1))
-                each = 1e3 * result.timings["decode_seconds"] / len(result.token_ids)
-                yield Figure(f"{prefix}AR token", "ms", [each], self._token_floor(first))
+                token_ms = 1e3 * result.timings["decode_seconds"] / len(result.token_ids)
+                yield Figure(f"{prefix}AR token", "ms", [token_ms], self._token_floor(first))
             yield from self.peak_memory(f"{prefix}peak memory", engine)
-            yield Figure(f"{prefix}extra for a new prompt length and size", "s", list(self._first_times(engine)))
+            yield Figure(
+                f"{prefix}extra for a new prompt length and size", "s", list(self._first_run_overheads(engine))
+            )
 
-    def _first_times(self, engine: Engine) -> Iterator[float]:
-        """How much longer a request of new lengths takes than its second run."""
+    def _first_run_overheads(self, engine: Engine) -> Iterator[float]:
+        """Yield how many seconds longer a request of a new length and size takes than its second run."""
         unit = max(self.lengths["side"] // 256, 1) * 32
         for tokens, (rows, columns) in [(1, (3, 5)), (400, (5, 2))]:
-            prompt = filler(self._plan.tokenizer, tokens, self._random)
+            prompt = filler(self._meta_model.tokenizer, tokens, self._random)
             request = Request(prompt=prompt, height=rows * unit, width=columns * unit, num_inference_steps=1)
             first, second = (engine.generate(request).timings["total_seconds"] for _ in range(2))
             yield first - second
 
     def _request(self, **fields: Any) -> Request:
-        prompt = filler(self._plan.tokenizer, self.lengths["prompt"] - _TEMPLATE, self._random) + _QUOTATION
+        prompt = filler(self._meta_model.tokenizer, self.lengths["prompt"] - _TEMPLATE, self._random) + _QUOTATION
         return Request(prompt=prompt, seed=self._random.getrandbits(32), **self._size, **fields)
 
     def _step_floor(self, result: Result) -> float | None:
-        """For the picture's tokens alone."""
+        """Return the roofline of a denoising step in milliseconds, counting only the image's tokens."""
         if self.ceilings is None:
             return None
-        plan, settings = self._plan, result.settings
-        if isinstance(plan, GlmImage):
-            blocks = [plan.networks.dit.transformer_blocks]
+        meta_model, settings = self._meta_model, result.settings
+        if isinstance(meta_model, GlmImage):
+            blocks = [meta_model.networks.dit.transformer_blocks]
         else:
-            blocks = [plan.networks.transformer.noise_refiner, plan.networks.transformer.layers]
-        guided = plan.guides(settings["guidance_scale"])
+            blocks = [meta_model.networks.transformer.noise_refiner, meta_model.networks.transformer.layers]
+        guided = meta_model.guides(settings["guidance_scale"])
         tokens = settings["height"] * settings["width"] // 256
         method = select_config(settings["quantization"]).method_for("dense_mlp")
         weights = sum(map(math.prod, _weight_shapes(blocks)))
-        heads = [module.heads for part in blocks for module in part.modules() if isinstance(module, Attention)]
+        heads = [module.heads for block in blocks for module in block.modules() if isinstance(module, Attention)]
         width = sum(count * size for count, _, size in heads)
         return self.ceilings.pass_ms(weights, method, (1 + guided) * tokens, tokens, width)
 
     def _token_floor(self, result: Result) -> float | None:
-        assert isinstance(self._plan, GlmImage)
-        ar_model = self._plan.networks.ar_model
+        """Return the roofline of a decode step in milliseconds: the time to read its weights once."""
+        assert isinstance(self._meta_model, GlmImage)
+        ar_model = self._meta_model.networks.ar_model
         method = select_config(result.settings["quantization"]).method_for("dense_mlp")
         read = sum(method.nbytes(shape, torch.bfloat16) for shape in _weight_shapes([ar_model.layers]))
         read += 2 * math.prod(ar_model.lm_head.weight.shape)
         return self.ceilings.read_ms(read) if self.ceilings else None
 
 
-def _weight_shapes(parts: Sequence[nn.Module]) -> list[tuple[int, ...]]:
-    return [module.shape for part in parts for module in part.modules() if isinstance(module, Weight)]
+def _weight_shapes(networks: Sequence[nn.Module]) -> list[tuple[int, ...]]:
+    return [module.shape for network in networks for module in network.modules() if isinstance(module, Weight)]

@@ -1,4 +1,4 @@
-"""Request fields as vLLM-Omni and OpenAI name them."""
+"""Translates request fields from vLLM-Omni's and OpenAI's names."""
 
 import re
 import reprlib
@@ -18,49 +18,56 @@ ALIASES = {
     "lora_path": "lora",
 }
 
-NESTS = ("extra_body", "extra_args", "extra_params")
-_OF_OTHER_MODELS = "it is for other models"
+NESTED_KEYS = ("extra_body", "extra_args", "extra_params")
+_FOR_OTHER_MODELS = "it is for other models"
 
 WITHOUT_EFFECT = {
     **dict.fromkeys(("true_cfg_scale", "cfg_scale"), "vLLM-Omni ignores it too for these models; use guidance_scale"),
-    **dict.fromkeys(("guidance_scale_2", "guidance_rescale", "strength", "layers", "resolution"), _OF_OTHER_MODELS),
-    **dict.fromkeys(("cfg_text_scale", "cfg_schedule", "use_norm", "color_format"), _OF_OTHER_MODELS),
-    **dict.fromkeys(("timestep_shift", "timesteps_shift"), f"{_OF_OTHER_MODELS}; use flow_shift"),
+    **dict.fromkeys(("guidance_scale_2", "guidance_rescale", "strength", "layers", "resolution"), _FOR_OTHER_MODELS),
+    **dict.fromkeys(("cfg_text_scale", "cfg_schedule", "use_norm", "color_format"), _FOR_OTHER_MODELS),
+    **dict.fromkeys(("timestep_shift", "timesteps_shift"), f"{_FOR_OTHER_MODELS}; use flow_shift"),
     **dict.fromkeys(("vae_use_slicing", "vae_use_tiling"), "the VAE is set up with the engine"),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), "use repetition_penalty"),
-    **dict.fromkeys(("stop_token_ids", "include_stop_str_in_output"), "the task decides where writing ends"),
+    **dict.fromkeys(("stop_token_ids", "include_stop_str_in_output"), "the task decides where decoding ends"),
     **dict.fromkeys(("detokenize", "skip_special_tokens"), "a result has both the text and its ids"),
     "generator_device": "noise is drawn on the model's device",
-    "max_sequence_length": "prompts are read to the model's own length",
+    "max_sequence_length": "the model's own limit on the prompt's length applies",
 }
-# Those of a stage's sampling parameters alone; the server has its own rules for these names.
+# These are ignored only in a stage's sampling parameters. The server has its own rules for them.
 WITHOUT_EFFECT_IN_STAGES = {
-    **dict.fromkeys(("stop", "min_tokens", "ignore_eos"), "the task decides where writing ends"),
+    **dict.fromkeys(("stop", "min_tokens", "ignore_eos"), "the task decides where decoding ends"),
     "min_p": "use top_p or top_k",
     "logprobs": "a result has only the text and its ids",
-    "quality": _OF_OTHER_MODELS,
+    "quality": _FOR_OTHER_MODELS,
 }
+# All keys that `default_sampling_params` accepts and ignores.
+WITHOUT_EFFECT_IN_DEFAULTS = {
+    *WITHOUT_EFFECT,
+    *WITHOUT_EFFECT_IN_STAGES,
+    *("guidance_scale_provided", "output_type", "output_kind", "spaces_between_special_tokens"),
+}
+# Values that ask for nothing, and so draw no warning.
 _NEUTRAL = {"timestep_shift": 1, "timesteps_shift": 1, "cfg_schedule": "constant", "color_format": "RGB"}
 
 
 def flatten(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With nested extras at the top, under our names, and without None."""
+    """Return the fields under our names, with those of `extra_body` and its like at the top level, and without None."""
     found: dict[str, Any] = {}
-    waiting = list(given.items())
-    for name, value in waiting:  # it grows
+    pending = list(given.items())
+    for name, value in pending:  # nested fields are appended while the loop runs
         if value is None:
             continue
-        if name not in NESTS:
+        if name not in NESTED_KEYS:
             _put(found, ALIASES.get(name, name), value)
         elif isinstance(value, Mapping):
-            waiting += value.items()
+            pending += value.items()
         else:
             raise InputError(f"{name} is {reprlib.repr(value)}, but it should be an object of request fields.")
     return found
 
 
 def translate(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str, Any]:
-    """Fields of `Request`. Names that are nobody's stay, for the caller to judge."""
+    """Return `given` as fields of `Request`. Unknown names are kept, for the caller to refuse or to warn of."""
     fields = flatten(given)
     for name in [name for name in fields if name in WITHOUT_EFFECT]:
         if (value := fields.pop(name)) and value != _NEUTRAL.get(name):
@@ -70,7 +77,7 @@ def translate(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str
             raise InputError(f"size is {reprlib.repr(size)}, but it should be 'auto' or width x height, as '1024x768'.")
         for name, side in zip(("width", "height"), sides.groups(), strict=True):
             if str(fields.setdefault(name, side)) != side:
-                warn(f"{name} takes the place of the {side} in size.")
+                warn(f"{name} overrides the {side} in size.")
     if (modalities := fields.pop("modalities", None)) is not None:
         if not modalities or not isinstance(modalities, list) or any(m not in ("image", "text") for m in modalities):
             raise InputError(f"modalities is {reprlib.repr(modalities)}, but it should list 'image' or 'text'.")

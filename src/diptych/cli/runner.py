@@ -1,4 +1,4 @@
-"""Runs the command line's requests, shows them as they go, and saves each as soon as its turn comes."""
+"""Runs the requests of `diptych generate`, shows their progress, and saves their results in order."""
 
 import contextlib
 import json
@@ -21,33 +21,38 @@ log = logging.getLogger("diptych")
 
 
 class Task(NamedTuple):
-    origin: str  # empty if it is the only one
-    request: Request
-    targets: list[outputs.Target]
+    """A request, where the user wrote it, and the files for its result."""
 
-    def say(self, message: object) -> str:
+    origin: str  # starts its messages; empty if it is the only task
+    request: Request
+    output_files: list[outputs.OutputFile]
+
+    def with_origin(self, message: object) -> str:
         return f"{self.origin}: {message}" if self.origin else str(message)
 
 
 def run_tasks(tasks: Sequence[Task], model: str | None, options: Mapping[str, Any], as_json: bool) -> bool:
-    """Return whether all succeeded. One that fails does not stop the others."""
+    """Start an engine, run the tasks, and return whether all succeeded. One that fails does not stop the others."""
     from diptych.engine import Engine
 
     succeeded = True
-    at_once = sum(stage.options.max_num_seqs * stage.options.data_parallel_size for stage in resolve(options).stages)
+    max_running = sum(
+        stage.options.max_num_seqs * stage.options.data_parallel_size for stage in resolve(options).stages
+    )
     with Engine(model, **options) as engine:
-        # As many as can run at once are started ahead, and followed in order.
-        waiting, started = deque(tasks), deque[tuple[Task, Iterable[Event] | DiptychError]]()
+        # Submit as many requests as can run at once, so that they are batched, but show and save them in order.
+        waiting = deque(tasks)
+        started: deque[tuple[Task, Iterable[Event] | DiptychError]] = deque()
         try:
             while waiting or started:
-                while waiting and len(started) < at_once:
+                while waiting and len(started) < max_running:
                     task = waiting.popleft()
                     try:
                         started.append((task, engine.stream(task.request)))
                     except DiptychError as error:
                         started.append((task, error))
                 succeeded &= _finish(*started.popleft(), as_json)
-        except KeyboardInterrupt:  # keep what was finished while it waited for its turn
+        except KeyboardInterrupt:  # save the results that were finished but still waited for their turn
             engine.close()
             for task, stream in started:
                 with contextlib.suppress(DiptychError):
@@ -57,42 +62,47 @@ def run_tasks(tasks: Sequence[Task], model: str | None, options: Mapping[str, An
     return succeeded
 
 
-def follow(model: str | None, options: Mapping[str, Any]) -> None:
-    """Under a launcher, for every process but the first: work on its requests until it is done."""
+def run_follower(model: str | None, options: Mapping[str, Any]) -> None:
+    """Run a rank other than 0 under torchrun: work on rank 0's requests until it closes its engine."""
     from diptych.engine import Engine
 
     Engine(model, **options).close()
 
 
 def _finish(task: Task, stream: Iterable[Event] | DiptychError, as_json: bool) -> bool:
-    answers = task.request.output == "text" and not as_json
+    """Show a task's stream, and then save and report its result. Return whether it succeeded."""
+    is_answer = task.request.output == "text" and not as_json
     try:
         if isinstance(stream, DiptychError):
             raise stream
-        result = _follow(stream, task.origin or "Denoising", answers)
+        result = _show_stream(stream, task.origin or "Denoising", is_answer)
     except DiptychError as error:
-        print(f"error: {task.say(error)}", file=sys.stderr)
+        print(f"error: {task.with_origin(error)}", file=sys.stderr)
         if as_json:
             print(json.dumps({"prompt": task.request.prompt, "error": str(error)}), flush=True)
         return False
 
-    files = [str(path) for path in outputs.save(task.request, result, task.targets, result.warnings.append)]
+    files = [str(path) for path in outputs.save(task.request, result, task.output_files, result.warnings.append)]
     for warning in result.warnings:
-        log.warning("%s", task.say(warning))
+        log.warning("%s", task.with_origin(warning))
     if as_json:
         shown = {
             name: getattr(result, name) for name in ("text", "token_ids", "seed", "settings", "timings", "warnings")
         }
         print(json.dumps({"prompt": task.request.prompt, "files": files, **shown}), flush=True)
-    elif not answers:
-        log.info("%s", task.say(f"Seed {result.seed}, {result.timings['total_seconds']:.1f} s."))
+    elif not is_answer:
+        log.info("%s", task.with_origin(f"Seed {result.seed}, {result.timings['total_seconds']:.1f} s."))
         print(*files, sep="\n", flush=True)
     return True
 
 
-def _follow(events: Iterable[Event], label: str, answers: bool) -> Result:
-    """An answer is the result, so it goes to standard output; reasoning goes to standard error."""
-    text_file, line_open = sys.stdout if answers else sys.stderr, answers
+def _show_stream(events: Iterable[Event], label: str, is_answer: bool) -> Result:
+    """Print text and progress as they arrive, and return the result.
+
+    An answer goes to standard output, because it is the command's result. Reasoning goes to standard error.
+    """
+    text_file = sys.stdout if is_answer else sys.stderr
+    line_open = is_answer
     with contextlib.ExitStack() as stack:
         bar = None
         for event in events:

@@ -1,19 +1,15 @@
-"""The flags of vLLM-Omni's scripts and server that are not ours by the same name."""
+"""The flags of vLLM-Omni's example scripts and server that have no option or request field of the same name.
+
+The command line accepts them as hidden flags. Each table gives a flag's type: bool is a switch, and dict is JSON.
+"""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from diptych.config.dialects import request_aliases
-from diptych.config.dialects.vllm_omni_args import FOREIGN
-from diptych.config.options import Options
 from diptych.errors import InputError
-from diptych.request import Request
-from diptych.server.settings import Settings
-from diptych.utils.validation import Checked
 
 log = logging.getLogger("diptych")
 
@@ -31,30 +27,24 @@ _SERVER_LOGS: dict[str, type] = {
 }
 
 
-class Script(Checked):
-    """Stands for the flags of `generate` that are neither a request's nor the engine's."""
-
-
-NAMES: Mapping[type[BaseModel], Mapping[str, type]] = {
-    Options: FOREIGN,
-    Request: {
-        **dict.fromkeys(("steps", "num_images_per_prompt", "num_outputs_per_prompt", "max_tokens"), int),
-        **dict.fromkeys(("cfg_scale", "true_cfg_scale", "guidance_scale_2", "timesteps_shift"), float),
-        **dict.fromkeys(("sys_type", "lora_path", "cfg_schedule", "color_format"), str),
-        **dict.fromkeys(("layers", "resolution"), int),
-        **dict.fromkeys(("extra_body", "extra_args"), dict),
-        "use_norm": bool,
-    },
-    Script: {
-        **dict.fromkeys(("model_path", "config_path", "image_path"), str),
-        **dict.fromkeys(("stream", "verbose", "enable_stats"), bool),
-        **{flag: _CACHE_DIT.get(key, float) for flag, key in _CACHE_KEYS.items()},
-        "num_prompts": int,
-    },
-    Settings: {"omni": bool, **_SERVER_LOGS},
+REQUEST_FLAGS: Mapping[str, type] = {
+    **dict.fromkeys(("steps", "num_images_per_prompt", "num_outputs_per_prompt", "max_tokens"), int),
+    **dict.fromkeys(("cfg_scale", "true_cfg_scale", "guidance_scale_2", "timesteps_shift"), float),
+    **dict.fromkeys(("sys_type", "lora_path", "cfg_schedule", "color_format"), str),
+    **dict.fromkeys(("layers", "resolution"), int),
+    **dict.fromkeys(("extra_body", "extra_args"), dict),
+    "use_norm": bool,
 }
+# Flags of the scripts that belong neither to a request nor to the engine.
+SCRIPT_FLAGS: Mapping[str, type] = {
+    **dict.fromkeys(("model_path", "config_path", "image_path"), str),
+    **dict.fromkeys(("stream", "verbose", "enable_stats"), bool),
+    **{flag: _CACHE_DIT.get(key, float) for flag, key in _CACHE_KEYS.items()},
+    "num_prompts": int,
+}
+SERVER_FLAGS: Mapping[str, type] = {"omni": bool, **_SERVER_LOGS}
 
-SHORT: Mapping[str, list[str]] = {
+SHORT_FLAGS: Mapping[str, list[str]] = {
     "tensor_parallel_size": ["-tp"],
     "data_parallel_size": ["-dp"],
     "pipeline_parallel_size": ["-pp"],
@@ -67,7 +57,7 @@ SHORT: Mapping[str, list[str]] = {
 
 
 def request_fields(flags: dict[str, Any]) -> dict[str, Any]:
-    """As in the scripts, the extras beat the flags."""
+    """Return the flags as fields of `Request`. As in the scripts, `--extra-body` and `--extra-args` win."""
     flags = dict(flags)
     extras = request_aliases.flatten({name: flags.pop(name, None) for name in ("extra_body", "extra_args")})
     fields = request_aliases.flatten(flags)
@@ -78,31 +68,33 @@ def request_fields(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def engine_options(script: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """With those that a script spells in its own way."""
-    more: dict[str, Any] = {}
+    """Return `options` together with those that the script flags give under other names."""
+    translated: dict[str, Any] = {}
     if "config_path" in script:
-        more["stage_configs_path"] = script["config_path"]
+        translated["stage_configs_path"] = script["config_path"]
     if script.get("enable_stats"):
-        more["log_stats"] = True
+        translated["log_stats"] = True
     if cache := {key: script[flag] for flag, key in _CACHE_KEYS.items() if flag in script}:
-        more["cache_config"] = cache
-    if twice := more.keys() & options.keys():
-        raise InputError(f"--{min(twice).replace('_', '-')} is also given by a script's name for it; keep one.")
+        translated["cache_config"] = cache
+    if twice := translated.keys() & options.keys():
+        raise InputError(f"--{min(twice).replace('_', '-')} is also given under vLLM-Omni's name for it; keep one.")
     if script.get("verbose"):
-        log.warning("--verbose has no effect: --json prints all that is known of a result.")
-    return options | more
+        log.warning("--verbose has no effect: --json prints every detail of a result.")
+    return options | translated
 
 
-def photos(script: Mapping[str, Any]) -> list[Path]:
+def image_paths(script: Mapping[str, Any]) -> list[Path]:
+    """Return the input images that `--image-path` lists with commas."""
     return [Path(path.strip()) for path in script.get("image_path", "").split(",") if path.strip()]
 
 
 def server_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """--omni asks for what this server is anyway."""
+    """Return the flags that are server settings. `--omni` is dropped, because this server has no other mode."""
     return {name: value for name, value in flags.items() if name != "omni" and name not in _SERVER_LOGS}
 
 
 def warn_of_server_flags(flags: Mapping[str, Any]) -> None:
+    """Warn of vLLM's logging flags, which are accepted but ignored."""
     for name in _SERVER_LOGS:
         if flags.get(name):
             log.warning("--%s has no effect: the log has a line for each request.", name.replace("_", "-"))
