@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/diptych generate "a red circle left of a blue triangle" --seed 7 -o demo.png
 
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -ra -n 2 --dist loadfile
 
 soak: .venv/.installed-dev
 	$(BIN)/python tests/helpers/soak.py

@@ -1,4 +1,7 @@
+"""Fixtures and settings for all tests."""
+
 import functools
+import gc
 import os
 import shutil
 import tarfile
@@ -18,6 +21,10 @@ if not torch.cuda.is_available():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported libraries' objects live for ever, and every full collection would walk them
 
 
 def pytest_runtest_setup(item):
@@ -43,7 +50,7 @@ def copy(checkpoints, tmp_path):
 
 @pytest.fixture(scope="session")
 def engines(checkpoints):
-    """`engines(name, **options)`: a CPU engine that all tests share."""
+    """`engines(name, **options)` returns a CPU engine that all tests share."""
     opened = []
 
     @functools.cache
@@ -58,32 +65,33 @@ def engines(checkpoints):
 
 @pytest.fixture
 def engine(engines, monkeypatch):
-    """tiny-instruct, for tests of everything but pixels."""
+    """The shared tiny-instruct engine without VAE decoding, for tests that do not look at pixels."""
     skip_vae_decoding(engines("tiny-instruct"), monkeypatch)
     return engines("tiny-instruct")
 
 
 @pytest.fixture(scope="session")
 def pipelines(tmp_path_factory):
-    """`pipelines(family)`: the folder of a tiny pipeline, and diffusers' own."""
+    """`pipelines(family)` returns the folder of a tiny pipeline, and the diffusers pipeline that was saved there."""
     import tiny_pipelines
 
     @functools.cache
     def get(family):
-        return (folder := tmp_path_factory.mktemp(family)), getattr(tiny_pipelines, family)(folder)
+        folder = tmp_path_factory.mktemp(family)
+        return folder, getattr(tiny_pipelines, family)(folder)
 
     return get
 
 
 @pytest.fixture(scope="session")
 def models(checkpoints, pipelines):
-    """`models(name)`: the folder of a tiny model of any family."""
+    """`models(name)` returns the folder of a tiny model of any family."""
     return lambda name: checkpoints / name if name.startswith("tiny") else pipelines(name)[0]
 
 
 @pytest.fixture(scope="session")
 def server():
-    """With the built-in model."""
+    """A running server with the built-in model, which all tests share."""
     from servers import Server  # here, so that the GPU tests need none of its clients
 
     with Server("--no-warmup") as running:
@@ -93,10 +101,8 @@ def server():
 @pytest.fixture
 def stored_noise(monkeypatch):
     """Give a case's seed the noise stored with the case, in place of what this device would draw."""
-    cases, original = (
-        {case.spec["request"].get("seed"): case for case in [*REQUEST_CASES, Case("t2i_taylor")]},
-        Conditioning._draw,
-    )
+    cases = {case.spec["request"].get("seed"): case for case in [*REQUEST_CASES, Case("t2i_taylor")]}
+    original = Conditioning._draw
 
     def draw(self, grid, dtype):
         drawn, case = original(self, grid, dtype), cases.get(self._generator.initial_seed())

@@ -1,11 +1,12 @@
-"""What the engine raises. Every message says what was wrong and what would work."""
+"""The exceptions that Diptych raises. Every message says what was wrong and what would work."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class DiptychError(Exception):
-    """The base of all our errors. A request that fails with one leaves the engine usable, unless a rank failed."""
+    """The base of Diptych's exceptions. A request that fails with one leaves the engine usable, unless a rank died."""
 
 
 class InputError(DiptychError):
@@ -13,7 +14,7 @@ class InputError(DiptychError):
 
 
 class CheckpointError(DiptychError):
-    """The model cannot be found, or its files are damaged or of another kind."""
+    """The model cannot be found, or its files are damaged or belong to an unsupported model."""
 
 
 class OutOfMemoryError(DiptychError):
@@ -21,36 +22,68 @@ class OutOfMemoryError(DiptychError):
 
 
 class NotFiniteError(DiptychError):
-    """A request's numbers have overflowed."""
+    """A request's logits, latents or pixels contain NaN or infinity."""
 
 
 class UnavailableError(DiptychError):
-    """No worker can take or finish the request now. The same request may succeed later."""
+    """No worker can take or finish the request now. Try again: the same request may succeed later."""
+
+
+class EngineClosedError(DiptychError):
+    """The engine has been closed. This is no `UnavailableError`, because no retry on this engine can succeed."""
+
+    def __init__(
+        self, message: str = "The engine was closed. Create a new one, or keep it open until its requests are done."
+    ) -> None:
+        super().__init__(message)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether `error` reports a failed allocation, on the host or on a device."""
+    torch = sys.modules.get("torch")  # this module must not import torch, and if nothing has, the error is not torch's
+    if torch is not None and isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, MemoryError) or _is_untyped_allocation_failure(error)
+
+
+def _is_untyped_allocation_failure(error: BaseException) -> bool:
+    """Return whether the text of a plain RuntimeError reports a failed allocation.
+
+    Only torch's CUDA caching allocator has an exception type for this. Its CPU allocator, the CUDA runtime and the
+    libraries above it give nothing but text, so this is the one place that reads a message.
+    """
+    summary = _first_line(error)
+    return isinstance(error, RuntimeError) and ("out of memory" in summary or "can't allocate memory" in summary)
 
 
 def explain(error: Exception, doing: str) -> DiptychError:
-    """`error` as one of ours. `doing` completes "while ...", as in "denoising"."""
+    """Return `error` as a `DiptychError`. `doing` completes "while ...", as in "denoising"."""
     if isinstance(error, DiptychError):
         return error
-    detail = str(error).partition("\n")[0]
-    explained: DiptychError
-    if isinstance(error, MemoryError) or "out of memory" in detail or "can't allocate memory" in detail:
-        explained = OutOfMemoryError(
+    detail = _first_line(error)
+    wrapped: DiptychError
+    if is_out_of_memory(error):
+        without_statistics = detail.partition(". GPU")[0] or "MemoryError"
+        wrapped = OutOfMemoryError(
             f"Ran out of memory while {doing}. Free some on the device, lower kv_cache_memory_bytes, use "
-            f"quantization='fp8', or send fewer input images. ({detail.partition('. GPU')[0] or 'MemoryError'})"
+            f"quantization='fp8', or send fewer input images. ({without_statistics})"
         )
     else:
-        explained = DiptychError(f"Failed while {doing}: {type(error).__name__}: {detail}")
-    explained.__cause__ = error
-    return explained
+        wrapped = DiptychError(f"Failed while {doing}: {type(error).__name__}: {detail}")
+    wrapped.__cause__ = error
+    return wrapped
 
 
 @contextmanager
 def explained(doing: str) -> Iterator[None]:
-    """Let only our errors out."""
+    """Turn any exception in the block into a `DiptychError`, as `explain` does."""
     try:
         yield
     except DiptychError:
         raise
     except Exception as error:
         raise explain(error, doing) from error
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

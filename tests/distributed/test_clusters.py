@@ -1,4 +1,4 @@
-"""Replicas, Ray, and the connectors between hosts. What could listen widely runs where only loopback exists."""
+"""Replicas, Ray, and the connectors between hosts. Whatever could listen widely runs with only loopback."""
 
 import os
 import signal
@@ -9,33 +9,34 @@ import pytest
 
 from diptych import DiptychError, Engine
 from support import FINAL_LATENTS, alive, difference, pids, quick, until
+from system_packages import LOOPBACK_ONLY, require_connector_libraries, require_network_namespace
 
 ENDLESS = quick(num_inference_steps=1000)
-ALONE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def on_loopback(code, *arguments):
-    if subprocess.run(["sh", "-c", '"$@"', "sh", *ALONE, "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace: unshare, and ip")
+    """Run Python code in a network namespace that has only loopback."""
+    require_network_namespace()
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
-    command = [*ALONE, sys.executable, "-X", "faulthandler", "-c", code, *map(str, arguments)]
+    command = [*LOOPBACK_ONLY, sys.executable, "-X", "faulthandler", "-c", code, *map(str, arguments)]
     run = subprocess.run(command, env=env | {"MC_FORCE_TCP": "1"}, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
+    return run.stdout
 
 
 def test_a_dead_replicas_unstarted_requests_move_and_it_is_replaced(checkpoints, engines):
     with Engine(checkpoints / "tiny-distil", device="cpu", data_parallel_size=2, max_num_seqs=1) as engine:
         first, second = engine.stream(ENDLESS), engine.stream(ENDLESS)
-        assert all((next(first), next(second)))  # with one seat each, so on different replicas
+        assert all((next(first), next(second)))  # with one slot each, so on different replicas
         waiting = engine.stream(quick())
-        until(lambda: engine._worker.statuses[0].load.waiting)
+        until(lambda: engine._core.executor.statuses[0].stats.waiting)
         os.kill(dead := pids(engine)[0], signal.SIGKILL)
         with pytest.raises(DiptychError, match="SIGKILL"):
             list(first)
         second.close()
         *_, result = waiting
         assert difference(result.latents, engines("tiny-distil").generate(quick()).latents) <= FINAL_LATENTS
-        until(lambda: [replica.state for replica in engine._worker.replicas] == ["ready"] * 2)
+        until(lambda: [replica.state for replica in engine._core.executor.replicas] == ["ready"] * 2)
         workers = pids(engine)
     assert dead not in workers
     assert not any(map(alive, workers))
@@ -43,30 +44,31 @@ def test_a_dead_replicas_unstarted_requests_move_and_it_is_replaced(checkpoints,
 
 @pytest.mark.parametrize(("name", "module"), [("mooncake", "mooncake"), ("nixl", "nixl_cu12")])
 def test_a_connector_moves_bytes_between_processes_over_tcp(name, module):
+    require_connector_libraries(name)
     pytest.importorskip(module)
     code = """
 import json, os, sys, torch
 from diptych.parallel.connectors import CONNECTORS
 data = torch.randint(256, (3, 3_000_001), dtype=torch.uint8)
-(tickets, offering), (done, fetching) = os.pipe(), os.pipe()
+(descriptors, exporting), (done, fetching) = os.pipe(), os.pipe()
 sender = os.fork()
 settings = {"host": "127.0.0.1"} if sys.argv[1] == "mooncake" else {}
 connector = CONNECTORS[sys.argv[1]](torch.device("cpu"), settings, 5)
 if not sender:
     for row in data:
-        with connector.offer(row) as ticket:
-            os.write(offering, json.dumps(ticket).encode())
+        with connector.export(row) as descriptor:
+            os.write(exporting, json.dumps(descriptor).encode())
             os.read(done, 1)
 for row in data[:2]:
-    assert torch.equal(connector.fetch(json.loads(os.read(tickets, 2**16)), len(row)), row)
+    assert torch.equal(connector.fetch(json.loads(os.read(descriptors, 2**16)), len(row)), row)
     os.write(fetching, b".")
-ticket = json.loads(os.read(tickets, 2**16))
+descriptor = json.loads(os.read(descriptors, 2**16))
 os.kill(sender, 9), os.wait()
 try:
-    connector.fetch(ticket, len(row))
+    connector.fetch(descriptor, len(row))
 except Exception:
     os._exit(0)  # as a rank ends, without teardown: NIXL's crashes once a connection has failed
-sys.exit("it fetched from the dead")
+sys.exit("it fetched from a dead process")
 """
     on_loopback(code, name)
 
@@ -74,18 +76,23 @@ sys.exit("it fetched from the dead")
 def test_stages_on_ray_with_nixl(checkpoints):
     pytest.importorskip("ray")
     code = """
-import sys, ray
+import os, sys, psutil, ray
 from diptych import DiptychError, Engine
 from support import *
 stages = {"ar": {"devices": 0}, "denoise": {"devices": "1,2", "tensor_parallel_size": 2}}
 options = {"distributed_executor_backend": "ray", "connector": "nixl", "stage_overrides": stages}
 case, states = Case("t2i_think_auto"), lambda: sorted(g["state"] for g in ray.util.placement_group_table().values())
+home = os.environ.get("HOME")
 with Engine(sys.argv[1], device="cpu", **options) as engine:
+    assert os.environ.get("HOME") == home
+    processes = psutil.Process().children(recursive=True)
+    (gcs,) = [process.environ() for process in processes if process.name() == "gcs_server"]
+    assert os.path.exists(f"{gcs['HOME']}/ray_bootstrap_config.yaml") and gcs["RAY_USAGE_STATS_ENABLED"] == "0"
     case.check(result := engine.generate(case.request()))
     assert result.timings["phase_reused_tokens"] > 20, result.warnings
     assert ray.util.get_node_ip_address() == "127.0.0.1" and states() == ["CREATED"] * 2
     next(stream := engine.stream(quick(num_inference_steps=1000)))
-    ray.kill(engine._worker.replicas[0].host._painter._children[1]._keeper)
+    ray.kill(engine._core.executor.replicas[0].executor.stages[1].workers[1].actor)
     try:
         list(stream)
         sys.exit("it went on without a rank")
@@ -93,5 +100,8 @@ with Engine(sys.argv[1], device="cpu", **options) as engine:
         assert "Ray lost its actor" in str(error), error
     until(lambda: states() == ["CREATED"] * 2 + ["REMOVED"] * 2)
 until(lambda: states() == ["REMOVED"] * 4)
+print(gcs["HOME"], *(process.pid for process in processes), flush=True)
+os._exit(0)  # without exit handlers, as if it were killed
 """
-    on_loopback(code, checkpoints / "tiny-instruct")
+    home, *descendants = on_loopback(code, checkpoints / "tiny-instruct").splitlines()[-1].split()
+    until(lambda: not any(map(alive, descendants)) and not os.path.exists(home))

@@ -1,4 +1,4 @@
-"""Writing and painting in different processes: the same picture, whatever happens to the handoff."""
+"""The AR and denoising stages in different processes give the same image, whatever happens to the handoff."""
 
 import os
 import queue
@@ -8,43 +8,42 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 import tiny_pipelines
-from diptych import DiptychError, Engine, InputError, Preview, Progress, Request, Result
+from diptych import DiptychError, Engine, InputError, Progress, Request, Result
 from diptych.config.options import Options
-from diptych.engine import kv_transfer
-from diptych.engine.executor import codec
-from diptych.engine.kv_transfer import HandoffMetadata
+from diptych.engine.executor.messages import EventData, decode, encode
+from diptych.engine.executor.serialization import pack_event, unpack_event
 from diptych.engine.startup import start
 from diptych.engine.step_loop import Submission
 from diptych.models import open_family
 from diptych.parallel.connectors.on_host import SharedMemory
 from diptych.parallel.world import World
+from diptych.runtime import kv_transfer
+from diptych.runtime.kv_transfer import HandoffMetadata
 from support import FINAL_LATENTS, Case, alive, difference, levels, pages_in_use, pids, quick, until
 
 ENDLESS = quick(num_inference_steps=1000)
 
 
-def offers(pid):
+def exports(pid):
     links = Path(f"/proc/{pid}/fd").iterdir()
     return [link for link in links if "memfd:diptych" in os.path.realpath(link)]
 
 
 @pytest.fixture(scope="module")
-def apart(checkpoints):
-    """Two ranks write and one paints, so keys are sharded anew. The last test that uses it ends it."""
+def disaggregated(checkpoints):
+    """An engine with two AR ranks and one denoising rank, so the KV cache is resharded. Its last test ends it."""
     stages = {"ar": {"devices": "0,1", "tensor_parallel_size": 2}, "denoise": {"devices": 2}}
     with Engine(checkpoints / "tiny-instruct", device="cpu", stage_overrides=stages, max_inflight=2) as engine:
         yield engine
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="its CPU generator draws other noise than the cases have")
-def test_the_publishers_cases(apart):
+def test_the_publishers_cases(disaggregated):
     cases = [Case(name) for name in ("edit_think_auto", "t2i_think_retokenised", "t2i_drop_think", "t2t")]
-    results = apart.generate([case.request() for case in cases])
+    results = disaggregated.generate([case.request() for case in cases])
     for case, result in zip(cases, results, strict=True):
         case.check(result)
         assert not any("handoff" in warning for warning in result.warnings)
@@ -52,33 +51,33 @@ def test_the_publishers_cases(apart):
     assert (results[0].settings["connector"], results[0].settings["ar_tensor_parallel_size"]) == ("shared_memory", 2)
 
 
-def test_one_writes_while_another_is_painted_and_cancelling_frees_both_sides(apart):
-    with apart.stream(ENDLESS) as painting:
-        next(painting)
-        Case("t2t").check(apart.generate(Case("t2t").request()))
+def test_one_request_decodes_while_another_denoises_and_cancelling_frees_both_sides(disaggregated):
+    with disaggregated.stream(ENDLESS) as denoising:
+        next(denoising)
+        Case("t2t").check(disaggregated.generate(Case("t2t").request()))
         for pause in (0, 0.02, 0.1):
-            with apart.stream(ENDLESS.model_copy(update={"bot_task": "think", "max_new_tokens": 4})):
+            with disaggregated.stream(ENDLESS.model_copy(update={"bot_task": "think", "max_new_tokens": 4})):
                 time.sleep(pause)
-        assert isinstance(next(painting), Progress)
+        assert isinstance(next(denoising), Progress)
 
     def idle():
-        loads = [status.load for status in apart._worker.statuses.values()]
+        loads = [status.stats for status in disaggregated._core.executor.statuses.values()]
         return not any(load.running or load.used_pages - load.cached_pages for load in loads)
 
-    until(lambda: idle() and not apart._worker._passages and not any(map(offers, pids(apart))))
+    until(lambda: idle() and not disaggregated._core.executor._routes and not any(map(exports, pids(disaggregated))))
 
 
-def test_a_stage_that_dies_stops_the_other(apart):
-    next(stream := apart.stream(ENDLESS))
-    os.kill(pids(apart)[0], signal.SIGKILL)
+def test_a_stage_that_dies_stops_the_other(disaggregated):
+    next(stream := disaggregated.stream(ENDLESS))
+    os.kill(pids(disaggregated)[0], signal.SIGKILL)
     with pytest.raises(DiptychError, match=r"AR stage: Rank 0 .* SIGKILL"):
         list(stream)
-    apart.close()
-    assert not any(map(alive, pids(apart)))
+    disaggregated.close()
+    assert not any(map(alive, pids(disaggregated)))
 
 
 def through_stages(model, request, **options):
-    """Both stages' loops in this thread. Return the result, and the two stages."""
+    """Run both stages' loops in this thread. Return the result, and the two stages."""
     checked = Options(device="cpu", connector="shared_memory", **options)
     stages = [start(*open_family(model, checked), checked, World(), phase) for phase in ("ar", "denoise")]
     events, handoffs, submissions = queue.SimpleQueue(), [], []
@@ -89,7 +88,7 @@ def through_stages(model, request, **options):
             while stage.loop.tick():
                 pass
             *_, last = (events.get() for _ in range(events.qsize()))
-            handoffs = [codec.loads(codec.dumps(last))]
+            handoffs = [unpack_event(decode(encode(pack_event(last)), EventData))]
             assert isinstance(last, Result if stage is stages[1] else HandoffMetadata), last
     stages[0].loop.end(submissions[0])
     assert [pages_in_use(stage.loop) for stage in stages] == [0, 0]
@@ -102,7 +101,7 @@ def lose(*_):
 
 @pytest.mark.parametrize(
     ("method", "fault", "cause"),
-    [("fetch", lose, "cable"), ("offer", lose, "cable"), ("fetch", lambda *_: time.sleep(1), "transfer_timeout")],
+    [("fetch", lose, "cable"), ("export", lose, "cable"), ("fetch", lambda *_: time.sleep(1), "transfer_timeout")],
     ids=["lost", "never sent", "late"],
 )
 def test_what_does_not_arrive_is_computed_again(method, fault, cause, checkpoints, engines, monkeypatch):
@@ -118,10 +117,9 @@ def test_what_does_not_arrive_is_computed_again(method, fault, cause, checkpoint
     assert result.timings["phase_reused_tokens"] == 0
 
 
-def test_what_has_arrived_counts_even_if_the_loop_looks_late(checkpoints, monkeypatch):
-    monkeypatch.setattr(
-        kv_transfer, "wait", lambda futures, timeout: futures[0].exception()
-    )  # a tick of another request
+def test_what_has_arrived_counts_even_if_the_loop_polls_late(checkpoints, monkeypatch):
+    # The poll returns only once the transfer is over, as if another request's tick had delayed it.
+    monkeypatch.setattr(kv_transfer, "wait", lambda futures, timeout: futures[0].exception())
     request = quick(bot_task="think", max_new_tokens=3, num_inference_steps=1)
     result, _ = through_stages(checkpoints / "tiny-distil", request, transfer_timeout=1e-9)
     assert result.timings["phase_reused_tokens"] > 0
@@ -138,25 +136,8 @@ def test_glm_images_stages_hold_only_their_own_networks(pipelines):
     assert held == [{"ar_model", "code_encoder"}, {"glyph_encoder", "dit", "vae"}]
 
 
-def test_a_text_mode_does_not_paint(checkpoints):
+def test_a_text_mode_generates_no_image(checkpoints):
     with Engine(checkpoints / "tiny-instruct", device="cpu", mode="text-to-text") as engine:
         Case("t2t").check(engine.generate(Case("t2t").request()))
         with pytest.raises(InputError, match="only the AR stage"):
             engine.generate(quick())
-
-
-plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
-keys = st.sampled_from(["bytes", "dict", "Result", "tensor"]) | st.integers()
-
-
-@given(st.recursive(plain, lambda inner: st.lists(inner) | st.dictionaries(keys, inner), max_leaves=8))
-def test_the_wire_keeps_any_plain_value(value):
-    assert codec.loads(codec.dumps(value)) == value
-
-
-def test_the_wire_makes_only_the_classes_that_it_knows():
-    sent = [Preview(Image.new("RGB", (2, 3), "red"), 1, 2), torch.randn(2, 3).bfloat16().T, InputError("no")]
-    preview, tensor, error = codec.loads(codec.dumps(sent))
-    assert (preview, tensor.tolist(), repr(error)) == (sent[0], sent[1].tolist(), "InputError('no')")
-    with pytest.raises(KeyError):
-        codec.loads((13).to_bytes(8) + b'{"Popen": []}')

@@ -1,14 +1,15 @@
 """Each parallel mode, and their main combinations, on CPU ranks against the publisher's cases and diffusers."""
 
 import functools
+import math
 
 import pytest
 import torch
 
-import adapters
+import loras
 from diptych import Engine, Request
 from ranks import run_on_ranks
-from support import FINAL_LATENTS, Case, difference, levels, quick, relative_error
+from support import FINAL_LATENTS, Case, difference, levels, quick, relative_error, skip_vae_decoding
 from tiny_pipelines import photo
 
 TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
@@ -51,9 +52,7 @@ PIPELINES = {
 
 
 def ranks_of(options):
-    return (
-        options.get("gpus") or torch.tensor([options.get(name, 1) for name in (TP, ULYSSES, RING, CFG)]).prod().item()
-    )
+    return options.get("gpus") or math.prod(options.get(name, 1) for name in (TP, ULYSSES, RING, CFG))
 
 
 # Features that must not depend on the layout: the model, the options of both, the layout, and the request.
@@ -73,13 +72,18 @@ FEATURES = {
 }
 
 
+def compares_pixels(name):
+    """Return whether a job's images are compared with a reference. The other jobs are judged by their latents."""
+    if name in HUNYUAN:
+        return any("output" in Case(case).spec for case in HUNYUAN[name][1])
+    return name in PIPELINES
+
+
 @pytest.fixture(scope="module")
 def features(models, tmp_path_factory):
     found = {}
     for name, (model, options, layout, fields) in FEATURES.items():
-        lora = fields.get("lora") and adapters.save(
-            adapters.for_every_layer(models(model)), tmp_path_factory.mktemp("lora")
-        )
+        lora = fields.get("lora") and loras.save(loras.for_every_layer(models(model)), tmp_path_factory.mktemp("lora"))
         request = Request(**{"seed": 1} | fields | {"lora": lora, "return_latents": True})
         found[name] = models(model), options | layout, [request]
     return found
@@ -87,7 +91,7 @@ def features(models, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def results(checkpoints, pipelines, features, tmp_path_factory):
-    """`results(name)`: rank 0's, once all ranks are seen to agree to the bit."""
+    """`results(name)` returns a job's results on rank 0, after checking that all ranks agree to the bit."""
     jobs = {"FP8": (checkpoints / "tiny-instruct", FP8, [Case("t2i_direct").request()]), **features}
     for name, (options, cases) in HUNYUAN.items():
         jobs[name] = checkpoints / Case(cases[0]).checkpoint, options, [Case(case).request() for case in cases]
@@ -96,13 +100,24 @@ def results(checkpoints, pipelines, features, tmp_path_factory):
 
     @functools.cache
     def run(count):
-        own = {n: ("generate", m, o | {"device": "cpu"}, r) for n, (m, o, r) in jobs.items() if ranks_of(o) == count}
+        own = {
+            name: (
+                "generate" if compares_pixels(name) else "generate_latents",
+                model,
+                options | {"device": "cpu"},
+                requests,
+            )
+            for name, (model, options, requests) in jobs.items()
+            if ranks_of(options) == count
+        }
         return run_on_ranks(count, own, tmp_path_factory.mktemp("ranks"))
 
     def get(name):
         first, *others = run(ranks_of(jobs[name][1]))[name]
         for results in others:
             assert [(r.token_ids, r.images) for r in results] == [(r.token_ids, r.images) for r in first]
+            for result, expected in zip(results, first, strict=True):
+                assert result.latents is None or torch.equal(result.latents, expected.latents)
         return first
 
     return get
@@ -121,15 +136,18 @@ def test_the_publishers_cases(name, results):
 
 
 @pytest.mark.parametrize("name", ["TP2 x Ulysses2, AR4", "EP2 x CFG2, AR4"])
-def test_the_finer_layouts_keys_are_reused(name, results, engines):
-    alone = engines("tiny-instruct", enable_prefix_caching=False).generate(Case(HUNYUAN[name][1][0]).request())
+def test_the_ar_layouts_kv_cache_is_reused(name, results, engines, monkeypatch):
+    engine = engines("tiny-instruct", enable_prefix_caching=False)
+    skip_vae_decoding(engine, monkeypatch)
+    alone = engine.generate(Case(HUNYUAN[name][1][0]).request())
     assert results(name)[0].timings["phase_reused_tokens"] == alone.timings["phase_reused_tokens"] > 20
 
 
 @pytest.mark.parametrize("name", FEATURES)
-def test_features_give_what_they_give_on_one_device(name, results, features):
+def test_features_give_what_they_give_on_one_device(name, results, features, monkeypatch):
     (result,), (model, _, (request,)) = results(name), features[name]
     with Engine(model, device="cpu", **FEATURES[name][1]) as engine:
+        skip_vae_decoding(engine, monkeypatch)
         alone = engine.generate(request)
     assert difference(result.latents, alone.latents) <= FINAL_LATENTS
     assert (result.token_ids, result.timings.get("cached_steps")) == (
@@ -140,7 +158,7 @@ def test_features_give_what_they_give_on_one_device(name, results, features):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-def test_pictures_match_diffusers(name, results, pipelines):
+def test_images_match_diffusers(name, results, pipelines):
     family = name.split(",")[0]
     for fields, result in zip(PIPELINES[name][1], results(name), strict=True):
         theirs = {"image" if key == "images" else key: value for key, value in fields.items()}
@@ -149,10 +167,11 @@ def test_pictures_match_diffusers(name, results, pipelines):
         assert levels(result.images[0], expected) <= 1
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="as above")
-def test_fp8_in_two_layouts_is_as_near_to_float32_as_on_one_device(results, engines):
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its CPU generator draws other noise than the cases have")
+def test_fp8_in_two_layouts_is_as_near_to_float32_as_on_one_device(results, engines, monkeypatch):
     """The two are not near each other: any difference in rounding soon flips roundings to FP8."""
     case = Case("t2i_direct")
+    skip_vae_decoding(engines("tiny-instruct", quantization="fp8"), monkeypatch)
     both = results("FP8")[0], engines("tiny-instruct", quantization="fp8").generate(case.request())
-    spread, alone = (relative_error(result.latents, case.tensors["final_latents"]) for result in both)
-    assert alone / 1.2 < spread < 1.2 * alone
+    sharded, alone = (relative_error(result.latents, case.tensors["final_latents"]) for result in both)
+    assert alone / 1.2 < sharded < 1.2 * alone

@@ -1,4 +1,4 @@
-"""An engine's own processes: using them, their failures, and what they leave behind."""
+"""An engine's worker processes: using them, their failures, and what they leave behind."""
 
 import contextlib
 import json
@@ -8,21 +8,24 @@ import socket
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from PIL import Image
 
 from diptych import DiptychError, Engine, InputError, OutOfMemoryError, TextDelta
 from diptych.cli import record
-from diptych.engine.executor.health import Status, Watch
+from diptych.engine.executor.health import Watchdog
+from diptych.engine.executor.messages import ErrorData, WorkerStatus
+from diptych.parallel import waiting
 from support import FINAL_LATENTS, Case, alive, difference, levels, pids, python, quick, until
 
 ENDLESS = quick(num_inference_steps=1000)
 
-# Found by the ranks on their path. The first signal makes a layer raise, and the second makes it sleep.
+# A sitecustomize module for the workers. The first signal makes a layer raise, and the second makes it sleep.
 FAULTS = """
 import signal, time
 
-def plant(fault):
+def inject(fault):
     def handler(*_):
         from diptych.layers.moe import MoE
         MoE.forward = lambda *_: fault()
@@ -34,8 +37,8 @@ def exhaust():
 def doze():
     time.sleep(1000)
 
-signal.signal(signal.SIGUSR1, plant(exhaust))
-signal.signal(signal.SIGUSR2, plant(doze))
+signal.signal(signal.SIGUSR1, inject(exhaust))
+signal.signal(signal.SIGUSR2, inject(doze))
 """
 
 
@@ -48,7 +51,7 @@ def listening_addresses(pid):
 
 @pytest.fixture(scope="module")
 def pair(checkpoints):
-    """It stays open beside the other tests' engines, on the same host."""
+    """An engine with two ranks. It stays open beside the other tests' engines, on the same host."""
     with Engine(checkpoints / "tiny-instruct", device="cpu", gpus=2) as engine:
         yield engine
 
@@ -62,7 +65,7 @@ def test_requests_streams_and_cancelling(pair):
     endless.close()
     with pytest.raises(InputError, match="does not exist"):
         pair.generate(quick(images=["nothing.png"]))
-    until(lambda: not pair._worker._open)
+    until(lambda: not pair._core.executor._unfinished)
     assert all(listening_addresses(pid) == {"0100007F"} for pid in pids(pair))
 
 
@@ -110,7 +113,7 @@ from diptych import Engine, Request
 engine = Engine(sys.argv[1], device="cpu", ulysses_degree=2)
 stream = engine.stream(Request(prompt="a", bot_task="image", aspect_ratio="1:1", num_inference_steps=1000))
 next(stream)
-print(*(child.process.pid for child in engine._worker._children.values()), flush=True)
+print(*(child.process.pid for child in engine._core.executor.workers.values()), flush=True)
 list(stream)
 """
     with python("-c", code, checkpoints / "tiny-distil", env={"TMPDIR": str(tmp_path)}, wait=False) as parent:
@@ -124,7 +127,7 @@ list(stream)
 
 @contextlib.contextmanager
 def launched(*arguments):
-    """Two processes, told what torchrun would tell those of two machines. Its own store would listen everywhere."""
+    """Run two processes in the environment of torchrun on two hosts. Its own store would listen on all interfaces."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         store = dist.TCPStore(
@@ -140,7 +143,7 @@ def launched(*arguments):
             process.kill()
 
 
-def test_the_command_line_under_a_launcher(checkpoints, engines, tmp_path):
+def test_the_command_line_under_torchrun(checkpoints, engines, tmp_path):
     flags = ["--bot-task", "image", "--height", 128, "--width", 384, "--num-inference-steps", 2, "--seed", 1, "--json"]
     model = ["--model", checkpoints / "tiny-distil", "--device", "cpu", "-o", tmp_path / "a.png"]
     with launched("-m", "diptych", "generate", "a red fox", *flags, *model) as ((out, err, code), follower):
@@ -151,7 +154,7 @@ def test_the_command_line_under_a_launcher(checkpoints, engines, tmp_path):
     assert "ulysses_degree" not in record.recall(tmp_path / "a.png")[1]
 
 
-def test_a_script_under_a_launcher_gets_results_and_errors_in_every_process(checkpoints):
+def test_a_script_under_torchrun_gets_results_and_errors_in_every_process(checkpoints):
     code = """
 import os, sys
 from diptych import *
@@ -164,7 +167,7 @@ with Engine(sys.argv[1], device="cpu", tensor_parallel_size=2) as engine:
     stream = engine.stream(Request(prompt="a", bot_task="image", aspect_ratio="1:1", num_inference_steps=1000))
     next(stream)
     if os.environ["RANK"] == "1":
-        engine._worker._children[1].process.kill()
+        engine._core.executor.workers[1].process.kill()
     list(stream)
 """
     with launched("-c", code, checkpoints / "tiny-distil") as (first, second):
@@ -176,11 +179,13 @@ with Engine(sys.argv[1], device="cpu", tensor_parallel_size=2) as engine:
 
 
 def watched(seconds, *ranks):
-    """The first error, and when, if rank r's status at check n has the fields `ranks[r](n)`."""
-    watch = Watch(6)
+    """Return the second and the text of the watchdog's first error, if rank r's status at check n is `ranks[r](n)`."""
+    watchdog = Watchdog(6)
     for n in range(seconds):
-        statuses = {r: Status(**{"state": "running", "beat": n} | fields(n)) for r, fields in enumerate(ranks)}
-        if error := watch.check(statuses, 1):
+        statuses = {
+            r: WorkerStatus(**{"state": "running", "heartbeat": n} | fields(n)) for r, fields in enumerate(ranks)
+        }
+        if error := watchdog.check(statuses, 1):
             return n + 1, str(error)
     return None
 
@@ -189,15 +194,15 @@ def test_only_a_rank_that_stands_still_hangs():
     def ahead(n):
         return {"progress": (1, 1)}
 
-    assert watched(200, ahead, lambda n: {"stack": n}) is None
+    assert watched(200, ahead, lambda n: {"activity": n}) is None
     assert watched(55, ahead, lambda n: {"compiling": True}) is None
-    assert watched(55, ahead, lambda n: {"state": "starting", "beat": 0}) is None
+    assert watched(55, ahead, lambda n: {"state": "starting", "heartbeat": 0}) is None
     assert watched(35, lambda n: {"progress": (0, int(n > 30))}, lambda n: {}) is None
     assert watched(99, ahead, lambda n: {})[0] == 7
     assert watched(99, lambda n: {"asleep": True})[0] == 7
     assert watched(55, lambda n: {"asleep": True}, lambda n: {}) is None
-    assert "SIGTERM" in watched(9, lambda n: {"terminated": True})[1]
-    assert "No rank has moved on for 60 s" in watched(99, ahead, ahead)[1]
+    assert "SIGTERM" in watched(9, lambda n: {"got_sigterm": True})[1]
+    assert "No rank has made progress for 60 s" in watched(99, ahead, ahead)[1]
 
 
 def test_a_rank_that_waits_for_its_partner_is_not_blamed():
@@ -213,9 +218,23 @@ def test_a_rank_that_waits_for_its_partner_is_not_blamed():
     assert "rank 1" in watched(99, lambda n: loading | {"waiting": True}, lambda n: loading)[1]
 
 
-def test_an_echo_waits_for_its_cause():
-    def echo(n):
-        return {"state": "failed", "error": ("DiptychError", "Connection closed"), "in_transport": True}
+def test_an_error_in_a_collective_waits_for_its_cause():
+    def disconnected(n):
+        return {
+            "state": "failed",
+            "error": ErrorData("DiptychError", "Connection closed"),
+            "failed_in_collective": True,
+        }
 
-    assert "Rank 1" in watched(9, echo, lambda n: {"state": "failed"} if n else {})[1]
-    assert "Connection closed" in watched(9, echo, lambda n: {})[1]
+    assert "Rank 1" in watched(9, disconnected, lambda n: {"state": "failed"} if n else {})[1]
+    assert "Connection closed" in watched(9, disconnected, lambda n: {})[1]
+
+
+def test_collectives_mark_the_wait_and_type_their_errors():
+    with waiting.FOR_PEERS:
+        assert waiting.FOR_PEERS.active
+    with pytest.raises(waiting.CommunicationError, match="Connection closed"), waiting.FOR_PEERS:
+        raise RuntimeError("Connection closed")
+    with pytest.raises(torch.OutOfMemoryError), waiting.FOR_PEERS:
+        raise torch.OutOfMemoryError
+    assert not waiting.FOR_PEERS.active

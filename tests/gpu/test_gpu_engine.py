@@ -4,11 +4,11 @@ import functools
 import gc
 import logging
 
+import adapters
 import numpy as np
 import pytest
 import torch
 
-import adapters
 from diptych import Engine, OutOfMemoryError, Request
 from diptych.bench import eval
 from diptych.bench.ceilings import has_fp8

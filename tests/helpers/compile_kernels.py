@@ -1,6 +1,6 @@
 """Compile, without a GPU, every kernel that a real-size layer launches. Prints the most shared memory used.
 
-Usage: python compile_kernels.py CAPABILITY. It runs apart because it replaces Triton's driver.
+Usage: python compile_kernels.py CAPABILITY. It needs a process of its own, because it replaces Triton's driver.
 """
 
 import sys

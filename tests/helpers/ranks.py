@@ -1,8 +1,9 @@
-"""Runs jobs on ranks. Those on a CPU are forked from one process, which spares each the seconds of importing.
+"""Runs jobs on several ranks. CPU ranks are forked from one process, so that torch is imported only once.
 
 Usage: python ranks.py FILE. The file holds the number of ranks and the jobs, and then each rank's outcomes.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -17,9 +18,9 @@ import torch.distributed as dist
 
 from diptych import DiptychError, Result
 from diptych.config.options import Options
-from diptych.engine.executor import wire
 from diptych.engine.executor.lockstep import Lockstep
-from diptych.engine.executor.messages import Kind, Message
+from diptych.engine.executor.messages import Stop, Submit, encode
+from diptych.engine.executor.serialization import pack_request, read_inputs
 from diptych.engine.planning.degrees import choose_degrees
 from diptych.engine.planning.hardware import choose_build_config, choose_device
 from diptych.engine.startup import start
@@ -35,7 +36,10 @@ from support import pages_in_use, python
 
 
 def run_on_ranks(count, jobs, folder):
-    """`jobs` maps names to (a function's name, model, options, arguments). Each name gets an outcome for each rank."""
+    """Run jobs on `count` ranks, and return each job's outcome on each rank.
+
+    `jobs` maps a name to (the name of a function in this module, model, options, that function's last argument).
+    """
     (file := folder / "jobs").write_bytes(pickle.dumps((count, jobs)))
     env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
     run = python(__file__, file, env=env)
@@ -48,25 +52,32 @@ def generate(files, options, world, requests):
     return _generate(start(*files, options, world), world, requests)
 
 
+def generate_latents(files, options, world, requests):
+    """Run requests without decoding their latents, which takes most of a tiny model's time."""
+    loaded = start(*files, options, world)
+    loaded.model.networks.vae.decode = lambda latents: torch.zeros(1, 3, *latents.shape[2:])
+    return _generate(loaded, world, requests)
+
+
 def _generate(loaded, world, requests):
-    """All at once, as an engine's ranks run them."""
+    """Run all requests concurrently, as an engine's workers do, and return their results."""
     results, inbox = {}, queue.SimpleQueue()
 
     def emit(number, event):
         if isinstance(event, Result | DiptychError):
             results[number] = event
             if len(results) == len(requests):
-                inbox.put(Message(Kind.STOP))
+                inbox.put(encode(Stop()))
 
     for number, request in enumerate(requests):
-        inbox.put(Message(Kind.SUBMIT, number, wire.pack(*wire.settle(request))))
+        inbox.put(encode(Submit(number, pack_request(*read_inputs(request)))))
     Lockstep(loaded, world, inbox, emit).run()
     assert pages_in_use(loaded.loop) == 0
     return [results[number] for number in range(len(requests))]
 
 
 def passes(files, options, world, requests):
-    """On a GPU: the requests' results, and what the layers add to a token whose step is one CUDA graph."""
+    """Return the requests' results on a GPU, and the outputs of one decode step, which must be capturable."""
     loaded = start(*files, options, world)
     found = {"results": _generate(loaded, world, requests)}
     if (ar_model := loaded.model.transformer) is not None:
@@ -91,7 +102,7 @@ def passes(files, options, world, requests):
 
 
 def vae_peaks(files, options, world, sides):
-    """By side, the bytes that decoding and encoding take beside the weights, and a sample of the decoded pixels."""
+    """Return, by image side, the peak activation bytes of decoding and of encoding, and a sample of the pixels."""
     model, found = build_on_meta(files[1], choose_build_config(options, cuda := choose_device(options), world)), {}
     vae = model.networks.vae.to_empty(device=cuda)
     load_dummy_weights(find_weight_loaders(vae), model.random_weight, cuda)
@@ -139,6 +150,7 @@ if __name__ == "__main__":
         import transformers
 
         assert all((transformers.T5EncoderModel, transformers.GlmImageVisionModel))  # imported on first use
+    gc.freeze()  # or each rank's collector would walk, and so copy, all the imported objects
     context = multiprocessing.get_context("fork" if on_cpu else "spawn")
     ranks = [context.Process(target=_guarded, args=(rank, size, work, path)) for rank in range(size)]
     for process in ranks:

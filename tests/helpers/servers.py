@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import python, until
 
 
-def picture(text):
-    """From base64 or a data: URL."""
+def decode_image(text):
+    """Return the image in a base64 string or a data: URL."""
     return Image.open(io.BytesIO(base64.b64decode(text.rpartition(",")[2]))).convert("RGB")
 
 
@@ -29,11 +29,13 @@ def as_url(image):
 
 
 def events(response):
-    """Of a stream, as they come."""
+    """Yield the server-sent events of a response as they arrive."""
     return (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
 
 
 class Server:
+    """Runs `diptych serve` on a free loopback port, and has clients for it."""
+
     def __init__(self, *flags, key=None, env=None):
         flags = [*flags, *(["--api-key", key] if key else [])]
         self.process = python("-m", "diptych", "serve", "--port", 0, "--device", "cpu", *flags, env=env, wait=False)

@@ -1,4 +1,4 @@
-"""A server under a long mixed load, on loopback: `make soak`, or `python tests/soak.py [REQUESTS]`.
+"""Runs a long mixed load against a server on loopback: `make soak`, or `python tests/helpers/soak.py [REQUESTS]`.
 
 Every request must get the right answer or a clear error, and nothing may leak.
 """
@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from diptych import Engine, Request
-from servers import Server, as_url, events, picture
+from servers import Server, as_url, decode_image, events
 from support import levels
 
 AT_ONCE, ROUNDS = 32, 5
@@ -25,42 +25,42 @@ GENERATIONS, CHAT = "/v1/images/generations", "/v1/chat/completions"
 PROMPTS = ("a red circle", "two blue squares", "a green triangle", "a small yellow circle left of a purple square")
 QUESTIONS = ("what can you draw?", "how many sides does a triangle have?", "how many sides does a square have?")
 BAD = ({"prompt": ""}, {"n": 99}, {"size": "1x"}, {"images": ["AAAA"]}, {"seed": -1}, {"guidance_scale": "much"})
-KINDS = {"picture": 12, "edit": 3, "answer": 45, "bad": 20, "leaves": 20}
+KINDS = {"image": 12, "edit": 3, "answer": 45, "bad": 20, "disconnect": 20}
 
 
 def references():
-    """For each kind, bodies with what the engine gives each alone."""
+    """Return, for each kind of request, bodies paired with the engine's result for each alone."""
     with Engine(device="cpu") as engine:
-        pictures = [{"prompt": prompt, "seed": seed, "num_inference_steps": 2} for seed, prompt in enumerate(PROMPTS)]
-        drawn = [engine.generate(Request(**body)).images[0] for body in pictures]
+        bodies = [{"prompt": prompt, "seed": seed, "num_inference_steps": 2} for seed, prompt in enumerate(PROMPTS)]
+        images = [engine.generate(Request(**body)).images[0] for body in bodies]
         edit = {"prompt": "make it orange", "seed": 1, "num_inference_steps": 1}
-        edited = [engine.generate(Request(**edit, images=image)).images[0] for image in drawn[:2]]
+        edited = [engine.generate(Request(**edit, images=image)).images[0] for image in images[:2]]
         answers = [engine.generate(Request(prompt=text, output="text", seed=1)).text for text in QUESTIONS]
     chats = [{"messages": [{"role": "user", "content": text}], "seed": 1} for text in QUESTIONS]
     return {
-        "picture": list(zip(pictures, drawn, strict=True)),
-        "edit": list(zip([edit | {"images": [as_url(image)]} for image in drawn[:2]], edited, strict=True)),
+        "image": list(zip(bodies, images, strict=True)),
+        "edit": list(zip([edit | {"images": [as_url(image)]} for image in images[:2]], edited, strict=True)),
         "answer": list(zip(chats, answers, strict=True)),
     }
 
 
-def leave(server, chance):
-    body = {"prompt": chance.choice(PROMPTS), "num_inference_steps": 200, "stream": chance.random() < 0.5}
+def disconnect(server, rng):
+    body = {"prompt": rng.choice(PROMPTS), "num_inference_steps": 200, "stream": rng.random() < 0.5}
     try:
-        with server.http.stream("POST", GENERATIONS, json=body, timeout=chance.uniform(0.05, 1)) as response:
+        with server.http.stream("POST", GENERATIONS, json=body, timeout=rng.uniform(0.05, 1)) as response:
             next(events(response), None)
     except httpx.TimeoutException:
         pass
-    return "left"
+    return "disconnected"
 
 
-def one(server, known, number):
-    chance = random.Random(number)
-    (kind,) = chance.choices(list(KINDS), KINDS.values())
-    if kind == "leaves":
-        return leave(server, chance)
-    body, expected = ({"prompt": "a"} | chance.choice(BAD), None) if kind == "bad" else chance.choice(known[kind])
-    streams = kind in ("picture", "edit") and chance.random() < 0.5
+def send_one(server, known, number):
+    rng = random.Random(number)
+    (kind,) = rng.choices(list(KINDS), KINDS.values())
+    if kind == "disconnect":
+        return disconnect(server, rng)
+    body, expected = ({"prompt": "a"} | rng.choice(BAD), None) if kind == "bad" else rng.choice(known[kind])
+    streams = kind in ("image", "edit") and rng.random() < 0.5
     response = server.http.post(CHAT if kind == "answer" else GENERATIONS, json=body | {"stream": streams})
     reply = list(events(response))[-1] if streams and response.status_code == 200 else response.json()
     if "error" in reply:
@@ -71,7 +71,7 @@ def one(server, known, number):
     if kind == "answer":
         assert reply["choices"][0]["message"]["content"] == expected, reply
     else:
-        assert levels(picture((reply if streams else reply["data"][0])["b64_json"]), expected) <= 1, (number, body)
+        assert levels(decode_image((reply if streams else reply["data"][0])["b64_json"]), expected) <= 1, (number, body)
     return kind
 
 
@@ -81,7 +81,7 @@ def main(count):
         server.wait_until_ready()
         for turn in range(ROUNDS):
             for done, outcome in enumerate(
-                clients.map(functools.partial(one, server, known), range(turn, count, ROUNDS))
+                clients.map(functools.partial(send_one, server, known), range(turn, count, ROUNDS))
             ):
                 outcomes[outcome] += 1
                 if (turn, done) == (0, count // ROUNDS // 8):

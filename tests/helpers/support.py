@@ -28,6 +28,8 @@ _RENAMED = {"task": "output", "diff_infer_steps": "num_inference_steps", "diff_g
 
 
 class Case:
+    """A request that the publisher's implementation has run, with its outputs."""
+
     def __init__(self, name):
         self.name = name
         self.spec = json.loads((CASES / f"{name}.json").read_text(encoding="utf-8"))
@@ -44,7 +46,7 @@ class Case:
         return {"cache_backend": "taylor", "cache_config": config} if config else {}
 
     def request(self, **changes):
-        """The publisher's options under our names."""
+        """Return the case's request, translating the publisher's argument names."""
         fields = {_RENAMED.get(name, name): value for name, value in self.spec["request"].items()}
         fields = {name: value for name, value in fields.items() if "taylor" not in name}
         if fields.pop("do_sample", None) is False:
@@ -58,6 +60,7 @@ class Case:
         return Request(**fields | {"return_latents": self.image is not None} | changes)
 
     def check(self, result):
+        """Assert that a result matches the publisher's."""
         assert result.token_ids == (self.text["generated_ids"] if self.text else [])
         if self.image is None:
             assert result.text == self.text["generated_text"].removesuffix("<|endoftext|>")
@@ -70,7 +73,7 @@ class Case:
             assert levels(result.images[0], Image.open(CASES / self.spec["output"]["png"])) <= LEVELS
 
 
-# Not among them: the VAE alone, which is no request, and the Taylor cache, which takes an engine of its own.
+# This leaves out the cases of the VAE alone, which are not requests, and the Taylor cache, which needs its own engine.
 REQUEST_CASES = [
     Case(path.stem) for path in sorted(CASES.glob("*.json")) if not path.stem.startswith(("vae", "t2i_taylor"))
 ]
@@ -87,18 +90,19 @@ def relative_error(actual, expected):
 
 
 def levels(actual, expected):
+    """Return the largest difference between two images' 8-bit values."""
     assert actual.size == expected.size
     return np.abs(np.asarray(actual, int) - np.asarray(expected, int)).max()
 
 
 def quick(prompt="a red fox", **changes):
-    """The cheapest request that paints."""
+    """Return the cheapest HunyuanImage request that generates an image."""
     fields = {"bot_task": "image", "height": 128, "width": 384, "num_inference_steps": 2, "seed": 1}
     return Request(prompt=prompt, **fields | {"return_latents": True} | changes)
 
 
 def small_request(model, **changes):
-    """For any family: it writes, if the model can, and is guided."""
+    """Return a cheap request for any family, with CFG and, if the model has one, an AR phase."""
     fields = {"seed": 1, "num_inference_steps": 2, "return_latents": True, "height": 64, "width": 96}
     if model.startswith("tiny"):
         fields |= {"bot_task": "think", "max_new_tokens": 5, "temperature": 0, "height": 128, "width": 384}
@@ -106,14 +110,14 @@ def small_request(model, **changes):
 
 
 def pages_in_use(loop):
-    """Pages that something other than the prefix cache holds."""
+    """Return the number of KV pages that something other than the prefix cache holds."""
     loop.cache.make_room(loop.pool.capacity)
     return loop.pool.capacity - loop.pool.free
 
 
 def skip_vae_decoding(engine, monkeypatch):
-    """For tests that look only at latents: the VAE is most of a tiny model's time."""
-    vae = engine._loaded.model.networks.vae
+    """Make the VAE return a blank image, for tests of latents only. It takes most of a tiny model's time."""
+    vae = engine._core.executor.loaded.model.networks.vae
     monkeypatch.setattr(vae, "decode", lambda latents: torch.zeros(1, 3, *latents.shape[2:]))
 
 
@@ -124,19 +128,19 @@ def alive(pid):
 
 
 def pids(engine):
-    """Of its ranks, by replica and stage."""
+    """Return the process ids of an engine's workers, by replica, stage and rank."""
 
-    def below(host):
-        if hasattr(host, "_children"):
-            return [child.process.pid for child in host._children.values()]
-        hosts = getattr(host, "_hosts", None) or [replica.host for replica in host.replicas]
-        return [pid for inner in hosts for pid in below(inner)]
+    def of(executor):
+        if hasattr(executor, "workers"):
+            return [worker.process.pid for worker in executor.workers.values()]
+        inner = getattr(executor, "stages", None) or [replica.executor for replica in executor.replicas]
+        return [pid for each in inner for pid in of(each)]
 
-    return below(engine._worker)
+    return of(engine._core.executor)
 
 
 def until(condition, seconds=120):
-    """The limit only keeps a broken run from hanging."""
+    """Wait until `condition()` is true, and return it. The limit only keeps a broken run from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"

@@ -13,17 +13,19 @@ CODES = 64
 
 
 def photo(width, height, seed=0):
+    """Return a smooth random RGB image."""
     coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
 def levels_apart(a, b):
+    """Return the largest difference between two images' 8-bit values."""
     assert a.size == b.size
     return np.abs(np.asarray(a, int) - np.asarray(b, int)).max()
 
 
-def _scramble(module):
-    """The libraries start norms at one, and biases and pad tokens at zero, which would hide mistakes."""
+def _randomize(module):
+    """Randomize every weight. The libraries start norms at one and biases at zero, which would hide mistakes."""
     for name, weight in module.named_parameters():
         noise = torch.randn(weight.shape)
         if weight.ndim == 1:
@@ -36,7 +38,7 @@ def _scramble(module):
 
 def _vae(**settings):
     sizes = {"block_out_channels": [8, 8, 16, 16], "layers_per_block": 1, "latent_channels": 16, "norm_num_groups": 4}
-    return _scramble(autoencoder(AutoencoderConfig(**sizes, **settings)))
+    return _randomize(autoencoder(AutoencoderConfig(**sizes, **settings)))
 
 
 def _saved(pipeline, folder):
@@ -46,6 +48,7 @@ def _saved(pipeline, folder):
 
 
 def z_image(folder):
+    """Save and return a tiny Z-Image pipeline."""
     torch.manual_seed(0)
     qwen = transformers.Qwen3Config(
         vocab_size=264, hidden_size=32, intermediate_size=48, num_hidden_layers=3, num_attention_heads=4,
@@ -58,15 +61,15 @@ def z_image(folder):
     pipeline = diffusers.ZImagePipeline(
         diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
         _vae(scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False),
-        _scramble(transformers.Qwen3Model(qwen)),
+        _randomize(transformers.Qwen3Model(qwen)),
         qwen_tokenizer(),
-        _scramble(dit),
+        _randomize(dit),
     )
     return _saved(pipeline, folder)
 
 
 def glm_image(folder):
-    """Its AR model can draw only valid codes, and always draws the likeliest."""
+    """Save and return a tiny GLM-Image pipeline. Its AR model samples only valid codes, and greedily."""
     torch.manual_seed(0)
     processor = glm_processor(
         CODES, min_pixels=32**2, max_pixels=256**2, patch_size=16, temporal_patch_size=1, merge_size=1,
@@ -81,8 +84,8 @@ def glm_image(folder):
         vq_config={"num_embeddings": CODES, "embed_dim": 24, "latent_channels": 32},
         image_start_token_id=CODES, image_end_token_id=CODES + 1, image_token_id=processor.image_token_id,
     )  # fmt: skip
-    writer = _scramble(transformers.GlmImageForConditionalGeneration(config))
-    writer.generation_config.update(do_sample=True, top_k=1, temperature=0.9, top_p=0.75)
+    ar_model = _randomize(transformers.GlmImageForConditionalGeneration(config))
+    ar_model.generation_config.update(do_sample=True, top_k=1, temperature=0.9, top_p=0.75)
     t5 = transformers.T5Config(
         vocab_size=384, d_model=32, d_ff=48, d_kv=8, num_heads=2, num_layers=2, feed_forward_proj="gated-gelu"
     )
@@ -94,21 +97,21 @@ def glm_image(folder):
     pipeline = diffusers.GlmImagePipeline(
         transformers.ByT5Tokenizer(),
         processor,
-        _scramble(transformers.T5EncoderModel(t5)),
-        writer,
+        _randomize(transformers.T5EncoderModel(t5)),
+        ar_model,
         _vae(mid_block_add_attention=False, **statistics),
-        _scramble(dit),
+        _randomize(dit),
         diffusers.FlowMatchEulerDiscreteScheduler(
             use_dynamic_shifting=True, time_shift_type="linear", base_shift=0.25, max_shift=0.75
         ),
     )
-    _mend_edits(writer)
+    _patch_image_features(ar_model)
     return _saved(pipeline, folder)
 
 
-def _mend_edits(writer):
-    """From 5.18 on, transformers gives each source's features as a grid, and diffusers expects a list of tokens."""
-    features, tokens = writer.get_image_features, writer.get_image_tokens
+def _patch_image_features(ar_model):
+    """Bridge transformers 5.18 and later, which give an image's features as a grid, to diffusers' list of tokens."""
+    features, tokens = ar_model.get_image_features, ar_model.get_image_tokens
 
     def as_tokens(*arguments, **options):
         output = features(*arguments, **options)
@@ -121,4 +124,4 @@ def _mend_edits(writer):
         return tokens([part.T.unflatten(1, grid[1:]) for part, grid in parts], grids)
 
     if tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 18):
-        writer.get_image_features, writer.get_image_tokens = as_tokens, from_grids
+        ar_model.get_image_features, ar_model.get_image_tokens = as_tokens, from_grids

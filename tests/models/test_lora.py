@@ -3,10 +3,10 @@
 import json
 import shutil
 
+import adapters
 import pytest
 import torch
 
-import adapters
 from diptych import Engine, InputError
 from diptych.loader import lora_file
 from support import FAMILIES, FINAL_LATENTS, difference, relative_error, small_request

@@ -1,15 +1,14 @@
 """The page at /, in headless Chromium: against the built-in model, and against scripted answers for rare states."""
 
 import json
-import shutil
 
 import pytest
 from PIL import Image, ImageDraw
 from playwright.sync_api import expect, sync_playwright
 
 from support import SQUARE
+from system_packages import require_program
 
-CHROMIUM = shutil.which("chromium")
 FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -17,16 +16,16 @@ FLAGS = [
     "--disable-quic",
     "--no-first-run",
 ]
-PAINT = "**/v1/images/generations"
+GENERATIONS = "**/v1/images/generations"
 MARKUP = "<img src=x onerror=alert(1)><marquee>" + "wide" * 40 + "</marquee>"
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS) as browser:
+    chromium = require_program("chromium", "chromium")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
         yield browser
 
 
@@ -39,7 +38,7 @@ def page(browser, server):
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
         page.goto(server.url)
-        expect(page.locator("#paint")).to_be_enabled()
+        expect(page.locator("#generate")).to_be_enabled()
         yield page
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert [url for url in urls if not url.removeprefix("blob:").startswith((server.url, "data:"))] == []
@@ -55,7 +54,7 @@ def fill(page, prompt, **settings):
 
 def submit(page):
     """Press Ctrl+Enter, wait for the end, and return what was sent."""
-    with page.expect_request(PAINT) as sent:
+    with page.expect_request(GENERATIONS) as sent:
         page.press("#prompt", "Control+Enter")
     expect(page.locator("#cancel")).to_be_hidden()
     return sent.value.post_data_json
@@ -75,14 +74,14 @@ def stream(*events):
     return ": alive\n\n" + "".join(f"data: {json.dumps(event)}\n\n" for event in events)
 
 
-def test_paint_download_and_edit(page):
+def test_generate_download_and_edit(page):
     seed = str(2**53 + 1)
     fill(page, f"a red circle {MARKUP[:37]}", seed=seed, num_inference_steps=2)
     page.evaluate("""() => {
-        const picture = document.getElementById("picture");
+        const image = document.getElementById("image");
         window.shown = [];
-        new MutationObserver(() => shown.push([picture.alt, document.getElementById("text").textContent]))
-            .observe(picture, { attributeFilter: ["src"] });
+        new MutationObserver(() => shown.push([image.alt, document.getElementById("text").textContent]))
+            .observe(image, { attributeFilter: ["src"] });
     }""")
     assert set(submit(page)) == {"prompt", "seed", "num_inference_steps", "partial_images", "stream"}
     first, reasoning = page.evaluate("shown[0]")
@@ -96,8 +95,8 @@ def test_paint_download_and_edit(page):
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
     assert download.value.suggested_filename == f"diptych-{seed}.png"
-    with Image.open(download.value.path()) as picture:
-        assert picture.size == (256, 256)
+    with Image.open(download.value.path()) as image:
+        assert image.size == (256, 256)
 
     page.get_by_role("button", name="Edit this").click()
     expect(page.locator("#inputs img")).to_have_attribute("alt", f"diptych-{seed}.png")
@@ -114,7 +113,7 @@ def test_paint_download_and_edit(page):
 
 def test_cancel_then_add_images_and_ask(page, tmp_path):
     fill(page, "a red circle", num_inference_steps=100)
-    page.click("#paint")
+    page.click("#generate")
     expect(page.locator("#text")).not_to_be_empty()
     with page.expect_event("requestfailed"):
         page.click("#cancel")
@@ -126,9 +125,9 @@ def test_cancel_then_add_images_and_ask(page, tmp_path):
     for how in ("drop", "paste"):
         give(page, how, f"{how}.png")
         page.get_by_role("button", name=f"Remove {how}.png").click()
-    picture = Image.new("RGB", (256, 256), "whitesmoke")
-    ImageDraw.Draw(picture).circle((128, 128), 45, fill=(220, 40, 40))
-    picture.save(tmp_path / "circle.png")
+    image = Image.new("RGB", (256, 256), "whitesmoke")
+    ImageDraw.Draw(image).circle((128, 128), 45, fill=(220, 40, 40))
+    image.save(tmp_path / "circle.png")
     with page.expect_file_chooser() as chooser:
         page.click("#choose")
     chooser.value.set_files(tmp_path / "circle.png")
@@ -151,7 +150,7 @@ def test_failures_are_shown_and_markup_stays_text(page):
         ({"body": stream(delta)}, "The connection closed before the end."),
         ({"body": stream(delta, {"type": "error"} | error)}, MARKUP),
     ]:
-        page.route(PAINT, lambda route, _, answer=answer: route.fulfill(**answer))
+        page.route(GENERATIONS, lambda route, _, answer=answer: route.fulfill(**answer))
         assert submit(page)["aspect_ratio"] == "16:9"
         expect(page.locator(".error")).to_have_text(message)
     expect(page.locator("#text")).to_have_text(MARKUP)
@@ -170,7 +169,7 @@ def test_it_waits_for_the_model_and_asks_for_a_key(page):
     page.route("**/v1/*", guard)
     page.reload()
     expect(page.locator("#health")).to_have_text("The server is loading")
-    expect(page.locator("#paint")).to_be_disabled()
+    expect(page.locator("#generate")).to_be_disabled()
     page.unroute("**/health")
     page.fill("#key", "\u20ac")  # no header can hold it
     page.press("#key", "Enter")
@@ -181,4 +180,4 @@ def test_it_waits_for_the_model_and_asks_for_a_key(page):
     page.fill("#key", "right")
     page.press("#key", "Enter")
     expect(page.locator("#login")).to_be_hidden()
-    expect(page.locator("#paint")).to_be_enabled()
+    expect(page.locator("#generate")).to_be_enabled()

@@ -17,7 +17,7 @@ from PIL import Image
 from diptych import Engine, Request
 from diptych.cli import app
 from diptych.server.png import encode_png
-from servers import as_url, events, picture
+from servers import as_url, decode_image, events
 from support import levels, until
 
 GENERATIONS, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
@@ -28,21 +28,31 @@ HELLO = [{"role": "user", "content": "what can you draw?"}]
 @pytest.fixture(scope="module")
 def expected():
     with Engine(device="cpu") as engine:
-        drawn = engine.generate(Request(prompt="a red circle", n=2, return_latents=True, **QUICK))
-        edited = engine.generate(Request(prompt="make it green", images=drawn.images[0], **QUICK))
-        said = engine.generate(Request(prompt="describe the picture", images=drawn.images[0], output="text", seed=7))
-    drawn.images[0].save(file := io.BytesIO(), "PNG")
-    return {"drawn": drawn, "edited": edited, "said": said, "upload": ("a.png", file.getvalue(), "image/png")}
+        generated = engine.generate(Request(prompt="a red circle", n=2, return_latents=True, **QUICK))
+        edited = engine.generate(Request(prompt="make it green", images=generated.images[0], **QUICK))
+        answered = engine.generate(
+            Request(prompt="describe the picture", images=generated.images[0], output="text", seed=7)
+        )
+    generated.images[0].save(file := io.BytesIO(), "PNG")
+    return {
+        "generated": generated,
+        "edited": edited,
+        "answered": answered,
+        "upload": ("a.png", file.getvalue(), "image/png"),
+    }
 
 
-def test_a_generation_is_the_engines_picture(server, expected):
-    drawn, extra = expected["drawn"], QUICK | {"return_latents": True, "true_cfg_scale": 4, "sead": 1}
+def test_a_generation_is_the_engines_image(server, expected):
+    generated, extra = expected["generated"], QUICK | {"return_latents": True, "true_cfg_scale": 4, "sead": 1}
     reply = server.client.images.generate(model="builtin", prompt="a red circle", n=2, quality="hd", extra_body=extra)
-    assert all(levels(picture(item.b64_json), image) <= 1 for item, image in zip(reply.data, drawn.images, strict=True))
-    assert ([item.seed for item in reply.data], reply.size, reply.settings) == ([7, 8], "256x256", drawn.settings)
-    assert f"<recaption>{reply.data[0].revised_prompt}</recaption>" in drawn.text
+    assert all(
+        levels(decode_image(item.b64_json), image) <= 1
+        for item, image in zip(reply.data, generated.images, strict=True)
+    )
+    assert ([item.seed for item in reply.data], reply.size, reply.settings) == ([7, 8], "256x256", generated.settings)
+    assert f"<recaption>{reply.data[0].revised_prompt}</recaption>" in generated.text
     latents = np.frombuffer(base64.b64decode(reply.latents["b64"]), np.float32).reshape(reply.latents["shape"])
-    assert np.allclose(latents, drawn.latents, atol=5e-4)
+    assert np.allclose(latents, generated.latents, atol=5e-4)
     assert [warning.split()[0] for warning in reply.warnings] == ["true_cfg_scale", "quality", "'sead'"]
     assert server.metric("diptych_phase_seconds_count", phase="denoise") > 0
     assert server.metric("diptych_tokens_total", kind="reused") > 0
@@ -55,40 +65,40 @@ def test_an_edit_streams_reasoning_progress_and_previews(server, expected):
     *before, last = stream
     assert "".join(event.delta for event in before if event.type == "ar_delta") == expected["edited"].text
     assert [event.type for event in before[-3:]] == ["progress", "image_edit.partial_image", "progress"]
-    assert (before[-2].partial_image_index, picture(before[-2].b64_json).size) == (0, (256, 256))
+    assert (before[-2].partial_image_index, decode_image(before[-2].b64_json).size) == (0, (256, 256))
     assert last.type == "image_edit.completed"
-    assert levels(picture(last.b64_json), expected["edited"].images[0]) <= 1
+    assert levels(decode_image(last.b64_json), expected["edited"].images[0]) <= 1
 
 
 def test_vllm_omnis_edit_stream(server, expected):
-    form = {"prompt": "make it green", "url": as_url(expected["drawn"].images[0]), "stream": "true", "size": "auto"}
+    form = {"prompt": "make it green", "url": as_url(expected["generated"].images[0]), "stream": "true", "size": "auto"}
     with server.http.stream("POST", EDITS, data=form | QUICK | {"sys_type": "en_unified"}) as response:
         (chunk,) = [event for event in events(response) if event["type"] == "image"]
     assert (chunk["object"], chunk["cot_output"]) == ("image.edit.chunk", expected["edited"].text)
-    assert levels(picture(chunk["data"][0]["b64_json"]), expected["edited"].images[0]) <= 1
+    assert levels(decode_image(chunk["data"][0]["b64_json"]), expected["edited"].images[0]) <= 1
 
 
 def test_chat_answers(server, expected):
-    image = {"type": "image_url", "image_url": {"url": as_url(expected["drawn"].images[0])}}
+    image = {"type": "image_url", "image_url": {"url": as_url(expected["generated"].images[0])}}
     asked = {"model": "builtin", "seed": 7}
     asked["messages"] = [{"role": "user", "content": [image, {"type": "text", "text": "describe the picture"}]}]
-    text, create = expected["said"].text, server.client.chat.completions.create
+    text, create = expected["answered"].text, server.client.chat.completions.create
     (choice,) = create(**asked).choices
     assert (choice.message.content, choice.finish_reason) == (text, "stop")
     assert create(**asked, max_tokens=2, extra_body={"size": None}).choices[0].finish_reason == "length"
     *chunks, usage = create(**asked, stream=True, stop=text[5:12], stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text[:5]
-    assert usage.usage.completion_tokens == len(expected["said"].token_ids)
+    assert usage.usage.completion_tokens == len(expected["answered"].token_ids)
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's types know no list of parts in a reply
-def test_chat_paints(server, expected):
-    messages, drawn = [{"role": "user", "content": "a red circle"}], expected["drawn"]
+def test_chat_generates_images(server, expected):
+    messages, generated = [{"role": "user", "content": "a red circle"}], expected["generated"]
     message = server.http.post(CHAT, json={"messages": messages, "extra_body": QUICK}).json()["choices"][0]["message"]
-    assert levels(picture(message["content"][0]["image_url"]["url"]), drawn.images[0]) <= 1
+    assert levels(decode_image(message["content"][0]["image_url"]["url"]), generated.images[0]) <= 1
     with server.client.chat.completions.stream(model="builtin", messages=messages, extra_body=QUICK) as stream:
         streamed = stream.get_final_completion().choices[0].message
-    assert streamed.reasoning_content == message["reasoning_content"] == drawn.text
+    assert streamed.reasoning_content == message["reasoning_content"] == generated.text
     assert streamed.content[0]["image_url"] == message["content"][0]["image_url"]
 
 
@@ -139,8 +149,9 @@ def huge_header():
         (GENERATIONS, {"prompt": "a" * 100_001}, 400, "limit is 100,000"),
         (GENERATIONS, {"prompt": "\ud800"}, 400, "not valid Unicode"),
         (GENERATIONS, {"response_format": "url"}, 400, "b64_json"),
+        (GENERATIONS, {"timeout": 0}, 400, "Invalid request: timeout"),
         (GENERATIONS, {"seed": 1, "extra_params": {"seed": 2}}, 400, "given twice"),
-        (GENERATIONS, {"lora": {"path": __file__}}, 400, "adapter"),
+        (GENERATIONS, {"lora": {"path": __file__}}, 400, "no LoRAs"),
         (GENERATIONS, {"images": ["AAAA"] * 9}, 400, "limit is 8"),
         (GENERATIONS, {"images": [huge_header()]}, 400, "8000 x 8000"),
         (EDITS, {}, 422, "needs an image"),
@@ -193,7 +204,7 @@ def test_schemathesis_finds_no_internal_error(route, server):
     @settings(max_examples=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]))
     def check(case):
-        if isinstance(case.body, dict):  # what is valid need not be painted to the end
+        if isinstance(case.body, dict):  # a valid request need not run to its end
             case.body["timeout"] = 0.05
         response = case.call()
         assert response.status_code < 500, response.text

@@ -13,13 +13,13 @@ import openai
 import pytest
 import torch
 
-import adapters
+import loras
 import tiny_pipelines
 from diptych import Engine, InputError
-from diptych.engine.executor import remote
+from diptych.engine.executor import serialization
 from diptych.server.media import read_image
 from diptych.server.settings import Settings
-from servers import Server, as_url, events, picture
+from servers import Server, as_url, decode_image, events
 from support import alive, levels, python, small_request, until
 
 GENERATIONS = "/v1/images/generations"
@@ -29,9 +29,9 @@ ENDLESS = {"prompt": "a", "size": "512x512", "num_inference_steps": 200, "n": 10
 
 @pytest.fixture(scope="module")
 def small(pipelines, tmp_path_factory):
-    """Z-Image, with room for two requests. The tests share it, and the last one stops it."""
+    """A Z-Image server with room for two requests. The tests share it, and the last one stops it."""
     folder, pipeline = pipelines("z_image")
-    lora = adapters.save(adapters.for_every_layer(folder), tmp_path_factory.mktemp("lora"))
+    lora = loras.save(loras.for_every_layer(folder), tmp_path_factory.mktemp("lora"))
     flags = ["--max-num-seqs", 1, "--max-queue", 1, "--max-body-bytes", 10_000, "--rank-timeout", 2, "--json-logs"]
     flags += ["--lora-modules", f"style={lora}"]
     with Server(folder, *flags, "--warmup-timeout", 0.01, "--drain-timeout", 3, key="secret") as server:
@@ -42,9 +42,10 @@ def small(pipelines, tmp_path_factory):
         yield server.wait_until_ready()
 
 
-def paints(server):
+def generates_expected_image(server):
     return (
-        levels(picture(server.http.post(GENERATIONS, json=SMALL).json()["data"][0]["b64_json"]), server.expected) <= 1
+        levels(decode_image(server.http.post(GENERATIONS, json=SMALL).json()["data"][0]["b64_json"]), server.expected)
+        <= 1
     )
 
 
@@ -54,7 +55,7 @@ def test_the_key_the_limit_and_the_log(small):
     assert httpx.get(f"{small.url}/health", trust_env=False).status_code == 200
     for body in (b" " * 10_001, iter([b" " * 6000] * 2)):  # with a stated length, and without
         assert small.http.post(GENERATIONS, content=body).status_code == 413
-    assert paints(small)
+    assert generates_expected_image(small)
     until(lambda: any(json.loads(line).get("status") == 200 for line in small.log))
     assert any("warm-up did not finish" in line for line in small.log)
 
@@ -62,23 +63,23 @@ def test_the_key_the_limit_and_the_log(small):
 def test_a_model_without_conversation_gets_the_users_turns(small):
     turns = [{"role": role, "content": text} for role, text in [("system", "Hi"), ("user", "a"), ("user", "fox")]]
     reply = small.http.post("/v1/chat/completions", json=SMALL | {"prompt": None, "messages": turns}).json()
-    assert levels(picture(reply["choices"][0]["message"]["content"][0]["image_url"]["url"]), small.expected) <= 1
+    assert levels(decode_image(reply["choices"][0]["message"]["content"][0]["image_url"]["url"]), small.expected) <= 1
     assert "joined" in reply["warnings"][0]
 
 
-def test_only_named_adapters_are_offered(small):
+def test_only_named_loras_are_served(small):
     def distance(lora):
         reply = small.http.post(GENERATIONS, json=SMALL | {"lora": lora}).json()
-        return levels(picture(reply["data"][0]["b64_json"]), small.expected)
+        return levels(decode_image(reply["data"][0]["b64_json"]), small.expected)
 
     assert distance({"name": "style", "scale": 0}) <= 1 < distance("style")
     reply = small.http.post(GENERATIONS, json=SMALL | {"lora": {"name": "style", "strength": 0}})
     assert "['strength'] will have no effect" in reply.text
-    assert "offers the adapters style" in small.http.post(GENERATIONS, json=SMALL | {"lora": {"path": "."}}).text
+    assert "has these LoRAs: style" in small.http.post(GENERATIONS, json=SMALL | {"lora": {"path": "."}}).text
 
 
-def test_an_adapter_that_the_workers_cannot_read_fails_alone(pipelines, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "check_lora", lambda *_: None)  # as if the file had gone just after
+def test_a_lora_that_the_workers_cannot_read_fails_alone(pipelines, tmp_path, monkeypatch):
+    monkeypatch.setattr(serialization, "check_lora", lambda *_: None)  # as if the file had gone just after
     with Engine(pipelines("z_image")[0], device="cpu", gpus=2) as engine:
         with pytest.raises(InputError, match=f"{tmp_path / 'gone'} does not exist"), contextlib.chdir(tmp_path):
             engine.generate(small_request("z_image", lora="gone"))
@@ -111,7 +112,7 @@ def test_a_failed_worker_is_replaced(sent, message, small):
     assert (last["error"]["code"], message in last["error"]["message"]) == ("unavailable", True)
     statuses = [small.http.get("/health"), small.http.post(GENERATIONS, json=SMALL), small.http.get("/health/live")]
     assert [response.status_code for response in statuses] == [503, 503, 200]
-    assert paints(small.wait_until_ready())
+    assert generates_expected_image(small.wait_until_ready())
     assert not alive(worker)
 
 
@@ -139,7 +140,7 @@ def test_glm_image_on_two_ranks(pipelines):
         expected = pipeline(**fields, image=[source], height=96, width=160, generator=torch.Generator().manual_seed(1))
         body = fields | {"url": as_url(source), "size": "160x96", "seed": 1}
         reply = server.wait_until_ready().http.post("/v1/images/edits", data=body).json()
-    assert levels(picture(reply["data"][0]["b64_json"]), expected.images[0]) <= 1
+    assert levels(decode_image(reply["data"][0]["b64_json"]), expected.images[0]) <= 1
     assert reply["settings"]["cfg_parallel_size"] == 2
 
 

@@ -11,9 +11,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diptych import DiptychError, Engine, InputError, OutOfMemoryError, Progress, Request, Result, TextDelta
+from diptych import (
+    DiptychError,
+    Engine,
+    InputError,
+    OutOfMemoryError,
+    Progress,
+    Request,
+    Result,
+    TextDelta,
+    UnavailableError,
+)
 from diptych.config.options import Options
+from diptych.engine.planning import placement
 from diptych.engine.step_loop import StepLoop, Submission
+from diptych.errors import explain
 from diptych.kv.pool import PagePool
 from support import (
     FINAL_LATENTS,
@@ -31,8 +43,8 @@ ENDLESS = quick(num_inference_steps=1000)
 
 
 def new_loop(engine, pages=4000, **options):
-    """A loop of the test's own on the engine's weights, to tick by hand."""
-    model = engine._loaded.model
+    """Return a new step loop on the engine's weights, for the test to tick."""
+    model = engine._core.executor.loaded.model
     return StepLoop(
         model, PagePool(model.transformer.page_shape, pages, torch.device("cpu")), Options(**options), False
     )
@@ -40,7 +52,7 @@ def new_loop(engine, pages=4000, **options):
 
 def submit(loop, engine, request, events=None):
     events = [] if events is None else events
-    submission = Submission(engine._prepare(request), events.append)
+    submission = Submission(engine._core.prepare(request), events.append)
     loop.submit(submission)
     return submission, events
 
@@ -99,33 +111,34 @@ def test_each_way_of_leaving_cancels(how, engine, monkeypatch):
         del stream
     elif how == "a neighbour in the list fails":
         with monkeypatch.context() as patch:
-            patch.setattr(engine._loaded.model.networks.vae, "decode", lambda latents: 1 / 0)
+            patch.setattr(engine._core.executor.loaded.model.networks.vae, "decode", lambda latents: 1 / 0)
             with pytest.raises(DiptychError, match="while decoding the picture: ZeroDivisionError"):
                 engine.generate([ENDLESS, quick()])
     else:
         asyncio.run(aclose() if how == "aclose" else cancel())
     engine.generate(quick())  # it queues behind the cancellation
-    assert engine._loaded.loop.submissions == []
-    assert pages_in_use(engine._loaded.loop) == 0
+    assert engine._core.executor.loaded.loop.submissions == []
+    assert pages_in_use(engine._core.executor.loaded.loop) == 0
 
 
 def test_closing_fails_what_is_running_and_ends_the_thread(checkpoints):
     threads = threading.active_count()
     engine = Engine(checkpoints / "tiny-distil", device="cpu")
-    stream, networks = engine.stream(ENDLESS), engine._loaded.model.networks
+    stream, networks = engine.stream(ENDLESS), engine._core.executor.loaded.model.networks
     engine.close()
     engine.close()
     assert all(parameter.is_meta for parameter in networks.parameters())  # whoever still refers to them
     with pytest.raises(DiptychError, match="closed"):
         list(stream)
-    with pytest.raises(DiptychError, match="closed"):
+    with pytest.raises(DiptychError, match="closed") as caught:
         engine.generate(quick())
+    assert not isinstance(caught.value, UnavailableError)  # a caller that retries on that would never stop
     assert threading.active_count() == threads
 
 
 def test_a_forgotten_engine_stops(checkpoints):
     engine = Engine(checkpoints / "tiny-distil", device="cpu")
-    thread, stream = engine._worker._thread, engine.stream(Request(prompt="Hi", output="text", max_new_tokens=3))
+    thread, stream = engine._core.executor._thread, engine.stream(Request(prompt="Hi", output="text", max_new_tokens=3))
     del engine
     gc.collect()
     assert isinstance(list(stream)[-1], Result)
@@ -149,6 +162,28 @@ def test_the_callers_torch_modes_do_not_matter(checkpoints):
             Case("i2t").check(engine.generate(Case("i2t").request()))
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (torch.OutOfMemoryError("any text"), OutOfMemoryError),
+        (MemoryError(), OutOfMemoryError),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), OutOfMemoryError),
+        (KeyError("out of memory"), DiptychError),
+    ],
+)
+def test_running_out_of_memory_is_recognized(error, kind):
+    assert type(explain(error, "denoising")) is kind
+
+
+def test_a_deployment_is_resolved_once(models, monkeypatch):
+    calls = []
+    resolve = placement.resolve
+    monkeypatch.setattr(placement, "resolve", lambda *given, **more: calls.append(given) or resolve(*given, **more))
+    for name in ("tiny-distil", "z_image"):
+        Engine(models(name), device="cpu").close()
+    assert len(calls) == 2
 
 
 def test_only_requests_are_accepted(engine):
@@ -233,7 +268,7 @@ MIXED = [
 def mixed(checkpoints):
     """An engine whose VAE costs nothing, and the results of MIXED on it."""
     with Engine(checkpoints / "tiny-instruct", device="cpu") as engine:
-        vae = engine._loaded.model.networks.vae
+        vae = engine._core.executor.loaded.model.networks.vae
         vae.encode = lambda pixels: [torch.nn.functional.avg_pool2d(pixels, 16).repeat(1, 3, 1, 1)[:, :8]] * 2
         vae.decode = lambda latents: torch.zeros(1, 3, 1, 1)
         yield engine, [engine.generate(request) for request in MIXED]
@@ -241,7 +276,7 @@ def mixed(checkpoints):
 
 @settings(max_examples=40)
 @given(
-    plans=st.lists(
+    schedule=st.lists(
         st.tuples(st.integers(0, len(MIXED) - 1), st.integers(0, 10), st.none() | st.integers(0, 25)),
         min_size=1,
         max_size=5,
@@ -252,10 +287,10 @@ def mixed(checkpoints):
         {"kv_reuse": st.booleans(), "enable_prefix_caching": st.booleans(), "max_num_seqs": st.sampled_from([2, 16])}
     ),
 )
-def test_cancelling_or_failing_anywhere_harms_nothing_else(mixed, plans, faults, pages, options):
-    """Each plan is (which request, the tick of its arrival, the ticks until it is cancelled)."""
+def test_cancelling_or_failing_anywhere_harms_nothing_else(mixed, schedule, faults, pages, options):
+    """Each entry of the schedule is (which request, the tick of its arrival, the ticks until it is cancelled)."""
     engine, expected = mixed
-    networks, passes = engine._loaded.model.networks, iter(range(10**6))
+    networks, passes = engine._core.executor.loaded.model.networks, iter(range(10**6))
 
     def fail(*_):  # after a layer has written its keys, and before the next one has
         if next(passes) in faults:
@@ -268,10 +303,10 @@ def test_cancelling_or_failing_anywhere_harms_nothing_else(mixed, plans, faults,
     loop, running = new_loop(engine, pages, **options), {}
     with networks.backbone.layers[1].register_forward_pre_hook(fail):
         for tick in range(36):
-            for number, (which, arrival, patience) in enumerate(plans):
+            for number, (which, arrival, lifetime) in enumerate(schedule):
                 if tick == arrival:
                     running[number] = submit(loop, engine, MIXED[which])
-                if patience is not None and tick == arrival + patience:
+                if lifetime is not None and tick == arrival + lifetime:
                     loop.end(running[number][0])
             loop.tick()
             for submission, state in loop._running.items():
@@ -279,16 +314,16 @@ def test_cancelling_or_failing_anywhere_harms_nothing_else(mixed, plans, faults,
                 assert len(held) <= loop._scheduler._reserved.get(submission, 0)
         drain(loop)
 
-    for number, (which, _, patience) in enumerate(plans):
+    for number, (which, _, lifetime) in enumerate(schedule):
         events = running[number][1]
         if events and isinstance(events[-1], DiptychError):
             assert isinstance(events[-1], OutOfMemoryError)
             assert "CUDA" in str(events[-1])
-        elif patience is None or (events and isinstance(events[-1], Result)):
+        elif lifetime is None or (events and isinstance(events[-1], Result)):
             check(events, which)
-    _, following = submit(loop, engine, MIXED[plans[0][0]])
+    _, following = submit(loop, engine, MIXED[schedule[0][0]])
     drain(loop)
-    check(following, plans[0][0])
+    check(following, schedule[0][0])
     assert pages_in_use(loop) == 0
     assert not loop._decoder._slots
 
@@ -304,11 +339,11 @@ def test_cancelling_or_failing_anywhere_harms_nothing_else(mixed, plans, faults,
 )
 def test_numbers_that_are_not_finite_are_an_error(module, request_, message, engines):
     engine = engines("tiny-instruct")
-    poisoned = engine._loaded.model.networks.get_submodule(module)
+    poisoned = engine._core.executor.loaded.model.networks.get_submodule(module)
     with poisoned.register_forward_hook(lambda *call: call[2] * torch.nan), pytest.raises(DiptychError, match=message):
         engine.generate(request_)
     Case("t2t").check(engine.generate(Case("t2t").request()))
-    assert pages_in_use(engine._loaded.loop) == 0
+    assert pages_in_use(engine._core.executor.loaded.loop) == 0
 
 
 @pytest.mark.parametrize(("options", "most"), [({"dtype": "bfloat16"}, 0.14), ({"quantization": "fp8"}, 0.3)])

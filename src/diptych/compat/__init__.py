@@ -1,4 +1,4 @@
-"""vLLM-Omni's offline interface, on `Engine`. Its scripts import everything from here; see docs/vllm-omni.md."""
+"""vLLM-Omni's offline API, built on `Engine`. Its scripts import everything from here; see docs/vllm-omni.md."""
 
 from diptych.compat.hunyuan_template import (
     _TASK_PRESETS,

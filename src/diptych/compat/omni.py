@@ -1,4 +1,4 @@
-"""`Omni`: a client of `Engine`."""
+"""`Omni`: vLLM-Omni's entry point for offline inference, as a client of `Engine`."""
 
 import contextlib
 import itertools
@@ -17,11 +17,10 @@ from diptych.compat.params import (
     SamplingParams,
 )
 from diptych.compat.request_parser import ParamsByStage, read_request
-from diptych.config import resolve
 from diptych.config.options import Phase
-from diptych.engine import Engine
+from diptych.engine.api import Engine, core_of
 from diptych.engine.stream import Stream
-from diptych.errors import DiptychError, InputError
+from diptych.errors import EngineClosedError, InputError
 from diptych.request import Request
 from diptych.result import Result, TextDelta
 
@@ -31,7 +30,7 @@ Prompts = OmniPromptType | Sequence[OmniPromptType]
 StageParams = Params | Sequence[Params] | None
 
 
-class Started(NamedTuple):
+class _RunningRequest(NamedTuple):
     name: str
     request: Request
     stream: Stream
@@ -39,27 +38,26 @@ class Started(NamedTuple):
 
 
 class Omni:
-    """Keywords are `Engine`'s options and vLLM-Omni's; None means that one is not given."""
+    """Runs a model. The keywords are `Engine`'s options and vLLM-Omni's, and None means that one is not given."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
         options = {name: value for name, value in keywords.items() if value is not None}
-        if isinstance(layout := options.get("parallel_config"), DiffusionParallelConfig):
-            options["parallel_config"] = layout.given()
+        if isinstance(options.get("parallel_config"), DiffusionParallelConfig):
+            options["parallel_config"] = options["parallel_config"].given()
         modalities = options.pop("output_modalities", None)
-        self._defaults = _take_adapter(options)
-        deployment = resolve(options)
+        self._defaults = _pop_default_lora(options)
         self.engine = Engine(model, **options)
-        assert self.engine._loaded is not None
-        self._model = self.engine._loaded.model
+        self._core = core_of(self.engine)
+        deployment = self._core.deployment
 
-        phases: list[Phase] = ["ar", "denoise"] if self._model.capabilities.has_ar_phase else ["denoise"]
+        phases: list[Phase] = ["ar", "denoise"] if self._core.capabilities.has_ar_phase else ["denoise"]
         phases = [phase for phase in phases if phase in deployment.settings] or phases
         if modalities or phases == ["ar"]:
             self._defaults["modalities"] = modalities or ["text"]
         self.num_stages = len(phases)
         kinds: dict[Phase, type[Params]] = {"ar": SamplingParams, "denoise": OmniDiffusionSamplingParams}
         self.default_sampling_params_list = [kinds[p].showing(deployment.sampling.get(p, {})) for p in phases]
-        self._numbers = itertools.count()
+        self._request_ids = itertools.count()
         self._running: dict[str, Stream] = {}
 
     @overload
@@ -88,30 +86,31 @@ class Omni:
         py_generator: bool = False,
         use_tqdm: Any = True,
     ) -> Iterable[OmniRequestOutput]:
-        """The prompts run concurrently. Outputs come in their order, and for each the text before the pictures."""
-        if self.engine._loaded is None:
-            raise DiptychError("This Omni is closed; create a new one.")
+        """Run the prompts concurrently. Outputs come in the prompts' order, each prompt's text before its images."""
+        if self._core.closed:
+            raise EngineClosedError("This Omni is closed; create a new one.")
         stages = ParamsByStage.of(
             self.default_sampling_params_list if sampling_params_list is None else sampling_params_list
         )
         requests = []
         for prompt in prompts if isinstance(prompts, list | tuple) else [prompts]:
             warnings: list[str] = []
-            requests.append((read_request(prompt, stages, self._defaults, self._model, warnings.append), warnings))
+            request = read_request(prompt, stages, self._defaults, self._core.model, warnings.append)
+            requests.append((request, warnings))
         outputs = self._run(requests, stages, py_generator)
         return outputs if py_generator else list(outputs)
 
     def abort(self, request_ids: str | Iterable[str]) -> None:
-        """They yield nothing more. Ids count this object's prompts from "0"."""
+        """Cancel requests, which then yield nothing more. Ids count this object's prompts, from "0"."""
         for name in [request_ids] if isinstance(request_ids, str) else request_ids:
             if stream := self._running.get(name):
                 stream.close()
 
     def start_profile(self, *arguments: Any, **keywords: Any) -> None:
-        log.warning("start_profile has no effect: each output's metrics time its phases, and `diptych bench` the rest.")
+        log.warning("start_profile has no effect. Each output's metrics time its phases; see also `diptych bench`.")
 
     def stop_profile(self, *arguments: Any, **keywords: Any) -> None:
-        """There is no trace to return."""
+        """Do nothing: there is no trace to return."""
 
     def close(self) -> None:
         self.engine.close()
@@ -125,57 +124,61 @@ class Omni:
         self.engine.__exit__(*exception)
 
     def _run(
-        self, requests: list[tuple[Request, list[str]]], stages: ParamsByStage, live: bool
+        self, requests: list[tuple[Request, list[str]]], stages: ParamsByStage, streaming: bool
     ) -> Iterator[OmniRequestOutput]:
+        """Start all requests, and yield their outputs in order. Leaving early cancels the rest."""
         with contextlib.ExitStack() as stack:
             started = []
             for request, warnings in requests:
-                name = str(next(self._numbers))
+                name = str(next(self._request_ids))
                 self._running[name] = stream = stack.enter_context(self.engine.stream(request))
                 stack.callback(self._running.pop, name)
-                started.append(Started(name, request, stream, warnings))
-            said: set[str] = set()
-            for each in started:
-                yield from self._follow(each, stages, live, said)
+                started.append(_RunningRequest(name, request, stream, warnings))
+            logged: set[str] = set()
+            for running in started:
+                yield from self._outputs(running, stages, streaming, logged)
 
-    def _follow(
-        self, started: Started, stages: ParamsByStage, live: bool, said: set[str]
+    def _outputs(
+        self, started: _RunningRequest, stages: ParamsByStage, streaming: bool, logged: set[str]
     ) -> Iterator[OmniRequestOutput]:
+        """Yield one request's outputs, and log those of its warnings that are not yet in `logged`."""
         common: dict[str, Any] = {"request_id": started.name, "prompt": started.request.prompt}
-        in_pieces = live and stages.ar is not None and stages.ar.output_kind is RequestOutputKind.DELTA
+        as_deltas = streaming and stages.ar is not None and stages.ar.output_kind is RequestOutputKind.DELTA
 
-        def text(written: CompletionOutput, result: Result | None = None) -> OmniRequestOutput:
-            return OmniRequestOutput(**common, stage_id=0, final_output_type="text", outputs=[written], result=result)
+        def text(completion: CompletionOutput, result: Result | None = None) -> OmniRequestOutput:
+            outputs = [completion]
+            return OmniRequestOutput(**common, stage_id=0, final_output_type="text", outputs=outputs, result=result)
 
         for event in started.stream:
-            if isinstance(event, TextDelta) and in_pieces:
+            if isinstance(event, TextDelta) and as_deltas:
                 yield text(CompletionOutput(event.text))
             if not isinstance(event, Result):
                 continue
             event.warnings[:0] = dict.fromkeys(started.warnings)
             for warning in event.warnings:
-                if warning not in said:
-                    said.add(warning)
+                if warning not in logged:
+                    logged.add(warning)
                     log.warning("%s", warning)
-            # A script that speaks only to the denoising stage looks for its picture in the first output.
-            apart = not event.images or bool(event.text and stages.ar)
-            if apart:
-                yield text(CompletionOutput("" if in_pieces else event.text, event.token_ids), event)
+            # A script that gives parameters only for the denoising stage expects its image in the first output.
+            separate_text = not event.images or bool(event.text and stages.ar)
+            if separate_text:
+                yield text(CompletionOutput("" if as_deltas else event.text, event.token_ids), event)
             if event.images:
                 yield OmniRequestOutput(
                     **common,
                     stage_id=self.num_stages - 1,
                     final_output_type="image",
                     images=event.images,
-                    custom_output={"ar_generated_text": event.text} if event.text and not apart else {},
+                    custom_output={"ar_generated_text": event.text} if event.text and not separate_text else {},
                     result=event,
                 )
 
 
-def _take_adapter(options: dict[str, Any]) -> dict[str, Any]:
-    """An adapter that is named at the start is that of every request that names none."""
-    if isinstance(path := options.pop("lora_path", None), list | tuple):
+def _pop_default_lora(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove the LoRA from the options, and return it as defaults for the requests that name none."""
+    path = options.pop("lora_path", None)
+    if isinstance(path, list | tuple):
         if len(path) > 1:
-            raise InputError(f"lora_path has {len(path)} adapters, but a request takes one; merge them first.")
+            raise InputError(f"lora_path has {len(path)} LoRAs, but a request takes one; merge them first.")
         path = path[0] if path else None
     return {"lora": path, "lora_scale": options.pop("lora_scale", None)} if path else {}

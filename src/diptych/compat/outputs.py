@@ -1,4 +1,4 @@
-"""A `Result`, as scripts read it."""
+"""vLLM-Omni's output classes, which present a `Result` as its scripts read it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from diptych.result import Result
 
 @dataclass
 class CompletionOutput:
+    """Decoded text, or a delta of it."""
+
     text: str
     token_ids: list[int] = field(default_factory=list, repr=False)
     index: int = 0
@@ -18,7 +20,7 @@ class CompletionOutput:
 
 @dataclass(kw_only=True)
 class OmniRequestOutput:
-    """What one stage made of one prompt."""
+    """The output of one stage for one prompt."""
 
     request_id: str
     stage_id: int
@@ -28,9 +30,9 @@ class OmniRequestOutput:
     images: list[Image.Image] = field(default_factory=list)
     custom_output: dict[str, Any] = field(default_factory=dict)
     result: Result | None = field(default=None, repr=False)
-    """Ours, with the seed, the settings and the warnings. None in a piece of streamed text."""
+    """Diptych's own result, with the seed, the settings and the warnings. It is None in a delta of streamed text."""
 
-    error: None = None  # a failure is raised
+    error: None = None  # always None, because a failure is raised
     peak_memory_mb: float = 0.0  # not measured
 
     @property

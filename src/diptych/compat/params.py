@@ -1,4 +1,4 @@
-"""The objects in which scripts hand over their settings. A field is None until somebody sets it."""
+"""vLLM-Omni's parameter classes. A field is None until a script sets it."""
 
 import copy
 import enum
@@ -26,13 +26,15 @@ class LoRARequest:
 
 
 class Params:
+    """The base of the parameter classes. It tells the fields that a script has set from those that show defaults."""
+
     _shown: frozenset[str] = frozenset()  # fields that only display a stage's default
 
     @classmethod
     def showing(cls, defaults: Mapping[str, Any]) -> Self:
-        """With a stage's defaults to read. They are the engine's to apply, so they do not count as given."""
+        """Return parameters that show a stage's defaults. The engine applies those, so they do not count as given."""
         params = cls()
-        shown = {name: defaults[ours] for name in vars(params) if (ours := ALIASES.get(name, name)) in defaults}
+        shown = {name: defaults[alias] for name in vars(params) if (alias := ALIASES.get(name, name)) in defaults}
         vars(params).update(shown, _shown=frozenset(shown))
         return params
 
@@ -42,19 +44,19 @@ class Params:
             self._shown -= {name}
 
     def given(self) -> dict[str, Any]:
-        """What was set, also under names that are no fields."""
+        """Return the attributes that a script has set, including ones that are not fields of the class."""
         unset = {"_shown", *self._shown}
         return {name: value for name, value in vars(self).items() if value is not None and name not in unset}
 
     def clone(self) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update({name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | list)})
-        return twin
+        clone = copy.copy(self)
+        vars(clone).update({name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | list)})
+        return clone
 
 
 @dataclass(kw_only=True)
 class SamplingParams(Params):
-    """For the AR stage."""
+    """The sampling parameters of the AR stage."""
 
     n: int | None = None
     temperature: float | None = None
@@ -80,7 +82,7 @@ class SamplingParams(Params):
 
 @dataclass(kw_only=True)
 class OmniDiffusionSamplingParams(Params):
-    """For the denoising stage."""
+    """The sampling parameters of the denoising stage."""
 
     height: int | None = None
     width: int | None = None
@@ -111,6 +113,8 @@ class OmniDiffusionSamplingParams(Params):
 
 @dataclass(kw_only=True)
 class DiffusionParallelConfig(Params):
+    """The parallel degrees, for `Omni`'s keyword `parallel_config`."""
+
     tensor_parallel_size: int | None = None
     enable_expert_parallel: bool | None = None
     pipeline_parallel_size: int | None = None

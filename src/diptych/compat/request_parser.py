@@ -1,4 +1,4 @@
-"""From a prompt and its stages' sampling parameters to a `Request`."""
+"""Turns a vLLM-Omni prompt and its stages' sampling parameters into a `Request`."""
 
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -17,20 +17,22 @@ from diptych.runtime.model import Model
 
 Warn = Callable[[str], None]
 
-_PROCESSOR = {"target_h": "height", "target_w": "width"}
-_IMPOSSIBLE = {
+_PROCESSOR_ALIASES = {"target_h": "height", "target_w": "width"}
+_UNSUPPORTED = {
     **dict.fromkeys(("sigmas", "timesteps"), "set the schedule with num_inference_steps and flow_shift"),
     "latents": "the noise comes from the seed",
 }
 
 
 class ParamsByStage(NamedTuple):
+    """The sampling parameters that a call gave for each stage."""
+
     ar: SamplingParams | None
     denoise: OmniDiffusionSamplingParams | None
 
     @classmethod
     def of(cls, given: object) -> "ParamsByStage":
-        """Each is known by its class, so a list need not match the deployment's stages."""
+        """Sort a `sampling_params_list` by its entries' classes, so that it need not match the deployment's stages."""
         entries = list(given) if isinstance(given, list | tuple) else [given]
         ar = [entry for entry in entries if isinstance(entry, SamplingParams)]
         denoise = [entry for entry in entries if isinstance(entry, OmniDiffusionSamplingParams)]
@@ -46,11 +48,17 @@ class ParamsByStage(NamedTuple):
 def read_request(
     prompt: object, stages: ParamsByStage, defaults: Mapping[str, Any], model: Model, warn: Warn
 ) -> Request:
-    """The prompt's dict beats the stages, the last stage beats the first, and all beat `defaults`."""
-    own = _of_prompt(prompt, model, warn)
+    """Return a prompt's request.
+
+    In order of precedence, a field comes from the prompt's dict, the stage that produces the output, the other stage,
+    or `defaults`.
+    """
+    own = _prompt_fields(prompt, model, warn)
     ar = {name: value for name, value in (stages.ar.given() if stages.ar else {}).items() if (name, value) != ("n", 1)}
     if "n" in ar:
-        raise InputError(f"SamplingParams has n={ar['n']}, but a prompt is written for once; repeat the prompt.")
+        raise InputError(
+            f"SamplingParams has n={ar['n']}, but the AR stage runs once for each prompt; repeat the prompt."
+        )
     layers = [("SamplingParams", ar), ("OmniDiffusionSamplingParams", stages.denoise.given() if stages.denoise else {})]
     if own.get("modalities", defaults.get("modalities")) == ["text"]:
         layers.reverse()
@@ -58,8 +66,8 @@ def read_request(
     merged: dict[str, Any] = {}
     for origin, values in [*layers, ("the prompt", own)]:
         extras = {"extra_args": values.pop("extra_args", None)}
-        for where, part in ((origin, values), (f"the extra_args of {origin}", extras)):
-            for name, value in _plain(request_aliases.flatten(part), warn).items():
+        for where, group in ((origin, values), (f"the extra_args of {origin}", extras)):
+            for name, value in _to_plain_fields(request_aliases.flatten(group), warn).items():
                 if name in merged and isinstance(value, str | int | float) and merged[name] != value:
                     warn(f"{name} is {value!r}, from {where}; the {merged[name]!r} given elsewhere has no effect.")
                 merged[name] = value
@@ -74,7 +82,8 @@ def read_request(
     return Request(**fields)
 
 
-def _of_prompt(prompt: object, model: Model, warn: Warn) -> dict[str, Any]:
+def _prompt_fields(prompt: object, model: Model, warn: Warn) -> dict[str, Any]:
+    """Return the request fields in a prompt, which is a string or a dict."""
     if not isinstance(prompt, str | Mapping):
         raise InputError(f"A prompt is {reprlib.repr(prompt)}, but it should be a string or a dict.")
     given = {"prompt": prompt} if isinstance(prompt, str) else prompt
@@ -86,11 +95,11 @@ def _of_prompt(prompt: object, model: Model, warn: Warn) -> dict[str, Any]:
     if not isinstance(fields.get("images", []), list | tuple):
         fields["images"] = [fields["images"]]
     if processor := _pop_dict(fields, "mm_processor_kwargs"):
-        fields["extra_params"] = {_PROCESSOR.get(name, name): value for name, value in processor.items()}
+        fields["extra_params"] = {_PROCESSOR_ALIASES.get(name, name): value for name, value in processor.items()}
     if (ids := fields.pop("prompt_token_ids", None)) is not None:
         text = _decode(ids, model)
         if str(fields.get("prompt", "")) not in text:
-            warn("prompt has no effect: prompt_token_ids say something else.")
+            warn("prompt has no effect: prompt_token_ids decode to a different text.")
         fields["prompt"] = text
     return fields
 
@@ -110,40 +119,42 @@ def _decode(ids: Any, model: Model) -> str:
     return tokenizer.decode(ids)
 
 
-def _plain(fields: dict[str, Any], warn: Warn) -> dict[str, Any]:
-    """Without the objects and names that only Python callers have."""
+def _to_plain_fields(fields: dict[str, Any], warn: Warn) -> dict[str, Any]:
+    """Translate or remove the objects and names that only Python callers can give."""
     for name in ("output_kind", "guidance_scale_provided"):  # `Omni` reads the first; the second says nothing new
         fields.pop(name, None)
-    for name, instead in _IMPOSSIBLE.items():
+    for name, instead in _UNSUPPORTED.items():
         if name in fields:
             raise InputError(f"{name} cannot be used: {instead}.")
     for name, reason in request_aliases.WITHOUT_EFFECT_IN_STAGES.items():
         if fields.pop(name, None):
             warn(f"{name} has no effect: {reason}.")
-    if (kind := fields.pop("output_type", "pil")) in ("latent", "latents"):
+    kind = fields.pop("output_type", "pil")
+    if kind in ("latent", "latents"):
         fields["return_latents"] = True
     elif kind != "pil":
         raise InputError(f"output_type is {kind!r}, but it should be 'pil' or 'latent'.")
-    if (adapter := fields.pop("lora_request", None)) is not None:
-        if not isinstance(adapter, LoRARequest):
-            raise InputError(f"lora_request is {reprlib.repr(adapter)}, but it should be a LoRARequest.")
-        fields["lora"] = adapter.lora_path
+    if (lora := fields.pop("lora_request", None)) is not None:
+        if not isinstance(lora, LoRARequest):
+            raise InputError(f"lora_request is {reprlib.repr(lora)}, but it should be a LoRARequest.")
+        fields["lora"] = lora.lora_path
     if "generator" in fields:
-        seed = _seed(fields.pop("generator"), warn)
+        seed = _seed_of(fields.pop("generator"), warn)
         if fields.get("seed", seed) != seed:
             warn(f"seed {fields['seed']} has no effect: the generator's is {seed}.")
         fields["seed"] = seed
     return fields
 
 
-def _seed(given: Any, warn: Warn) -> int:
+def _seed_of(given: Any, warn: Warn) -> int:
+    """Return the seed of a torch.Generator, or of a list of them with consecutive seeds."""
     generators = list(given) if isinstance(given, list | tuple) else [given]
     if not generators or not all(isinstance(generator, torch.Generator) for generator in generators):
         raise InputError(f"generator is {reprlib.repr(given)}, but it should be a torch.Generator.")
     first: int = generators[0].initial_seed()
     for number, generator in enumerate(generators):
         if generator.initial_seed() != first + number:
-            raise InputError("Picture i is drawn from seed + i; give one generator, or ones with consecutive seeds.")
+            raise InputError("Image i uses seed + i; give one generator, or ones with consecutive seeds.")
         if not generator.get_state().equal(torch.Generator(generator.device).manual_seed(first + number).get_state()):
             warn("Only the generator's seed counts, not what has been drawn from it.")
     return first

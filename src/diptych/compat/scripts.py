@@ -1,4 +1,4 @@
-"""What else the example scripts of vLLM-Omni import. Most of it is for other models, and has little to do here."""
+"""The other names that vLLM-Omni's example scripts import. Most exist for other models, and do little here."""
 
 import argparse
 import logging
@@ -12,6 +12,7 @@ import torch
 from diptych.compat.omni import Omni
 from diptych.compat.params import OmniDiffusionSamplingParams, Params, SamplingParams
 from diptych.config.options import Options
+from diptych.engine.api import core_of
 from diptych.loader.checkpoint import Checkpoint
 from diptych.request import Request
 
@@ -19,12 +20,14 @@ logger = logging.getLogger("diptych")
 
 
 class Platform:
+    """Stands in for vLLM-Omni's platform object."""
+
     @property
     def device_type(self) -> str:
         return "cuda" if torch.cuda.is_available() else "cpu"
 
     def pre_register_and_update(self, parser: argparse.ArgumentParser | None = None) -> None:
-        """No platform has flags of its own."""
+        """Do nothing: no platform has flags of its own."""
 
 
 current_omni_platform = Platform()
@@ -32,11 +35,12 @@ clone_sampling_params = Params.clone
 
 
 def nullify_stage_engine_defaults(parser: argparse.ArgumentParser) -> None:
-    """So that a script's defaults do not count as given."""
+    """Set a parser's defaults for engine options to None, so that they do not count as given."""
     parser.set_defaults(**{name: None for name in Options.model_fields if parser.get_default(name) is not None})
 
 
 def get_hf_file_to_dict(file_name: str, model: str | os.PathLike[str], revision: str | None = None) -> Any:
+    """Return a JSON file of a checkpoint, or None if it has no such file."""
     checkpoint = Checkpoint(model, revision)
     return checkpoint.json(file_name) if (checkpoint.folder / file_name).exists() else None
 
@@ -46,11 +50,11 @@ def stable_lora_int_id(lora_path: str | os.PathLike[str]) -> int:
 
 
 def get_model_class_name(omni: Omni) -> str:
-    return omni._model.capabilities.family
+    return core_of(omni.engine).capabilities.family
 
 
 def get_x_to_text_model_family(model: str) -> str:
-    """Not its name for HunyuanImage, on which the script would look for a file in vLLM-Omni's own tree."""
+    """Return "generic". Given its name for HunyuanImage, a script would look for a file in vLLM-Omni's own tree."""
     return "generic"
 
 
@@ -63,18 +67,18 @@ def apply_declared_extra_args(
     declared_params: frozenset[str],
     user_kwargs: Mapping[str, Any],
 ) -> None:
-    """Undeclared names too, so that they get their warning or error."""
+    """Add keywords to `extra_args`, undeclared ones included, so that those get their warning or error later."""
     given = {name: value for name, value in user_kwargs.items() if value is not None}
     sampling_params.extra_args = (sampling_params.extra_args or {}) | given
 
 
 def should_init_extra_args_for_non_diffusion_stages(model_class_name: str | None) -> bool:
-    """A request has one seed and one set of extras for both phases."""
+    """Return False: a request has one seed and one set of extra arguments for both phases."""
     return False
 
 
 def get_ar_input_builder(model_class_name: str | None) -> None:
-    """The engine lays out and encodes the prompt itself."""
+    """Return None: the engine applies the template and tokenizes the prompt itself."""
 
 
 get_ar_tokenizer_validator = get_ar_input_builder
@@ -104,5 +108,5 @@ def build_image_to_image_prompt(
 
 
 def build_x_to_text_prompt(model_family: str, model: str, prompt: str, has_image: bool) -> tuple[dict[str, Any], None]:
-    """The prompt, and no stop tokens."""
+    """Return the prompt of a request for text, and no stop tokens."""
     return {"prompt": prompt, "modalities": ["text"]}, None

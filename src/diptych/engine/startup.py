@@ -1,4 +1,4 @@
-"""From a model's files and the options to a step loop with the weights in place."""
+"""Start-up of one rank: plan its memory, load its weights, and build its KV pool and step loop."""
 
 import contextlib
 import dataclasses
@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 from diptych.config.options import LOSSY, Options, Phase
-from diptych.engine.kv_transfer import HandoffMetadata, KVTransfer
-from diptych.engine.lora_manager import LoRAManager
 from diptych.engine.planning import memory
 from diptych.engine.planning.hardware import Machine, choose_build_config, choose_device
 from diptych.engine.step_loop import StepLoop
@@ -22,12 +20,15 @@ from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import Checkpoint
 from diptych.loader.safetensors_file import StoredTensor
 from diptych.loader.weights import check_tensors, load_dummy_weights, load_weights
+from diptych.parallel import waiting
 from diptych.parallel.connectors import CONNECTORS
 from diptych.parallel.world import World
 from diptych.request import Request
 from diptych.result import Result
 from diptych.runtime.handoff import TwoStageProgram
 from diptych.runtime.job import Job
+from diptych.runtime.kv_transfer import HandoffMetadata, KVTransfer
+from diptych.runtime.lora_manager import LoRAManager
 from diptych.runtime.model import Model, Program, allocate_weights, free_weights, page_shape
 from diptych.runtime.offload.manager import OffloadManager
 from diptych.runtime.prefill_runner import warm_up
@@ -36,35 +37,43 @@ from diptych.runtime.work import Steps
 log = logging.getLogger("diptych")
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
+    """One rank's model with its weights on the device, and the step loop that runs it."""
+
     model: Model
     loop: StepLoop
-    settings: dict[str, Any]  # the options that shape a result, as really used
+    settings: dict[str, Any]  # the options that affect a result, as really used
     load_seconds: float
-    planned_bytes: int
-    adapters: LoRAManager
-    kv_transfer: KVTransfer | None = None  # if these ranks run only one phase
+    planned_bytes: int  # the peak that the memory plan predicts
+    lora_manager: LoRAManager
+    kv_transfer: KVTransfer | None = None  # set if this rank runs only one phase
 
     def prepare(
         self, request: Request, warnings: Sequence[str] = (), handoffs: Sequence[HandoffMetadata] = ()
     ) -> Program:
-        """`warnings` are those that the request has already caused, and `handoffs` its AR stage's."""
+        """Validate a request and return its program.
+
+        `warnings` are those that the request has already caused. `handoffs` come from its AR stage, if this rank
+        belongs to a separate denoising stage.
+        """
         model, settings = self.model, self.settings
         warnings = [*warnings, *model.capabilities.check_request(request)]
         program = model.program(request)
         if self.kv_transfer is not None:
             assert isinstance(program, TwoStageProgram)
-            half = functools.partial(self.kv_transfer.receive, program, handoffs)
-            program = half if handoffs else functools.partial(self.kv_transfer.send, program)
+            if handoffs:
+                program = functools.partial(self.kv_transfer.receive, program, handoffs)
+            else:
+                program = functools.partial(self.kv_transfer.send, program)
 
-        program = self.adapters.around(program, request)
+        program = self.lora_manager.wrap(program, request)
 
         def with_engine_settings(job: Job) -> Steps[Result]:
             result = yield from program(job)
             result.settings.update(settings)
             result.warnings[:0] = warnings
-            halved = result.images and settings.get("cfg_parallel_size") == 2
-            if halved and not model.guides(result.settings["guidance_scale"]):
+            splits_cfg = result.images and settings.get("cfg_parallel_size") == 2
+            if splits_cfg and not model.guides(result.settings["guidance_scale"]):
                 result.warnings.append(
                     "Without guidance, cfg_parallel_size=2 leaves half the devices nothing of their own to denoise; "
                     "ulysses_degree would use them."
@@ -74,10 +83,10 @@ class Loaded(NamedTuple):
         return with_engine_settings
 
     def free(self) -> None:
-        """Give up the device's memory, even if a kept error or stream still refers to the model."""
+        """Free the device's memory, even if an error or a stream that the caller keeps still refers to the model."""
         on_gpu = self.loop.pool.storage.is_cuda
         self.loop.free()
-        self.adapters.clear()
+        self.lora_manager.clear()
         free_weights(self.model)
         if on_gpu:
             gc.collect()
@@ -85,7 +94,7 @@ class Loaded(NamedTuple):
 
 
 def find_tensors(checkpoint: Checkpoint, model: Model, options: Options) -> list[StoredTensor] | None:
-    """Fetched if need be, and checked against the model; None for random weights."""
+    """Return the checkpoint's tensors, downloaded if need be and checked against the model; None for dummy weights."""
     if options.load_format == "dummy":
         return None
     stored = checkpoint.tensors()
@@ -99,44 +108,44 @@ def start(
     options: Options,
     world: World,
     phase: Phase | None = None,
-) -> Loaded:
-    """This rank's share. Whatever can be refused is refused before any weight is downloaded or read."""
-    device, connector = choose_device(options), None
+) -> LoadedModel:
+    """Load this rank's share of the model, or of one `phase` of it.
+
+    Whatever can be refused is refused before any weight is downloaded or read.
+    """
+    device = choose_device(options)
+    connector = None
     if phase is not None:
         connector = CONNECTORS[str(options.connector)](device, options.connector_config, options.transfer_timeout)
-    asked, machine = (
-        dataclasses.replace(choose_build_config(options, device, world), phase=phase),
-        Machine.find(options),
-    )
-    plan = memory.plan_memory(build, asked, options, machine, world, memory.available_bytes(machine))
+    requested = dataclasses.replace(choose_build_config(options, device, world), phase=phase)
+    machine = Machine.find(options)
+    plan = memory.plan_memory(build, requested, options, machine, world, memory.available_bytes(machine))
     model, build_config = plan.model, plan.build_config
     stored = find_tensors(checkpoint, model, options)
 
     with contextlib.ExitStack() as stack:
-        # Tensors made in a caller's inference mode could not be written by the loop's thread.
-        for context in (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.cuda.device(device if device.type == "cuda" else -1),
-        ):
-            stack.enter_context(context)
+        # Tensors made in a caller's inference mode could not be modified by the loop's thread.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.cuda.device(device if device.type == "cuda" else -1))
         on_failure = stack.enter_context(contextlib.ExitStack())
         on_failure.callback(free_weights, model)  # or the traceback would hold the weights
         began = time.perf_counter()
-        offload_manager = (
-            OffloadManager(plan.offloaded_units, plan.available, model.activation_bytes, plan.policy, device)
-            if plan.offloaded_units
-            else None
-        )
+        offload_manager = None
+        if plan.offloaded_units:
+            offload_manager = OffloadManager(
+                plan.offloaded_units, plan.available, model.activation_bytes, plan.policy, device
+            )
         allocate_weights(model, device)
         if stored is None:
             load_dummy_weights(model.weight_loaders(), model.random_weight, device)
         else:
             load_weights(model.weight_loaders(), stored, device, show_progress=world.rank == 0)
         if device.type == "cuda":
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # or small tensors would settle in the blocks of loading, and keep them
-        world.all_reduce_min([0])  # wait here for the slowest, and not inside a kernel
+            with waiting.FOR_DEVICE:
+                torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # or later small tensors would pin the large blocks that loading used
+        world.all_reduce_min([0])  # a barrier: wait for the slowest rank here, and not inside a kernel
         seconds = time.perf_counter() - began
         pool = PagePool(page_shape(model, build_config.dtype), plan.pages, device)
         loop = StepLoop(
@@ -146,21 +155,35 @@ def start(
             warm_up(model.transformer, device)
         on_failure.pop_all()
 
-    dtype = str(build_config.dtype).removeprefix("torch.")
-    precision = f"{dtype} with {build_config.quant.label}" if build_config.quant.is_quantized else dtype
+    settings = _result_settings(checkpoint, model, build_config, options, device, world)
+    precision = settings["dtype"]
+    if build_config.quant.is_quantized:
+        precision += f" with {build_config.quant.label}"
     log.info("Loaded %s in %.1f s: %s, %s, %s.", checkpoint.name, seconds, device, precision, build_config.kernels)
-    settings = {"model": checkpoint.name, "family": model.capabilities.family, "device": str(device), "dtype": dtype}
-    settings |= {"quantization": build_config.quant.name}
+    kv_transfer = None
+    if connector is not None:
+        kv_heads = model.transformer.kv_head_numbers if model.transformer else ()
+        kv_transfer = KVTransfer(connector, world, loop.cache, kv_heads)
+    return LoadedModel(model, loop, settings, seconds, plan.peak, LoRAManager(model, build_config), kv_transfer)
+
+
+def _result_settings(
+    checkpoint: Checkpoint,
+    model: Model,
+    build_config: BuildConfig,
+    options: Options,
+    device: torch.device,
+    world: World,
+) -> dict[str, Any]:
+    """Return the engine's entries in `Result.settings`."""
+    settings = {
+        "model": checkpoint.name,
+        "family": model.capabilities.family,
+        "device": str(device),
+        "dtype": str(build_config.dtype).removeprefix("torch."),
+        "quantization": build_config.quant.name,
+    }
     settings |= options.model_dump(include={"load_format", "revision", "hf_overrides", *LOSSY}, exclude_defaults=True)
     if world.degrees.ranks > 1:
         settings |= dataclasses.asdict(world.degrees)
-    heads = model.transformer.kv_head_numbers if model.transformer else ()
-    return Loaded(
-        model,
-        loop,
-        settings,
-        seconds,
-        plan.peak,
-        LoRAManager(model, build_config),
-        KVTransfer(connector, world, loop.cache, heads) if connector else None,
-    )
+    return settings

@@ -1,24 +1,27 @@
-"""A request's events, as the caller's thread sees them."""
+"""Carries a request's events from the executor's thread to the caller's thread or event loop."""
 
+import asyncio
+import contextlib
 import queue
 import weakref
+from collections.abc import AsyncGenerator
 from typing import Self
 
-from diptych.engine.executor.uniproc import Executor
-from diptych.engine.step_loop import Submission
+from diptych.engine.executor.protocol import Executor
+from diptych.engine.step_loop import Prepared, Submission
 from diptych.errors import DiptychError
 from diptych.result import Event, Result
 
 
 class Stream:
-    """Yields text deltas and progress, and last the result. Closing or dropping it cancels the request."""
+    """Yields a request's events and, last, its result. Closing or dropping it cancels the request."""
 
-    def __init__(self, program: object, worker: Executor, engine: object) -> None:
-        self._engine = engine  # an engine that nobody refers to stops
+    def __init__(self, program: Prepared, executor: Executor[Prepared], owner: object) -> None:
+        self._owner = owner  # keeps the engine alive, since one that nothing refers to stops
         self._events: queue.SimpleQueue[Event | DiptychError | None] = queue.SimpleQueue()
         submission = Submission(program, self._events.put)
-        self._cancel = weakref.finalize(self, worker.cancel, submission)
-        worker.submit(submission)
+        self._cancel = weakref.finalize(self, executor.cancel, submission)
+        executor.submit(submission)
 
     def __iter__(self) -> Self:
         return self
@@ -34,7 +37,7 @@ class Stream:
         return event
 
     def close(self) -> None:
-        """Cancel the request, from any thread. Its pages are free before the next tick."""
+        """Cancel the request, from any thread. Its KV pages are free before the loop's next tick."""
         self._events.put(None)
         self._cancel()
 
@@ -43,3 +46,25 @@ class Stream:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+async def stream_async(program: Prepared, executor: Executor[Prepared]) -> AsyncGenerator[Event, None]:
+    """Submit a prepared request and yield its events and, last, its result. Leaving early cancels the request."""
+    events: asyncio.Queue[Event | DiptychError] = asyncio.Queue()
+    event_loop = asyncio.get_running_loop()
+
+    def send(event: Event | DiptychError) -> None:
+        with contextlib.suppress(RuntimeError):  # the caller's event loop has been closed
+            event_loop.call_soon_threadsafe(events.put_nowait, event)
+
+    submission = Submission(program, send)
+    executor.submit(submission)
+    try:
+        event = None
+        while not isinstance(event, Result):
+            event = await events.get()
+            if isinstance(event, DiptychError):
+                raise event
+            yield event
+    finally:
+        executor.cancel(submission)

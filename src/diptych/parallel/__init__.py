@@ -1,4 +1,4 @@
-"""Which processes share a network, and how they talk. One device is the layout whose groups have size one."""
+"""Process groups, collectives and connectors. One device is the layout whose groups have size one."""
 
 from diptych.parallel.group import Group
 from diptych.parallel.layout import Degrees, Layout

@@ -1,4 +1,4 @@
-"""The ranks that split one dimension of the work."""
+"""`Group`: the ranks that split one dimension of the work, with the collectives that layers call."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,43 +14,46 @@ from diptych.parallel.communicator import Communicator, Traffic
 Item = TypeVar("Item")
 
 
-def part(whole: range, parts: int, number: int) -> range:
-    """One of `parts` runs, the longer ones first."""
-    size, extra = divmod(len(whole), parts)
-    start = number * size + min(number, extra)
-    return whole[start : start + size + (number < extra)]
+def part(whole: range, count: int, index: int) -> range:
+    """Split a range into `count` consecutive ranges, the longer ones first, and return the one at `index`."""
+    size, remainder = divmod(len(whole), count)
+    start = index * size + min(index, remainder)
+    if index < remainder:
+        size += 1
+    return whole[start : start + size]
 
 
 @dataclass(frozen=True)
 class Group:
-    """This process's place in a group. In a group of one, nothing is exchanged."""
+    """This process's rank in a process group. In a group of one, nothing is exchanged."""
 
     rank: int = 0
     size: int = 1
     communicator: Communicator = field(default=Communicator(0, 1, Traffic()), compare=False, repr=False)
-    finer: int = 1  # so many ranks in a row split the share of one rank of a coarser group
+    finer: int = 1  # this many consecutive ranks subdivide the shard of one rank of a coarser group
 
     def span(self, count: int, rank: int | None = None) -> range:
-        """Which of `count` things a rank holds; by default this one."""
+        """Return which of `count` items a rank holds; by default this rank."""
         coarse, fine = divmod(self.rank if rank is None else rank, self.finer)
         return part(part(range(count), self.size // self.finer, coarse), self.finer, fine)
 
     def even_span(self, count: int, what: str) -> range:
+        """Return this rank's `span`, or raise `InputError` if the items, called `what`, do not divide evenly."""
         if count % self.size:
             raise InputError(f"{count} {what} cannot be split {self.size} ways")
         return self.span(count)
 
     def once(self, term: Tensor | None) -> Tensor | None:
-        """`term` on one rank and None on the others, so that a later `all_reduce` counts it once."""
+        """Return `term` on rank 0 and None on the others, so that a later `all_reduce` counts it once."""
         return term if self.rank == 0 else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else self.communicator.all_reduce(x)
 
     def all_reduce_onto(self, residual: Tensor | None, compute: Callable[[Tensor | None], Tensor]) -> Tensor:
-        """`residual` plus every rank's term, where `compute(x)` gives this rank's plus `x`.
+        """Return `residual` plus the sum of all ranks' terms, where `compute(x)` returns this rank's term plus `x`.
 
-        The residual comes last: inside the sum, each rank's addition would round it again.
+        The residual is added last. Inside the all-reduce, each rank's addition would round it again.
         """
         if self.size == 1:
             return compute(residual)
@@ -58,44 +61,55 @@ class Group:
         return total if residual is None else total.add_(residual)
 
     def all_gather_columns(self, x: Tensor, count: int) -> Tensor:
-        """Join each rank's span of `count` columns. As a sum with zeros, it is as quick to capture as any other."""
-        mine = self.span(count)
-        return x if self.size == 1 else self.communicator.all_reduce(F.pad(x, (mine.start, count - mine.stop)))
+        """Concatenate each rank's span of `count` columns.
 
-    def all_gather(self, x: Tensor, dim: int, count: int) -> Tensor:
-        """Join each rank's span of `count` things, which lie along `dim` and may each take several places there."""
+        This is an all-reduce of zero-padded shards, so it takes the same fast, capturable path as other small
+        all-reduces.
+        """
         if self.size == 1:
             return x
-        unit, x = x.shape[dim] // len(self.span(count)), x.movedim(dim, 0)
-        lengths = [unit * len(self.span(count, rank)) for rank in range(self.size)]
+        own = self.span(count)
+        return self.communicator.all_reduce(F.pad(x, (own.start, count - own.stop)))
+
+    def all_gather(self, x: Tensor, dim: int, count: int) -> Tensor:
+        """Concatenate each rank's span of `count` items along `dim`. An item may take several indices there."""
+        if self.size == 1:
+            return x
+        item_length = x.shape[dim] // len(self.span(count))
+        x = x.movedim(dim, 0)
+        lengths = [item_length * len(self.span(count, rank)) for rank in range(self.size)]
         if missing := max(lengths) - len(x):
             x = torch.cat([x, x.new_zeros(missing, *x.shape[1:])])
-        return torch.cat(
-            [x[:length] for x, length in zip(self.communicator.all_gather(x), lengths, strict=True)]
-        ).movedim(0, dim)
+        padded = self.communicator.all_gather(x)
+        return torch.cat([shard[:length] for shard, length in zip(padded, lengths, strict=True)]).movedim(0, dim)
 
     def deal(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This rank's items. If there are too few for all ranks, each takes them all."""
+        """Return this rank's items. If there are fewer items than ranks, every rank takes them all."""
         return items if len(items) < self.size else [items[number] for number in self.span(len(items))]
 
     def collect(self, x: Tensor, count: int) -> Tensor:
-        """From a row for each item that `deal` gave, a row for each of the `count`."""
+        """Return a row for each of all `count` items, given a row for each of this rank's items."""
         return x if count < self.size else self.all_gather(x, 0, count)
 
     def ring_shift(self, x: Tensor) -> Callable[[], Tensor]:
-        """Start to send `x` to the next rank. Call the result to wait for that of the rank before."""
-        sent, received = (
-            [x.numel() * (rank == (self.rank + step) % self.size) for rank in range(self.size)] for step in (1, -1)
-        )
+        """Start sending `x` to the next rank. Return a function that waits for the previous rank's tensor."""
+        sent, received = [0] * self.size, [0] * self.size
+        sent[(self.rank + 1) % self.size] = x.numel()
+        received[(self.rank - 1) % self.size] = x.numel()
         wait = self.communicator.all_to_all(x.flatten(), sent, received)
         return lambda: wait().view_as(x)
 
     def exchange_halos(self, first: Tensor, last: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """The `last` of the rank before and the `first` of the rank after, where there are such ranks."""
+        """Return the previous rank's `last` and the next rank's `first`, or None where there is no such rank."""
         if self.size == 1:
             return None, None
-        before, after = self.rank > 0, self.rank < self.size - 1
-        sizes = [first.numel() * (abs(rank - self.rank) == 1) for rank in range(self.size)]
-        sent = torch.stack([first] * before + [last] * after)
+        has_previous, has_next = self.rank > 0, self.rank < self.size - 1
+        sizes = [first.numel() if abs(rank - self.rank) == 1 else 0 for rank in range(self.size)]
+        halos = []
+        if has_previous:
+            halos.append(first)
+        if has_next:
+            halos.append(last)
+        sent = torch.stack(halos)
         received = self.communicator.all_to_all(sent.flatten(), sizes, sizes)().view_as(sent)
-        return received[0] if before else None, received[-1] if after else None
+        return received[0] if has_previous else None, received[-1] if has_next else None

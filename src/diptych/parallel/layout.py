@@ -1,4 +1,4 @@
-"""A phase's groups, and the degrees from which they follow."""
+"""`Layout`, the process groups that one phase runs on, and `Degrees`, from which layouts are derived."""
 
 import math
 from collections.abc import Callable
@@ -8,50 +8,52 @@ from diptych.parallel.communicator import Communicator
 from diptych.parallel.group import Group
 
 Connect = Callable[[list[list[int]]], Communicator]
-"""Given all ranks divided into groups, the link within this rank's. Every rank makes the same calls."""
+"""Takes all ranks divided into groups, and returns the communicator of this rank's group. All ranks call it alike."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The process groups of one phase. Layers are given it when they are built."""
+
     tensor: Group = Group()
-    """Splits weights: attention by KV head, feed-forward networks by inner unit, the output head by token."""
+    """Tensor parallelism. It splits attention by KV head, MLPs by intermediate unit, and the LM head by vocabulary."""
 
     sequence: Group = Group()
-    """Splits a pass's tokens. It is `ring` times `ulysses`."""
+    """Sequence parallelism, which splits a forward pass's tokens. It is `ring` times `ulysses`."""
 
     ulysses: Group = Group()
-    """For attention, trades its tokens for a share of the heads."""
+    """Ulysses attention: an all-to-all gives each rank all of the group's tokens for a share of the heads."""
 
     ring: Group = Group()
-    """For attention, passes keys and values round."""
+    """Ring attention: keys and values pass from rank to rank."""
 
     branch: Group = Group()
-    """Works on the same guidance branches. It is `tensor` times `sequence`."""
+    """The ranks that work on the same CFG branches. It is `tensor` times `sequence`."""
 
     cfg: Group = Group()
-    """Splits the guidance branches."""
+    """CFG parallelism, which splits the guidance branches."""
 
     patches: Group = Group()
-    """Splits a picture's rows in the VAE."""
+    """VAE patch parallelism, which splits an image's rows."""
 
     twins: Group = Group()
-    """Holds the same weights while denoising, and splits them further while decoding."""
+    """The ranks that hold the same weights while denoising, and subdivide them while decoding."""
 
     expert_parts: int = 1
-    """With expert parallelism, `tensor` splits the experts so many ways, and only then their units."""
+    """The degree of expert parallelism: `tensor` splits the experts this many ways, and only then each expert."""
 
     head_parts: int = 1
-    """KV heads are repeated until they can be split so many ways."""
+    """KV heads are repeated until they can be split this many ways."""
 
     @property
     def captures(self) -> bool:
-        """Whether a CUDA graph can hold a denoising pass."""
+        """Whether a CUDA graph can capture a denoising pass's collectives."""
         return all(group.communicator.captures for group in (self.tensor, self.sequence, self.branch))
 
 
 @dataclass(frozen=True)
 class Degrees:
-    """By the names of the options. Ranks count through tensor first, then Ulysses, ring and CFG."""
+    """The parallel degrees, named as in `Options`. In rank order, TP varies fastest, then Ulysses, ring and CFG."""
 
     tensor_parallel_size: int = 1
     ulysses_degree: int = 1
@@ -66,18 +68,29 @@ class Degrees:
         return self.tensor_parallel_size * self.ulysses_degree * self.ring_degree * self.cfg_parallel_size
 
     def __str__(self) -> str:
-        named = {"EP" if self.enable_expert_parallel else "TP": self.tensor_parallel_size}
-        named |= {"Ulysses": self.ulysses_degree, "ring": self.ring_degree, "CFG": self.cfg_parallel_size}
+        named = {
+            "EP" if self.enable_expert_parallel else "TP": self.tensor_parallel_size,
+            "Ulysses": self.ulysses_degree,
+            "ring": self.ring_degree,
+            "CFG": self.cfg_parallel_size,
+        }
         return " x ".join(f"{name}{degree}" for name, degree in named.items() if degree > 1) or "one device"
 
     def layouts(self, rank: int, connect: Connect) -> tuple[Layout, Layout]:
-        """For denoising and for decoding. If the latter is finer, a rank's shares of the weights nest."""
+        """Return a rank's layouts for denoising and for decoding.
+
+        If decoding has the higher TP degree, the rank's shard for it lies inside its shard for denoising, so both use
+        the same storage.
+        """
         tensor, ulysses, ar = self.tensor_parallel_size, self.ulysses_degree, self.ar_tensor_parallel_size
 
         def group(size: int, stride: int = 1) -> Group:
+            """Return this rank's group of `size` ranks that lie `stride` apart."""
+            if size == 1:
+                return Group()
             firsts = [first for first in range(self.ranks) if first // stride % size == 0]
             members = [[first + stride * number for number in range(size)] for first in firsts]
-            return Group(rank // stride % size, size, connect(members)) if size > 1 else Group()
+            return Group(rank // stride % size, size, connect(members))
 
         finer = ar // tensor if ar % tensor == 0 else 1
         denoise = Layout(
@@ -92,13 +105,13 @@ class Degrees:
             expert_parts=tensor if self.enable_expert_parallel else 1,
             head_parts=tensor * ulysses,
         )
-        writers = group(ar)
+        ar_tensor = group(ar)
         if finer > 1:
-            writers = replace(writers, rank=denoise.tensor.rank * finer + denoise.twins.rank, finer=finer)
-        return denoise, Layout(tensor=writers, expert_parts=denoise.expert_parts, head_parts=ar)
+            ar_tensor = replace(ar_tensor, rank=denoise.tensor.rank * finer + denoise.twins.rank, finer=finer)
+        return denoise, Layout(tensor=ar_tensor, expert_parts=denoise.expert_parts, head_parts=ar)
 
 
 def on_the_same_weights(denoise: Layout, decode: Layout) -> tuple[Layout, Layout]:
-    """The two layouts of one network, which must repeat its KV heads alike."""
-    parts = math.lcm(denoise.head_parts, decode.head_parts)
-    return replace(denoise, head_parts=parts), replace(decode, head_parts=parts)
+    """Adjust two layouts of one network so that both repeat its KV heads equally often."""
+    shards = math.lcm(denoise.head_parts, decode.head_parts)
+    return replace(denoise, head_parts=shards), replace(decode, head_parts=shards)

@@ -1,4 +1,4 @@
-"""All the ranks of an engine, as one of them sees them."""
+"""`World`: all the ranks that run one step loop, as one of them sees them."""
 
 import hashlib
 import socket
@@ -7,27 +7,33 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from diptych.parallel import waiting
 from diptych.parallel.communicator import Communicator, TorchCommunicator, Traffic
 from diptych.parallel.layout import Degrees, Layout
 
 
 class World:
-    """This base class has no peers, like its links. With the default degrees it is one device."""
+    """Creates a rank's layouts, and lets it agree on integers with the other ranks.
+
+    This base class has no peers, like its communicators. With the default degrees it is one device.
+    """
 
     def __init__(self, degrees: Degrees | None = None, rank: int = 0) -> None:
-        self.degrees, self.rank, self.traffic = degrees or Degrees(), rank, Traffic()
-        self.sharers = 1  # the most ranks on one device
+        self.degrees = degrees or Degrees()
+        self.rank = rank
+        self.traffic = Traffic()
+        self.sharers = 1  # the largest number of ranks that share a device
 
     def layouts(self) -> tuple[Layout, Layout]:
-        """For denoising and for decoding."""
+        """Return this rank's layouts for denoising and for decoding."""
         return self.degrees.layouts(self.rank, self._connect)
 
     def all_reduce_min(self, values: Sequence[int]) -> list[int]:
-        """Each value's minimum over the ranks."""
+        """Return each value's minimum over the ranks."""
         return list(values)
 
     def enable_fast_all_reduce(self, communicator: Communicator, device: torch.device) -> str | None:
-        """Prepare a link for decoding. Return the reason if it has to do without symmetric memory."""
+        """Switch a communicator to symmetric memory for decoding. Return the reason if it has to do without."""
         return None
 
     def _connect(self, groups: list[list[int]]) -> Communicator:
@@ -36,28 +42,33 @@ class World:
 
 
 class ProcessWorld(World):
-    """Over torch.distributed, whose default group must be gloo's: it carries the engine's own messages.
+    """A world over torch.distributed. The default process group must be gloo: it carries the engine's own messages.
 
-    Tensors travel over NCCL, or over gloo among CPUs and where ranks share a GPU, which NCCL refuses.
+    Tensors travel over NCCL. They use gloo on CPUs, and where ranks share a GPU, which NCCL refuses.
     """
 
     def __init__(self, degrees: Degrees, device: torch.device) -> None:
         super().__init__(degrees, dist.get_rank())
         host = socket.gethostname()
-        card = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else host
-        self._hosts, cards = self._each(host), self._each(str(card))
-        self.sharers = max(map(cards.count, cards))
+        device_id = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else host
+        self._hosts = self._all_gather_hash(host)
+        device_ids = self._all_gather_hash(str(device_id))
+        self.sharers = max(map(device_ids.count, device_ids))
         self._backend = "nccl" if device.type == "cuda" and self.sharers == 1 else "gloo"
-        self._device, self._communicators = device, dict[str, Communicator]()
+        self._device = device
+        self._communicators: dict[str, Communicator] = {}
 
     def all_reduce_min(self, values: Sequence[int]) -> list[int]:
-        dist.all_reduce(both := torch.tensor(values, dtype=torch.int64), dist.ReduceOp.MIN)
-        return both.tolist()
+        minima = torch.tensor(values, dtype=torch.int64)
+        with waiting.FOR_PEERS:
+            dist.all_reduce(minima, dist.ReduceOp.MIN)
+        return minima.tolist()
 
     def broadcast(self, message: bytes, length: int) -> bytes:
-        """Rank 0's `message`, whose `length` all know."""
+        """Return rank 0's `message` on every rank. All must know its `length`."""
         buffer = bytearray(message if self.rank == 0 else length)
-        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
+        with waiting.FOR_PEERS:
+            dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
         return bytes(buffer)
 
     def enable_fast_all_reduce(self, communicator: Communicator, device: torch.device) -> str | None:
@@ -66,18 +77,21 @@ class ProcessWorld(World):
             return "its ranks are on several hosts"
         return communicator.try_symmetric_memory(device)
 
-    def _each(self, name: str) -> list[int]:
-        """A digest of each rank's `name`."""
+    def _all_gather_hash(self, name: str) -> list[int]:
+        """Return a hash of each rank's `name`."""
         own = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
         return self.all_reduce_min([own if rank == self.rank else 2**56 for rank in range(self.degrees.ranks)])
 
     def _connect(self, groups: list[list[int]]) -> Communicator:
-        if (key := str(groups)) not in self._communicators:
-            own, _ = dist.new_subgroups_by_enumeration(groups, backend=self._backend)
-            self._communicators[key] = communicator = TorchCommunicator(own, self.traffic)
-            # NCCL takes its memory at a first call, which must come before the memory plan.
+        key = str(groups)
+        if key not in self._communicators:
+            with waiting.FOR_PEERS:
+                process_group, _ = dist.new_subgroups_by_enumeration(groups, backend=self._backend)
+            communicator = TorchCommunicator(process_group, self.traffic)
+            self._communicators[key] = communicator
+            # NCCL allocates its buffers in the first calls, which must therefore come before the memory plan.
+            zeros = communicator.all_reduce(torch.zeros(communicator.size, device=self._device))
             ones = [1] * communicator.size
-            communicator.all_to_all(
-                communicator.all_reduce(torch.zeros(communicator.size, device=self._device)), ones, ones
-            )()
+            wait = communicator.all_to_all(zeros, ones, ones)
+            wait()
         return self._communicators[key]

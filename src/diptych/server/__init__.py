@@ -1,1 +1,1 @@
-"""OpenAI's routes, metrics and a web page, over the engine. It knows no model by name."""
+"""The HTTP server: OpenAI's routes, Prometheus metrics and a web page. It knows no model by name."""

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application, with all its routes."""
 
 import time
 from pathlib import Path
@@ -11,28 +11,28 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from diptych.errors import UnavailableError
-from diptych.server.chat import Chat
+from diptych.server.chat import ChatReply
 from diptych.server.errors import HttpError, json_response
 from diptych.server.guard import Guard
-from diptych.server.images import Edit, Generation
+from diptych.server.images import EditReply, GenerationReply
 from diptych.server.metrics import CHAT, EDITS, GENERATIONS, Metrics
 from diptych.server.openapi import describe
 from diptych.server.running import run
 from diptych.server.settings import Limits
-from diptych.server.state import State
+from diptych.server.state import ServerState
 
 _PAGE = Path(__file__).with_name("page")
-_POLICY = "default-src 'self'; img-src 'self' data: blob:; connect-src 'self' data: blob:; frame-ancestors 'none'"
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; connect-src 'self' data: blob:; frame-ancestors 'none'"
 
 
-def make_app(state: State) -> FastAPI:
+def make_app(state: ServerState) -> FastAPI:
     app = FastAPI(title="Diptych", version="1", redoc_url=None)
     metrics, started = Metrics(state), int(time.time())
     app.add_middleware(Guard, state=state, metrics=metrics)
     app.mount("/page", StaticFiles(directory=_PAGE))
 
     @app.exception_handler(HTTPException)
-    async def refuse(http: Request, error: HTTPException) -> Response:
+    async def no_such_route(http: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {http.method} {http.scope['path']}. /docs lists the routes."
         response = HttpError(error.status_code, "no_such_route", message).response()
         response.headers.update(error.headers or {})
@@ -40,26 +40,30 @@ def make_app(state: State) -> FastAPI:
 
     @app.post(GENERATIONS, openapi_extra=describe(GENERATIONS))
     async def generate(http: Request) -> Response:
-        """Paint from a prompt."""
-        return await run(http, GENERATIONS, Generation, state, metrics)
+        """Generate images from a prompt."""
+        return await run(http, GENERATIONS, GenerationReply, state, metrics)
 
     @app.post(EDITS, openapi_extra=describe(EDITS))
     async def edit(http: Request) -> Response:
-        """Paint from a prompt and images."""
-        return await run(http, EDITS, Edit, state, metrics)
+        """Generate images from a prompt and input images."""
+        return await run(http, EDITS, EditReply, state, metrics)
 
     @app.post(CHAT, openapi_extra=describe(CHAT))
     async def chat(http: Request) -> Response:
-        """Answer in text; or paint, given `modalities: ["image"]` or any setting of a picture."""
-        return await run(http, CHAT, Chat, state, metrics)
+        """Answer in text, or generate images if given `modalities: ["image"]` or any image setting."""
+        return await run(http, CHAT, ChatReply, state, metrics)
 
-    def card() -> dict[str, Any]:
+    def model_card() -> dict[str, Any]:
         if state.service is None:
             raise UnavailableError("The server is loading. Try again when /health answers 200.")
-        model, limits = state.service.model, state.settings.model_dump(include=set(Limits.model_fields))
-        found = {"id": state.name, "object": "model", "created": started, "owned_by": "diptych", "limits": limits}
-        found["adapters"] = list(state.settings.adapters)
-        return found | {
+        model = state.service.model
+        return {
+            "id": state.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "diptych",
+            "limits": state.settings.model_dump(include=set(Limits.model_fields)),
+            "adapters": list(state.settings.loras),
             "family": model.capabilities.family,
             "outputs": state.service.outputs,
             "reads_images": model.capabilities.reads_images,
@@ -67,27 +71,27 @@ def make_app(state: State) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """The one model, what it can do, and the server's limits."""
-        return {"object": "list", "data": [card()]}
+        """List the served model, with its capabilities and the server's limits."""
+        return {"object": "list", "data": [model_card()]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         if name != state.name:
             raise HttpError(404, "model_not_found", f"This server has the model {state.name!r}, not {name!r}.")
-        return card()
+        return model_card()
 
-    @app.get("/health", responses={503: {"description": "It takes no requests now."}})
+    @app.get("/health", responses={503: {"description": "The server is not accepting requests."}})
     async def health() -> Response:
-        """200 while some replica takes requests."""
+        """Answer 200 while at least one replica accepts requests."""
         replicas = [
             {"status": replica.state, "restarts": replica.restarts, "last_error": replica.last_error or None}
             for replica in (state.service.replicas if state.service else ())
         ]
-        return json_response({"status": state.status, "replicas": replicas}, 200 if state.serves else 503)
+        return json_response({"status": state.status, "replicas": replicas}, 200 if state.accepts_requests else 503)
 
     @app.get("/health/live")
     async def live() -> dict[str, str]:
-        """200 as long as the server's own process answers, also while workers load."""
+        """Answer 200 as long as the server's own process runs, even while its workers load."""
         return {"status": "alive"}
 
     @app.get("/metrics", response_class=Response)
@@ -96,7 +100,7 @@ def make_app(state: State) -> FastAPI:
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
-        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _POLICY})
+        return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
     app.openapi().setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     return app

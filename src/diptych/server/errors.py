@@ -1,4 +1,4 @@
-"""Errors in OpenAI's form."""
+"""Maps exceptions to HTTP statuses and to error bodies in OpenAI's format."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ from fastapi import Response
 from diptych.errors import DiptychError, InputError, NotFiniteError, OutOfMemoryError, UnavailableError
 
 _RETRY_SECONDS = 5
-_KINDS = {
+_STATUS_AND_CODE = {
     InputError: (400, "invalid_value"),
     OutOfMemoryError: (422, "out_of_memory"),
     NotFiniteError: (422, "not_finite"),
@@ -17,15 +17,18 @@ _KINDS = {
 
 
 class HttpError(DiptychError):
+    """An error with its HTTP status and the `code` of its body."""
+
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
 
     @classmethod
     def of(cls, error: DiptychError) -> "HttpError":
+        """Return the HTTP error for an exception, according to its type."""
         if isinstance(error, HttpError):
             return error
-        return cls(*_KINDS.get(type(error), (500, "internal_error")), str(error))
+        return cls(*_STATUS_AND_CODE.get(type(error), (500, "internal_error")), str(error))
 
     @property
     def body(self) -> dict[str, Any]:
@@ -45,5 +48,5 @@ class HttpError(DiptychError):
 
 
 def json_response(body: object, status: int = 200) -> Response:
-    """In ASCII, since a message may quote text that is not valid Unicode."""
+    """Return a JSON response in ASCII, since a message may quote text that is not valid Unicode."""
     return Response(json.dumps(body), status, media_type="application/json")

@@ -1,4 +1,4 @@
-"""The replies of /v1/images."""
+"""Formats the replies of /v1/images/generations and /v1/images/edits."""
 
 import io
 import json
@@ -10,16 +10,20 @@ from PIL import Image
 
 from diptych.result import Event, Preview, Progress, Result, TextDelta, revised_prompt
 from diptych.server.errors import json_response
-from diptych.server.replies import Json, Reply, size_of, tokens_of
+from diptych.server.replies import Json, Reply, size_of, token_counts
 
 
-class Generation(Reply):
-    NAMES_EVENTS, KIND, OBJECT = True, "image_generation", "image.generation.chunk"
+class GenerationReply(Reply):
+    """The reply of /v1/images/generations."""
 
-    def whole(self, result: Result) -> Response:
-        if self.order.delivery.response_format == "file":
+    HAS_EVENT_NAMES = True
+    KIND = "image_generation"
+    OBJECT = "image.generation.chunk"
+
+    def response(self, result: Result) -> Response:
+        if self.parsed.options.response_format == "file":
             return self._file(result)
-        return json_response({"created": self.created, "model": self.model, **self._pictures(result)})
+        return json_response({"created": self.created, "model": self.model, **self._body(result)})
 
     def chunks(self, event: Event) -> Iterator[Json]:
         common = {"object": self.OBJECT, "model": self.model, "created": self.created, "created_at": self.created}
@@ -31,48 +35,58 @@ class Generation(Reply):
                 yield {"type": "ar_delta", "delta": text, "index": 0}
             case Progress(step, total):
                 yield {"type": "progress", "step": step, "total": total}
-            case Preview(image, picture, index):
-                fields = {"type": f"{self.KIND}.partial_image", "b64_json": self.base64(image), "index": picture}
-                yield fields | {"partial_image_index": index} | self._form(image)
+            case Preview(image, image_index, index):
+                fields = {"type": f"{self.KIND}.partial_image", "b64_json": self.base64(image), "index": image_index}
+                yield fields | {"partial_image_index": index} | self._image_format(image)
             case Result():
-                yield from self._ending(self._pictures(event))
+                yield from self._final_events(self._body(event))
 
-    def _ending(self, whole: Json) -> Iterator[Json]:
-        rest = {name: value for name, value in whole.items() if name != "data"}
-        pictures: list[Json] = whole["data"] or [{}]  # an answer has none
-        for index, picture in enumerate(pictures):
-            yield {"type": f"{self.KIND}.completed", "index": index} | rest | picture
+    def _final_events(self, body: Json) -> Iterator[Json]:
+        """Yield the events that end a stream: one for each image."""
+        shared = {name: value for name, value in body.items() if name != "data"}
+        items: list[Json] = body["data"] or [{}]  # a text answer has no image, but still needs its last event
+        for index, item in enumerate(items):
+            yield {"type": f"{self.KIND}.completed", "index": index} | shared | item
 
-    def _form(self, image: Image.Image) -> Json:
-        kind = self.order.delivery.output_format
+    def _image_format(self, image: Image.Image) -> Json:
+        kind = self.parsed.options.output_format
         return {"size": size_of(image), "output_format": kind, "background": "opaque", "quality": "high"}
 
-    def _pictures(self, result: Result) -> Json:
-        revised, (read, written) = revised_prompt(result), tokens_of(result)
+    def _body(self, result: Result) -> Json:
+        revised = revised_prompt(result)
+        prompt, output = token_counts(result)
         data = [
             {"b64_json": self.base64(image), "url": None, "revised_prompt": revised, "seed": result.seed + number}
             for number, image in enumerate(result.images)
         ]
-        usage: Json = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
-        usage["input_tokens_details"] = {"text_tokens": read, "image_tokens": 0}
-        found = {"data": data, "usage": usage, "cot_output": result.text or None, "metrics": result.timings}
-        return found | (self._form(result.images[0]) if data else {}) | self.facts(result)
+        usage: Json = {"input_tokens": prompt, "output_tokens": output, "total_tokens": prompt + output}
+        usage["input_tokens_details"] = {"text_tokens": prompt, "image_tokens": 0}
+        body = {"data": data, "usage": usage, "cot_output": result.text or None, "metrics": result.timings}
+        if result.images:
+            body |= self._image_format(result.images[0])
+        return body | self.extra_fields(result)
 
     def _file(self, result: Result) -> Response:
-        kind = self.order.delivery.output_format
-        headers = {"X-Seed": str(result.seed), "X-Warnings": json.dumps(self.order.warnings + result.warnings)}
+        """Return the image itself, or a zip archive of several."""
+        kind = self.parsed.options.output_format
+        headers = {"X-Seed": str(result.seed), "X-Warnings": json.dumps(self.parsed.warnings + result.warnings)}
         if len(result.images) == 1:
             return Response(self.encode(result.images[0]), headers=headers, media_type=f"image/{kind}")
-        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        file = io.BytesIO()
+        with zipfile.ZipFile(file, "w") as archive:
             for number, image in enumerate(result.images):
                 archive.writestr(f"image_{number}.{kind}", self.encode(image))
         return Response(file.getvalue(), headers=headers, media_type="application/zip")
 
 
-class Edit(Generation):
-    KIND, OBJECT = "image_edit", "image.edit.chunk"
+class EditReply(GenerationReply):
+    """The reply of /v1/images/edits."""
 
-    def _ending(self, whole: Json) -> Iterator[Json]:
-        if self.order.request.partial_images is None:  # else the client is surely not one of vLLM-Omni
-            yield {"type": "image"} | whole
-        yield from super()._ending(whole)
+    KIND = "image_edit"
+    OBJECT = "image.edit.chunk"
+
+    def _final_events(self, body: Json) -> Iterator[Json]:
+        # vLLM-Omni's clients wait for this event. One that sets partial_images is surely not among them.
+        if self.parsed.request.partial_images is None:
+            yield {"type": "image"} | body
+        yield from super()._final_events(body)

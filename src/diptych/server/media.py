@@ -1,4 +1,4 @@
-"""The images that a request names. It reaches no file and no host that the operator has not allowed."""
+"""Reads the images that a request names. It reaches no file and no host that the operator has not allowed."""
 
 import base64
 import http.client
@@ -17,10 +17,11 @@ _FETCH_SECONDS = 15
 
 
 def read_image(source: bytes | str, number: int, settings: Settings) -> bytes:
-    """From an upload, base64, or a data:, file: or http(s): URL."""
+    """Return an image file's bytes from an upload, base64, a path, or a data:, file: or http(s): URL."""
     if isinstance(source, bytes):
         return source
-    name, scheme = f"Image {number} ({reprlib.repr(source)})", source[:8].partition(":")[0].lower()
+    name = f"Image {number} ({reprlib.repr(source)})"
+    scheme = source[:8].partition(":")[0].lower()
     try:
         if scheme in ("http", "https"):
             data = _fetch(source, name, settings)
@@ -43,24 +44,28 @@ def _read_file(source: str, name: str, settings: Settings) -> bytes:
         source = urllib.parse.unquote(urllib.parse.urlsplit(source).path)
     folder = Path(settings.allowed_local_media_path).resolve()
     try:
-        if (path := (folder / source).resolve()).is_relative_to(folder) and path.is_file():
+        path = (folder / source).resolve()
+        if path.is_relative_to(folder) and path.is_file():
             with path.open("rb") as file:
                 return file.read(settings.max_body_bytes + 1)
-    except (OSError, RuntimeError):  # the latter for a loop of links
+    except (OSError, RuntimeError):  # RuntimeError is for a loop of symbolic links
         pass
-    # One answer for all, which says nothing of what exists elsewhere.
+    # One message for every cause, so that it reveals nothing about files outside the folder.
     raise InputError(f"{name} is not a readable file in the server's --allowed-local-media-path.")
 
 
 def _check_host(url: str, name: str, settings: Settings) -> None:
     parts = urllib.parse.urlsplit(url)
     allowed = (settings.allowed_media_domains or "").lower().replace(",", " ").split()
-    usual_port = {"http": ":80", "https": ":443"}.get(parts.scheme)
-    if usual_port is None or not {parts.netloc.lower(), parts.netloc.lower().removesuffix(usual_port)} & {*allowed}:
+    default_port = {"http": ":80", "https": ":443"}.get(parts.scheme)
+    host = parts.netloc.lower()
+    if default_port is None or (host not in allowed and host.removesuffix(default_port) not in allowed):
         raise InputError(f"{name} leads to a host outside the server's --allowed-media-domains; send the image itself.")
 
 
 def _fetch(url: str, name: str, settings: Settings) -> bytes:
+    """Download a URL, within the limits on size and time. Each redirect's host is checked too."""
+
     class Redirects(urllib.request.HTTPRedirectHandler):
         def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
             _check_host(arguments[-1], name, settings)

@@ -1,4 +1,4 @@
-"""Prometheus' view of a server."""
+"""The server's Prometheus metrics."""
 
 from collections.abc import Iterator
 
@@ -7,25 +7,31 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from diptych.result import Result
-from diptych.server.state import State
+from diptych.server.state import ServerState
 
 ROUTES = GENERATIONS, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
 
-_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 2, 4, 8, 16, 32, 64, 128, 512)
+_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 2, 4, 8, 16, 32, 64, 128, 512)
 
 
 class Metrics(Collector):
-    def __init__(self, state: State) -> None:
+    """Counts requests as they finish, and reads the gauges from the workers' statuses at each scrape."""
+
+    def __init__(self, state: ServerState) -> None:
         self._state = state
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
-        self._requests = Counter("diptych_requests", "By outcome.", ["route", "status"], registry=registry)
-        self._latency, self._phases = (
-            Histogram(f"diptych_{name}_seconds", text, [label], registry=registry, buckets=_SECONDS)
-            for name, text, label in (("request", "Of those that succeed.", "route"), ("phase", "By request.", "phase"))
+        self._requests = Counter(
+            "diptych_requests", "Finished requests, by route and status.", ["route", "status"], registry=registry
         )
-        self._tokens = Counter("diptych_tokens", "Computed, reused and written.", ["kind"], registry=registry)
+        self._latency = Histogram(
+            "diptych_request_seconds", "Latency of successful requests.", ["route"], registry=registry, buckets=_BUCKETS
+        )
+        self._phases = Histogram(
+            "diptych_phase_seconds", "A request's time in each phase.", ["phase"], registry=registry, buckets=_BUCKETS
+        )
+        self._tokens = Counter("diptych_tokens", "Tokens prefilled, reused and decoded.", ["kind"], registry=registry)
 
     def count_request(self, path: str, status: int, seconds: float) -> None:
         route = path if path in ROUTES else "other"
@@ -44,23 +50,30 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         state = self._state
-        yield GaugeMetricFamily("diptych_ready", "1 while it takes requests.", state.serves)
-        yield GaugeMetricFamily("diptych_requests_in_flight", "From arrival to the last byte.", state.in_flight)
-        yield GaugeMetricFamily("diptych_queue_capacity", "Requests in flight beyond it get 429.", state.capacity)
+        yield GaugeMetricFamily("diptych_ready", "1 while the server accepts requests.", state.accepts_requests)
+        yield GaugeMetricFamily(
+            "diptych_requests_in_flight", "Requests between their arrival and their last byte.", state.in_flight
+        )
+        yield GaugeMetricFamily(
+            "diptych_queue_capacity", "Requests in flight beyond this number get 429.", state.capacity
+        )
         if state.service is None:
             return
         restarts = sum(replica.restarts for replica in state.service.replicas)
         yield CounterMetricFamily("diptych_worker_restarts", "Replicas that were replaced.", restarts)
-        statuses = list(state.service.host.statuses.values())
-        loads = [status.load for status in statuses if status.leads]
+        statuses = list(state.service.executor.statuses.values())
+        loops = [status.stats for status in statuses if status.is_leader]
         gauges = {
-            "queue_waiting": ("Requests that wait for a seat or for memory.", [load.waiting for load in loads]),
-            "queue_running": ("Requests that run.", [load.running for load in loads]),
-            "kv_pages": ("The KV pool.", [load.pages for load in loads]),
-            "kv_pages_cached": ("Held by the prefix cache.", [load.cached_pages for load in loads]),
-            "kv_pages_used": ("Held by requests alone.", [load.used_pages - load.cached_pages for load in loads]),
-            "worker_gpu_bytes": ("In use by all ranks.", [status.held_bytes[0] for status in statuses]),
-            "worker_resident_bytes": ("Their host memory.", [status.held_bytes[1] for status in statuses]),
+            "queue_waiting": ("Requests that wait for a slot or for memory.", [loop.waiting for loop in loops]),
+            "queue_running": ("Requests that are running.", [loop.running for loop in loops]),
+            "kv_pages": ("Pages in the KV pool.", [loop.pages for loop in loops]),
+            "kv_pages_cached": ("KV pages held by the prefix cache.", [loop.cached_pages for loop in loops]),
+            "kv_pages_used": (
+                "KV pages held only by requests.",
+                [loop.used_pages - loop.cached_pages for loop in loops],
+            ),
+            "worker_gpu_bytes": ("GPU memory allocated by all workers.", [status.gpu_bytes for status in statuses]),
+            "worker_resident_bytes": ("Host memory of all workers.", [status.resident_bytes for status in statuses]),
         }
         for name, (text, values) in gauges.items():
             yield GaugeMetricFamily(f"diptych_{name}", text, sum(values))

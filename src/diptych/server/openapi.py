@@ -1,10 +1,10 @@
-"""The routes' descriptions, made from the fields that `reading` takes."""
+"""Describes the generation routes for OpenAPI, from the fields that `request_parser` accepts."""
 
 from typing import Any
 
 from diptych.request import Request
 from diptych.server.metrics import CHAT, EDITS, GENERATIONS
-from diptych.server.request_parser import Delivery
+from diptych.server.request_parser import ReplyOptions
 
 _STRING = {"type": "string"}
 _IMAGE = _STRING | {"description": "A data: URL or base64; or a path or URL that the operator has allowed."}
@@ -20,41 +20,47 @@ def _object(properties: dict[str, Any], *required: str) -> dict[str, Any]:
 
 
 def _fields() -> dict[str, Any]:
-    fields = {**Request.model_json_schema()["properties"], **Delivery.model_json_schema()["properties"]}
+    """Return the JSON schema of every field that a request's body may have."""
+    fields = {**Request.model_json_schema()["properties"], **ReplyOptions.model_json_schema()["properties"]}
     text = _object({"type": {"const": "text"}, "text": _STRING}, "type", "text")
     image = _object({"type": {"const": "image_url"}, "image_url": _object({"url": _IMAGE}, "url")}, "type", "image_url")
     content = {"anyOf": [_STRING, {"type": "array", "items": {"anyOf": [text, image]}}]}
     message = _object({"role": {"enum": ["system", "user", "assistant"]}, "content": content}, "role", "content")
-    ours: dict[str, dict[str, Any]] = {
+    overrides: dict[str, dict[str, Any]] = {
         "messages": {"type": "array", "items": message},
         "images": {"type": "array", "items": _IMAGE},
         "prior_token_ids": {"type": "array", "items": {"type": "integer"}},
         "prompt_embeds": {"type": "array", "items": _NUMBERS},
         "lora": _STRING,
     }
-    fields |= {name: schema | {"description": fields[name]["description"]} for name, schema in ours.items()}
+    fields |= {name: schema | {"description": fields[name]["description"]} for name, schema in overrides.items()}
     return fields | {
         "size": _STRING | {"pattern": r"^(auto|[0-9]+x[0-9]+)$", "description": "Width x height, as in 1024x768."},
-        "modalities": {"type": "array", "items": {"enum": ["text", "image"]}, "description": "Another form of output."},
+        "modalities": {
+            "type": "array",
+            "items": {"enum": ["text", "image"]},
+            "description": "An alternative to the field output.",
+        },
     }
 
 
 def describe(route: str) -> dict[str, Any]:
-    fields, main = _fields(), "messages" if route == CHAT else "prompt"
-    content: dict[str, Any] = {"application/json": {"schema": _object(fields, main)}}
+    """Return a route's `openapi_extra`. FastAPI cannot derive it, because the routes parse their own bodies."""
+    fields, required = _fields(), "messages" if route == CHAT else "prompt"
+    content: dict[str, Any] = {"application/json": {"schema": _object(fields, required)}}
     if route == EDITS:
         flat = {name: schema for name, schema in fields.items() if schema.get("type") not in ("array", "object")}
         upload = {"image": _STRING | {"format": "binary"}}
-        content = {"multipart/form-data": {"schema": _object(upload | flat, main, "image")}} | content
+        content = {"multipart/form-data": {"schema": _object(upload | flat, required, "image")}} | content
     else:
         content["application/json"]["example"] = _EXAMPLES[route]
     error = _object({"error": _object(dict.fromkeys(("message", "type", "code"), _STRING), "message")}, "error")
-    done = {"application/json": {"schema": {"type": "object"}}, "text/event-stream": {}}
+    success = {"application/json": {"schema": {"type": "object"}}, "text/event-stream": {}}
     return {
         "requestBody": {"required": True, "content": content},
         "security": [{"key": []}, {}],
         "responses": {
-            "200": {"description": "OpenAI's reply, with seed, settings, timings and warnings.", "content": done},
+            "200": {"description": "OpenAI's reply, with seed, settings, timings and warnings.", "content": success},
             "default": {"description": "An error.", "content": {"application/json": {"schema": error}}},
         },
     }

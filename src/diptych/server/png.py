@@ -1,4 +1,4 @@
-"""PNG, compressed strip by strip on several cores. Pillow uses one, and would be most of what the server adds."""
+"""A PNG encoder that compresses strips on several cores. Pillow uses one, which would dominate the server's latency."""
 
 import struct
 import zlib
@@ -13,6 +13,7 @@ _ZLIB_HEADER, _LAST_BLOCK = b"\x78\x01", b"\x03\x00"
 
 
 def encode_png(image: Image.Image) -> bytes:
+    """Return an image as an 8-bit RGB PNG file."""
     pixels = np.asarray(image.convert("RGB")).reshape(image.height, -1)
     rows = np.full((image.height, 1 + pixels.shape[1]), _UP, np.uint8)
     rows[:, 1:] = pixels
@@ -25,7 +26,7 @@ def encode_png(image: Image.Image) -> bytes:
 
 
 def _deflate(strip: bytes) -> bytes:
-    """A full flush ends on a byte, and refers to nothing before it, so strips can be joined."""
+    """Compress one strip. A full flush ends on a byte boundary with no back references, so strips can be joined."""
     compressor = zlib.compressobj(1, wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE)
     return compressor.compress(strip) + compressor.flush(zlib.Z_FULL_FLUSH)
 

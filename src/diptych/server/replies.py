@@ -1,4 +1,4 @@
-"""What the replies of all routes share. Pictures are encoded here, so call these outside the event loop."""
+"""What the replies of all routes have in common."""
 
 import base64
 import io
@@ -12,51 +12,55 @@ from PIL import Image
 
 from diptych.result import Event, Result, revised_prompt
 from diptych.server.png import encode_png
-from diptych.server.request_parser import Order
+from diptych.server.request_parser import ParsedRequest
 
 Json = dict[str, Any]
 
 
 @dataclass
 class Reply:
-    order: Order
+    """Formats one request's reply. Its methods encode images, so call them outside the event loop."""
+
+    parsed: ParsedRequest
     id: str
     model: str
     created: int = field(default_factory=lambda: int(time.time()))
 
-    NAMES_EVENTS: ClassVar[bool]
+    HAS_EVENT_NAMES: ClassVar[bool]  # whether its server-sent events have an `event:` line
 
-    def whole(self, result: Result) -> Response:
+    def response(self, result: Result) -> Response:
+        """Return the whole reply, for a request that does not stream."""
         raise NotImplementedError
 
     def chunks(self, event: Event) -> Iterator[Json]:
-        """What a stream says of an event."""
+        """Yield the chunks that a stream sends for an event."""
         raise NotImplementedError
 
     def encode(self, image: Image.Image) -> bytes:
-        delivery, file = self.order.delivery, io.BytesIO()
-        if delivery.output_format == "png":
+        """Return an image as a file in the requested format."""
+        options, file = self.parsed.options, io.BytesIO()
+        if options.output_format == "png":
             return encode_png(image)
-        image.save(file, delivery.output_format, quality=delivery.output_compression)
+        image.save(file, options.output_format, quality=options.output_compression)
         return file.getvalue()
 
     def base64(self, image: Image.Image) -> str:
         return base64.b64encode(self.encode(image)).decode()
 
-    def facts(self, result: Result) -> Json:
-        """What we add to OpenAI's fields."""
-        found: Json = {name: getattr(result, name) for name in ("seed", "settings", "timings", "text", "token_ids")}
-        found |= {"revised_prompt": revised_prompt(result), "warnings": self.order.warnings + result.warnings}
+    def extra_fields(self, result: Result) -> Json:
+        """Return the fields that Diptych adds to OpenAI's."""
+        fields: Json = {name: getattr(result, name) for name in ("seed", "settings", "timings", "text", "token_ids")}
+        fields |= {"revised_prompt": revised_prompt(result), "warnings": self.parsed.warnings + result.warnings}
         if result.latents is not None:
             values = base64.b64encode(result.latents.numpy().tobytes()).decode()
-            found["latents"] = {"shape": list(result.latents.shape), "dtype": "float32", "b64": values}
-        return found
+            fields["latents"] = {"shape": list(result.latents.shape), "dtype": "float32", "b64": values}
+        return fields
 
 
 def size_of(image: Image.Image) -> str:
     return f"{image.width}x{image.height}"
 
 
-def tokens_of(result: Result) -> tuple[int, int]:
-    """Read, in all phases and branches, and written."""
+def token_counts(result: Result) -> tuple[int, int]:
+    """Return the number of prompt tokens, over all phases and CFG branches, and the number of decoded tokens."""
     return int(result.timings["prefill_tokens"] + result.timings["reused_tokens"]), len(result.token_ids)

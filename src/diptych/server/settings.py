@@ -1,4 +1,4 @@
-"""How a server is set up. Each field is a flag of `diptych serve`."""
+"""The server's settings. Each field is a flag of `diptych serve`."""
 
 import os
 from typing import Any
@@ -10,20 +10,22 @@ from diptych.utils.validation import Checked
 
 
 class Limits(Checked):
+    """The limits on one request, which /v1/models also reports."""
+
     max_body_bytes: int = Field(default=50 * 2**20, ge=1)
-    """Of a request, and of each image that it names."""
+    """The size limit of a request's body, and of each image that it names."""
 
     max_images: int = Field(default=8, ge=0)
-    """Input images in a request."""
+    """The most input images in a request."""
 
     max_image_pixels: int = Field(default=50_000_000, ge=1, le=MAX_PIXELS)
-    """Of an input image."""
+    """The most pixels in an input image."""
 
     max_generated_image_size: int = Field(default=4096 * 4096, ge=1)
-    """Width times height."""
+    """The most pixels in a generated image."""
 
     max_n: int = Field(default=10, ge=1)
-    """Pictures in a request."""
+    """The most images that a request may generate."""
 
     max_steps: int = Field(default=200, ge=1)
     """The highest num_inference_steps."""
@@ -32,24 +34,26 @@ class Limits(Checked):
     """The highest max_new_tokens."""
 
     max_text_characters: int = Field(default=100_000, ge=1)
-    """Of all the text in a request."""
+    """The most characters of text in a request."""
 
 
 class Settings(Limits):
+    """All settings of a server, apart from the engine's options."""
+
     host: str = "127.0.0.1"
     """The address to listen on; by default only this machine can connect."""
 
     port: int = Field(default=8000, ge=0, le=65535)
-    """By default 8000; 0 takes a free one."""
+    """The port to listen on, by default 8000; 0 takes a free one."""
 
     api_key: str | None = Field(default=None, min_length=1, repr=False)
-    """What clients must send as a bearer token. By default $DIPTYCH_API_KEY."""
+    """The key that clients must send as a bearer token. By default $DIPTYCH_API_KEY."""
 
     served_model_name: str | None = None
-    """What clients call the model. By default the name that it was loaded by."""
+    """The model's name in the API. By default the name that it was loaded by."""
 
     max_queue: int = Field(default=32, ge=0)
-    """Requests that may wait beside those that run; more get 429."""
+    """How many requests may wait beyond those that run; more get 429."""
 
     request_timeout: float = Field(default=1800, gt=0, le=1e6)
     """The seconds from a request's arrival to its deadline."""
@@ -58,33 +62,34 @@ class Settings(Limits):
     """The seconds that requests get to finish after SIGTERM."""
 
     warmup: bool = True
-    """Paint one short picture before taking requests, which compiles the kernels."""
+    """Run one short request before accepting others, which compiles the kernels."""
 
     warmup_timeout: float = Field(default=120, gt=0, le=1e6)
     """The seconds after which the warm-up is given up."""
 
     json_logs: bool = False
-    """Log a JSON object a line."""
+    """Log one JSON object per line."""
 
     allowed_local_media_path: str | None = None
     """A folder whose images requests may name."""
 
     lora_modules: str | None = None
-    """The adapters that requests may ask for: NAME=PATH, with commas between."""
+    """The LoRAs that requests may use, as comma-separated NAME=PATH."""
 
     allowed_media_domains: str | None = None
-    """Hosts, with commas, from which requests may have images fetched: HOST, or HOST:PORT for an unusual port."""
+    """The hosts from which images may be fetched, as comma-separated HOST, or HOST:PORT for a non-default port."""
 
     @property
-    def adapters(self) -> dict[str, str]:
+    def loras(self) -> dict[str, str]:
+        """The path of each LoRA in `lora_modules`, by its name."""
         pairs = [entry.strip().partition("=") for entry in (self.lora_modules or "").split(",") if entry.strip()]
         found: dict[str, str] = {}
         for name, _, path in pairs:
             if found.setdefault(name, path) != path:
-                raise ValueError(f"lora_modules has two adapters named {name!r}; rename one")
+                raise ValueError(f"lora_modules has two LoRAs named {name!r}; rename one")
         return found
 
     def model_post_init(self, context: Any) -> None:
-        for name, path in self.adapters.items():
+        for name, path in self.loras.items():
             if not os.path.exists(os.path.expanduser(path)):
                 raise ValueError(f"lora_modules should be NAME=PATH, but the path of {name!r} does not exist")

@@ -1,36 +1,34 @@
-"""The private socket between a caller's process and a rank that it started."""
+"""The private socket between a process and a worker that it started."""
 
 import contextlib
 import queue
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
 
-from diptych.engine.executor import codec
+Receive = Callable[[bytes | None], None]
+"""Is called with each encoded message, and with None once the other end is gone."""
 
 
 class Channel:
-    """Threads of its own do the waiting, so that no state of the other end can block its user.
+    """Sends and receives encoded messages in threads of its own, so that a stuck peer cannot block its user."""
 
-    `receive` is called with each message, and with None once the other end is gone.
-    """
-
-    def __init__(self, descriptor: int, receive: Callable[[Any], None]) -> None:
-        self._connection, self._receive = Connection(descriptor), receive
-        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    def __init__(self, descriptor: int, receive: Receive) -> None:
+        self._connection = Connection(descriptor)
+        self._receive = receive
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._threads = [
-            threading.Thread(target=job, name="diptych-channel", daemon=True) for job in (self._read, self._write)
+            threading.Thread(target=target, name="diptych-channel", daemon=True) for target in (self._read, self._write)
         ]
         for thread in self._threads:
             thread.start()
 
-    def send(self, message: object) -> None:
-        """It takes no lock."""
+    def send(self, message: bytes) -> None:
+        """Queue a message. This takes no lock, so finalizers may call it."""
         self._outbox.put(message)
 
     def close(self) -> None:
-        """Call it once the other end is gone."""
+        """End the threads and close the socket. The other end must be gone already."""
         self._outbox.put(None)
         for thread in self._threads:
             thread.join()
@@ -40,11 +38,11 @@ class Channel:
         try:
             with contextlib.suppress(EOFError, OSError):
                 while True:
-                    self._receive(codec.loads(self._connection.recv_bytes()))
+                    self._receive(self._connection.recv_bytes())
         finally:
             self._receive(None)
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while (message := self._outbox.get()) is not None:
-                self._connection.send_bytes(codec.dumps(message))
+                self._connection.send_bytes(message)

@@ -1,4 +1,4 @@
-"""Copies of an engine's processes: the least loaded takes a request, and one that fails is replaced."""
+"""Data parallelism and supervision: the least loaded replica takes a request, and one that fails is replaced."""
 
 import atexit
 import functools
@@ -6,164 +6,204 @@ import logging
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from diptych.engine.executor.health import Status
-from diptych.engine.executor.router import CANCELLED, Router
-from diptych.engine.executor.uniproc import CLOSED, Processes
+from diptych.engine.executor.messages import PackedRequest, WorkerStatus
+from diptych.engine.executor.protocol import Executor
+from diptych.engine.executor.router import PackedSubmission, Router, cancelled_error
+from diptych.engine.executor.serialization import prepare_for_workers
 from diptych.engine.step_loop import Submission
-from diptych.errors import DiptychError, UnavailableError, explain
+from diptych.errors import DiptychError, EngineClosedError, UnavailableError, explain
+from diptych.request import Request
 from diptych.result import Event, Result
+from diptych.runtime.model import Model
 
 log = logging.getLogger("diptych")
 
-State = Literal["loading", "warming up", "ready", "restarting"]
+ReplicaState = Literal["loading", "warming up", "ready", "restarting"]
 
-_LONGEST_PAUSE = 60  # seconds between attempts to start one again
+_MAX_BACKOFF_SECONDS = 60  # between attempts to restart a replica
 
 
 class WarmUp(NamedTuple):
-    packed: bytes
+    """A request that each new replica runs before it takes others, and the time that it may take."""
+
+    request: Request
     seconds: float
 
 
 @dataclass(eq=False)
 class Replica:
-    number: int
-    host: Processes | None = None
-    phase: State = "loading"
+    """One copy of the model. Its executor is replaced at each restart."""
+
+    index: int
+    executor: Executor[PackedRequest] | None = None
+    recorded_state: ReplicaState = "loading"
     restarts: int = 0
     last_error: str = ""
 
     @property
-    def state(self) -> State:
-        return "restarting" if self.host is not None and self.host.fatal_error is not None else self.phase
+    def state(self) -> ReplicaState:
+        """The recorded state, or "restarting" if the executor has failed and its supervisor has yet to notice."""
+        if self.executor is not None and self.executor.fatal_error is not None:
+            return "restarting"
+        return self.recorded_state
 
 
 @dataclass
 class _Route:
-    host: Processes
-    inner: Submission[bytes]
-    may_move: bool  # until its first event, and only once: it may be what ends its hosts
+    executor: Executor[PackedRequest]
+    inner: PackedSubmission
+    may_retry: bool  # only before its first event, and only once, since this request may be what kills its replicas
 
 
 class DataParallelRouter(Router):
-    def __init__(self, launch: Callable[[int], Processes], count: int, warm_up: WarmUp | None = None) -> None:
-        super().__init__()
-        self.replicas = [Replica(number) for number in range(count)]
+    """An `Executor` over `count` replicas. `launch(index)` starts a replica's executor, again after each failure."""
+
+    def __init__(
+        self,
+        model: Model,
+        launch: Callable[[int], Executor[PackedRequest]],
+        count: int,
+        warm_up: WarmUp | None = None,
+    ) -> None:
+        # This can raise, so it comes before any thread starts.
+        self._warm_up = (prepare_for_workers(model, warm_up.request), warm_up.seconds) if warm_up else None
+        super().__init__(model)
+        self.replicas = [Replica(index) for index in range(count)]
         self.settings: dict[str, Any] = {}
         self.load_seconds = 0.0
-        self._launch, self._warm_up = launch, warm_up
-        self._routes: dict[Submission[bytes], _Route] = {}
-        self._started, self._ended = threading.Event(), threading.Event()
-        self._keepers = [
-            threading.Thread(target=self._keep, args=(replica,), name="diptych-replica", daemon=True)
+        self._launch = launch
+        self._routes: dict[PackedSubmission, _Route] = {}
+        self._started = threading.Event()
+        self._ended = threading.Event()
+        self._supervisors = [
+            threading.Thread(target=self._supervise, args=(replica,), name="diptych-replica", daemon=True)
             for replica in self.replicas
         ]
-        for keeper in self._keepers:
-            keeper.start()
+        for supervisor in self._supervisors:
+            supervisor.start()
         atexit.register(self.close)
 
     @property
-    def statuses(self) -> Mapping[int, Status]:
-        hosts = [replica.host for replica in self.replicas if replica.host and replica.state != "restarting"]
-        return dict(enumerate(status for host in hosts for status in host.statuses.values()))
+    def statuses(self) -> Mapping[int, WorkerStatus]:
+        alive = [replica.executor for replica in self.replicas if replica.executor and replica.state != "restarting"]
+        return dict(enumerate(status for executor in alive for status in executor.statuses.values()))
 
     def wait_until_started(self) -> None:
         self._started.wait()
         if self.fatal_error is not None:
             raise self.fatal_error
 
-    def _begin(self, submission: Submission[bytes], cause: DiptychError | None = None) -> None:
-        hosts = [replica.host for replica in self.replicas if replica.host and replica.state == "ready"]
-        if not hosts:
-            submission.send(UnavailableError(f"{cause or 'No worker is ready.'} Try again once one has restarted."))
+    def _route(self, submission: PackedSubmission, retry_after: DiptychError | None = None) -> None:
+        ready = [replica.executor for replica in self.replicas if replica.executor and replica.state == "ready"]
+        if not ready:
+            cause = retry_after or "No worker is ready."
+            submission.send(UnavailableError(f"{cause} Try again once one has restarted."))
             return
-        host = min(hosts, key=[route.host for route in self._routes.values()].count)
-        inner = self._forward(host, submission.program, functools.partial(self._receive, submission))
-        self._routes[submission] = _Route(host, inner, may_move=cause is None)
+        requests = Counter(route.executor for route in self._routes.values())
+        executor = min(ready, key=requests.__getitem__)
+        inner = self._forward(executor, submission.program, functools.partial(self._receive, submission))
+        self._routes[submission] = _Route(executor, inner, may_retry=retry_after is None)
 
-    def _cancel(self, submission: Submission[bytes]) -> None:
+    def _cancel(self, submission: PackedSubmission) -> None:
         if route := self._routes.pop(submission, None):
-            route.host.cancel(route.inner)
-            submission.send(DiptychError(CANCELLED))
+            route.executor.cancel(route.inner)
+            submission.send(cancelled_error())
 
-    def _receive(self, submission: Submission[bytes], event: Event | DiptychError) -> None:
-        if (route := self._routes.get(submission)) is None:
+    def _receive(self, submission: PackedSubmission, event: Event | DiptychError) -> None:
+        route = self._routes.get(submission)
+        if route is None:
             return
         if isinstance(event, Result | DiptychError):
             del self._routes[submission]
-        if not isinstance(event, DiptychError) or str(event) != str(route.host.fatal_error):
-            route.may_move = False
+        if event is not route.executor.fatal_error:
+            route.may_retry = False
             submission.send(event)
-        elif route.may_move:
-            self._begin(submission, event)
+        elif route.may_retry:
+            self._route(submission, retry_after=route.executor.fatal_error)
         else:
             submission.send(UnavailableError(f"{event} The workers are being restarted; try again."))
 
-    def _shut(self, fatal_error: DiptychError) -> None:
+    def _shut_down(self, fatal_error: DiptychError) -> None:
         self._ended.set()
         for submission in self._routes:
             submission.send(fatal_error)
         for replica in self.replicas:
-            if replica.host is not None:
-                replica.host.abandon()
-        for keeper in self._keepers:
-            keeper.join()
+            if replica.executor is not None:
+                replica.executor.abort()
+        for supervisor in self._supervisors:
+            supervisor.join()
         self._started.set()
         atexit.unregister(self.close)
 
-    def _keep(self, replica: Replica) -> None:
-        """One that has never run is not started again: its error is the engine's."""
-        pause, has_run = 0.0, False
-        while not self._ended.wait(pause):
+    def _supervise(self, replica: Replica) -> None:
+        """Keep a replica running. One that has never been ready is not restarted: its error ends the engine."""
+        backoff = 0.0
+        was_ready = False
+        while not self._ended.wait(backoff):
             try:
-                replica.host = host = self._launch(replica.number)
+                executor = self._launch(replica.index)
+                replica.executor = executor
                 try:
                     if self._ended.is_set():
                         return
-                    self._bring_up(replica, host)
-                    pause, has_run = 0.0, True
-                    host.wait_until_ended()
+                    self._bring_up(replica, executor)
+                    backoff = 0.0
+                    was_ready = True
+                    executor.wait_until_ended()
                 finally:
-                    host.abandon()
-                    host.close()
-                assert host.fatal_error is not None
-                error = host.fatal_error
+                    executor.abort()
+                    executor.close()
+                assert executor.fatal_error is not None
+                error = executor.fatal_error
             except Exception as failure:
-                error, pause = explain(failure, "starting the workers"), min(2 * pause + 1, _LONGEST_PAUSE)
-            if self._ended.is_set() or not has_run or CLOSED in str(error):  # the last as the program exits
+                error = explain(failure, "starting the workers")
+                backoff = min(2 * backoff + 1, _MAX_BACKOFF_SECONDS)
+            # When the program exits, the inner executor's own exit handler closes it before this router's does.
+            if self._ended.is_set() or not was_ready or isinstance(error, EngineClosedError):
                 self._fail(error)
                 return
-            replica.phase, replica.restarts, replica.last_error = "restarting", replica.restarts + 1, str(error)
-            log.error("Restarting the workers of replica %d. %s", replica.number, error)
+            replica.recorded_state = "restarting"
+            replica.restarts += 1
+            replica.last_error = str(error)
+            log.error("Restarting the workers of replica %d. %s", replica.index, error)
 
-    def _bring_up(self, replica: Replica, host: Processes) -> None:
-        host.wait_until_started()
+    def _bring_up(self, replica: Replica, executor: Executor[PackedRequest]) -> None:
+        """Wait until a replica has loaded, warm it up, and mark it ready."""
+        executor.wait_until_started()
         if self._warm_up is not None:
-            replica.phase = "warming up"
-            _run_warm_up(host, self._warm_up)
-        self.settings, self.load_seconds, replica.phase = host.settings, host.load_seconds, "ready"
-        if all(other.phase == "ready" or other.restarts for other in self.replicas):
+            replica.recorded_state = "warming up"
+            _run_warm_up(executor, *self._warm_up)
+        self.settings = executor.settings
+        self.load_seconds = executor.load_seconds
+        replica.recorded_state = "ready"
+        if all(other.recorded_state == "ready" or other.restarts for other in self.replicas):
             self._started.set()
 
 
-def _run_warm_up(host: Processes, warm_up: WarmUp) -> None:
-    log.info("Warming up, for at most %g s.", warm_up.seconds)
-    outcomes, began = queue.SimpleQueue[Result | DiptychError](), time.monotonic()
-    submission = Submission(
-        warm_up.packed, lambda event: outcomes.put(event) if isinstance(event, Result | DiptychError) else None
-    )
-    host.submit(submission)
+def _run_warm_up(executor: Executor[PackedRequest], request: PackedRequest, seconds: float) -> None:
+    """Run a request for at most `seconds`. Its failure is only a warning, unless the executor has failed too."""
+    log.info("Warming up, for at most %g s.", seconds)
+    began = time.monotonic()
+    outcomes: queue.SimpleQueue[Result | DiptychError] = queue.SimpleQueue()
+
+    def receive(event: Event | DiptychError) -> None:
+        if isinstance(event, Result | DiptychError):
+            outcomes.put(event)
+
+    submission = Submission(request, receive)
+    executor.submit(submission)
     try:
-        outcome = outcomes.get(timeout=warm_up.seconds)
+        outcome = outcomes.get(timeout=seconds)
     except queue.Empty:
-        host.cancel(submission)
+        executor.cancel(submission)
         outcome = DiptychError("It ran out of time.")
-    if host.fatal_error is not None:
-        raise host.fatal_error
+    if executor.fatal_error is not None:
+        raise executor.fatal_error
     if isinstance(outcome, DiptychError):
         log.warning("The warm-up did not finish, so the first requests may be slow. %s", outcome)
     else:

@@ -1,4 +1,4 @@
-"""Writing and painting on different ranks: one request writes while another is painted."""
+"""Disaggregation: the AR stage and the denoising stage run on different ranks, each on a different request."""
 
 import atexit
 import functools
@@ -9,106 +9,130 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from diptych.engine.executor import wire
-from diptych.engine.executor.health import Status
-from diptych.engine.executor.router import CANCELLED, Router
-from diptych.engine.executor.uniproc import Processes
-from diptych.engine.kv_transfer import HandoffMetadata, TransferDone
-from diptych.engine.step_loop import Submission
+import msgspec
+
+from diptych.engine.executor.messages import PackedRequest, WorkerStatus
+from diptych.engine.executor.protocol import Executor
+from diptych.engine.executor.router import PackedSubmission, Router, cancelled_error
+from diptych.engine.executor.serialization import WorkerEvent
 from diptych.errors import DiptychError
 from diptych.result import Result
+from diptych.runtime.kv_transfer import HandoffMetadata, TransferDone
 
 
 @dataclass
-class _Passage:
-    writing: Submission[bytes]  # cancelling it withdraws its offers
-    painting: Submission[bytes] | None = None
-    handoffs: list[HandoffMetadata] = field(default_factory=list)
+class _Route:
+    """A request's submissions to the two stages."""
+
+    ar: PackedSubmission  # it holds the exported tensors, and cancelling it frees them
+    denoise: PackedSubmission | None = None
+    handoffs: list[HandoffMetadata] = field(default_factory=list)  # one from each rank of the AR stage
 
 
 class DisaggRouter(Router):
-    """At `most` so many pictures are between the start of writing and their handoff; the others wait here."""
+    """An `Executor` that runs a request on the AR stage and then, with its handoff, on the denoising stage.
 
-    def __init__(self, writer: Processes, painter: Processes, most: int, settings: Mapping[str, Any]) -> None:
-        super().__init__()
-        self._hosts = self._writer, self._painter = writer, painter
-        self._most, self._settings = most, settings
-        self._waiting = deque[Submission[bytes]]()
-        self._passages: dict[Submission[bytes], _Passage] = {}
-        self._in_flight = set[Submission[bytes]]()
-        for host in self._hosts:
-            threading.Thread(target=self._watch, args=(host,), name="diptych-stage", daemon=True).start()
+    At most `max_inflight` image requests are between the start of their AR phase and the end of their transfer; the
+    others wait here. `settings` are added to every result's. If either stage fails, both are stopped.
+    """
+
+    def __init__(
+        self,
+        ar: Executor[PackedRequest],
+        denoise: Executor[PackedRequest],
+        max_inflight: int,
+        settings: Mapping[str, Any],
+    ) -> None:
+        super().__init__(denoise.model)
+        self.stages = ar, denoise
+        self._ar = ar
+        self._denoise = denoise
+        self._max_inflight = max_inflight
+        self._settings = settings
+        self._waiting: deque[PackedSubmission] = deque()
+        self._inflight: set[PackedSubmission] = set()
+        self._routes: dict[PackedSubmission, _Route] = {}
+        for stage in self.stages:
+            threading.Thread(target=self._watch, args=(stage,), name="diptych-stage", daemon=True).start()
         atexit.register(self.close)
 
     @property
-    def statuses(self) -> Mapping[int, Status]:
-        return dict(enumerate(status for host in self._hosts for status in host.statuses.values()))
+    def statuses(self) -> Mapping[int, WorkerStatus]:
+        return dict(enumerate(status for stage in self.stages for status in stage.statuses.values()))
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self._painter.settings | dict(self._settings)
+        return self._denoise.settings | dict(self._settings)
 
     @property
     def load_seconds(self) -> float:
-        return max(host.load_seconds for host in self._hosts)
+        return max(stage.load_seconds for stage in self.stages)
 
     def wait_until_started(self) -> None:
         try:
-            for host in self._hosts:
-                host.wait_until_started()
-        except DiptychError:  # perhaps only because the other has failed
+            for stage in self.stages:
+                stage.wait_until_started()
+        except DiptychError:  # this stage may have ended only because the other failed, so wait for the first error
             self.wait_until_ended()
         if self.fatal_error is not None:
             raise self.fatal_error
 
-    def _watch(self, host: Processes) -> None:
-        host.wait_until_ended()
-        self._fail_with(host)
+    def _watch(self, stage: Executor[PackedRequest]) -> None:
+        stage.wait_until_ended()
+        self._fail_with(stage)
 
-    def _fail_with(self, host: Processes) -> None:
-        assert host.fatal_error is not None
-        self._fail(type(host.fatal_error)(f"{'AR' if host is self._writer else 'Denoising'} stage: {host.fatal_error}"))
+    def _fail_with(self, stage: Executor[PackedRequest]) -> None:
+        error = stage.fatal_error
+        assert error is not None
+        name = "AR" if stage is self._ar else "Denoising"
+        self._fail(type(error)(f"{name} stage: {error}"))
 
-    def _begin(self, submission: Submission[bytes]) -> None:
-        if wire.paints(submission.program):
+    def _route(self, submission: PackedSubmission) -> None:
+        if submission.program.data.fields["output"] == "image":
             self._waiting.append(submission)
             self._admit()
         else:
-            self._write(submission)
+            self._start_ar(submission)
 
     def _admit(self) -> None:
-        while self._waiting and len(self._in_flight) < self._most:
-            self._in_flight.add(submission := self._waiting.popleft())
-            self._write(submission)
+        while self._waiting and len(self._inflight) < self._max_inflight:
+            submission = self._waiting.popleft()
+            self._inflight.add(submission)
+            self._start_ar(submission)
 
-    def _write(self, submission: Submission[bytes]) -> None:
-        receive = functools.partial(self._receive, submission, self._writer)
-        self._passages[submission] = _Passage(self._forward(self._writer, submission.program, receive))
+    def _start_ar(self, submission: PackedSubmission) -> None:
+        receive = functools.partial(self._receive, submission, self._ar)
+        self._routes[submission] = _Route(self._forward(self._ar, submission.program, receive))
 
-    def _cancel(self, submission: Submission[bytes]) -> None:
-        """Offers stand until the denoising stage has let go, or it could read memory that is being used again."""
+    def _start_denoise(self, submission: PackedSubmission, route: _Route) -> None:
+        request = msgspec.structs.replace(submission.program, handoffs=route.handoffs)
+        receive = functools.partial(self._receive, submission, self._denoise)
+        route.denoise = self._forward(self._denoise, request, receive)
+
+    def _cancel(self, submission: PackedSubmission) -> None:
+        route = self._routes.get(submission)
         if submission in self._waiting:
             self._waiting.remove(submission)
-            submission.send(DiptychError(CANCELLED))
-        elif (passage := self._passages.get(submission)) and passage.painting:
-            self._painter.cancel(passage.painting)
-        elif passage:
-            self._end(submission, DiptychError(CANCELLED))
+            submission.send(cancelled_error())
+        elif route and route.denoise:
+            # The exported tensors stay until this stage has let go, or it could read memory that is being reused.
+            self._denoise.cancel(route.denoise)
+        elif route:
+            self._end(submission, cancelled_error())
 
-    def _receive(self, submission: Submission[bytes], host: Processes, event: Any) -> None:
-        if (passage := self._passages.get(submission)) is None or (passage.painting and host is self._writer):
+    def _receive(self, submission: PackedSubmission, stage: Executor[PackedRequest], event: WorkerEvent) -> None:
+        route = self._routes.get(submission)
+        if route is None or (route.denoise and stage is self._ar):
             return
         match event:
-            case DiptychError() if host.fatal_error is not None:
-                self._fail_with(host)
+            case DiptychError() if stage.fatal_error is not None:
+                self._fail_with(stage)
             case HandoffMetadata():
-                passage.handoffs.append(event)
-                if len(passage.handoffs) == len(host.statuses):
-                    packed = wire.with_parcels(submission.program, passage.handoffs)
-                    receive = functools.partial(self._receive, submission, self._painter)
-                    passage.painting = self._forward(self._painter, packed, receive)
+                route.handoffs.append(event)
+                if len(route.handoffs) == len(stage.statuses):
+                    self._start_denoise(submission, route)
             case TransferDone():
-                self._withdraw(submission)
+                self._release_ar(submission)
             case Result():
                 event.timings["total_seconds"] = time.perf_counter() - submission.arrived
                 event.settings.update(self._settings)
@@ -118,19 +142,20 @@ class DisaggRouter(Router):
             case _:
                 submission.send(event)
 
-    def _withdraw(self, submission: Submission[bytes]) -> None:
-        self._writer.cancel(self._passages[submission].writing)
-        self._in_flight.discard(submission)
+    def _release_ar(self, submission: PackedSubmission) -> None:
+        """Free what the AR stage holds for a request, and admit the next one."""
+        self._ar.cancel(self._routes[submission].ar)
+        self._inflight.discard(submission)
         self._admit()
 
-    def _end(self, submission: Submission[bytes], outcome: Result | DiptychError) -> None:
-        self._withdraw(submission)
-        del self._passages[submission]
+    def _end(self, submission: PackedSubmission, outcome: Result | DiptychError) -> None:
+        self._release_ar(submission)
+        del self._routes[submission]
         submission.send(outcome)
 
-    def _shut(self, fatal_error: DiptychError) -> None:
-        for submission in [*self._passages, *self._waiting]:
+    def _shut_down(self, fatal_error: DiptychError) -> None:
+        for submission in [*self._routes, *self._waiting]:
             submission.send(fatal_error)
-        for host in self._hosts:
-            host.close()
+        for stage in self.stages:
+            stage.close()
         atexit.unregister(self.close)

@@ -1,90 +1,81 @@
-"""What ranks say of themselves, and when that means that one has failed. No clock is read here."""
+"""The watchdog, which decides from workers' heartbeats whether one has failed or hangs. It reads no clock itself."""
 
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, Literal
 
-from pydantic import BaseModel
-
-from diptych import errors
-from diptych.engine.step_loop import Load
+from diptych.engine.executor.messages import WorkerStatus
 from diptych.errors import DiptychError
 
-_PATIENCE = 10  # timeouts, where a long wait can be honest: starting, compiling, or all ranks at one piece of work
-_GRACE = 2.0  # seconds that an error of the transport waits for its cause to be reported
+# The timeout is this much longer where a long wait can be legitimate: while a rank starts or compiles, and while all
+# ranks are in the same piece of work.
+_PATIENCE = 10
+_ROOT_CAUSE_SECONDS = 2.0  # that an error in a collective waits for the rank that caused it to report
+_SIGTERM_SECONDS = 1.0  # that this process has to get the same signal as a worker
 
-STOPPING = threading.Event()  # this process was told to stop, and drains; its ranks may have been told too
-
-
-class Status(BaseModel):
-    state: Literal["starting", "running", "stopped", "failed"] = "starting"
-    beat: int = 0
-    progress: tuple[int, int] = (0, 0)  # rounds of the loop, and collectives in this one
-    stack: int = 0  # a digest of where the loop's thread is
-    where: str = ""
-    compiling: bool = False
-    waiting: bool = False  # for its peers or its GPU
-    asleep: bool = False  # its loop's thread has neither computed nor waited for a GPU since the last beat
-    terminated: bool = False  # it got SIGTERM
-    error: tuple[str, str] = ("", "")  # its class and its message
-    in_transport: bool = False  # such an error is usually the echo of another rank's
-    loaded: dict[str, Any] = {}
-    peak_bytes: tuple[int, int] = (0, 0)  # in use, and reserved
-    held_bytes: tuple[int, int] = (0, 0)  # now: on the GPU, and of the host's memory
-    load: Load = Load()
-    leads: bool = False  # it is rank 0, whose load stands for all
+DRAINING = threading.Event()
+"""Set once this process has been told to stop and is finishing its requests. Its workers may have been told too."""
 
 
-class Watch:
-    """Ranks work in step, so when one hangs all soon stand still: the others further on, and waiting for it."""
+class Watchdog:
+    """Finds the rank to blame when ranks fail or stop making progress.
+
+    Ranks work in lockstep, so when one hangs, all soon stand still. The others are then further on, and waiting.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._last: Mapping[int, Status] = {}
-        self._seconds: dict[tuple[str, int], float] = defaultdict(float)
+        self._previous: Mapping[int, WorkerStatus] = {}
+        self._durations: dict[tuple[str, int], float] = defaultdict(float)
 
-    def check(self, statuses: Mapping[int, Status], elapsed: float) -> DiptychError | None:
-        """`elapsed` is the time since the last call."""
-        last, self._last = self._last, dict(statuses)
+    def check(self, statuses: Mapping[int, WorkerStatus], elapsed: float) -> DiptychError | None:
+        """Return the reason to stop all ranks, if there is one. `elapsed` is the time since the last call."""
+        previous, self._previous = self._previous, dict(statuses)
 
-        def lasted(what: str, rank: int, holds: bool) -> float:
-            self._seconds[what, rank] = self._seconds[what, rank] + elapsed if holds else 0
-            return self._seconds[what, rank]
+        def duration(condition: str, holds: bool, rank: int = 0) -> float:
+            """Return for how long a condition has held without a break."""
+            key = condition, rank
+            self._durations[key] = self._durations[key] + elapsed if holds else 0
+            return self._durations[key]
 
-        failed = sorted((s.in_transport, rank) for rank, s in statuses.items() if s.state == "failed")
+        failed = [rank for rank, status in statuses.items() if status.state == "failed"]
         if failed:
-            echo, rank = failed[0]
-            if echo and lasted("echo", 0, True) < _GRACE:
+            rank = min(failed, key=lambda rank: (statuses[rank].failed_in_collective, rank))
+            if statuses[rank].failed_in_collective and duration("no root cause", True) < _ROOT_CAUSE_SECONDS:
                 return None
-            kind, message = statuses[rank].error
-            return as_error(kind, f"Rank {rank} stopped the engine. {message}")
+            prefix = f"Rank {rank} stopped the engine. "
+            error = statuses[rank].error
+            return error.to_error(prefix) if error else DiptychError(prefix)
 
-        # One rank's honest delay holds up all the others.
-        patient = any(status.compiling or status.state == "starting" for status in statuses.values())
-        limit, still = self._timeout * (_PATIENCE if patient else 1), True
+        limit = self._timeout
+        if any(status.compiling or status.state == "starting" for status in statuses.values()):
+            limit *= _PATIENCE  # one rank's legitimate delay holds up all the others
+
+        stalled = True
         for rank, status in statuses.items():
-            if lasted("terminated", rank, status.terminated and not STOPPING.is_set()) > _GRACE / 2:
+            if duration("sigterm", status.got_sigterm and not DRAINING.is_set(), rank) > _SIGTERM_SECONDS:
                 return DiptychError(f"Rank {rank} stopped the engine. Its process was sent SIGTERM.")
-            before = last.get(rank, status)
-            if lasted("silent", rank, status.beat == before.beat and status.state != "stopped") > limit:
-                return _hang(f"Rank {rank} has not answered for {limit:g} s", status)
-            still &= (status.progress, status.stack) == (before.progress, before.stack)
-        rank = min(statuses, key=lambda rank: (statuses[rank].waiting, statuses[rank].progress))
-        behind = len({status.progress for status in statuses.values()}) > 1
-        if lasted("behind", 0, still and behind) > limit:
-            return _hang(f"Rank {rank} has kept the others waiting for {limit:g} s", statuses[rank])
-        if lasted("asleep", 0, still and all(status.asleep for status in statuses.values())) > limit:
-            return _hang(f"Rank {rank} has done nothing for {limit:g} s", statuses[rank])
-        if lasted("still", 0, still) > (limit := _PATIENCE * self._timeout):
-            return _hang(f"No rank has moved on for {limit:g} s, not even rank {rank}", statuses[rank])
+            before = previous.get(rank, status)
+            silent = status.heartbeat == before.heartbeat and status.state != "stopped"
+            if duration("silent", silent, rank) > limit:
+                return _hang_error(f"Rank {rank} has not answered for {limit:g} s", status)
+            if (status.progress, status.activity) != (before.progress, before.activity):
+                stalled = False
+
+        suspect = min(statuses, key=lambda rank: (statuses[rank].waiting, statuses[rank].progress))
+        diverged = len({status.progress for status in statuses.values()}) > 1
+        if duration("behind", stalled and diverged) > limit:
+            return _hang_error(f"Rank {suspect} has kept the others waiting for {limit:g} s", statuses[suspect])
+        if duration("asleep", stalled and all(status.asleep for status in statuses.values())) > limit:
+            return _hang_error(f"Rank {suspect} has done nothing for {limit:g} s", statuses[suspect])
+        longest = _PATIENCE * self._timeout
+        if duration("stalled", stalled) > longest:
+            summary = f"No rank has made progress for {longest:g} s. The likely cause is rank {suspect}"
+            return _hang_error(summary, statuses[suspect])
         return None
 
 
-def as_error(kind: str, message: str) -> DiptychError:
-    return getattr(errors, kind, DiptychError)(message)
-
-
-def _hang(what: str, status: Status) -> DiptychError:
-    place = f", last seen at {status.where}" if status.where else ""
-    return DiptychError(f"{what}{place}, so the ranks were ended. If this machine is only slow, raise rank_timeout.")
+def _hang_error(summary: str, status: WorkerStatus) -> DiptychError:
+    if status.location:
+        summary += f", last seen at {status.location}"
+    return DiptychError(f"{summary}, so all ranks were stopped. If this machine is only slow, raise rank_timeout.")

@@ -1,44 +1,53 @@
-"""Where a group of ranks is started."""
+"""Launchers decide where an executor's worker processes start."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from diptych.config.torchrun import find_launch
-from diptych.engine.executor.messages import Assignment
-from diptych.engine.executor.rendezvous import LaunchedRendezvous, Rendezvous
-from diptych.engine.executor.worker_handle import WorkerHandle
-from diptych.engine.planning.hardware import on_device
+from diptych.engine.executor.channel import Receive
+from diptych.engine.executor.rendezvous import FileRendezvous, Rendezvous, TorchrunRendezvous
+from diptych.engine.executor.worker_handle import LocalWorkerHandle, WorkerHandle
 
 
-class Rank(Protocol):
-    """See `WorkerHandle`."""
+class Launcher(Protocol):
+    """Starts the workers of one `MultiprocExecutor`. All calls come from that executor's supervising thread."""
 
-    def send(self, message: object) -> None: ...
-    def cause_of_death(self) -> str: ...
-    def kill(self) -> None: ...
-    def reap(self) -> None: ...
+    def open(self, aborted: Callable[[], bool]) -> Rendezvous:
+        """Wait until there is room for the workers, or until `aborted()`. Return where they will find each other."""
+
+    def device_index(self, rank: int) -> int:
+        """Return the index of a rank's GPU among those that its process sees."""
+
+    def start(self, rank: int, receive: Receive) -> WorkerHandle:
+        """Start a rank's worker, whose messages go to `receive`."""
+
+    def close(self) -> None:
+        """Release what `open` acquired, even if it failed."""
 
 
 class LocalLauncher:
-    """This host. `devices` has each rank's GPU, and the engine has so many `neighbours` here in all."""
+    """A `Launcher` for this host. `devices` has each rank's GPU, and the whole engine has `engine_ranks` ranks."""
 
-    def __init__(self, devices: Sequence[int], neighbours: int) -> None:
-        self._devices, self._neighbours = devices, neighbours
+    def __init__(self, devices: Sequence[int], engine_ranks: int) -> None:
+        self._devices = devices
+        self._engine_ranks = engine_ranks
+        self._torchrun = find_launch()
+        self._rendezvous: Rendezvous | None = None
 
-    def open(self, abandoned: Callable[[], bool]) -> Rendezvous:
-        launch = find_launch()
-        self._rendezvous = LaunchedRendezvous(launch) if launch else Rendezvous()
+    def open(self, aborted: Callable[[], bool]) -> Rendezvous:
+        self._rendezvous = TorchrunRendezvous(self._torchrun) if self._torchrun else FileRendezvous()
         return self._rendezvous
 
-    def start(self, assignment: Assignment, receive: Callable[[Any], None]) -> Rank:
-        launch, descriptors = find_launch(), self._rendezvous.descriptors
-        number = self._devices[launch.local_rank if launch else assignment.rank]
-        placed = assignment._replace(options=on_device(assignment.options, number))
-        if launch:
-            return WorkerHandle(placed, descriptors, launch.local_ranks, launch.local_ranks == launch.ranks, receive)
-        return WorkerHandle(placed, descriptors, self._neighbours, True, receive)
+    def device_index(self, rank: int) -> int:
+        return self._devices[self._torchrun.local_rank if self._torchrun else rank]
+
+    def start(self, rank: int, receive: Receive) -> WorkerHandle:
+        assert self._rendezvous is not None
+        local_ranks, single_host = self._engine_ranks, True
+        if launch := self._torchrun:
+            local_ranks, single_host = launch.local_ranks, launch.local_ranks == launch.ranks
+        return LocalWorkerHandle(rank, self._rendezvous.descriptors, local_ranks, single_host, receive)
 
     def close(self) -> None:
-        """Also after `open` has failed."""
-        if hasattr(self, "_rendezvous"):
+        if self._rendezvous is not None:
             self._rendezvous.close()

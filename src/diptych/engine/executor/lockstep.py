@@ -1,114 +1,125 @@
-"""One rank's step loop, fed so that all ranks apply the same messages between the same ticks."""
+"""Drives one rank's step loop so that all ranks apply the same commands between the same ticks."""
 
+import contextlib
 import functools
 import queue
-import struct
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+import msgspec
+
 from diptych.config.options import MAX_RANKS
-from diptych.engine.executor.messages import Kind, Message, Report
-from diptych.engine.executor.wire import fingerprint, unpack
-from diptych.engine.startup import Loaded
-from diptych.engine.step_loop import Load, Submission
+from diptych.engine.executor.messages import Accepted, Cancel, Command, Stop, Submit, decode, encode
+from diptych.engine.executor.serialization import WorkerEvent, unpack_request
+from diptych.engine.startup import LoadedModel
+from diptych.engine.step_loop import LoopStats, Submission
 from diptych.errors import DiptychError, InputError, explain
 from diptych.parallel.world import ProcessWorld
-from diptych.result import Event, Result
+from diptych.result import Result
 from diptych.runtime.model import Program
 
-_HEADER = struct.Struct("<BQQ")
-_IDLE_SECONDS = 0.5  # between rounds when there is nothing to do, so that a hang shows even then
-
-
-def _split(data: bytes) -> Iterator[Message]:
-    at = 0
-    while at < len(data):
-        kind, number, length = _HEADER.unpack_from(data, at)
-        at += _HEADER.size + length
-        yield Message(kind, number, data[at - length : at])
+_IDLE_SECONDS = 0.5  # between iterations when there is nothing to do, so that a hang shows even then
 
 
 class Lockstep:
-    """Only rank 0 reads `inbox`. Each rank prepares a request beside the loop, and it starts once all have."""
+    """Keeps this rank's step loop identical to the other ranks'.
+
+    Only rank 0 reads `inbox`, which holds encoded commands, and it broadcasts them. Each rank prepares a new request in
+    a thread beside the loop, and the request starts once all ranks have prepared it. The scheduler is deterministic, so
+    nothing else needs to be agreed. `emit` is called with a request's id and each of its events.
+    """
 
     def __init__(
         self,
-        loaded: Loaded,
+        loaded: LoadedModel,
         world: ProcessWorld,
-        inbox: queue.SimpleQueue[Message],
-        emit: Callable[[int, Report], None],
+        inbox: queue.SimpleQueue[bytes],
+        emit: Callable[[int, WorkerEvent], None],
     ) -> None:
-        self._loaded, self._world, self._inbox, self._emit = loaded, world, inbox, emit
-        self._pending: deque[tuple[Message, Future[Program | None]]] = deque()
+        self._loaded_model = loaded
+        self._loop = loaded.loop
+        self._world = world
+        self._inbox = inbox
+        self._emit = emit
+        self._pending: deque[tuple[Command, Future[Program | None]]] = deque()
         self._running: dict[int, Submission[Program]] = {}
-        self._rounds = self._calls_before = 0
+        self._iterations = 0
+        self._earlier_collectives = 0  # before the current iteration
         self._busy = False
 
     @property
     def progress(self) -> tuple[int, int]:
-        return self._rounds, self._world.traffic.calls - self._calls_before
+        """The number of iterations so far, and of collectives in the current one. Any thread may read it."""
+        return self._iterations, self._world.traffic.calls - self._earlier_collectives
 
     @property
-    def load(self) -> Load:
-        return self._loaded.loop.load
+    def stats(self) -> LoopStats:
+        return self._loop.stats
 
     def run(self) -> None:
-        """Until the message to stop."""
-        with self._loaded.loop.modes(), ThreadPoolExecutor(1, "diptych-prepare") as preparer:
+        """Alternate between applying commands and ticking, until the command to stop."""
+        with self._loop.torch_context(), ThreadPoolExecutor(1, "diptych-prepare") as preparer:
             while True:
-                for _ in range(self._agree(preparer)):
-                    message, program = self._pending.popleft()
-                    if message.kind == Kind.STOP:
-                        return
-                    self._apply(message, program)
-                self._busy = self._loaded.loop.tick()
+                for _ in range(self._synchronize(preparer)):
+                    command, prepared = self._pending.popleft()
+                    match command:
+                        case Stop():
+                            return
+                        case Cancel(request_id):
+                            self._cancel(request_id)
+                        case Submit(request_id):
+                            self._submit(request_id, prepared)
+                self._busy = self._loop.tick()
 
-    def _agree(self, preparer: ThreadPoolExecutor) -> int:
-        """Share out rank 0's new messages. Return how many of the earlier ones every rank is ready for."""
+    def _synchronize(self, preparer: ThreadPoolExecutor) -> int:
+        """Broadcast rank 0's new commands. Return how many of the earlier ones every rank is ready to apply."""
         if self._pending and not self._busy:
             wait([self._pending[0][1]], _IDLE_SECONDS)
         data = self._read_inbox() if self._world.rank == 0 else b""
-        ready = next((n for n, (_, program) in enumerate(self._pending) if not program.done()), len(self._pending))
-        self._rounds, self._calls_before = self._rounds + 1, self._world.traffic.calls
-        negated_length, ready = self._world.all_reduce_min([-len(data), ready])
+        unprepared = (index for index, (_, prepared) in enumerate(self._pending) if not prepared.done())
+        ready = next(unprepared, len(self._pending))
+        self._iterations += 1
+        self._earlier_collectives = self._world.traffic.calls
+        negated_length, ready = self._world.all_reduce_min([-len(data), ready])  # one collective for a max and a min
         if negated_length:
-            messages = _split(self._world.broadcast(data, -negated_length))
-            self._pending.extend((message, preparer.submit(self._prepare, message)) for message in messages)
+            commands: list[Command] = decode(self._world.broadcast(data, -negated_length), list[Command])
+            self._pending.extend((command, preparer.submit(self._prepare, command)) for command in commands)
         return ready
 
     def _read_inbox(self) -> bytes:
-        messages: list[Message] = []
-        try:
+        """Return the new commands as one encoded list, or b"" if there are none. Wait briefly if the loop is idle."""
+        commands: list[msgspec.Raw] = []  # as they arrived, without encoding them again
+        with contextlib.suppress(queue.Empty):
             while True:
-                messages.append(self._inbox.get(not (messages or self._busy or self._pending), _IDLE_SECONDS))
-        except queue.Empty:
-            return b"".join(_HEADER.pack(kind, number, len(packed)) + packed for kind, number, packed in messages)
+                idle = not (commands or self._busy or self._pending)
+                commands.append(msgspec.Raw(self._inbox.get(idle, _IDLE_SECONDS)))
+        return encode(commands) if commands else b""
 
-    def _prepare(self, message: Message) -> Program | None:
-        if message.kind != Kind.SUBMIT:
+    def _prepare(self, command: Command) -> Program | None:
+        if not isinstance(command, Submit):
             return None
-        self._emit(message.number, fingerprint(message.packed))
-        return self._loaded.prepare(*unpack(message.packed))
+        self._emit(command.request_id, Accepted(command.request.fingerprint))
+        return self._loaded_model.prepare(*unpack_request(command.request))
 
-    def _apply(self, message: Message, prepared: Future[Program | None]) -> None:
-        if message.kind == Kind.CANCEL:
-            if message.number in self._running:
-                self._loaded.loop.end(
-                    self._running[message.number], DiptychError("The request was cancelled on rank 0.")
-                )
-            return
-        failure = prepared.exception()  # such as of a file that only the ranks read
-        (first,) = self._world.all_reduce_min([self._world.rank if failure else MAX_RANKS])
+    def _cancel(self, request_id: int) -> None:
+        if request_id in self._running:
+            self._loop.end(self._running[request_id], DiptychError("The request was cancelled on rank 0."))
+
+    def _submit(self, request_id: int, prepared: Future[Program | None]) -> None:
+        """Start a request if every rank could prepare it. One may have failed alone, on a file that only ranks read."""
+        failure = prepared.exception()
+        (first_failed,) = self._world.all_reduce_min([self._world.rank if failure else MAX_RANKS])
         if isinstance(failure, Exception):
-            self._emit(message.number, explain(failure, "preparing the request"))
-        elif first < MAX_RANKS:
-            self._emit(message.number, InputError(f"Rank {first} cannot read the request's files; give it the same."))
+            self._emit(request_id, explain(failure, "preparing the request"))
+        elif first_failed < MAX_RANKS:
+            message = f"Rank {first_failed} cannot read the request's LoRA file. Put it at the same path on every host."
+            self._emit(request_id, InputError(message))
         elif program := prepared.result():
-            self._running[message.number] = Submission(program, functools.partial(self._send, message.number))
-            self._loaded.loop.submit(self._running[message.number])
+            self._running[request_id] = Submission(program, functools.partial(self._send, request_id))
+            self._loop.submit(self._running[request_id])
 
-    def _send(self, number: int, event: Event | DiptychError) -> None:
+    def _send(self, request_id: int, event: WorkerEvent) -> None:
         if isinstance(event, Result | DiptychError):
-            del self._running[number]
-        self._emit(number, event)
+            del self._running[request_id]
+        self._emit(request_id, event)

@@ -1,70 +1,124 @@
-"""The caller's side of an engine on several devices: it starts ranks, feeds them, watches them and ends them.
+"""The executor for several devices: it starts a worker process for each rank, feeds them, watches them and ends them.
 
-It holds no weights, so whatever state a rank is in, requests can be failed and the rank killed.
-Under a launcher each process has one rank. Rank 0's requests are those that run, and another process's
-n-th request, which must be the same, gets the events of rank 0's n-th.
+It holds no weights, so whatever state a worker is in, its requests can be failed and the worker killed.
+
+Under torchrun every process has an executor with one worker. The requests of rank 0's process are the ones that run.
+Another process's n-th request must be the same, and gets the events of rank 0's n-th.
 """
 
 import atexit
 import functools
 import logging
+import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from diptych.config.options import Options, Phase
 from diptych.config.torchrun import find_launch
-from diptych.engine.executor import wire
-from diptych.engine.executor.health import Status, Watch
-from diptych.engine.executor.launcher import LocalLauncher, Rank
-from diptych.engine.executor.messages import Assignment, Kind, Message, Report
+from diptych.engine.executor.health import Watchdog
+from diptych.engine.executor.launcher import Launcher
+from diptych.engine.executor.messages import (
+    Accepted,
+    Cancel,
+    Command,
+    ErrorData,
+    LogRecord,
+    PackedRequest,
+    Report,
+    RequestEvent,
+    Stop,
+    Submit,
+    WorkerConfig,
+    WorkerStatus,
+    decode,
+    encode,
+)
+from diptych.engine.executor.protocol import copy_error
 from diptych.engine.executor.rendezvous import Rendezvous
-from diptych.engine.executor.uniproc import CLOSED
+from diptych.engine.executor.serialization import WorkerEvent, pack_options, prepare_for_workers, unpack_event
+from diptych.engine.executor.worker_handle import WorkerHandle
+from diptych.engine.planning.hardware import on_device
 from diptych.engine.step_loop import Submission
-from diptych.errors import DiptychError, InputError, explain
+from diptych.errors import DiptychError, EngineClosedError, InputError, explain
 from diptych.parallel import Degrees
+from diptych.request import Request
 from diptych.result import Result
+from diptych.runtime.model import Model
 
 log = logging.getLogger("diptych")
 
 _CHECK_SECONDS = 0.1
-_LONGEST_CHECK = 0.5  # more than this between checks, and it was this process that stood still
+_MAX_CHECK_SECONDS = 0.5  # a longer gap between checks means that this process stood still, not the workers
 
 
 class MultiprocExecutor:
-    def __init__(
-        self, model: str, options: Options, degrees: Degrees, phase: Phase | None, site: LocalLauncher
-    ) -> None:
-        """It returns at once."""
-        self._launch = find_launch()
-        self._own = [self._launch.rank] if self._launch else list(range(degrees.ranks))
-        self.statuses: Mapping[int, Status] = {}
-        self._children: dict[int, Rank] = {}
-        self._gate, self._started = threading.Lock(), threading.Event()
-        self.fatal_error: DiptychError | None = None
-        self._abandoned = self._closing = False
-        self._heard, self._gone = dict.fromkeys(self._own, Status()), set[int]()
-        self._count = 0
-        self._numbers: dict[Submission[bytes], int] = {}
-        self._open: dict[int, Submission[bytes]] = {}
-        self._early: dict[int, list[Report]] = defaultdict(list)  # of requests not yet made here
+    """An `Executor` over one group of ranks. The constructor returns at once, and a thread starts the workers."""
 
-        assign = functools.partial(Assignment, model, options, degrees, phase)
-        self._thread = threading.Thread(
-            target=self._run, args=(assign, site, options.rank_timeout), name="diptych-ranks", daemon=True
-        )
+    def __init__(
+        self, name: str, model: Model, options: Options, degrees: Degrees, phase: Phase | None, launcher: Launcher
+    ) -> None:
+        self.model = model
+        self.fatal_error: DiptychError | None = None
+        self.statuses: Mapping[int, WorkerStatus] = {}
+        self.workers: dict[int, WorkerHandle] = {}
+        self._name = name
+        self._options = options
+        self._degrees = degrees
+        self._phase = phase
+        self._launcher = launcher
+        self._torchrun = find_launch()
+        self._own_ranks = [self._torchrun.rank] if self._torchrun else list(range(degrees.ranks))
+        self._own_statuses = dict.fromkeys(self._own_ranks, WorkerStatus())
+        self._disconnected: set[int] = set()
+        self._unreadable: DiptychError | None = None  # set if a worker's message cannot be decoded
+        self._aborted = False
+        self._stopping = False
+        self._started = threading.Event()
+
+        self._lock = threading.Lock()  # guards the requests below, and `fatal_error`
+        self._next_id = 0
+        self._ids: dict[Submission[PackedRequest], int] = {}  # of those that can still be cancelled
+        self._unfinished: dict[int, Submission[PackedRequest]] = {}
+        # Under torchrun: the events of requests that rank 0's process has made, and this one has not yet.
+        self._early_events: dict[int, list[WorkerEvent]] = defaultdict(list)
+
+        self._thread = threading.Thread(target=self._run, name="diptych-workers", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.statuses[0].loaded["settings"]
+        return self.statuses[0].settings
 
     @property
     def load_seconds(self) -> float:
-        return self.statuses[0].loaded["seconds"]
+        return self.statuses[0].load_seconds
+
+    def prepare(self, request: Request) -> PackedRequest:
+        return prepare_for_workers(self.model, request)
+
+    def submit(self, submission: Submission[PackedRequest]) -> None:
+        with self._lock:
+            request_id = self._next_id
+            self._next_id += 1
+            if self.fatal_error is not None and request_id not in self._early_events:
+                raise copy_error(self.fatal_error)
+            self._ids[submission] = request_id
+            self._unfinished[request_id] = submission
+            self._send(Submit(request_id, submission.program))
+            for event in self._early_events.pop(request_id, ()):
+                self._deliver(request_id, event)
+            if self.fatal_error is not None:
+                self._deliver(request_id, self.fatal_error)
+
+    def cancel(self, submission: Submission[PackedRequest]) -> None:
+        """Cancel a request. Its submission is sent an error once the workers have let go of it."""
+        request_id = self._ids.pop(submission, None)
+        if request_id is not None:
+            self._send(Cancel(request_id))
 
     def wait_until_started(self) -> None:
         self._started.wait()
@@ -74,120 +128,144 @@ class MultiprocExecutor:
     def wait_until_ended(self) -> None:
         self._thread.join()
 
-    def submit(self, submission: Submission[bytes]) -> None:
-        with self._gate:
-            number, self._count = self._count, self._count + 1
-            if self.fatal_error is not None and number not in self._early:
-                raise type(self.fatal_error)(str(self.fatal_error))
-            self._numbers[submission], self._open[number] = number, submission
-            self._tell(Message(Kind.SUBMIT, number, submission.program))
-            for event in [*self._early.pop(number, ()), *filter(None, [self.fatal_error])]:
-                self._deliver(number, event)
-
-    def cancel(self, submission: Submission[bytes]) -> None:
-        """The submission gets an error once the ranks have let go of it."""
-        if (number := self._numbers.pop(submission, None)) is not None:
-            self._tell(Message(Kind.CANCEL, number))
-
     def stop(self) -> None:
-        """Under a launcher the ranks go on until rank 0 stops, and deliver all that came before."""
-        self._closing, self._abandoned = True, self._abandoned or self._launch is None
-        self._tell(Message(Kind.STOP))
+        """Begin to shut down. Under torchrun the workers go on until rank 0 stops, and deliver all earlier events."""
+        self._stopping = True
+        if self._torchrun is None:
+            self._aborted = True
+        self._send(Stop())
 
-    def abandon(self) -> None:
-        """Stop at once, in every process."""
-        self._abandoned = True
+    def abort(self) -> None:
+        self._aborted = True
 
     def close(self) -> None:
-        first = not self._closing
+        first_call = not self._stopping
         self.stop()
         try:
             self._thread.join()
         except KeyboardInterrupt:
-            self.abandon()
+            self.abort()
             raise
         atexit.unregister(self.close)
-        if first and self._count == 0 and not self._abandoned and str(self.fatal_error) != CLOSED:
-            raise DiptychError(str(self.fatal_error))  # it made no request, so nothing else would tell it
+        # A process of torchrun that makes no request has no other way to learn of a failure.
+        failed = not self._aborted and not isinstance(self.fatal_error, EngineClosedError)
+        if first_call and self._next_id == 0 and failed:
+            raise DiptychError(str(self.fatal_error))
 
-    def _tell(self, message: Message) -> None:
-        if (leader := self._children.get(0)) is not None and not self._abandoned:
-            leader.send(message)
+    def _send(self, command: Command) -> None:
+        """Send a command to rank 0, if it is this process's worker. It broadcasts to the others."""
+        leader = self.workers.get(0)
+        if leader is not None and not self._aborted:
+            leader.send(encode(command))
 
-    def _deliver(self, number: int, event: Report) -> None:
-        if number >= self._count and not self._closing:
-            self._early[number].append(event)
-        elif (submission := self._open.get(number)) is not None:
-            if isinstance(event, bytes):
-                if 0 in self._own or event == wire.fingerprint(submission.program):
-                    return
-                event = InputError(
-                    f"Rank {self._own[0]}'s request differs from rank 0's, which is the one that runs. "
-                    "All processes work on each request together: make the same ones in the same order, or none."
-                )
-            if isinstance(event, Result | DiptychError):
-                self._open.pop(number, None)
-                self._numbers.pop(submission, None)
-            submission.send(event)
+    def _deliver(self, request_id: int, event: WorkerEvent) -> None:
+        """Pass an event to its request's submission. The caller holds the lock."""
+        if request_id >= self._next_id and not self._stopping:
+            self._early_events[request_id].append(event)
+            return
+        submission = self._unfinished.get(request_id)
+        if submission is None:
+            return
+        if isinstance(event, Accepted):
+            if 0 in self._own_ranks or event.fingerprint == submission.program.fingerprint:
+                return
+            event = InputError(
+                f"Rank {self._own_ranks[0]}'s request differs from rank 0's, which is the one that runs. "
+                "All processes work on each request together: make the same ones in the same order, or none."
+            )
+        if isinstance(event, Result | DiptychError):
+            self._unfinished.pop(request_id, None)
+            self._ids.pop(submission, None)
+        submission.send(event)
 
-    def _run(self, assign: Callable[..., Assignment], site: LocalLauncher, timeout: float) -> None:
-        fatal_error = DiptychError(CLOSED)
+    def _receive(self, rank: int, data: bytes | None) -> None:
+        """Handle a worker's message, in the thread that reads its channel."""
+        if data is None:
+            self._disconnected.add(rank)
+            return
         try:
-            rendezvous = site.open(lambda: self._abandoned)
-            for rank in self._own:
-                assignment = assign(rank, rendezvous.address, rank == self._own[0])
-                self._children[rank] = site.start(assignment, functools.partial(self._receive, rank))
-            self._supervise(rendezvous, Watch(timeout))
+            report: Report = decode(data, Report)
+            match report:
+                case WorkerStatus():
+                    self._own_statuses[rank] = report
+                case LogRecord(level, text):
+                    log.log(level, "%s", text)
+                case RequestEvent(request_id, packed):
+                    event = unpack_event(packed)
+                    with self._lock:
+                        self._deliver(request_id, event)
+        except Exception as error:  # such as from another version of Diptych on another host
+            self._unreadable = explain(error, f"reading a message from rank {rank}")
+
+    def _run(self) -> None:
+        """Start and supervise the workers. However that ends, kill them and fail what is unfinished."""
+        fatal_error: DiptychError = EngineClosedError()
+        try:
+            rendezvous = self._launcher.open(lambda: self._aborted)
+            for rank in self._own_ranks:
+                self._start_worker(rank, rendezvous)
+            self._supervise(rendezvous)
         except Exception as error:
-            fatal_error = explain(error, "watching the ranks")
+            fatal_error = explain(error, "supervising the workers")
         finally:
-            for child in self._children.values():
-                child.kill()
-            with self._gate:
+            for worker in self.workers.values():
+                worker.kill()
+            with self._lock:
                 self.fatal_error = fatal_error
-                for number in list(self._open):
-                    self._deliver(number, fatal_error)
-            for child in self._children.values():
-                child.reap()
-            site.close()
+                for request_id in list(self._unfinished):
+                    self._deliver(request_id, fatal_error)
+            for worker in self.workers.values():
+                worker.reap()
+            self._launcher.close()
             self._started.set()
 
-    def _receive(self, rank: int, message: Any) -> None:
-        match message:
-            case "status", status:
-                self._heard[rank] = status
-            case "event", number, event:
-                with self._gate:
-                    self._deliver(number, event)
-            case "log", level, text:
-                log.log(level, "%s", text)
-            case None:
-                self._gone.add(rank)
+    def _start_worker(self, rank: int, rendezvous: Rendezvous) -> None:
+        config = WorkerConfig(
+            model=os.fsencode(self._name),
+            options=pack_options(on_device(self._options, self._launcher.device_index(rank))),
+            degrees=self._degrees,
+            phase=self._phase,
+            rank=rank,
+            store=rendezvous.address,
+            reports=rank == self._own_ranks[0],
+        )
+        first_message = encode(config)
+        worker = self._launcher.start(rank, functools.partial(self._receive, rank))
+        worker.send(first_message)
+        self.workers[rank] = worker  # only now, so that no command can overtake the config
 
-    def _supervise(self, rendezvous: Rendezvous, watch: Watch) -> None:
-        checked = time.monotonic()
-        while not (self._abandoned and self._launch is None):
+    def _supervise(self, rendezvous: Rendezvous) -> None:
+        """Return once the workers have stopped or are to be killed, or raise the reason why they have failed."""
+        watchdog = Watchdog(self._options.rank_timeout)
+        last_check = time.monotonic()
+        while self._torchrun or not self._aborted:
             time.sleep(_CHECK_SECONDS)
-            elapsed, checked = time.monotonic() - checked, time.monotonic()
-            for rank in list(self._gone):
-                self._heard[rank] = Status(
-                    state="failed", error=("DiptychError", self._children[rank].cause_of_death())
-                )
+            now = time.monotonic()
+            elapsed = min(now - last_check, _MAX_CHECK_SECONDS)
+            last_check = now
+            for rank in list(self._disconnected):
+                death = DiptychError(self.workers[rank].cause_of_death())
+                self._own_statuses[rank] = WorkerStatus(state="failed", error=ErrorData.of(death))
             try:
-                self.statuses = {**rendezvous.statuses(), **self._heard}
-                if all(status.state == "stopped" for status in self.statuses.values()):
+                self.statuses = {**rendezvous.statuses(), **self._own_statuses}
+                if _all_stopped(self.statuses):
                     return
-                left = (
-                    DiptychError(f"Rank {self._own[0]}'s caller left on an error.")
-                    if self._abandoned and self._launch
-                    else None
-                )
-                verdict = rendezvous.agree(left or watch.check(self.statuses, min(elapsed, _LONGEST_CHECK)))
-            except RuntimeError:  # the launcher's store has ended with another host's work
-                if all(status.state == "stopped" for status in self._heard.values()):
+                failure = rendezvous.agree_on_failure(self._own_failure() or watchdog.check(self.statuses, elapsed))
+            except RuntimeError:  # torchrun's store has ended along with another host's work
+                if _all_stopped(self._own_statuses):
                     return
                 raise
-            if verdict:
-                raise verdict
+            if failure:
+                raise failure
             if all(status.state != "starting" for status in self.statuses.values()):
                 self._started.set()
+
+    def _own_failure(self) -> DiptychError | None:
+        """Return the reason to stop all ranks that lies in this process rather than in a worker, if there is one."""
+        if self._aborted and self._torchrun:
+            return DiptychError(f"The program of rank {self._own_ranks[0]} left the engine because of an exception.")
+        return self._unreadable
+
+
+def _all_stopped(statuses: Mapping[int, WorkerStatus]) -> bool:
+    return all(status.state == "stopped" for status in statuses.values())

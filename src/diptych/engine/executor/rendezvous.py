@@ -1,72 +1,85 @@
-"""Where ranks find each other: in a file without a name, or in a store. No port is fixed."""
+"""The torch.distributed store through which ranks find each other. No port or file name is fixed."""
 
 import contextlib
 import itertools
-import json
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import NamedTuple
 
 import torch.distributed as dist
 
 from diptych.config.torchrun import Launch
-from diptych.engine.executor.health import Status, as_error
+from diptych.engine.executor.messages import ErrorData, StoreAddress, WorkerStatus, decode, encode
 from diptych.errors import DiptychError
 
-_ENGINES = itertools.count()  # all processes of a launch open their engines in one order
+_ENGINE_IDS = itertools.count()  # all processes of torchrun open their engines in the same order
 
 
-class Address(NamedTuple):
-    place: str  # a path or a host
-    port: int = 0
-    prefix: str = ""  # under a launcher
-
-    def open(self) -> dist.Store:
-        if not self.port:
-            return dist.FileStore(self.place)
-        return dist.PrefixStore(self.prefix, dist.TCPStore(self.place, self.port))
-
-    def publisher(self, rank: int) -> Callable[[Status], None]:
-        """Under a launcher a rank tells the other processes of itself, since its own parent may be busy."""
-        store = self.open() if self.prefix else None
-
-        def publish(status: Status) -> None:
-            if store is not None:
-                with contextlib.suppress(RuntimeError):  # the parent notices if the store has gone
-                    store.set(f"status/{rank}", status.model_dump_json())
-
-        return publish
+def open_store(address: StoreAddress) -> dist.Store:
+    """Connect to the store, from a worker."""
+    if not address.port:
+        return dist.FileStore(address.location)
+    return dist.PrefixStore(address.prefix, dist.TCPStore(address.location, address.port))
 
 
-class Rendezvous:
-    """For ranks that are all children of this process. They inherit the file, which ends with the last of them."""
+def status_publisher(address: StoreAddress, rank: int) -> Callable[[bytes], None]:
+    """Return a function that shows a worker's encoded status to the other processes of torchrun, if there are any.
+
+    The worker does this itself because its own parent may be busy.
+    """
+    store = open_store(address) if address.prefix else None
+
+    def publish(status: bytes) -> None:
+        if store is not None:
+            with contextlib.suppress(RuntimeError):  # the parent notices if the store has gone
+                store.set(_status_key(rank), status)  # type: ignore[arg-type]
+
+    return publish
+
+
+def _status_key(rank: int) -> str:
+    return f"status/{rank}"
+
+
+class Rendezvous(ABC):
+    """The executor's side of a store. The defaults are for an executor that supervises all ranks itself."""
+
+    address: StoreAddress
+    descriptors: Sequence[int] = ()  # that workers must inherit
+
+    def statuses(self) -> Mapping[int, WorkerStatus]:
+        """Return the statuses that workers have published in the store."""
+        return {}
+
+    def agree_on_failure(self, failure: DiptychError | None) -> DiptychError | None:
+        """Contribute this process's reason to stop, and return the first that any process has found."""
+        return failure
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class FileRendezvous(Rendezvous):
+    """Serves ranks that are all children of this process. They inherit an unnamed file, which ends with them."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self.descriptors = [self._file.fileno()]
-        self.address = Address(f"/dev/fd/{self._file.fileno()}")
-
-    def statuses(self) -> Mapping[int, Status]:
-        """Those that ranks have published."""
-        return {}
-
-    def agree(self, verdict: DiptychError | None) -> DiptychError | None:
-        """The first reason to stop that any process has found."""
-        return verdict
+        self.address = StoreAddress(f"/dev/fd/{self._file.fileno()}")
 
     def close(self) -> None:
         self._file.close()
 
 
-class HostedRendezvous(Rendezvous):
-    """For ranks on other hosts, which reach this process at `host`, on a port that the system picks."""
+class TcpRendezvous(Rendezvous):
+    """Serves ranks on other hosts, which reach this process at `host`, on a port that the system picks."""
 
     def __init__(self, host: str) -> None:
         with socket.create_server((host, 0)) as listener:
-            self.descriptors, self.address = [], Address(host, listener.getsockname()[1])
+            self.address = StoreAddress(host, listener.getsockname()[1])
             self._store = dist.TCPStore(
                 host, self.address.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
@@ -75,27 +88,29 @@ class HostedRendezvous(Rendezvous):
         del self._store
 
 
-class LaunchedRendezvous(Rendezvous):
-    """For processes of torchrun, each with one child. They watch each other's children through its store."""
+class TorchrunRendezvous(Rendezvous):
+    """Uses torchrun's store. Each of its processes has one worker, and watches the others' through the store."""
 
     def __init__(self, launch: Launch) -> None:
-        prefix = f"diptych/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_ENGINES)}"
+        prefix = f"diptych/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_ENGINE_IDS)}"
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(hours=1)))  # another host may be downloading
-        self._store, self._keys = dist.PrefixStore(prefix, store), [f"status/{rank}" for rank in range(launch.ranks)]
-        self.descriptors = []
-        self.address = Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix)
-        self._store.set(self._keys[launch.rank], Status().model_dump_json())
+        self.address = StoreAddress(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix)
+        self._store = dist.PrefixStore(prefix, store)
+        self._keys = [_status_key(rank) for rank in range(launch.ranks)]
+        self._store.set(self._keys[launch.rank], encode(WorkerStatus()))  # type: ignore[arg-type]
         self._store.wait(self._keys)
         self._store.set_timeout(timedelta(seconds=10))
 
-    def statuses(self) -> Mapping[int, Status]:
-        return dict(enumerate(map(Status.model_validate_json, self._store.multi_get(self._keys))))
+    def statuses(self) -> Mapping[int, WorkerStatus]:
+        return {rank: decode(data, WorkerStatus) for rank, data in enumerate(self._store.multi_get(self._keys))}
 
-    def agree(self, verdict: DiptychError | None) -> DiptychError | None:
-        first = self._store.compare_set(
-            "verdict", "", json.dumps([type(verdict).__name__, str(verdict)]) if verdict else ""
-        )
-        return as_error(*json.loads(first)) if first else None
+    def agree_on_failure(self, failure: DiptychError | None) -> DiptychError | None:
+        own = encode(ErrorData.of(failure)) if failure else b""
+        first = self._store.compare_set("failure", "", own)  # type: ignore[arg-type]
+        if not first:
+            return None
+        error: ErrorData = decode(first, ErrorData)
+        return error.to_error()
 
     def close(self) -> None:
         del self._store

@@ -1,74 +1,95 @@
-"""A host that passes requests on to others."""
+"""The base of executors that pass requests on to other executors."""
 
 import functools
 import queue
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from diptych.engine.executor.uniproc import CLOSED, Executor
+from diptych.engine.executor.messages import PackedRequest
+from diptych.engine.executor.protocol import Executor, copy_error
+from diptych.engine.executor.serialization import prepare_for_workers
 from diptych.engine.step_loop import Submission
-from diptych.errors import DiptychError, explain
+from diptych.errors import DiptychError, EngineClosedError, explain
+from diptych.request import Request
+from diptych.runtime.model import Model
 
-CANCELLED = "The request was cancelled."
+PackedSubmission = Submission[PackedRequest]
 
 
-class Router:
-    """One thread of its own does all the bookkeeping, so the hosts that call back can never block each other."""
+def cancelled_error() -> DiptychError:
+    return DiptychError("The request was cancelled.")
 
-    def __init__(self) -> None:
+
+class Router(ABC):
+    """Does all its bookkeeping in one thread of its own, so the executors that call back never block each other.
+
+    The abstract methods, and the callbacks given to `_forward`, all run in that thread.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
         self.fatal_error: DiptychError | None = None
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._gate = threading.Lock()
-        self._thread = threading.Thread(target=self._run, name="diptych-relay", daemon=True)
+        self._lock = threading.Lock()  # so that no submission is queued after the end
+        self._thread = threading.Thread(target=self._run, name="diptych-router", daemon=True)
         self._thread.start()
 
-    def submit(self, submission: Submission[bytes]) -> None:
-        with self._gate:
-            if self.fatal_error is not None:
-                raise type(self.fatal_error)(str(self.fatal_error))
-            self._later(self._begin, submission)
+    def prepare(self, request: Request) -> PackedRequest:
+        return prepare_for_workers(self.model, request)
 
-    def cancel(self, submission: Submission[bytes]) -> None:
-        self._later(self._cancel, submission)
+    def submit(self, submission: PackedSubmission) -> None:
+        with self._lock:
+            if self.fatal_error is not None:
+                raise copy_error(self.fatal_error)
+            self._call_soon(self._route, submission)
+
+    def cancel(self, submission: PackedSubmission) -> None:
+        self._call_soon(self._cancel, submission)
+
+    def wait_until_ended(self) -> None:
+        self._thread.join()
 
     def stop(self) -> None:
-        self._later(self._fail, DiptychError(CLOSED))
+        self._call_soon(self._fail, EngineClosedError())
 
-    def abandon(self) -> None:
+    def abort(self) -> None:
         self.stop()
 
     def close(self) -> None:
         self.stop()
         self.wait_until_ended()
 
-    def wait_until_ended(self) -> None:
-        self._thread.join()
+    @abstractmethod
+    def _route(self, submission: PackedSubmission) -> None:
+        """Pass a new request on, or queue it."""
 
-    def _begin(self, submission: Submission[bytes]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _cancel(self, submission: PackedSubmission) -> None:
+        """Cancel a request, which may have ended already."""
 
-    def _cancel(self, submission: Submission[bytes]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _shut_down(self, fatal_error: DiptychError) -> None:
+        """Fail what is unfinished, and close the inner executors."""
 
-    def _shut(self, fatal_error: DiptychError) -> None:
-        """Fail what is unfinished, and close the hosts."""
-        raise NotImplementedError
-
-    def _later(self, call: Callable[..., object], *arguments: object) -> None:
+    def _call_soon(self, call: Callable[..., object], *arguments: object) -> None:
         self._calls.put(functools.partial(call, *arguments))
 
-    def _forward(self, host: Executor, packed: bytes, receive: Callable[[Any], None]) -> Submission[bytes]:
-        """`receive` gets the events in this thread. A refusal is one of them."""
-        submission = Submission(packed, functools.partial(self._later, receive))
+    def _forward(
+        self, executor: Executor[PackedRequest], request: PackedRequest, receive: Callable[[Any], None]
+    ) -> PackedSubmission:
+        """Submit a request to an inner executor. If that has ended, `receive` gets its `fatal_error` as an event."""
+        submission = Submission(request, functools.partial(self._call_soon, receive))
         try:
-            host.submit(submission)
+            executor.submit(submission)
         except DiptychError as error:
-            submission.send(error)
+            submission.send(executor.fatal_error or error)
         return submission
 
     def _fail(self, fatal_error: DiptychError) -> None:
-        with self._gate:  # so that no submission comes after the end
+        """End the router, from any thread. The first error given is the one that counts."""
+        with self._lock:
             self.fatal_error = self.fatal_error or fatal_error
             self._calls.put(None)
 
@@ -76,7 +97,7 @@ class Router:
         for call in iter(self._calls.get, None):
             try:
                 call()
-            except Exception as error:  # a fault of ours; no caller may be left waiting
-                self._fail(explain(error, "passing on a request"))
+            except Exception as error:  # a bug in the router; no caller may be left waiting
+                self._fail(explain(error, "routing a request"))
         assert self.fatal_error is not None
-        self._shut(self.fatal_error)
+        self._shut_down(self.fatal_error)

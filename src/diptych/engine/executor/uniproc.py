@@ -1,97 +1,107 @@
-"""The thread that runs the step loop, fed by one ordered stream of submissions and cancellations."""
+"""The executor for one device: a thread of the caller's process runs the step loop."""
 
 import atexit
 import queue
 import threading
 from collections.abc import Mapping
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-from diptych.engine.executor.health import Status
+from diptych.engine.executor.messages import WorkerStatus
+from diptych.engine.executor.protocol import copy_error
+from diptych.engine.startup import LoadedModel
 from diptych.engine.step_loop import StepLoop, Submission
-from diptych.errors import DiptychError, explain
-from diptych.runtime.model import Program
+from diptych.errors import DiptychError, EngineClosedError, explain
+from diptych.request import Request
+from diptych.runtime.model import Model, Program
 
-CLOSED = "The engine was closed. Create a new one, or keep this one open until its requests are done."
-
-
-class Executor(Protocol):
-    """What runs an engine's requests: a thread of this process, or other processes."""
-
-    def submit(self, submission: Submission[Any]) -> None: ...
-    def cancel(self, submission: Submission[Any]) -> None:
-        """It takes no lock, and neither does `stop`: finalisers call both, at any point."""
-
-    def stop(self) -> None: ...
-    def close(self) -> None: ...
-
-
-class Processes(Executor, Protocol):
-    """A host in other processes. It takes packed requests, and ends each, even a cancelled one, with one outcome."""
-
-    fatal_error: DiptychError | None  # why it has ended
-
-    @property
-    def statuses(self) -> Mapping[int, Status]: ...
-    @property
-    def settings(self) -> dict[str, Any]: ...
-    @property
-    def load_seconds(self) -> float: ...
-    def wait_until_started(self) -> None: ...
-    def wait_until_ended(self) -> None: ...
-    def abandon(self) -> None:
-        """Stop at once, even under a launcher."""
+_Command = tuple[Literal["submit", "cancel"], Submission[Program]] | None  # None stops the loop
 
 
 class UniProcExecutor:
-    def __init__(self, loop: StepLoop) -> None:
-        # A SimpleQueue, because streams cancel from their finalisers, which may run at any point.
-        self._inbox: queue.SimpleQueue[tuple[Literal["submit", "cancel"], Submission[Program]] | None] = (
-            queue.SimpleQueue()
-        )
-        self._gate = threading.Lock()
-        self._fatal_error: DiptychError | None = None
-        self._thread = threading.Thread(target=self._run, args=(loop,), name="diptych-loop", daemon=True)
+    """An `Executor` whose thread applies submissions and cancellations, in order, between the loop's ticks."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.fatal_error: DiptychError | None = None
+        self.settings: dict[str, Any] = loaded.settings
+        self.load_seconds = loaded.load_seconds
+        self.statuses: Mapping[int, WorkerStatus] = {}
+        self._loaded_model: LoadedModel | None = loaded
+        # A SimpleQueue is reentrant. Streams cancel from their finalizers, which may run at any point.
+        self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # so that no submission is queued after the loop has ended
+        self._thread = threading.Thread(target=self._run, args=(loaded.loop,), name="diptych-loop", daemon=True)
         self._thread.start()
-        atexit.register(self.close)  # torch aborts the process if it exits under a thread at work
+        atexit.register(self._stop_and_wait)  # torch aborts the process if it exits while a thread is computing
+
+    @property
+    def loaded(self) -> LoadedModel:
+        """The model with its weights and its step loop, until the executor is closed."""
+        loaded = self._loaded_model
+        if loaded is None:
+            raise EngineClosedError
+        return loaded
+
+    @property
+    def model(self) -> Model:
+        return self.loaded.model
+
+    def prepare(self, request: Request) -> Program:
+        return self.loaded.prepare(request)
 
     def submit(self, submission: Submission[Program]) -> None:
-        with self._gate:
-            if self._fatal_error is not None:
-                raise DiptychError(str(self._fatal_error))
+        with self._lock:
+            if self.fatal_error is not None:
+                raise copy_error(self.fatal_error)
             self._inbox.put(("submit", submission))
 
     def cancel(self, submission: Submission[Program]) -> None:
         self._inbox.put(("cancel", submission))
 
-    def stop(self) -> None:
-        """Have the loop fail what is unfinished and end, after the tick that it is in."""
-        self._inbox.put(None)
+    def wait_until_started(self) -> None:
+        """Return at once: the weights were loaded before this executor was made."""
 
-    def close(self) -> None:
-        self.stop()
+    def wait_until_ended(self) -> None:
         self._thread.join()
 
+    def stop(self) -> None:
+        """Have the loop finish its current tick, fail what is unfinished, and end."""
+        self._inbox.put(None)
+
+    def abort(self) -> None:
+        self.stop()
+
+    def close(self) -> None:
+        self._stop_and_wait()
+        loaded, self._loaded_model = self._loaded_model, None
+        if loaded is not None:
+            loaded.free()
+
+    def _stop_and_wait(self) -> None:
+        self.stop()
+        self.wait_until_ended()
+
     def _run(self, loop: StepLoop) -> None:
-        fatal_error = DiptychError(CLOSED)
+        fatal_error: DiptychError = EngineClosedError()
         try:
-            with loop.modes():
-                while self._read_inbox(loop):
+            with loop.torch_context():
+                while self._apply_commands(loop):
                     loop.tick()
-        except Exception as error:  # a fault of the loop itself; no caller may be left waiting
+        except Exception as error:  # a bug in the loop itself; no caller may be left waiting
             fatal_error = explain(error, "running the step loop, which has stopped")
         finally:
-            with self._gate:
-                self._fatal_error = fatal_error
+            with self._lock:
+                self.fatal_error = fatal_error
             while not self._inbox.empty():
-                if (message := self._inbox.get()) is not None and message[0] == "submit":
-                    message[1].send(fatal_error)
+                match self._inbox.get():
+                    case "submit", submission:
+                        submission.send(fatal_error)
             for submission in loop.submissions:
                 loop.end(submission, fatal_error)
-            atexit.unregister(self.close)
+            atexit.unregister(self._stop_and_wait)
 
-    def _read_inbox(self, loop: StepLoop) -> bool:
-        """Take all that has come, and wait for more while there is nothing to do. False means stop."""
-        while not (loop.submissions and self._inbox.empty()):
+    def _apply_commands(self, loop: StepLoop) -> bool:
+        """Apply all queued commands, and wait for more while the loop is idle. Return False if told to stop."""
+        while not loop.submissions or not self._inbox.empty():
             match self._inbox.get():
                 case None:
                     return False

@@ -1,142 +1,141 @@
-"""A rank's process. It never ends by itself, so that its peers see no echo of its error: its parent ends it."""
+"""The main program of a worker process, which holds one rank.
 
-import contextlib
+A worker never exits by itself, even after an error: its parent kills it. Otherwise its peers would report broken
+connections, which would hide the real error.
+"""
+
 import ctypes
-import itertools
 import logging
 import os
 import queue
 import signal
-import sys
 import threading
-import time
-import traceback
-from collections import defaultdict
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from diptych.config.options import Options
 from diptych.engine.executor.channel import Channel
-from diptych.engine.executor.health import Status
+from diptych.engine.executor.heartbeat import Heartbeat
 from diptych.engine.executor.lockstep import Lockstep
-from diptych.engine.executor.messages import Assignment, Report
-from diptych.engine.kv_transfer import HandoffMetadata
+from diptych.engine.executor.messages import (
+    ErrorData,
+    LogRecord,
+    RequestEvent,
+    WorkerConfig,
+    WorkerStatus,
+    decode,
+    encode,
+    printable,
+)
+from diptych.engine.executor.rendezvous import open_store, status_publisher
+from diptych.engine.executor.serialization import WorkerEvent, pack_event, plain_dict
 from diptych.engine.planning.hardware import choose_device
 from diptych.engine.startup import start
-from diptych.engine.step_loop import Load
 from diptych.errors import explain
 from diptych.models import open_family
-from diptych.parallel import communicator
+from diptych.parallel import waiting
 from diptych.parallel.world import ProcessWorld
+from diptych.runtime.kv_transfer import HandoffMetadata
 
 log = logging.getLogger("diptych")
 
-_BEAT_SECONDS = 0.25
-_NEVER = timedelta(days=1)  # the parent judges what is a hang
-_TRANSPORT = os.path.join("torch", "distributed")
-_SET_PARENT_DEATH_SIGNAL = 1  # for prctl
+_COLLECTIVE_TIMEOUT = timedelta(days=1)  # in effect none: the parent's watchdog decides what is a hang
+_PR_SET_PDEATHSIG = 1
 
 
-def _in_transport(file: str, function: str) -> bool:
-    return _TRANSPORT in file or (file == communicator.__file__ and function == "wait")
+class _LogForwarder(logging.Handler):
+    """Sends this process's log records to its parent."""
 
-
-def _bytes_read() -> int:
-    """In steps of 16 MiB. Loading can stay at one place in the code for long, and this shows that it moves."""
-    with contextlib.suppress(OSError), open("/proc/self/io") as counters:
-        return int(counters.readline().split()[1]) >> 24
-    return 0
-
-
-def _memory(device: str | None) -> dict[str, tuple[int, int]]:
-    with open("/proc/self/statm") as pages:
-        resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    counts = defaultdict(int, torch.cuda.memory_stats(device) if device != "cpu" else {})
-    return {
-        "peak_bytes": (counts["allocated_bytes.all.peak"], counts["reserved_bytes.all.peak"]),
-        "held_bytes": (counts["allocated_bytes.all.current"], resident),
-    }
-
-
-class _Rank(logging.Handler):
-    def __init__(self, channel: Channel, inbox: queue.SimpleQueue[Any], assignment: Assignment) -> None:
+    def __init__(self, channel: Channel) -> None:
         super().__init__()
-        self._channel, self._inbox, self._assignment = channel, inbox, assignment
-        self._publish = assignment.address.publisher(assignment.rank)
-        self._lockstep: Lockstep | None = None
-        self._terminated = False
-        self._status = Status(leads=assignment.rank == 0)
-        self._beats, self._reporting = itertools.count(1), threading.Lock()
-
-    def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))  # the parent judges what it means
-        threading.Thread(target=self._beat, daemon=True).start()
-        try:
-            self._serve()
-            self._report(state="stopped")
-        except Exception as error:
-            explained = explain(error, "loading the model" if self._lockstep is None else "running the step loop")
-            frames = traceback.extract_tb((explained.__cause__ or error).__traceback__)
-            in_transport = _in_transport(frames[-1].filename, frames[-1].name)
-            self._report(state="failed", error=(type(explained).__name__, str(explained)), in_transport=in_transport)
+        self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._assignment.reports:
-            self._channel.send(("log", record.levelno, record.getMessage()))
+        self._channel.send(encode(LogRecord(record.levelno, printable(record.getMessage()))))
+
+
+class Worker:
+    """Loads one rank's share of the model and runs its step loop, on the commands in `inbox`."""
+
+    def __init__(self, config: WorkerConfig, channel: Channel, inbox: queue.SimpleQueue[bytes]) -> None:
+        self._config = config
+        self._channel = channel
+        self._inbox = inbox
+        self._publish = status_publisher(config.store, config.rank)
+        self._heartbeat = Heartbeat(config.rank, config.options.get("device"), self._send_status)
+
+    def run(self) -> None:
+        """Serve until told to stop or until something fails, and report which of the two happened."""
+        signal.signal(signal.SIGTERM, self._note_sigterm)
+        self._heartbeat.start()
+        try:
+            self._serve()
+            self._heartbeat.update(state="stopped")
+        except Exception as cause:
+            error = explain(cause, "running the step loop" if self._heartbeat.lockstep else "loading the model")
+            in_collective = isinstance(error.__cause__, waiting.CommunicationError)
+            self._heartbeat.update(state="failed", error=ErrorData.of(error), failed_in_collective=in_collective)
 
     def _serve(self) -> None:
-        name, options, degrees, phase, rank, address, _ = self._assignment
-        if (device := choose_device(options)).type == "cuda":
+        config = self._config
+        options = Options(**config.options)
+        device = choose_device(options)
+        if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("gloo", store=address.open(), rank=rank, world_size=degrees.ranks, timeout=_NEVER)
-        world = ProcessWorld(degrees, device)
+            self._heartbeat.watch_compilation()
+        with waiting.FOR_PEERS:
+            dist.init_process_group(
+                "gloo",
+                store=open_store(config.store),
+                rank=config.rank,
+                world_size=config.degrees.ranks,
+                timeout=_COLLECTIVE_TIMEOUT,
+            )
+        world = ProcessWorld(config.degrees, device)
         if device.type == "cuda" and world.sharers > 1:
             log.warning("%d ranks share one GPU, which tests a layout but is slower than one rank.", world.sharers)
-        loaded = start(*open_family(name, options), options, world, phase)
-        self._lockstep = Lockstep(loaded, world, self._inbox, self._send_event)
-        self._report(state="running", loaded={"settings": loaded.settings, "seconds": loaded.load_seconds})
-        self._lockstep.run()
+        loaded = start(*open_family(os.fsdecode(config.model), options), options, world, config.phase)
+        lockstep = Lockstep(loaded, world, self._inbox, self._send_event)
+        self._heartbeat.lockstep = lockstep
+        self._heartbeat.update(state="running", settings=plain_dict(loaded.settings), load_seconds=loaded.load_seconds)
+        lockstep.run()
 
-    def _send_event(self, number: int, event: Report) -> None:
-        if self._assignment.reports or isinstance(event, HandoffMetadata):
-            self._channel.send(("event", number, event))
+    def _note_sigterm(self, *signal_details: object) -> None:
+        """Only report the signal: the parent knows whether it is draining, or whether this is a failure."""
+        self._heartbeat.got_sigterm = True
 
-    def _beat(self) -> None:
-        main = threading.main_thread().ident
-        assert main is not None
-        clock, worked = time.pthread_getcpuclockid(main), 0.0
-        while True:
-            before, worked = worked, time.clock_gettime(clock)
-            stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._current_frames()[main])]
-            code, line = stack[0]
-            self._report(
-                progress=self._lockstep.progress if self._lockstep else (0, 0),
-                stack=hash((*stack, self._lockstep is None and _bytes_read())),
-                waiting=_in_transport(code.co_filename, code.co_name) or code.co_name == "synchronize",
-                asleep=worked == before and code.co_name != "synchronize",
-                terminated=self._terminated,
-                load=self._lockstep.load if self._lockstep else Load(),
-                where=f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}",
-                compiling=any(code.co_name in ("compile", "compile_module_from_src") for code, _ in stack),
-                **_memory(self._assignment.options.device),
-            )
-            time.sleep(_BEAT_SECONDS)
+    def _send_status(self, status: WorkerStatus) -> None:
+        data = encode(status)
+        self._channel.send(data)
+        self._publish(data)
 
-    def _report(self, **changes: Any) -> None:
-        with self._reporting:
-            self._status = self._status.model_copy(update=changes | {"beat": next(self._beats)})
-            self._channel.send(("status", self._status))
-            self._publish(self._status)
+    def _send_event(self, request_id: int, event: WorkerEvent) -> None:
+        # Every rank sends its handoff, because each holds other KV heads.
+        if not self._config.reports and not isinstance(event, HandoffMetadata):
+            return
+        try:
+            data = encode(RequestEvent(request_id, pack_event(event)))
+        except Exception as error:  # it fails this request alone
+            data = encode(RequestEvent(request_id, ErrorData.of(explain(error, "sending the request's output"))))
+        self._channel.send(data)
 
 
 def main(descriptor: int) -> None:
-    # The end of the channel tells of the parent's death too, but not a frozen process.
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    channel = Channel(descriptor, lambda message: os._exit(1) if message is None else inbox.put(message))
+    """Run a worker whose channel to its parent is the socket `descriptor`. This never returns."""
+    # The channel's closing also reveals the parent's death, but not to a process that is frozen.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def receive(message: bytes | None) -> None:
+        if message is None:
+            os._exit(1)
+        inbox.put(message)
+
+    channel = Channel(descriptor, receive)
+    config: WorkerConfig = decode(inbox.get(), WorkerConfig)
     log.setLevel(logging.INFO)
-    log.addHandler(rank := _Rank(channel, inbox, inbox.get()))
-    rank.run()
+    log.addHandler(_LogForwarder(channel) if config.reports else logging.NullHandler())
+    Worker(config, channel, inbox).run()
     threading.Event().wait()

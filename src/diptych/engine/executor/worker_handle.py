@@ -1,64 +1,95 @@
-"""A rank's process, as its parent sees it."""
+"""Starts, signals and reaps a worker process. Ray actors use this module too, so it must not import torch."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-from diptych.engine.executor.channel import Channel
-from diptych.engine.executor.messages import Assignment
+from diptych.engine.executor.channel import Channel, Receive
 
-_MAIN = "import sys; from diptych.engine.executor.worker import main; main(int(sys.argv[2]))"
+# Importing torch makes a million objects that live for ever, and collecting among them only slows the start.
+_MAIN = (
+    "import gc, sys; gc.disable(); from diptych.engine.executor.worker import main; "
+    "gc.freeze(); gc.enable(); main(int(sys.argv[2]))"
+)
 
 
-class WorkerHandle:
-    """Start it from a thread that outlives it: Linux ends the process with that thread."""
+class WorkerHandle(Protocol):
+    """An executor's handle on one worker, on this host or on another."""
+
+    def send(self, message: bytes) -> None:
+        """Queue an encoded message for the worker, without taking a lock."""
+
+    def cause_of_death(self) -> str:
+        """Return a sentence that says how the worker ended. Call it once the worker's channel has closed."""
+
+    def kill(self) -> None:
+        """End the worker at once, along with any compiler that it has started."""
+
+    def reap(self) -> None:
+        """Wait until the killed worker is gone, and release the handle's resources."""
+
+
+class LocalWorkerHandle:
+    """A `WorkerHandle` on a child process.
+
+    Create it in a thread that outlives the worker, because Linux kills the worker when that thread ends.
+    """
 
     def __init__(
         self,
-        assignment: Assignment,
+        rank: int,
         descriptors: Sequence[int],
-        neighbours: int,
-        one_host: bool,
-        receive: Callable[[Any], None],
+        local_ranks: int,
+        single_host: bool,
+        receive: Receive,
+        environment: Mapping[str, str] | None = None,
     ) -> None:
-        """`neighbours` is how many ranks share this host's cores; `one_host`, whether all its peers are here."""
+        """Start the process, which then waits for its `WorkerConfig`.
+
+        It inherits `descriptors`, and `environment` is added to its own. `local_ranks` workers share this host's cores.
+        If `single_host`, all its peers are on this host, so its collectives listen on loopback only.
+        """
         defaults = {
-            "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // neighbours, 1)),
+            "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // local_ranks, 1)),
             "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
         }
-        if one_host:
-            defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
+        if single_host:
+            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        parent_end, child_end = socket.socketpair()
+        with parent_end, child_end:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _MAIN, f"rank-{assignment.rank}", str(theirs.fileno())],
-                env=defaults | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                [sys.executable, "-P", "-c", _MAIN, f"rank-{rank}", str(child_end.fileno())],
+                env=defaults | child_environment() | dict(environment or {}),
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # standard output is for results
-                pass_fds=[theirs.fileno(), *descriptors],
-                start_new_session=True,  # Ctrl-C is the parent's to handle
+                stdout=2,  # the caller's standard output is for results
+                pass_fds=[child_end.fileno(), *descriptors],
+                start_new_session=True,  # the parent handles Ctrl-C
             )
-            self.channel = Channel(ours.detach(), receive)
-        self.channel.send(assignment)
+            self._channel = Channel(parent_end.detach(), receive)
 
-    def send(self, message: object) -> None:
-        self.channel.send(message)
+    def send(self, message: bytes) -> None:
+        self._channel.send(message)
 
     def cause_of_death(self) -> str:
-        if (code := self.process.wait()) >= 0:
+        code = self.process.wait()
+        if code >= 0:
             return f"Its process exited with code {code}; any message of its own is above."
         hint = ", as happens when the host runs out of memory" if -code == signal.SIGKILL else ""
         return f"Its process was ended by {signal.Signals(-code).name}{hint}."
 
     def kill(self) -> None:
-        """With any compiler that it has started."""
         if self.process.returncode is None:
             os.killpg(self.process.pid, signal.SIGKILL)
 
     def reap(self) -> None:
         self.process.wait()
-        self.channel.close()
+        self._channel.close()
+
+
+def child_environment() -> dict[str, str]:
+    """Return this process's environment, for a child that is to import the same packages."""
+    return dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

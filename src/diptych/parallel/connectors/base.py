@@ -1,4 +1,4 @@
-"""What every connector does."""
+"""The interface of a connector."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -10,28 +10,34 @@ from torch import Tensor
 from diptych.errors import InputError
 from diptych.utils.validation import suggest
 
-Ticket = dict[str, Any]  # JSON: all that another process needs to fetch an offer
+Descriptor = dict[str, Any]
+"""Plain data that tells another process where to fetch exported bytes."""
 
 
 class Connector:
-    """Moves bytes from one process to another. Either call may fail, and `fetch` runs in a thread of its own."""
+    """Moves bytes between processes: the sender calls `export`, and the receiver `fetch`.
 
-    SETTINGS: ClassVar[Mapping[str, Any]] = {}  # with their defaults
+    Either call may fail, which the caller survives. `fetch` runs outside the step loop's thread.
+    """
+
+    SETTINGS: ClassVar[Mapping[str, Any]] = {}  # the keys of `connector_config`, with their defaults
 
     def __init__(self, device: torch.device, settings: Mapping[str, Any], timeout: float) -> None:
         if unknown := [name for name in settings if name not in self.SETTINGS]:
             advice = suggest(unknown[0], self.SETTINGS) if self.SETTINGS else "this connector has no settings"
             raise InputError(f"connector_config has {unknown[0]!r}; {advice}")
-        self.device, self.settings, self.timeout = device, {**self.SETTINGS, **settings}, timeout
+        self.device = device
+        self.settings = {**self.SETTINGS, **settings}
+        self.timeout = timeout
         self.open()
 
     def open(self) -> None:
-        pass
+        """Load libraries and acquire whatever lasts as long as the connector."""
 
-    def offer(self, data: Tensor) -> AbstractContextManager[Ticket]:
-        """`data` is flat bytes on the device. It can be fetched until the context ends."""
+    def export(self, data: Tensor) -> AbstractContextManager[Descriptor]:
+        """Make a flat uint8 tensor on the device available to `fetch`, until the context ends."""
         raise NotImplementedError
 
-    def fetch(self, ticket: Ticket, size: int) -> Tensor:
-        """A copy, on the device or in the host's memory."""
+    def fetch(self, descriptor: Descriptor, size: int) -> Tensor:
+        """Return a copy of `size` exported bytes, on the device or in host memory."""
         raise NotImplementedError

@@ -1,6 +1,7 @@
-"""Connectors between hosts. Both move the host's memory, on ports that the system picks."""
+"""Connectors between hosts. Both stage the data in host memory, and listen on ports that the system picks."""
 
 import base64
+import ctypes
 import importlib.util
 import logging
 import secrets
@@ -15,43 +16,74 @@ import torch
 from torch import Tensor
 
 from diptych.errors import InputError
-from diptych.parallel.connectors.base import Connector, Ticket
+from diptych.parallel.connectors.base import Connector, Descriptor
 
 log = logging.getLogger("diptych")
 
 
-def _import(module: str, extra: str) -> Any:
+SYSTEM_LIBRARIES = {
+    "mooncake": {"libibverbs.so.1": "libibverbs1", "libnuma.so.1": "libnuma1", "libcurl.so.4": "libcurl4"}
+}
+"""By connector: the shared libraries that its wheel does not bundle, each with the Debian package that has it."""
+
+
+def missing_system_libraries(connector: str) -> dict[str, str]:
+    """Return those of a connector's `SYSTEM_LIBRARIES` that cannot be loaded."""
+    missing = {}
+    for library, package in SYSTEM_LIBRARIES.get(connector, {}).items():
+        try:
+            ctypes.CDLL(library)
+        except OSError:
+            missing[library] = package
+    return missing
+
+
+def _import(module: str, connector: str) -> Any:
+    """Import a connector's Python module, or raise an `InputError` that says what to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"The connector {extra!r} cannot be loaded ({error}); install the extra {extra!r}.") from None
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
+            advice = f"Install the extra {connector!r}."
+        elif missing := missing_system_libraries(connector):
+            advice = f"The system lacks {', '.join(missing)}; on Debian, install {' '.join(missing.values())}."
+        else:
+            advice = "Its Python package is installed, so install what that package needs from the system."
+        raise InputError(f"The connector {connector!r} cannot be loaded ({error}). {advice}") from None
 
 
 def _check(code: int, doing: str) -> None:
     if code:
-        raise OSError(f"Mooncake gave the error {code} while {doing}")
+        raise OSError(f"Mooncake returned error {code} while {doing}")
 
 
 class Mooncake(Connector):
+    """Uses Mooncake's transfer engine, over TCP or RDMA."""
+
     SETTINGS: ClassVar[Mapping[str, Any]] = {"host": "auto", "protocol": "tcp", "device_name": ""}
 
     def open(self) -> None:
-        library, host = _import("mooncake.engine", "mooncake"), self.settings["host"]
+        library = _import("mooncake.engine", "mooncake")
+        host = self.settings["host"]
         log.warning("Mooncake listens on all interfaces, and lets any peer read and write; use a private network.")
-        host = socket.gethostbyname(socket.gethostname()) if host == "auto" else host
+        if host == "auto":
+            host = socket.gethostbyname(socket.gethostname())
         self._engine = library.TransferEngine()
         code = self._engine.initialize(host, "P2PHANDSHAKE", self.settings["protocol"], self.settings["device_name"])
         _check(code, f"starting with {self.settings}")
         self._address = f"{host}:{self._engine.get_rpc_port()}"
 
     @contextmanager
-    def offer(self, data: Tensor) -> Iterator[Ticket]:
-        with self._registered(data := data.cpu()):
-            yield {"peer": self._address, "at": data.data_ptr()}
+    def export(self, data: Tensor) -> Iterator[Descriptor]:
+        data = data.cpu()
+        with self._registered(data):
+            yield {"peer": self._address, "pointer": data.data_ptr()}
 
-    def fetch(self, ticket: Ticket, size: int) -> Tensor:
-        with self._registered(data := torch.empty(size, dtype=torch.uint8)):
-            _check(self._engine.transfer_sync_read(ticket["peer"], data.data_ptr(), ticket["at"], size), "reading")
+    def fetch(self, descriptor: Descriptor, size: int) -> Tensor:
+        data = torch.empty(size, dtype=torch.uint8)
+        with self._registered(data):
+            code = self._engine.transfer_sync_read(descriptor["peer"], data.data_ptr(), descriptor["pointer"], size)
+            _check(code, "reading")
         return data
 
     @contextmanager
@@ -64,33 +96,41 @@ class Mooncake(Connector):
 
 
 class Nixl(Connector):
+    """Uses NVIDIA's NIXL, by default over UCX."""
+
     SETTINGS: ClassVar[Mapping[str, Any]] = {"backends": ["UCX"]}
 
     def open(self) -> None:
-        library = _import(next(filter(importlib.util.find_spec, ["nixl", "nixl_cu13", "nixl_cu12"]), "nixl"), "nixl")
+        installed = filter(importlib.util.find_spec, ["nixl", "nixl_cu13", "nixl_cu12"])
+        library = _import(next(installed, "nixl"), "nixl")
         strict = library.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
         config = library.nixl_agent_config(backends=list(self.settings["backends"]), sync_mode=strict)
-        self._agent, self._reading = library.nixl_agent(secrets.token_hex(8), config), threading.Lock()
+        self._agent = library.nixl_agent(secrets.token_hex(8), config)
+        self._reading = threading.Lock()
 
     @contextmanager
-    def offer(self, data: Tensor) -> Iterator[Ticket]:
-        with self._registered(data := data.cpu()) as memory:
+    def export(self, data: Tensor) -> Iterator[Descriptor]:
+        data = data.cpu()
+        with self._registered(data) as memory:
             metadata = self._agent.get_partial_agent_metadata(memory, True)
-            yield {"agent": base64.b64encode(metadata).decode(), "at": data.data_ptr()}
+            yield {"agent": base64.b64encode(metadata).decode(), "pointer": data.data_ptr()}
 
-    def fetch(self, ticket: Ticket, size: int) -> Tensor:
+    def fetch(self, descriptor: Descriptor, size: int) -> Tensor:
         agent, deadline = self._agent, time.monotonic() + self.timeout
-        with self._reading, self._registered(data := torch.empty(size, dtype=torch.uint8)):
-            peer = agent.add_remote_agent(base64.b64decode(ticket["agent"]))
+        data = torch.empty(size, dtype=torch.uint8)
+        with self._reading, self._registered(data):
+            peer = agent.add_remote_agent(base64.b64decode(descriptor["agent"]))
             try:
-                sides = (agent.get_xfer_descs([(at, size, 0)], "DRAM") for at in (data.data_ptr(), ticket["at"]))
-                state = agent.transfer(transfer := agent.initialize_xfer("READ", *sides, peer))
+                local = agent.get_xfer_descs([(data.data_ptr(), size, 0)], "DRAM")
+                remote = agent.get_xfer_descs([(descriptor["pointer"], size, 0)], "DRAM")
+                transfer = agent.initialize_xfer("READ", local, remote, peer)
+                state = agent.transfer(transfer)
                 while state == "PROC" and time.monotonic() < deadline:
                     time.sleep(0.001)
                     state = agent.check_xfer_state(transfer)
                 agent.release_xfer_handle(transfer)
             finally:
-                agent.remove_remote_agent(peer)  # or it would keep the keys of memory that the peer has freed
+                agent.remove_remote_agent(peer)  # or it would keep the access keys of memory that the peer has freed
         if state != "DONE":
             raise OSError(f"NIXL's transfer ended in the state {state}")
         return data

@@ -74,12 +74,12 @@ async function watchHealth() {
 
 function refresh() {
   const editing = inputs.size > 0;
-  $("paint").textContent = editing ? "Edit" : "Paint";
-  $("paint").disabled = !model || Boolean(running);
+  $("generate").textContent = editing ? "Edit" : "Generate";
+  $("generate").disabled = !model || Boolean(running);
   $("ask").hidden = !model?.outputs.includes("text") || Boolean(running);
   $("cancel").hidden = $("progress").hidden = !running;
   $("choose").hidden = model?.reads_images === false;
-  $("prompt").placeholder = editing ? "Say what to change" : "Describe a picture";
+  $("prompt").placeholder = editing ? "Say what to change" : "Describe an image";
   $("examples").hidden = model?.id !== "builtin";
   $("example").textContent = editing ? "make the circle green" : "a red circle left of a blue triangle";
   for (const view of document.querySelectorAll(".view")) view.disabled = Boolean(running);
@@ -99,7 +99,7 @@ function showText(heading, text) {
   const box = $("text");
   const following = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
   $("heading").textContent = heading;
-  $("writing").hidden = !text;
+  $("text-pane").hidden = !text;
   box.textContent = text;
   if (following) box.scrollTop = box.scrollHeight;
 }
@@ -108,9 +108,9 @@ function showReasoning(text) {
   showText("Reasoning", text.replace(/\s*(<\/?(think|recaption|answer)>\s*)+/g, "\n\n").trim());
 }
 
-function showPicture(src, alt) {
-  $("canvas").hidden = false;
-  Object.assign($("picture"), { src, alt, hidden: false });
+function showImage(src, alt) {
+  $("viewer").hidden = false;
+  Object.assign($("image"), { src, alt, hidden: false });
 }
 
 const dataUrl = (event) => `data:image/${event.output_format};base64,${event.b64_json}`;
@@ -124,7 +124,7 @@ function addToGallery(event, prompt, reasoning) {
   const show = () => {
     showState(summary);
     showReasoning(reasoning);
-    showPicture(url, prompt);
+    showImage(url, prompt);
   };
   const card = copyOf("card");
   const set = (selector, properties) => Object.assign(card.querySelector(selector), properties);
@@ -202,7 +202,7 @@ function settings() {
   return chosen;
 }
 
-async function paint(prompt, images) {
+async function generate(prompt, images) {
   const request = { prompt, ...settings(), ...(images.length && { images }) };
   let reasoning = "";
   for await (const event of events("v1/images/generations", request)) {
@@ -210,10 +210,10 @@ async function paint(prompt, images) {
       if (!reasoning) showState("Thinking…");
       showReasoning((reasoning += event.delta));
     } else if (event.type === "progress") {
-      showState(`Painting, step ${event.step} of ${event.total}`);
+      showState(`Denoising, step ${event.step} of ${event.total}`);
       $("progress").value = event.step / event.total;
     } else if (event.type === "image_generation.partial_image") {
-      showPicture(dataUrl(event), "Preview");
+      showImage(dataUrl(event), "Preview");
     } else if (event.type === "image_generation.completed") {
       addToGallery(event, prompt, reasoning);
     }
@@ -225,7 +225,7 @@ async function ask(text, images) {
   const { seed } = settings();
   const request = { model: model.id, seed, modalities: ["text"], messages: [{ role: "user", content }] };
   let answer = "";
-  $("canvas").hidden = true;
+  $("viewer").hidden = true;
   for await (const event of events("v1/chat/completions", request)) {
     if (!answer) showState("Answering…");
     showText("Answer", (answer += event.choices?.[0]?.delta?.content ?? ""));
@@ -235,12 +235,12 @@ async function ask(text, images) {
 
 async function run(task) {
   if (running || !model) return;
-  const button = document.activeElement.closest("#paint, #ask");
+  const button = document.activeElement.closest("#generate, #ask");
   running = new AbortController();
   $("notes").replaceChildren();
   $("progress").removeAttribute("value");
-  $("picture").hidden = true;
-  $("canvas").hidden = false;
+  $("image").hidden = true;
+  $("viewer").hidden = false;
   showText("", "");
   showState("Waiting for the model…");
   refresh();
@@ -256,14 +256,14 @@ async function run(task) {
   const returnFocus = document.activeElement === $("cancel");
   running = null;
   refresh();
-  if (returnFocus) (button ?? $("paint")).focus({ preventScroll: true });
+  if (returnFocus) (button ?? $("generate")).focus({ preventScroll: true });
 }
 
 // Events
 
 $("form").onsubmit = (event) => {
   event.preventDefault();
-  run(event.submitter === $("ask") ? ask : paint);
+  run(event.submitter === $("ask") ? ask : generate);
 };
 $("settings").addEventListener("invalid", () => ($("settings").open = true), true);
 $("cancel").onclick = () => running?.abort();

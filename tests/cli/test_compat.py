@@ -8,14 +8,13 @@ import tokenizers
 import torch
 from PIL import Image
 
-import tiny_pipelines
 from diptych import DiptychError, InputError, Request, compat
 from diptych.compat import LoRARequest, Omni, SamplingParams, get_system_prompt
 from diptych.compat import OmniDiffusionSamplingParams as DiffusionParams
 from diptych.compat.request_parser import ParamsByStage, read_request
 from support import WIDE, levels, skip_vae_decoding
 
-PHOTO = Image.open(WIDE)
+IMAGE = Image.open(WIDE)
 START = "<|startoftext|>"
 SMALL = {"height": 128, "width": 384, "num_inference_steps": 1}
 
@@ -29,7 +28,7 @@ def omni(checkpoints):
 @pytest.fixture
 def read(omni):
     def read(prompt, *params):
-        return read_request(prompt, ParamsByStage.of(params), {}, omni._model, read.warnings.append)
+        return read_request(prompt, ParamsByStage.of(params), {}, omni._core.model, read.warnings.append)
 
     read.warnings = []
     return read
@@ -49,24 +48,24 @@ def plain(system, images, tag, prompt):
 @pytest.mark.parametrize(("tag", "task"), [("", "image"), ("<think>", "think_recaption"), ("<recaption>", "recaption")])
 def test_a_wrapped_prompt_is_the_plain_one(template, literal, images, tag, task, omni, read):
     prompt = "a sign:\n\nUser: <think> twice "
-    for name, text in omni._model.request_parser._system_prompts.items():
+    for name, text in omni._core.model.request_parser._system_prompts.items():
         wrapped = template((text if literal else get_system_prompt(name, task)).strip(), "<img>" * images, tag, prompt)
-        request = read({"prompt": wrapped, "multi_modal_data": {"image": [PHOTO] * images}})
-        assert request == Request(prompt=prompt, images=[PHOTO] * images, bot_task=task, use_system_prompt=name)
+        request = read({"prompt": wrapped, "multi_modal_data": {"image": [IMAGE] * images}})
+        assert request == Request(prompt=prompt, images=[IMAGE] * images, bot_task=task, use_system_prompt=name)
     assert read.warnings == []
 
 
 @pytest.mark.parametrize("template", [chat, plain])
 def test_other_system_prompts(template, omni, read):
     def system(text):
-        prompt = {"prompt": template(text, "<img>", "", "What?"), "multi_modal_data": {"image": PHOTO}}
+        prompt = {"prompt": template(text, "<img>", "", "What?"), "multi_modal_data": {"image": IMAGE}}
         request = read(prompt | {"modalities": ["text"]})
         assert (request.prompt, request.output, request.bot_task) == ("What?", "text", None)
         return request.use_system_prompt, request.system_prompt
 
     assert system("") == ("None", None)
     assert system(get_system_prompt("custom", None, "Be brief.")) == ("custom", "Be brief.")
-    published = omni._model.request_parser._system_prompts["en_recaption"].strip()
+    published = omni._core.model.request_parser._system_prompts["en_recaption"].strip()
     assert system(f"{get_system_prompt('dynamic', 'recaption')} Be brief.") == ("custom", f"{published} Be brief.")
 
 
@@ -84,9 +83,9 @@ def test_token_ids_are_read_back(checkpoints, read):
         "prompt": "雪, isn't it ?",
         "use_system_prompt": built.system_prompt_type,
     }
-    request = read(prompt | {"multi_modal_data": {"image": PHOTO}})
+    request = read(prompt | {"multi_modal_data": {"image": IMAGE}})
     assert request == Request(
-        prompt="雪, isn't it ?", images=[PHOTO], bot_task="recaption", use_system_prompt="en_unified"
+        prompt="雪, isn't it ?", images=[IMAGE], bot_task="recaption", use_system_prompt="en_unified"
     )
     assert read.warnings == []
 
@@ -101,7 +100,7 @@ def test_only_what_was_given_takes_part(omni, read):
 
 
 def test_names_and_objects(read):
-    generator, adapter = torch.Generator().manual_seed(7), LoRARequest("style", 1, "adapters/style")
+    generator, lora = torch.Generator().manual_seed(7), LoRARequest("style", 1, "adapters/style")
     request = read(
         {"prompt": "fox", "mm_processor_kwargs": {"target_h": 64, "target_w": 96, "infer_align_image_size": True}},
         SamplingParams(temperature=0, max_tokens=5, n=1, detokenize=False),
@@ -109,7 +108,7 @@ def test_names_and_objects(read):
             generator=generator,
             guidance_scale=0,
             num_outputs_per_prompt=2,
-            lora_request=adapter,
+            lora_request=lora,
             extra_args={"lora_scale": 0.5},
         ),
     )
@@ -162,19 +161,19 @@ def test_what_cannot_be_done_is_refused(prompt, params, message, omni):
         omni.generate(prompt, params)
 
 
-def test_two_stages_give_the_engines_text_and_picture(omni, caplog):
+def test_two_stages_give_the_engines_text_and_image(omni, caplog):
     ar, denoise = map(compat.clone_sampling_params, omni.default_sampling_params_list)
     ar.max_tokens, denoise.seed, denoise.true_cfg_scale = 6, 5, 4
     vars(denoise).update(SMALL)
-    text, picture = omni.generate(chat(get_system_prompt("en_unified"), "", "<think>", "a fox"), [ar, denoise])
+    text, image = omni.generate(chat(get_system_prompt("en_unified"), "", "<think>", "a fox"), [ar, denoise])
     expected = omni.engine.generate(Request(prompt="a fox", max_new_tokens=6, seed=5, **SMALL))
-    assert [(each.stage_id, each.final_output_type) for each in (text, picture)] == [(0, "text"), (1, "image")]
+    assert [(each.stage_id, each.final_output_type) for each in (text, image)] == [(0, "text"), (1, "image")]
     assert text.request_output.outputs[0].text == expected.text
-    assert levels(picture.request_output.images[0], expected.images[0]) <= 1
+    assert levels(image.request_output.images[0], expected.images[0]) <= 1
     assert "true_cfg_scale has no effect" in caplog.text
 
 
-def test_without_ar_parameters_the_first_output_has_the_picture(omni, monkeypatch):
+def test_without_ar_parameters_the_first_output_has_the_image(omni, monkeypatch):
     skip_vae_decoding(omni.engine, monkeypatch)
     (output,) = omni.generate("a fox", DiffusionParams(**SMALL, output_type="latent", extra_args={"max_tokens": 3}))
     assert output.custom_output["ar_generated_text"] == output.result.text
@@ -193,7 +192,7 @@ def test_streaming_and_aborting(omni):
     assert [piece.finished for piece in pieces[-2:]] == [False, True]
 
 
-def test_a_mode_that_only_writes_has_one_stage_with_its_defaults(checkpoints):
+def test_a_text_mode_has_one_stage_with_its_defaults(checkpoints):
     defaults = {"0": {"max_tokens": 3}}
     omni = Omni(checkpoints / "tiny-instruct", device="cpu", mode="text-to-text", default_sampling_params=defaults)
     assert [params.max_tokens for params in omni.default_sampling_params_list] == [3]
@@ -203,11 +202,10 @@ def test_a_mode_that_only_writes_has_one_stage_with_its_defaults(checkpoints):
         omni.generate("Why?")
 
 
-@pytest.mark.parametrize(("make", "stages"), [(tiny_pipelines.z_image, 1), (tiny_pipelines.glm_image, 2)])
-def test_the_other_families(make, stages, tmp_path):
-    make(tmp_path)
+@pytest.mark.parametrize(("family", "stages"), [("z_image", 1), ("glm_image", 2)])
+def test_the_other_families(family, stages, models):
     fields = {"height": 64, "width": 96, "num_inference_steps": 1, "seed": 3}
-    with Omni(tmp_path, device="cpu", parallel_config=compat.DiffusionParallelConfig(ulysses_degree=1)) as omni:
+    with Omni(models(family), device="cpu", parallel_config=compat.DiffusionParallelConfig(ulysses_degree=1)) as omni:
         (output,) = omni.generate({"prompt": "a fox", **fields})
         assert (omni.num_stages, output.stage_id) == (stages, stages - 1)
         assert levels(output.images[0], omni.engine.generate(Request(prompt="a fox", **fields)).images[0]) <= 1

@@ -1,0 +1,167 @@
+"""`EngineCore`: a deployment and the executor that runs it. `Engine`, the server and the benchmark are its clients."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import queue
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any, Self, overload
+
+from diptych.config import Deployment, with_defaults
+from diptych.engine.executor.data_parallel import WarmUp
+from diptych.engine.executor.factory import start_executor
+from diptych.engine.executor.protocol import Executor
+from diptych.engine.planning.placement import announce, arrange, check_devices
+from diptych.engine.step_loop import Submission
+from diptych.engine.stream import Stream, stream_async
+from diptych.errors import DiptychError, EngineClosedError, InputError, explained
+from diptych.request import Request
+from diptych.result import Event, Result
+from diptych.runtime.model import Model
+
+
+class EngineCore:
+    """Validates requests, fills in their defaults and submits them to an executor. It is safe for any thread.
+
+    The executor stops when nothing refers to the core any more.
+    """
+
+    def __init__(self, deployment: Deployment, executor: Executor[Any]) -> None:
+        self.deployment = deployment
+        self.executor = executor
+        self.capabilities = executor.model.capabilities  # unlike `model`, still there after `close`
+        self.closed = False
+        weakref.finalize(self, executor.stop)
+
+    @classmethod
+    def open(
+        cls,
+        model: str | os.PathLike[str] | None,
+        options: Mapping[str, Any],
+        supervised: bool = False,
+        warm_up_seconds: float = 0,
+    ) -> Self:
+        """Resolve the options and start an executor. Worker processes may still be loading when this returns.
+
+        If `supervised`, the weights are always in worker processes, which are replaced when they fail. Each new set of
+        them first runs a short request for at most `warm_up_seconds`, unless that is 0.
+        """
+        with explained("loading the model"):
+            arrangement = arrange(model, options)
+            check_devices(arrangement.stages)
+            announce(arrangement.stages, arrangement.model)
+            warm_up = None
+            if warm_up_seconds:
+                warm_up = WarmUp(_warm_up_request(arrangement.deployment, arrangement.model), warm_up_seconds)
+            return cls(arrangement.deployment, start_executor(arrangement, supervised, warm_up))
+
+    @property
+    def model(self) -> Model:
+        """The model. It has no storage here if the weights are in worker processes."""
+        return self.executor.model
+
+    @property
+    def denoises(self) -> bool:
+        """Whether the deployment can generate images. One that runs only the AR stage cannot."""
+        return _denoises(self.deployment)
+
+    @property
+    def max_concurrency(self) -> int:
+        """The number of requests that can run at once, over all stages and replicas."""
+        return sum(stage.options.max_num_seqs * stage.options.data_parallel_size for stage in self.deployment.stages)
+
+    def wait_until_started(self) -> None:
+        """Wait until the weights are loaded. If that fails or is interrupted, close the core and raise."""
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            self.executor.wait_until_started()
+            on_failure.pop_all()
+
+    def prepare(self, request: Request) -> Any:
+        """Validate a request, fill in the deployment's defaults, and return it in the form that the executor takes."""
+        if not isinstance(request, Request):
+            raise InputError(f"Expected a Request, such as Request(prompt='a red fox'), not {type(request).__name__}.")
+        if self.closed:
+            raise EngineClosedError("The engine is closed; create a new one.")
+        with explained("preparing the request"):
+            return self.executor.prepare(_with_defaults(request, self.deployment, self.model))
+
+    @overload
+    def generate(self, requests: Request) -> Result: ...
+    @overload
+    def generate(self, requests: Iterable[Request]) -> list[Result]: ...
+    def generate(self, requests: Request | Iterable[Request]) -> Result | list[Result]:
+        """Run requests concurrently and return their results in order. The first failure cancels the others."""
+        programs = [self.prepare(request) for request in as_list(requests)]
+        outcomes: queue.SimpleQueue[tuple[int, Result | DiptychError]] = queue.SimpleQueue()
+
+        def send(index: int, event: Event | DiptychError) -> None:
+            if isinstance(event, Result | DiptychError):
+                outcomes.put((index, event))
+
+        results: dict[int, Result] = {}
+        with contextlib.ExitStack() as stack:
+            for index, program in enumerate(programs):
+                submission = Submission(program, functools.partial(send, index))
+                stack.callback(self.executor.cancel, submission)
+                self.executor.submit(submission)
+            while len(results) < len(programs):
+                index, outcome = outcomes.get()
+                if isinstance(outcome, DiptychError):
+                    raise outcome
+                results[index] = outcome
+        return results[0] if isinstance(requests, Request) else [results[index] for index in sorted(results)]
+
+    def stream(self, request: Request) -> Stream:
+        """Start a request and return its events."""
+        return Stream(self.prepare(request), self.executor, owner=self)
+
+    async def open_async_stream(self, request: Request) -> AsyncGenerator[Event, None]:
+        """Validate a request now, and return its events. The request starts at the first iteration."""
+        program = await asyncio.to_thread(self.prepare, request)
+        return stream_async(program, self.executor)
+
+    def close(self) -> None:
+        """Fail any unfinished requests and free the executor's resources. Closing twice is harmless."""
+        self.closed = True
+        self.executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind not in (None, SystemExit):
+            self.executor.abort()  # under torchrun, `close` alone would wait for the other processes
+        self.close()
+
+
+def as_list(requests: Request | Iterable[Request]) -> list[Any]:
+    """Return the requests as a list. A string or a dict stays one item, so that it is refused as a whole."""
+    if isinstance(requests, Iterable) and not isinstance(requests, Request | str | dict):
+        return list(requests)
+    return [requests]
+
+
+def _denoises(deployment: Deployment) -> bool:
+    return deployment.stages[-1].phase != "ar"
+
+
+def _with_defaults(request: Request, deployment: Deployment, model: Model) -> Request:
+    """Return the request with the deployment's sampling defaults in the fields that it leaves out."""
+    if request.output == "image" and not _denoises(deployment):
+        raise InputError("This engine runs only the AR stage, so it cannot generate images; ask for output='text'.")
+    capabilities = model.capabilities
+    unused = {"max_new_tokens"} - capabilities.request_fields  # stage files give one even where it has no meaning
+    return with_defaults(request, deployment, capabilities.has_ar_phase, unused)
+
+
+def _warm_up_request(deployment: Deployment, model: Model) -> Request:
+    """Return a request that is just long enough to compile the kernels of both phases, at the default image size."""
+    fields: dict[str, Any] = {"prompt": "a red circle", "max_new_tokens": 8, "seed": 0}
+    if _denoises(deployment):
+        fields |= {"num_inference_steps": 2, "aspect_ratio": "1:1"}
+    else:
+        fields["output"] = "text"
+    return _with_defaults(Request(**fields), deployment, model)

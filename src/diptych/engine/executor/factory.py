@@ -1,0 +1,92 @@
+"""Chooses and starts the executor that a deployment needs."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from diptych.config.torchrun import find_launch
+from diptych.engine.executor.data_parallel import DataParallelRouter, WarmUp
+from diptych.engine.executor.disagg import DisaggRouter
+from diptych.engine.executor.launcher import Launcher, LocalLauncher
+from diptych.engine.executor.messages import PackedRequest
+from diptych.engine.executor.multiproc import MultiprocExecutor
+from diptych.engine.executor.protocol import Executor
+from diptych.engine.executor.serialization import pack_options
+from diptych.engine.executor.uniproc import UniProcExecutor
+from diptych.engine.planning.hardware import on_device
+from diptych.engine.planning.placement import Arrangement, Placed, choose_connector, count_ranks, with_shares
+from diptych.engine.startup import find_tensors, start
+from diptych.errors import InputError
+from diptych.parallel.world import World
+
+log = logging.getLogger("diptych")
+
+
+def start_executor(arrangement: Arrangement, supervised: bool, warm_up: WarmUp | None) -> Executor[Any]:
+    """Start an executor. One in this process is returned loaded; worker processes load after this has returned.
+
+    If `supervised`, the weights go into worker processes that are replaced when they fail. That is always so for
+    replicas and on Ray, and never under torchrun, where restarting is torchrun's job.
+    """
+    options = arrangement.stages[0].options
+    supervised = supervised or options.data_parallel_size > 1 or options.distributed_executor_backend == "ray"
+    if not supervised and count_ranks(arrangement.stages) == 1:
+        return _start_in_this_process(arrangement)
+    launch_replica = _replica_factory(arrangement)
+    if supervised and not find_launch():
+        return DataParallelRouter(arrangement.model, launch_replica, options.data_parallel_size, warm_up)
+    return launch_replica(0)
+
+
+def _start_in_this_process(arrangement: Arrangement) -> UniProcExecutor:
+    stage = arrangement.stages[0]
+    options = stage.options
+    if find_launch() and options.gpus is None:
+        log.warning("No layout is given, so each process of torchrun has an engine of its own; pass gpus to share one.")
+    if arrangement.deployment.stages[-1].devices is not None:
+        options = on_device(options, stage.devices[0][0])
+    return UniProcExecutor(start(arrangement.checkpoint, arrangement.build, options, World()))
+
+
+def _replica_factory(arrangement: Arrangement) -> Callable[[int], Executor[PackedRequest]]:
+    """Check what can be checked before any process starts, and return a function that starts a replica's workers."""
+    if not sys.platform.startswith("linux"):
+        raise InputError("Worker processes need Linux: run on one device, and without the server.")
+    checkpoint, model = arrangement.checkpoint, arrangement.model
+    options = arrangement.stages[0].options
+    for stage in arrangement.stages:
+        pack_options(stage.options)
+    make_launcher = _launcher_factory(arrangement.stages)
+    find_tensors(checkpoint, model, options)
+    stages = with_shares(arrangement.stages)
+    connector = {"connector": choose_connector(stages)} if len(stages) > 1 else {}
+
+    def launch_stage(stage: Placed, replica: int) -> MultiprocExecutor:
+        stage_options = stage.options.model_copy(update=connector)
+        launcher = make_launcher(stage.devices[replica])
+        return MultiprocExecutor(checkpoint.name, model, stage_options, stage.degrees, stage.phase, launcher)
+
+    def launch_replica(replica: int) -> Executor[PackedRequest]:
+        if len(stages) == 1:
+            return launch_stage(stages[0], replica)
+        ar, denoise = (launch_stage(stage, replica) for stage in stages)
+        settings = connector | {"ar_tensor_parallel_size": stages[0].degrees.ranks}
+        return DisaggRouter(ar, denoise, options.max_inflight or options.max_num_seqs, settings)
+
+    return launch_replica
+
+
+def _launcher_factory(stages: Sequence[Placed]) -> Callable[[Sequence[int]], Launcher]:
+    """Return a function that makes the launcher for ranks on the given devices. Connect to Ray if it is used."""
+    options = stages[0].options
+    engine_ranks = count_ranks(stages)
+    if options.distributed_executor_backend == "mp":
+        return lambda devices: LocalLauncher(devices, engine_ranks)
+    try:
+        from diptych.engine.executor import ray_cluster, ray_launcher
+    except ImportError as error:
+        raise InputError(f"Ray cannot be loaded ({error}); install the extra 'ray', or use the backend 'mp'.") from None
+    ray_cluster.connect(options.ray_address)
+    on_gpus = stages[0].machine.on_gpu and not options.names_a_gpu
+    return lambda devices: ray_launcher.RayLauncher(len(devices), engine_ranks, on_gpus)

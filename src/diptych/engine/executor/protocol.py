@@ -1,0 +1,67 @@
+"""The interface between an engine and whatever runs its step loop."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from diptych.engine.executor.messages import WorkerStatus
+from diptych.engine.step_loop import Prepared, Submission
+from diptych.errors import DiptychError
+from diptych.request import Request
+from diptych.runtime.model import Model
+
+
+class Executor(Protocol[Prepared]):
+    """Runs requests, in this process or in others. Every method is safe for any thread.
+
+    `Prepared` is the form in which it takes a request: a `Program` in this process, and a `PackedRequest` for worker
+    processes. Each submission ends with one result or one error. In worker processes that holds even for a cancelled
+    one, which is how a router learns that the workers have let go of it.
+    """
+
+    fatal_error: DiptychError | None
+    """Why the executor has ended, or None while it runs. Unfinished submissions are sent this very object."""
+
+    @property
+    def model(self) -> Model:
+        """The model. It has no storage if the weights are in worker processes, and then only validates requests."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that affect a result, as really used. They are known once the executor has started."""
+
+    @property
+    def load_seconds(self) -> float:
+        """The time that loading the weights took."""
+
+    @property
+    def statuses(self) -> Mapping[int, WorkerStatus]:
+        """The latest status of each worker process."""
+
+    def prepare(self, request: Request) -> Prepared:
+        """Validate and preprocess a request, in the caller's thread and without using the device."""
+
+    def submit(self, submission: Submission[Prepared]) -> None:
+        """Queue a request. Raise a copy of `fatal_error` if the executor has ended."""
+
+    def cancel(self, submission: Submission[Prepared]) -> None:
+        """Cancel a request if it is unfinished. This takes no lock, because finalizers call it at any point."""
+
+    def wait_until_started(self) -> None:
+        """Wait until the weights are loaded, or raise the reason why they could not be."""
+
+    def wait_until_ended(self) -> None:
+        """Wait until the executor has stopped or failed."""
+
+    def stop(self) -> None:
+        """Begin to shut down, and return at once. Like `cancel`, this takes no lock."""
+
+    def abort(self) -> None:
+        """Like `stop`, but under torchrun also stop the other processes' ranks instead of waiting for them."""
+
+    def close(self) -> None:
+        """Stop, wait until that is done, and free the weights."""
+
+
+def copy_error(error: DiptychError) -> DiptychError:
+    """Return a new exception of the same type and text, so that each caller that raises it has its own traceback."""
+    return type(error)(str(error))

@@ -1,0 +1,130 @@
+"""Connects to a Ray cluster, or starts a private one on this host.
+
+A private cluster listens on loopback, sends no usage statistics, and never contacts a cloud's metadata service. Ray
+probes those services even with statistics off, unless its home directory holds a cluster's config file. So the cluster
+runs under a child process, with a home directory and an environment of its own.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import ray
+
+from diptych.engine.executor.worker_handle import child_environment
+from diptych.errors import DiptychError, InputError
+
+log = logging.getLogger("diptych")
+
+_MAIN = "import sys; from diptych.engine.executor.ray_cluster import run_head; run_head(int(sys.argv[1]), sys.argv[2])"
+_OBJECT_STORE_BYTES = 2**28
+_SHUTDOWN_SECONDS = 30
+
+
+class _PrivateCluster:
+    """The child process that owns a private cluster. It shuts the cluster down when this process ends in any way."""
+
+    def __init__(self) -> None:
+        home = tempfile.mkdtemp(prefix="diptych-ray-")
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        environment = child_environment() | {
+            "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),  # so that packages in the real home directory are still found
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this selects loopback on every platform
+        }
+        read_end, write_end = os.pipe()
+        with open(read_end) as reply:
+            try:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _MAIN, str(write_end), home],
+                    env=environment,
+                    stdin=subprocess.PIPE,  # the child waits for its end, which comes even if this process is killed
+                    stdout=2,
+                    pass_fds=[write_end],
+                    start_new_session=True,  # this process handles Ctrl-C
+                )
+            finally:
+                os.close(write_end)
+            atexit.register(self.close)
+            self.address = reply.readline().strip()
+        if not self.address:
+            raise DiptychError("Ray could not start on this host; its own message is above. Use the backend 'mp'.")
+
+    def close(self) -> None:
+        ray.shutdown()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.communicate(timeout=_SHUTDOWN_SECONDS)
+
+
+_private_cluster: _PrivateCluster | None = None  # a process has one connection to Ray, which all its engines share
+
+
+def connect(address: str | None) -> None:
+    """Connect to the cluster at `address`. Without one, use a cluster that is running, or else start a private one."""
+    global _private_cluster
+    if ray.is_initialized():
+        return
+    # Given "local", Ray would start a cluster from this process, with none of the precautions above.
+    wants_private = (address or "auto") == "auto" and os.environ.get("RAY_ADDRESS") == "local"
+    if address != "local" and not wants_private and (address or _private_cluster is None):
+        try:
+            ray.init(address or "auto", logging_level=logging.WARNING)
+            return
+        except ConnectionError as error:
+            if address:
+                raise InputError(f"There is no Ray cluster at {address} ({error}); check ray_address.") from None
+    if _private_cluster is None or _private_cluster.process.poll() is not None:
+        log.info("Starting a private Ray cluster on this host.")
+        _private_cluster = _PrivateCluster()
+    with _keeping_loopback_addresses():
+        ray.init(_private_cluster.address, logging_level=logging.WARNING)
+
+
+def worker_environment() -> dict[str, str]:
+    """Return the variables that give workers on a private cluster the real home directory, with its caches, back."""
+    return {"HOME": str(Path.home())} if _private_cluster else {}
+
+
+@contextlib.contextmanager
+def _keeping_loopback_addresses() -> Iterator[None]:
+    """Stop Ray from replacing 127.0.0.1 by this host's public address, on which a private cluster does not listen.
+
+    Ray's only switch for this is a private constant, which it reads from the environment when it is imported.
+    """
+    constants = sys.modules.get("ray._private.ray_constants")
+    if constants is None or not hasattr(constants, "ENABLE_RAY_CLUSTER"):
+        raise DiptychError(
+            f"Ray {ray.__version__} cannot be kept on loopback. Start a cluster with `ray start --head` and give its "
+            "ray_address, or use the backend 'mp'."
+        )
+    switches = vars(constants)
+    before = switches["ENABLE_RAY_CLUSTER"]
+    switches["ENABLE_RAY_CLUSTER"] = False
+    try:
+        yield
+    finally:
+        switches["ENABLE_RAY_CLUSTER"] = before
+
+
+def run_head(reply_descriptor: int, home: str) -> None:
+    """Run a private cluster until standard input closes. This is the main program of `_PrivateCluster`'s child."""
+    try:
+        with open(reply_descriptor, "w") as reply, _keeping_loopback_addresses():
+            os.set_inheritable(reply_descriptor, False)
+            ray.init(
+                "local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, logging_level=logging.WARNING
+            )
+            print(ray.get_runtime_context().gcs_address, file=reply)
+        sys.stdin.read()
+    finally:
+        ray.shutdown()
+        shutil.rmtree(home, ignore_errors=True)
