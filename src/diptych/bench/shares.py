@@ -9,10 +9,12 @@ from statistics import median
 from typing import Any
 
 from diptych.bench.figures import Figure
+from diptych.config import resolve
 from diptych.config.options import Options
-from diptych.engine import Engine
+from diptych.engine.core import EngineCore
+from diptych.engine.executor.uniproc import UniProcExecutor
 from diptych.engine.planning.degrees import choose_degrees
-from diptych.engine.startup import Loaded, start
+from diptych.engine.startup import LoadedModel, start
 from diptych.engine.step_loop import Submission
 from diptych.errors import DiptychError
 from diptych.models import open_family
@@ -33,13 +35,15 @@ def _seconds(traffic: Traffic) -> float:
     return traffic.bytes / BYTES_PER_SECOND + traffic.calls * CALL_SECONDS
 
 
-def share(model: str, options: Mapping[str, Any], make: Callable[[Engine], Request], steps: int) -> Iterator[Figure]:
+def share(
+    model: str, options: Mapping[str, Any], make: Callable[[EngineCore], Request], steps: int
+) -> Iterator[Figure]:
     """Rank 0 has the largest share. `make` gives a whole request, which would take so many `steps`."""
     checked = Options(**{"max_num_seqs": 1, **options})
     checkpoint, build = open_family(model, checked)
     world = World(choose_degrees(build, checked))
     loaded, degrees = start(checkpoint, build, checked, world), world.degrees
-    with Engine.__new__(Engine)._run_on(loaded) as engine:
+    with EngineCore(resolve({}), UniProcExecutor(loaded)) as engine:
         request = make(engine)
         once, step = _count(engine, loaded, world, request)
         marks, timed = [], request.model_copy(update={"num_inference_steps": _STEPS})
@@ -61,12 +65,12 @@ def share(model: str, options: Mapping[str, Any], make: Callable[[Engine], Reque
     yield Figure(f"{name} projected request", "s", [rest + (steps - 1) * (median(each) + _seconds(step))])
 
 
-def _count(engine: Engine, loaded: Loaded, world: World, request: Request) -> tuple[Traffic, Traffic]:
+def _count(engine: EngineCore, loaded: LoadedModel, world: World, request: Request) -> tuple[Traffic, Traffic]:
     """What a request sends once, and what it sends in each step. This also compiles the kernels."""
     before, events = replace(world.traffic), queue.SimpleQueue[tuple[Event | DiptychError, Traffic]]()
     program, counts = loaded.prepare(request.model_copy(update={"num_inference_steps": 2})), []
     with without_cuda_graphs(loaded.model.networks):
-        engine._worker.submit(Submission(program, lambda event: events.put((event, replace(world.traffic)))))
+        engine.executor.submit(Submission(program, lambda event: events.put((event, replace(world.traffic)))))
         while not isinstance((last := events.get())[0], Result):
             if isinstance(last[0], DiptychError):
                 raise last[0]

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 from diptych.bench.ceilings import Ceilings
 from diptych.bench.figures import Figure, memory_figures, peak_memory, reset_peak_memory
 from diptych.config.options import Options
-from diptych.engine import Engine
-from diptych.engine.executor.remote import Remote
+from diptych.engine.api import Engine, core_of
+from diptych.engine.core import EngineCore
+from diptych.engine.executor.uniproc import UniProcExecutor
 from diptych.engine.planning.hardware import choose_device
 from diptych.errors import InputError
 from diptych.models.common.tokenizer import Tokenizer
@@ -60,13 +61,14 @@ class Suite:
             [self.options] if Options(**self.options).parallel else [{**self.options, **more} for more in self.LAYOUTS]
         )
 
-    def peak_memory(self, name: str, engine: Engine) -> Iterator[Figure]:
-        if not isinstance(engine._loaded, Remote):
+    def peak_memory(self, name: str, engine: Engine | EngineCore) -> Iterator[Figure]:
+        executor = core_of(engine).executor
+        if isinstance(executor, UniProcExecutor):
             yield from peak_memory(name, self.device)
-            if self.device.type == "cuda" and engine._loaded:
-                yield Figure(f"{name}, planned", "GiB", [engine._loaded.planned_bytes / 2**30])
+            if self.device.type == "cuda":
+                yield Figure(f"{name}, planned", "GiB", [executor.loaded.planned_bytes / 2**30])
         elif self.device.type == "cuda":
-            used, reserved = zip(*(status.peak_bytes for status in engine._loaded.host.statuses.values()), strict=True)
+            used, reserved = zip(*(status.peak_bytes for status in executor.statuses.values()), strict=True)
             yield from memory_figures(f"{name} of a rank", used, reserved)
 
     def open(self, model: str, **options: Any) -> Engine:
@@ -81,13 +83,13 @@ def filler(tokenizer: Tokenizer, tokens: int, chance: random.Random) -> str:
     return text[:-1] + "a" if text.endswith(" ") else text  # a system prompt would lose that space
 
 
-def step_ms(engine: Engine, request: Request) -> list[float]:
+def step_ms(engine: Engine | EngineCore, request: Request) -> list[float]:
     """From the end of one denoising step to the end of the next, as a caller sees it."""
     marks = [time.perf_counter() for event in engine.stream(request) if isinstance(event, Progress)]
     return [1e3 * (later - earlier) for earlier, later in pairwise(marks)]
 
 
-def time_requests(engine: Engine, name: str, requests: Sequence[Request]) -> Iterator[Figure]:
+def time_requests(engine: Engine | EngineCore, name: str, requests: Sequence[Request]) -> Iterator[Figure]:
     """One after another: the whole, and each phase."""
     seconds, results = [], []
     for request in requests:

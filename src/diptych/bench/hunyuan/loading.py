@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from diptych.bench.figures import Figure
-from diptych.engine import Engine
+from diptych.engine.api import Engine, core_of
 from diptych.models.hunyuan_image3 import MODEL_TYPE
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 
@@ -29,8 +29,7 @@ def load_rate(model: HunyuanImage3, options: Mapping[str, Any], device: torch.de
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         for source in ("disk", "the page cache"):
             with Engine(name, **options) as engine:
-                assert engine._loaded is not None
-                rate = gigabytes / engine._loaded.load_seconds
+                rate = gigabytes / core_of(engine).executor.load_seconds
             yield Figure(f"loading {gigabytes:.1f} GB from {source}", "GB/s", [rate])
 
 

@@ -12,7 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from diptych.bench.suite import filler
-from diptych.engine import Engine
+from diptych.engine.api import Engine, core_of
+from diptych.engine.core import EngineCore
 from diptych.kernels.moe import route
 from diptych.kernels.norm import normalize
 from diptych.layers.moe import MoE
@@ -33,9 +34,8 @@ class Lengths:
 class Workload:
     """Random weights never close a tag, so every request follows a script of the wanted length."""
 
-    def __init__(self, engine: Engine, lengths: Lengths) -> None:
-        loaded = engine._loaded
-        assert loaded is not None
+    def __init__(self, engine: Engine | EngineCore, lengths: Lengths) -> None:
+        loaded = core_of(engine).executor
         assert isinstance(loaded.model, HunyuanImage3)
         self.engine, self.lengths, self.model = engine, lengths, loaded.model
         self.quant = select_config(loaded.settings["quantization"])
