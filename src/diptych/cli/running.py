@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from rich.progress import MofNCompleteColumn
 
 from diptych.cli import outputs
-from diptych.config import resolve
 from diptych.errors import DiptychError
 from diptych.request import Request
 from diptych.result import Event, Progress, Result, TextDelta
@@ -31,11 +30,11 @@ class Task(NamedTuple):
 
 def run_tasks(tasks: Sequence[Task], model: str | None, options: Mapping[str, Any], as_json: bool) -> bool:
     """Return whether all succeeded. One that fails does not stop the others."""
-    from diptych.engine import Engine
+    from diptych.engine.api import Engine, core_of
 
     succeeded = True
-    at_once = sum(stage.options.max_num_seqs * stage.options.data_parallel_size for stage in resolve(options).stages)
     with Engine(model, **options) as engine:
+        at_once = core_of(engine).max_concurrency
         # As many as can run at once are started ahead, and followed in order.
         waiting, started = deque(tasks), deque[tuple[Task, Iterable[Event] | DiptychError]]()
         try:

@@ -50,7 +50,9 @@ def arrange(
     deployment = resolve(given)
     find(options := deployment.stages[-1].options)
     checkpoint, build = open_family(name, options)
-    if not (model := build_on_meta(build)).capabilities.has_ar_phase:
+    model = build_on_meta(build)
+    if not model.capabilities.has_ar_phase and _names_stages(given):
+        # Only now is it known that this model's stage 0 is the denoising stage, which changes what the options mean.
         deployment = resolve(given, writes=False)
     for warning in deployment.warnings:
         log.warning("%s", warning)
@@ -59,6 +61,11 @@ def arrange(
     if options.load_format != "dummy" and (stored := checkpoint.quantization()):
         deployment = _with_stored_quantization(deployment, stored, checkpoint.name)
     return Arrangement(deployment, checkpoint, build, model, _place(deployment, build, model, find))
+
+
+def _names_stages(given: Mapping[str, Any]) -> bool:
+    """Return whether any option, such as `stage_overrides` or `stage_0_devices`, may address a stage by its number."""
+    return any(name.startswith("stage_") or name == "default_sampling_params" for name in given)
 
 
 def _with_supported_options(deployment: Deployment, capabilities: Capabilities) -> Deployment:
