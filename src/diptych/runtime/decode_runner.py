@@ -20,6 +20,7 @@ from diptych.kernels.attention import BlockTables
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import PagedBatch
+from diptych.parallel import waiting
 from diptych.runtime.cuda_graph import capture
 from diptych.runtime.lora import LoRA
 from diptych.runtime.model import Transformer
@@ -131,7 +132,8 @@ class DecodeRunner:
         self, batch: Sequence[Decode], tokens: list[Tensor], arrived: torch.cuda.Event | None
     ) -> dict[Decode, list[int] | DiptychError]:
         if arrived is not None:
-            arrived.synchronize()
+            with waiting.FOR_DEVICE:
+                arrived.synchronize()
         ended: dict[Decode, list[int] | DiptychError] = {}
         for work, token in zip(batch, torch.cat(tokens).tolist(), strict=True):
             if (slot := self._slots.get(work)) is None:
