@@ -73,7 +73,8 @@ sys.exit("it fetched from a dead process")
     on_loopback(code, name)
 
 
-def test_stages_on_ray_with_nixl(checkpoints):
+def test_stages_on_ray_with_nixl(checkpoints, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # where Ray keeps its token
     pytest.importorskip("ray")
     code = """
 import os, sys, psutil, ray

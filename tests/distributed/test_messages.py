@@ -47,6 +47,13 @@ def test_events_survive():
     assert repr(result.timings) == "{'prefill_tokens': 5, 'total_seconds': 0.5}"
 
 
+def test_a_subclass_of_an_error_arrives_as_its_base():
+    class SpecialError(InputError):
+        pass
+
+    assert type(round_trip(SpecialError("no"))) is InputError
+
+
 def test_a_message_makes_only_the_types_that_it_may():
     with pytest.raises(msgspec.DecodeError):
         decode(encode({"type": "Popen"}), Report)

@@ -92,7 +92,7 @@ def test_threads_may_share_an_engine(engine):
             case.check(result)
 
 
-@pytest.mark.parametrize("how", ["close", "drop", "aclose", "cancel the task", "a neighbour in the list fails"])
+@pytest.mark.parametrize("how", ["close", "drop", "aclose", "cancel the task", "a neighbor in the list fails"])
 def test_each_way_of_leaving_cancels(how, engine, monkeypatch):
     async def aclose():
         async with aclosing(engine.astream(ENDLESS)) as events:
@@ -109,7 +109,7 @@ def test_each_way_of_leaving_cancels(how, engine, monkeypatch):
             stream.close()
             assert list(stream) == []
         del stream
-    elif how == "a neighbour in the list fails":
+    elif how == "a neighbor in the list fails":
         with monkeypatch.context() as patch:
             patch.setattr(engine._core.executor.loaded.model.networks.vae, "decode", lambda latents: 1 / 0)
             with pytest.raises(DiptychError, match="while decoding the picture: ZeroDivisionError"):

@@ -28,7 +28,10 @@ class HttpError(DiptychError):
         """Return the HTTP error for an exception, according to its type."""
         if isinstance(error, HttpError):
             return error
-        return cls(*_STATUS_AND_CODE.get(type(error), (500, "internal_error")), str(error))
+        for kind, (status, code) in _STATUS_AND_CODE.items():
+            if isinstance(error, kind):
+                return cls(status, code, str(error))
+        return cls(500, "internal_error", str(error))
 
     @property
     def body(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from diptych.engine.executor.messages import PackedRequest, WorkerStatus
-from diptych.engine.executor.protocol import Executor
+from diptych.engine.executor.protocol import Executor, copy_error
 from diptych.engine.executor.router import PackedSubmission, Router, cancelled_error
 from diptych.engine.executor.serialization import WorkerEvent
 from diptych.errors import DiptychError
@@ -85,7 +85,7 @@ class DisaggRouter(Router):
         error = stage.fatal_error
         assert error is not None
         name = "AR" if stage is self._ar else "Denoising"
-        self._fail(type(error)(f"{name} stage: {error}"))
+        self._fail(copy_error(error, prefix=f"{name} stage: "))
 
     def _route(self, submission: PackedSubmission) -> None:
         if submission.program.data.fields["output"] == "image":

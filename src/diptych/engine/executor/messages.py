@@ -43,7 +43,9 @@ class ErrorData(Struct, frozen=True, tag=True):
 
     @classmethod
     def of(cls, error: DiptychError) -> Self:
-        return cls(type(error).__name__, printable(str(error)))
+        """Return an error's data. A subclass from outside `diptych.errors` becomes its nearest base class there."""
+        kind = next(base for base in type(error).__mro__ if base.__module__ == errors.__name__)
+        return cls(kind.__name__, printable(str(error)))
 
     def to_error(self, prefix: str = "") -> DiptychError:
         """Return the exception, with `prefix` before its text. An unknown class becomes `DiptychError`."""

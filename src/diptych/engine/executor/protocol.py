@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from diptych.engine.executor.messages import WorkerStatus
+from diptych.engine.executor.messages import ErrorData, WorkerStatus
 from diptych.engine.step_loop import Prepared, Submission
 from diptych.errors import DiptychError
 from diptych.request import Request
@@ -62,6 +62,6 @@ class Executor(Protocol[Prepared]):
         """Stop, wait until that is done, and free the weights."""
 
 
-def copy_error(error: DiptychError) -> DiptychError:
-    """Return a new exception of the same type and text, so that each caller that raises it has its own traceback."""
-    return type(error)(str(error))
+def copy_error(error: DiptychError, prefix: str = "") -> DiptychError:
+    """Return a new exception of the same kind and text, so that each caller that raises it has its own traceback."""
+    return ErrorData.of(error).to_error(prefix)

@@ -7,8 +7,10 @@ runs under a child process, with a home directory and an environment of its own.
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
+import secrets
 import shutil
 import site
 import subprocess
@@ -33,9 +35,10 @@ class _PrivateCluster:
     """The child process that owns a private cluster. It shuts the cluster down when this process ends in any way."""
 
     def __init__(self) -> None:
+        environment = child_environment() | _shared_token()
         home = tempfile.mkdtemp(prefix="diptych-ray-")
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        environment = child_environment() | {
+        environment |= {
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),  # so that packages in the real home directory are still found
             "RAY_USAGE_STATS_ENABLED": "0",
@@ -63,6 +66,27 @@ class _PrivateCluster:
         ray.shutdown()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.communicate(timeout=_SHUTDOWN_SECONDS)
+
+
+def _shared_token() -> dict[str, str]:
+    """Return the variables with which a private cluster uses the same authentication token as this process.
+
+    Recent versions of Ray authenticate clients, by default with ~/.ray/auth_token. Left alone, the cluster would create
+    that file in its own home directory, so it is created here in the real one, as a plain `ray.init()` would.
+    """
+    if os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} or os.environ.get("RAY_AUTH_MODE") == "disabled":
+        return {}
+    path = Path.home() / ".ray" / "auth_token"
+    try:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with (
+            contextlib.suppress(FileExistsError),
+            open(path, "x", opener=functools.partial(os.open, mode=0o600)) as file,
+        ):
+            file.write(secrets.token_hex(32))
+    except OSError as error:
+        raise InputError(f"Ray's token cannot be stored in {path} ({error}); set RAY_AUTH_TOKEN instead.") from None
+    return {"RAY_AUTH_TOKEN_PATH": str(path)}
 
 
 _private_cluster: _PrivateCluster | None = None  # a process has one connection to Ray, which all its engines share
