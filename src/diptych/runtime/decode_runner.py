@@ -21,6 +21,7 @@ from diptych.kernels.attention import BlockTables
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import PagedBatch
+from diptych.parallel import waiting
 from diptych.runtime.cuda_graph import capture
 from diptych.runtime.lora import LoRA
 from diptych.runtime.model import ARModel
@@ -153,7 +154,8 @@ class DecodeRunner:
         """Wait for a step's tokens, report each to its work, and return the outcomes of the works that finished."""
         batch, tokens, copied = step
         if copied is not None:
-            copied.synchronize()
+            with waiting.FOR_DEVICE:
+                copied.synchronize()
         finished: dict[Decode, list[int] | DiptychError] = {}
         for work, token in zip(batch, torch.cat(tokens).tolist(), strict=True):
             slot = self._slots.get(work)
