@@ -14,8 +14,8 @@ from checkpoint import SYSTEM_PROMPTS
 from data import Example, ExampleGenerator
 from diptych.bench.shapes import BACKGROUND, COLORS, KINDS, SIDE, Shape, held_out
 from diptych.models.hunyuan_image3.preprocess import InputImage
-from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.models.hunyuan_image3.template import MessagePart, Template
+from diptych.models.hunyuan_image3.sequence import TokenSequence
+from diptych.models.hunyuan_image3.template import ChatTemplate, MessagePart
 
 IMAGE_TOKENS, VISION_TOKENS, IGNORED = 256, 16, -100
 _VAE_ROWS = 2
@@ -48,7 +48,7 @@ class Task(NamedTuple):
 class Batches(torch.utils.data.IterableDataset):
     """An endless stream of batches. Each has rows for every task under "<task>.<key>", and images for the VAE."""
 
-    def __init__(self, template: Template, tasks: Sequence[Task], seed: int) -> None:
+    def __init__(self, template: ChatTemplate, tasks: Sequence[Task], seed: int) -> None:
         self.template, self.tasks, self.seed = template, tasks, seed
         self.image = InputImage(SIDE, SIDE, template.square, torch.empty(0), torch.empty(3, 64, 64))
         template.tokenizer.encode = functools.lru_cache(1000)(template.tokenizer.encode)
@@ -105,7 +105,7 @@ class Batches(torch.utils.data.IterableDataset):
             "shape_params": np.stack([source, target]),
         }
 
-    def _sequence(self, prompt: str, example: Example, task: Task) -> tuple[Tokens, list[int]]:
+    def _sequence(self, prompt: str, example: Example, task: Task) -> tuple[TokenSequence, list[int]]:
         """Return the example's tokens, and the indices of those that the model must learn to predict."""
         generator, template = self.generator, self.template
         systems = list(SYSTEM_PROMPTS.values())
@@ -113,19 +113,19 @@ class Batches(torch.utils.data.IterableDataset):
         parts = [MessagePart("system", system)] if system else []
         if task.has_input_image:
             parts.append(MessagePart("user", self.image))
-        head = template.head([*parts, MessagePart("user", prompt)])
+        head = template.encode_prompt([*parts, MessagePart("user", prompt)])
         if not task.has_output_image:
-            tokens = head + Tokens(tuple(template.tokenizer.encode(f"{example.text}<|endoftext|>")))
+            tokens = head + TokenSequence(tuple(template.tokenizer.encode(f"{example.text}<|endoftext|>")))
             return tokens, list(range(len(head), len(tokens)))
         thought, recaption = f"<think>{example.thought}</think>", f"<recaption>{example.text}</recaption>"
         reasoning = template.reasoning(
             generator.choice([thought + recaption] * 15 + [recaption] * 2 + ["", "", thought])
         )
-        tokens = head + reasoning + template.before_picture(template.square)
-        supervised = [len(head) + at for start, stop in reasoning.blanks for at in range(start, stop + 1)]
+        tokens = head + reasoning + template.image_header(template.square)
+        supervised = [len(head) + at for start, stop in reasoning.cfg_spans for at in range(start, stop + 1)]
         if generator.chance(0.08):
-            tokens, supervised = tokens.unconditional(template.blank), []
-        return tokens + template.picture(template.square), [*supervised, len(tokens) - 1]
+            tokens, supervised = tokens.unconditional(template.cfg_token), []
+        return tokens + template.image_tokens(template.square), [*supervised, len(tokens) - 1]
 
     def _shape_params(self, source: Sequence[Shape] | None, target: Sequence[Shape | None] = ()) -> np.ndarray:
         """Return the input and the output image as numbers, each `[4, 9]`: the background color and up to three shapes.

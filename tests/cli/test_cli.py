@@ -114,7 +114,7 @@ def test_a_record_of_version_1_stays_readable(tmp_path):
     fields = {"prompt": "雪", "images": ["a.jpg"], "reasoning": "<think>b</think>", "seed": 8, "n": 1}
     fields["temperature"] = 0.6
     engine = {"model": "m", "device": "cuda", "family": "HunyuanImage-3.0"}
-    assert record.recall(tmp_path / "a.png") == (fields | {"height": 64, "width": 32}, engine)
+    assert record.read_record(tmp_path / "a.png") == (fields | {"height": 64, "width": 32}, engine)
 
 
 def test_an_answer_goes_to_standard_output_or_a_text_file(diptych):
@@ -140,7 +140,7 @@ def test_zero_flags_are_values_and_each_image_records_its_seed(diptych):
     run = diptych("generate", "a", *FAST, "--seed", 0, "--guidance-scale", 0, "--n", 2, "--json", model="tiny-distil")
     line = json.loads(run.out)
     assert (line["seed"], line["settings"]["guidance_scale"]) == (0, 0)
-    assert [record.recall(Path(name))[0]["seed"] for name in line["files"]] == [0, 1]
+    assert [record.read_record(Path(name))[0]["seed"] for name in line["files"]] == [0, 1]
 
 
 def test_one_failure_harms_neither_the_other_prompts_nor_an_earlier_image(diptych):

@@ -49,7 +49,7 @@ def test_version_1_as_its_page_describes_it(copy):
 
     mark(1, "1")
     with Engine(copy, device="cpu") as engine:
-        matrix = engine._loaded.model.transformer.layers[0].self_attn.o_proj.weight.matrix
+        matrix = engine._core.executor.loaded.model.ar_model.layers[0].self_attn.o_proj.weight.matrix
         assert torch.equal(matrix.dequantize(), tensors[name].float() * scale[:, None])
     with pytest.raises(InputError, match="stored in FP8"):
         Engine(copy, device="cpu", quantization="none")
@@ -65,7 +65,7 @@ def test_what_else_lies_in_a_models_folder_does_not_count(copy, caplog):
     quantize(copy, copy / "fp8")
     assert "unfinished copy" in caplog.text
     with Engine(copy, device="cpu") as engine:
-        assert engine._loaded.settings["quantization"] == "none"
+        assert engine._core.executor.loaded.settings["quantization"] == "none"
 
 
 def test_a_failure_leaves_nothing_and_nothing_is_replaced(checkpoints, tmp_path, monkeypatch):

@@ -127,7 +127,7 @@ def test_what_has_arrived_counts_even_if_the_loop_polls_late(checkpoints, monkey
 
 
 def test_glm_images_stages_hold_only_their_own_networks(pipelines):
-    (folder, pipeline), source = pipelines("glm_image"), tiny_pipelines.photo(96, 64, 1)
+    (folder, pipeline), source = pipelines("glm_image"), tiny_pipelines.random_image(96, 64, 1)
     fields = {"prompt": "join 'them'", "height": 96, "width": 160, "num_inference_steps": 2}
     result, stages = through_stages(folder, Request(**fields, images=[source], seed=1))
     expected = pipeline(**fields, image=[source], generator=torch.Generator().manual_seed(1)).images[0]

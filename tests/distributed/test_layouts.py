@@ -10,7 +10,7 @@ import loras
 from diptych import Engine, Request
 from ranks import run_on_ranks
 from support import FINAL_LATENTS, Case, difference, levels, quick, relative_error, skip_vae_decoding
-from tiny_pipelines import photo
+from tiny_pipelines import random_image
 
 TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
 AR, EP = "ar_tensor_parallel_size", "enable_expert_parallel"
@@ -35,7 +35,7 @@ Z_TALL, Z_WIDE = (
     {"prompt": "a", "height": h, "width": w, "num_inference_steps": 1} for h, w in [(1280, 720), (720, 1280)]
 )
 GLM = {"prompt": "join 'them'", "height": 96, "width": 160, "num_inference_steps": 2}
-GLM_EDIT = [GLM | {"images": [photo(96, 64, 1), photo(32, 128, 2)]}]
+GLM_EDIT = [GLM | {"images": [random_image(96, 64, 1), random_image(32, 128, 2)]}]
 GLM_LEAST = GLM_EDIT[0] | {"height": 32, "width": 32, "prompt": "a", "guidance_scale": 1.0}  # five tokens
 PIPELINES = {
     "z_image, CFG2": ({CFG: 2}, Z_SMALL),

@@ -151,7 +151,7 @@ def test_the_command_line_under_torchrun(checkpoints, engines, tmp_path):
     assert "Layout on 2 CPU ranks: Ulysses2" in err
     assert json.loads(out)["settings"]["ulysses_degree"] == 2
     assert levels(Image.open(tmp_path / "a.png"), engines("tiny-distil").generate(quick()).images[0]) <= 1
-    assert "ulysses_degree" not in record.recall(tmp_path / "a.png")[1]
+    assert "ulysses_degree" not in record.read_record(tmp_path / "a.png")[1]
 
 
 def test_a_script_under_torchrun_gets_results_and_errors_in_every_process(checkpoints):

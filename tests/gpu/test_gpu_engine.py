@@ -4,11 +4,11 @@ import functools
 import gc
 import logging
 
-import adapters
 import numpy as np
 import pytest
 import torch
 
+import loras
 from diptych import Engine, OutOfMemoryError, Request
 from diptych.bench import eval
 from diptych.bench.ceilings import has_fp8
@@ -22,7 +22,7 @@ from diptych.loader.weights import load_dummy_weights
 from diptych.models.hunyuan_image3 import PRESETS, weights
 from diptych.models.hunyuan_image3.backbone import Backbone
 from diptych.models.hunyuan_image3.config import Config
-from diptych.models.hunyuan_image3.sequence import Tokens
+from diptych.models.hunyuan_image3.sequence import TokenSequence
 from diptych.models.hunyuan_image3.vae import Vae
 from diptych.quant import select_config
 from support import REQUEST_CASES, WIDE, Case, pages_in_use, quick, relative_error, small_request
@@ -85,7 +85,7 @@ def three_passes(build_config):
     x = torch.randn(1600 + 8194 + 1, 4096, generator=generator, device=CUDA, dtype=torch.bfloat16).to(
         build_config.dtype
     )
-    positions, pages = Tokens((0,) * 5697, grids=((1601, 64, 64),)).positions(), np.arange(1601, 0, -1)
+    positions, pages = TokenSequence((0,) * 5697, grids=((1601, 64, 64),)).positions(), np.arange(1601, 0, -1)
     on_device = functools.partial(torch.tensor, device=CUDA)
     tables = BlockTables(on_device(pages[None].copy(), dtype=torch.int32), on_device([0]), on_device([1601]))
     batches = [
@@ -137,7 +137,7 @@ def test_graphs_agree_with_eager_and_batches_with_single_requests(quantization):
         eager = [engine.generate(request).token_ids for request in requests]
     with Engine(INSTRUCT, **options) as engine:
         assert [result.token_ids for result in engine.generate(requests)] == eager
-        assert pages_in_use(engine._loaded.loop) == 0
+        assert pages_in_use(engine._core.executor.loaded.loop) == 0
     assert len({token for ids in eager for token in ids}) > 60
 
 
@@ -180,7 +180,7 @@ def test_running_out_of_memory_leaves_the_engine_usable(checkpoints):
                 engine.generate(quick(height=768, width=1024))
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
-        assert pages_in_use(engine._loaded.loop) == 0
+        assert pages_in_use(engine._core.executor.loaded.loop) == 0
         assert torch.equal(engine.generate(quick()).latents, before.latents)
     assert allocated() - at_first < 2**22
 
@@ -200,7 +200,7 @@ def test_replayed_steps_equal_eager_ones():
     with Engine(max_num_seqs=2, enable_prefix_caching=False) as engine:
         for results in (engine.generate(requests), engine.generate(requests[::-1])[::-1]):
             assert all(torch.equal(a.latents, b.latents) for a, b in zip(results, eager, strict=True))
-        assert engine._loaded.model.networks.graph_runner._memory.latest is not None
+        assert engine._core.executor.loaded.model.networks.graph_runner._memory.latest is not None
 
 
 def test_experts_that_stream_give_the_resident_results_at_real_size():
@@ -218,8 +218,8 @@ def test_experts_that_stream_give_the_resident_results_at_real_size():
 
 @precisions
 def test_an_adapter_on_the_tuned_path(quantization, checkpoints, tmp_path):
-    pairs, request = adapters.for_every_layer(model := checkpoints / "tiny-instruct"), small_request("tiny")
-    lora, merged = adapters.save(pairs, tmp_path), adapters.merged(model, pairs, 1, tmp_path / "merged")
+    pairs, request = loras.for_every_layer(model := checkpoints / "tiny-instruct"), small_request("tiny")
+    lora, merged = loras.save(pairs, tmp_path), loras.merged(model, pairs, 1, tmp_path / "merged")
     fixed = request.model_copy(update={"reasoning": "<think>a</think>", "max_new_tokens": None})
     with Engine(merged, dtype="float32") as exact, Engine(merged, quantization=quantization) as tuned:
         expected, near = exact.generate(fixed).latents, tuned.generate(fixed).latents

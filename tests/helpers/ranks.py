@@ -80,9 +80,12 @@ def passes(files, options, world, requests):
     """Return the requests' results on a GPU, and the outputs of one decode step, which must be capturable."""
     loaded = start(*files, options, world)
     found = {"results": _generate(loaded, world, requests)}
-    if (ar_model := loaded.model.transformer) is not None:
+    if (ar_model := loaded.model.ar_model) is not None:
         pool, pages = loaded.loop.pool.storage, np.arange(1, 302)
-        positions, x = np.arange(301)[:, None].repeat(ar_model.axes, 1), ar_model.embed(torch.arange(301).cuda())
+        positions, x = (
+            np.arange(301)[:, None].repeat(ar_model.position_axes, 1),
+            ar_model.embed(torch.arange(301).cuda()),
+        )
         ar_model(x[:300], SpanBatch.pack([Row(positions[:300])], pool.device, pool, pages[:300]))
         table, rows, length, last = (torch.tensor(v).cuda() for v in (pages[None], [0], [301], positions[300:]))
         batch = PagedBatch(last, BlockTables(table.int(), rows, length), length, pool)

@@ -12,7 +12,7 @@ from diptych.models.common.vae import AutoencoderConfig
 CODES = 64
 
 
-def photo(width, height, seed=0):
+def random_image(width, height, seed=0):
     """Return a smooth random RGB image."""
     coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)

@@ -6,18 +6,18 @@ import torch
 from diptych.layers.batch import Row, SpanBatch, shard_rows
 from diptych.layers.build_config import BuildConfig
 from diptych.models.hunyuan_image3.networks import DenoiseInputs, Networks
-from diptych.models.hunyuan_image3.sequence import Tokens
+from diptych.models.hunyuan_image3.sequence import TokenSequence
 
 CPU = torch.device("cpu")
 
 
 def test_the_plain_path_is_differentiable(engines):
-    model = engines("tiny-instruct")._loaded.model
+    model = engines("tiny-instruct")._core.executor.loaded.model
     networks = Networks(model.config, BuildConfig())
     networks.load_state_dict(model.networks.state_dict())
     torch.manual_seed(0)
     latents = networks.vae.sample(networks.vae.encode(torch.randn(1, 3, 64, 64)), torch.randn(1, 8, 4, 4))
-    row = Row(Tokens((0,) * 17, grids=((1, 4, 4),)).positions(), [(1, 17)])
+    row = Row(TokenSequence((0,) * 17, grids=((1, 4, 4),)).positions(), [(1, 17)])
     inputs = DenoiseInputs(shard_rows([row], None, CPU), 1, networks.graph_runner)
     velocity = networks.velocities(latents, torch.tensor([0.5, 0.4]), 1.0, inputs)
     text = networks.backbone(networks.backbone.embed(torch.arange(3)), SpanBatch.pack([Row(np.ones((3, 2), int))], CPU))

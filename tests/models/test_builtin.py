@@ -81,7 +81,7 @@ def test_it_answers(prompt, images, answer, builtin):
         ({"prompt": "what is 2+2?"}, "does not know '+'."),
         (
             {"prompt": "describe", "images": [draw_shapes(SHAPES)] * 2},
-            "2 images, and the model was taught with at most 1.",
+            "2 images, and the model was trained with at most 1.",
         ),
         ({"messages": [{"role": role, "content": "hi"} for role in ("user", "assistant", "user")]}, "2 user turns"),
     ],
@@ -111,7 +111,7 @@ def test_quality_scores_the_built_in_model(monkeypatch):
 
 
 def test_its_files_are_those_that_the_training_script_writes(builtin, tmp_path):
-    model = builtin._loaded.model
+    model = builtin._core.executor.loaded.model
     checkpoint.write_text_files(tmp_path)
     checkpoint.write_weights(tmp_path, model.networks, model.config)
     for path in tmp_path.iterdir():

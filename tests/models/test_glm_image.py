@@ -18,10 +18,10 @@ from diptych.engine.step_loop import StepLoop, Submission
 from diptych.models.glm_image.config import PRESETS, Config
 from diptych.models.glm_image.preprocess import fitted_size
 from diptych.models.glm_image.prompt import glyph_ids
-from tiny_pipelines import CODES, levels_apart, photo
+from tiny_pipelines import CODES, levels_apart, random_image
 
 SMALL = {"height": 96, "width": 160, "num_inference_steps": 3}
-INPUT_IMAGES = [photo(96, 64, 1), photo(32, 128, 2)]
+INPUT_IMAGES = [random_image(96, 64, 1), random_image(32, 128, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -80,14 +80,17 @@ def test_quoted_text_in_each_style(prompt, engine, reference):
 def test_a_batch_changes_no_result(engine):
     requests = [request(prompt="a"), request(prompt="a 'longer' prompt " * 3, top_k=0), request(images=INPUT_IMAGES)]
     requests.append(request(images=INPUT_IMAGES, prompt="the same images, found in the cache"))
-    with Engine(engine._loaded.settings["model"], device="cpu", enable_prefix_caching=False) as alone:
+    with Engine(engine._core.executor.loaded.settings["model"], device="cpu", enable_prefix_caching=False) as alone:
         for together, single in zip(engine.generate(requests), map(alone.generate, requests), strict=True):
             assert together.token_ids == single.token_ids
             assert levels_apart(together.images[0], single.images[0]) <= 1
 
 
 def test_token_keys_tell_grids_of_two_shapes_apart(engine):
-    wide, tall = (engine._loaded.model.program(request(images=[photo(*size)])).prior for size in ((128, 64), (64, 128)))
+    wide, tall = (
+        engine._core.executor.loaded.model.program(request(images=[random_image(*size)])).prior
+        for size in ((128, 64), (64, 128))
+    )
     assert np.array_equal(wide.ids, tall.ids)
     assert not np.array_equal(wide.token_keys(wide.ids), tall.token_keys(tall.ids))
 
@@ -123,7 +126,7 @@ def test_only_codes_that_the_dit_knows_are_sampled(folder, reference):
 
 
 def test_odd_sizes_are_rounded_once_with_a_warning(engine):
-    result = engine.generate(request(images=[photo(1280, 720)], height=100, width=50))
+    result = engine.generate(request(images=[random_image(1280, 720)], height=100, width=50))
     assert result.images[0].size == (64, 96)
     assert "1280 x 720, and is resized to 256 x 160" in result.warnings[0]
     assert "50 x 100 becomes 64 x 96" in result.warnings[1]
@@ -131,7 +134,7 @@ def test_odd_sizes_are_rounded_once_with_a_warning(engine):
 
 def test_the_default_size_is_that_of_the_first_input_image_or_else_1024(engine):
     assert engine.generate(request(images=INPUT_IMAGES, height=None, width=None)).images[0].size == INPUT_IMAGES[0].size
-    params = engine._loaded.model.program(Request(prompt="a fox")).params
+    params = engine._core.executor.loaded.model.program(Request(prompt="a fox")).params
     assert (params.height, params.width, params.steps, params.shift) == (1024, 1024, 50, 3.25)
 
 
@@ -165,7 +168,7 @@ def test_what_has_no_effect_or_is_truncated_gets_a_warning(engine):
         ({"prior_token_ids": torch.arange(15).view(5, 3)}, "has 3 rows and 5 columns"),
         ({"prior_token_ids": range(60)}, "does not repeat each code"),
         ({"prompt": None, "prompt_embeds": torch.zeros(1, 32)}, "add a prompt, or prior_token_ids"),
-        ({"images": [photo(300, 50)]}, "at most 4 times"),
+        ({"images": [random_image(300, 50)]}, "at most 4 times"),
         ({"prompt": "fox " * 6000}, "the context holds 20480"),
         ({"height": 8192, "width": 8192}, "the context holds 20480"),
         ({"reasoning": "<think></think>"}, "reasoning cannot be used"),
@@ -183,7 +186,7 @@ def test_the_processor_loads_as_it_is_published(folder, engine, tmp_path):
     values |= {"size": None, "min_pixels": 32**2, "max_pixels": 256**2}
     (component / "preprocessor_config.json").write_text(json.dumps(values))
     with Engine(component.parent, device="cpu") as other:
-        assert other._loaded.model.config == engine._loaded.model.config
+        assert other._core.executor.loaded.model.config == engine._core.executor.loaded.model.config
 
 
 @pytest.mark.parametrize(("options", "bound"), [({"dtype": "bfloat16"}, 0.03), ({"quantization": "fp8"}, 0.1)])
@@ -198,11 +201,17 @@ def test_lower_precision_stays_near(options, bound, folder, engine, monkeypatch)
 
 
 def test_edits_wait_for_memory_for_the_kv_of_their_input_images(engine):
-    one = engine._loaded.model.networks.dit.new_kv_cache(4 * 6)[:, 1:].nbytes
+    one = engine._core.executor.loaded.model.networks.dit.new_kv_cache(4 * 6)[:, 1:].nbytes
     for room, started in ((one // 2, 1), (2 * one, 2)):
-        loop = StepLoop(engine._loaded.model, engine._loaded.loop.pool, Options(), False, room)
+        loop = StepLoop(
+            engine._core.executor.loaded.model, engine._core.executor.loaded.loop.pool, Options(), False, room
+        )
         for _ in range(3):
-            loop.submit(Submission(engine._loaded.model.program(request(images=INPUT_IMAGES[:1])), lambda event: None))
+            loop.submit(
+                Submission(
+                    engine._core.executor.loaded.model.program(request(images=INPUT_IMAGES[:1])), lambda event: None
+                )
+            )
         assert len(list(iter(loop._scheduler.admit, None))) == started
 
 

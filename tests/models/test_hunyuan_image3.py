@@ -72,9 +72,9 @@ def test_batched(checkpoint, options, engines, monkeypatch):
 def test_every_stage_without_reuse(case, engines, monkeypatch):
     engine, tensors = engines(case.checkpoint, **NO_REUSE), case.tensors
     skip_vae_decoding(engine, monkeypatch)
-    networks = engine._loaded.model.networks
+    networks = engine._core.executor.loaded.model.networks
     prefixes = record(monkeypatch, Conditioning, "prefix")
-    noises = record(monkeypatch, Conditioning, "picture_noise")
+    noises = record(monkeypatch, Conditioning, "initial_noise")
     samples = record(monkeypatch, networks.vae, "sample")
     visions = record(monkeypatch, networks.vision, "forward")
     logits = record(monkeypatch, networks.backbone, "logits")
@@ -98,8 +98,8 @@ def test_every_stage_without_reuse(case, engines, monkeypatch):
         assert min(difference(row[0], tensors["text.last_logits"]) for _, row in logits[-2:]) <= INTERMEDIATE
 
     if case.image:
-        template = engine._loaded.model.template
-        image_tokens = template.picture(template.buckets[case.image["ratio_index"]]) + template.ending
+        template = engine._core.executor.loaded.model.template
+        image_tokens = template.image_tokens(template.buckets[case.image["ratio_index"]]) + template.ending
         assert torch.equal(noises[0][1].float(), tensors["noise"])
         sigmas = flow_matching.shifted_sigmas(result.settings["num_inference_steps"], result.settings["flow_shift"])
         assert (1000 * sigmas[:-1]).tolist() == pytest.approx(case.image["timesteps"], abs=1e-3)
@@ -116,7 +116,7 @@ def test_every_stage_without_reuse(case, engines, monkeypatch):
 
 @pytest.mark.parametrize("case", [case for case in REQUEST_CASES if "cond_images" in case.spec], ids=lambda c: c.name)
 def test_input_images_are_preprocessed_exactly(case, engines):
-    parsed = engines(case.checkpoint)._loaded.model.request_parser.parse(case.request())
+    parsed = engines(case.checkpoint)._core.executor.loaded.model.request_parser.parse(case.request())
     for image, expected in zip(parsed.input_images, case.spec["cond_images"], strict=True):
         assert isinstance(image, InputImage)
         assert np.array_equal(image.vae_bytes.permute(1, 2, 0), Image.open(CASES / expected["vae_input"]))
@@ -127,7 +127,7 @@ def test_input_images_are_preprocessed_exactly(case, engines):
 @pytest.mark.parametrize("name", ["vae", "vae_widths"])
 def test_vae(name, engines):
     case = Case(name)
-    vae, tensors = engines(case.checkpoint)._loaded.model.networks.vae, case.tensors
+    vae, tensors = engines(case.checkpoint)._core.executor.loaded.model.networks.vae, case.tensors
     mean, log_variance = posterior = vae.encode(tensors["encode.pixels"])
     assert difference(mean, tensors["encode.mean"].squeeze(2)) <= INTERMEDIATE
     assert difference(log_variance, tensors["encode.logvar"].squeeze(2)) <= INTERMEDIATE

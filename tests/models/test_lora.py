@@ -3,10 +3,10 @@
 import json
 import shutil
 
-import adapters
 import pytest
 import torch
 
+import loras
 from diptych import Engine, InputError
 from diptych.loader import lora_file
 from support import FAMILIES, FINAL_LATENTS, difference, relative_error, skip_vae_decoding, small_request
@@ -14,11 +14,11 @@ from support import FAMILIES, FINAL_LATENTS, difference, relative_error, skip_va
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_lora_equals_merged_weights_and_affects_no_other_request(family, models, tmp_path, monkeypatch):
-    pairs, request = adapters.for_every_layer(models(family)), small_request(family)
-    with Engine(adapters.merged(models(family), pairs, 0.5, tmp_path / "merged"), device="cpu") as engine:
+    pairs, request = loras.for_every_layer(models(family)), small_request(family)
+    with Engine(loras.merged(models(family), pairs, 0.5, tmp_path / "merged"), device="cpu") as engine:
         skip_vae_decoding(engine, monkeypatch)
         expected = engine.generate(request)
-    with_lora = request.model_copy(update={"lora": adapters.save(pairs, tmp_path), "lora_scale": 0.5})
+    with_lora = request.model_copy(update={"lora": loras.save(pairs, tmp_path), "lora_scale": 0.5})
     with Engine(models(family), device="cpu") as engine:
         skip_vae_decoding(engine, monkeypatch)
         plain = engine.generate(request)  # this also puts its prefix into the cache
@@ -32,14 +32,14 @@ def test_a_lora_equals_merged_weights_and_affects_no_other_request(family, model
 
 
 def test_on_fp8_weights_a_lora_is_as_near_to_float32_as_merged_weights_are(models, tmp_path):
-    pairs, request = adapters.for_every_layer(model := models("z_image")), small_request("z_image")
+    pairs, request = loras.for_every_layer(model := models("z_image")), small_request("z_image")
 
     def latents(folder, **options):
         with Engine(folder, device="cpu", quantization=options.pop("quantization", None)) as engine:
             return engine.generate(request.model_copy(update=options)).latents
 
-    exact = latents(merged := adapters.merged(model, pairs, 1, tmp_path / "merged"))
-    unmerged = latents(model, quantization="fp8", lora=adapters.save(pairs, tmp_path))
+    exact = latents(merged := loras.merged(model, pairs, 1, tmp_path / "merged"))
+    unmerged = latents(model, quantization="fp8", lora=loras.save(pairs, tmp_path))
     assert relative_error(unmerged, exact) < 1.2 * relative_error(latents(merged, quantization="fp8"), exact)
 
 
@@ -54,7 +54,7 @@ def z_image(models):
 @pytest.fixture(scope="module")
 def pairs(models):
     """A and B for each layer of the DiT, named without its prefix. Q, K and V share A, so that they can be fused."""
-    found = adapters.for_every_layer(models("z_image"), "transformer.")
+    found = loras.for_every_layer(models("z_image"), "transformer.")
     found = {
         name: (found[name.replace(".to_k", ".to_q").replace(".to_v", ".to_q")][0], up)
         for name, (_, up) in found.items()
@@ -85,18 +85,18 @@ STYLES = {
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("form", ["split", "fused", "both"])
 def test_key_styles(style, form, z_image, pairs, tmp_path):
-    expected = z_image(adapters.save(pairs, tmp_path), lora_scale=1.5)
+    expected = z_image(loras.save(pairs, tmp_path), lora_scale=1.5)
     stale = {name: (down, up + 1) for name, (down, up) in fused(pairs).items() if name.endswith((".qkv", ".out"))}
     own = {"split": pairs, "fused": fused(pairs), "both": stale | pairs}[form]
     alphas = {STYLES[style](name, "A").rpartition(".lora_")[0] + ".alpha": torch.tensor(3) for name in own}
-    assert difference(z_image(adapters.save(own, tmp_path, STYLES[style], alphas)), expected) < 1e-5
+    assert difference(z_image(loras.save(own, tmp_path, STYLES[style], alphas)), expected) < 1e-5
 
 
 def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
-    expected = z_image(adapters.save(pairs, tmp_path), lora_scale=2)
+    expected = z_image(loras.save(pairs, tmp_path), lora_scale=2)
     metadata = {"lora_adapter_metadata": json.dumps({"transformer.r": 2, "transformer.lora_alpha": 4})}
-    assert difference(z_image(adapters.save(pairs, tmp_path, STYLES["diffusers"], None, metadata)), expected) < 1e-5
-    adapters.save(pairs, tmp_path)
+    assert difference(z_image(loras.save(pairs, tmp_path, STYLES["diffusers"], None, metadata)), expected) < 1e-5
+    loras.save(pairs, tmp_path)
     patterns = {r"[\w-]+": 4}, {f"^{name}": 4 for name in pairs}
     for config in (
         {"lora_alpha": 8**0.5, "use_rslora": True},
@@ -109,7 +109,7 @@ def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
 
 
 def test_a_lora_is_read_again_only_after_it_has_changed(z_image, pairs, tmp_path, monkeypatch):
-    reads, changes, path = [], lora_file.LoRAFile.changes, adapters.save(pairs, tmp_path)
+    reads, changes, path = [], lora_file.LoRAFile.changes, loras.save(pairs, tmp_path)
     monkeypatch.setattr(lora_file.LoRAFile, "changes", lambda *arguments: reads.append(1) or changes(*arguments))
     monkeypatch.setattr(lora_file, "_COARSEST_CLOCK", 1e9)
     once, twice, _ = z_image(path), z_image(path, lora_scale=2), z_image(path)
@@ -119,12 +119,12 @@ def test_a_lora_is_read_again_only_after_it_has_changed(z_image, pairs, tmp_path
     assert torch.equal(z_image(path, lora_scale=2), twice)
     (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 4}')
     assert torch.equal(z_image(path), twice)
-    adapters.save({name: (down / 2, up) for name, (down, up) in pairs.items()}, tmp_path)
+    loras.save({name: (down / 2, up) for name, (down, up) in pairs.items()}, tmp_path)
     assert torch.equal(z_image(path), once)
 
 
 def test_a_config_that_may_belong_to_another_lora_gets_a_warning(models, pairs, tmp_path):
-    second = shutil.copy(adapters.save(pairs, tmp_path), tmp_path / "second.safetensors")
+    second = shutil.copy(loras.save(pairs, tmp_path), tmp_path / "second.safetensors")
     (tmp_path / "adapter_config.json").write_text("{}")
     with Engine(models("z_image"), device="cpu") as engine:
         assert "is not used" in engine.generate(small_request("z_image", lora=second)).warnings[-1]
@@ -142,7 +142,7 @@ def test_a_config_that_may_belong_to_another_lora_gets_a_warning(models, pairs, 
 def test_refused_settings(config, message, z_image, pairs, tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2} | config))
     with pytest.raises(InputError, match=message):
-        z_image(adapters.save(pairs, tmp_path))
+        z_image(loras.save(pairs, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -159,4 +159,4 @@ def test_refused_settings(config, message, z_image, pairs, tmp_path):
 )
 def test_refusals(more, message, z_image, pairs, tmp_path):
     with pytest.raises(InputError, match=message):
-        z_image(adapters.save(pairs, tmp_path, more=more))
+        z_image(loras.save(pairs, tmp_path, more=more))

@@ -52,8 +52,8 @@ def test_bench_times_diffusers_in_the_same_run(family, ar_tokens, steps, tmp_pat
     monkeypatch.setattr(glm_image.prompt, "_PREVIEW_SIDE", 2)  # decoding the usual 256 codes takes long
     getattr(tiny_pipelines, family)(tmp_path)
     suite = open_suite(str(tmp_path), {"device": "cpu"}, {"side": 64}, 1)
-    assert suite.usual_parts() == ["request", "concurrent", "baseline", "startup"]
-    figures = {f.name: f.samples for part in suite.usual_parts()[:3] for f in getattr(suite, part)()}
+    assert suite.default_benchmarks() == ["request", "concurrent", "baseline", "startup"]
+    figures = {f.name: f.samples for part in suite.default_benchmarks()[:3] for f in getattr(suite, part)()}
     assert f"whole request (float32, {ar_tokens}{steps} steps)" in figures
     assert len(figures["diffusers, eager: denoising step"]) == steps - 1
     assert len(figures["extra for a new prompt length and size"]) == 2
@@ -112,7 +112,7 @@ def outputs_at_real_width(name, monkeypatch, plain=False, **options):
             patch.setattr(hardware, "_choose_kernels", lambda *_: Kernels())
         engine = Engine(name, load_format="dummy", hf_overrides=FEW_LAYERS[name], max_num_seqs=1, **options)
     with engine, torch.no_grad():
-        model, generator = engine._loaded.model, torch.manual_seed(0)
+        model, generator = engine._core.executor.loaded.model, torch.manual_seed(0)
         noise = torch.randn(1, 16, 128, 128, generator=generator).cuda()
         monkeypatch.setattr(f"{model.__module__.removesuffix('.model')}.program.draw_noise", lambda *_: noise)
         request = Request(prompt="A sign: 'Hi'", num_inference_steps=1, guidance_scale=2, return_latents=True)
@@ -121,9 +121,9 @@ def outputs_at_real_width(name, monkeypatch, plain=False, **options):
             codes = torch.randint(16384, (1024,), generator=generator)
             request = request.model_copy(update={"prior_token_ids": codes})
             monkeypatch.setattr(model.networks.code_encoder, "forward", lambda view: codes.view(32, 32))
-            edit = request.model_copy(update={"images": [tiny_pipelines.photo(1024, 1024)]})
+            edit = request.model_copy(update={"images": [tiny_pipelines.random_image(1024, 1024)]})
             found["edit"] = engine.generate(edit).latents - noise.cpu()
-            ar_model, pool, pages = model.transformer, engine._loaded.loop.pool.storage, np.arange(1, 302)
+            ar_model, pool, pages = model.ar_model, engine._core.executor.loaded.loop.pool.storage, np.arange(1, 302)
             positions, x = np.arange(903).reshape(-1, 3) % 41, ar_model.embed(codes[:301].cuda())
             ar_model(x[:300], SpanBatch.pack([Row(positions[:300])], pool.device, pool, pages[:300]))
             table, rows, length, last = (torch.tensor(v).cuda() for v in (pages[None], [0], [301], positions[300:]))
@@ -176,6 +176,6 @@ def test_cuda_graph_passes_equal_eager_ones(monkeypatch):
     with Engine(TURBO, load_format="dummy", hf_overrides=FEW_LAYERS[TURBO]) as engine:
         for results in (map(engine.generate, requests), engine.generate(requests)):
             assert all(torch.equal(a.latents, b.latents) for a, b in zip(results, eager, strict=True))
-        assert len(graphs := engine._loaded.model.networks.transformer.graph_runner._graphs) == 2
+        assert len(graphs := engine._core.executor.loaded.model.networks.transformer.graph_runner._graphs) == 2
     assert not graphs
     assert not torch.equal(eager[0].latents, eager[1].latents)

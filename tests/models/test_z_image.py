@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny_pipelines
 from diptych import CheckpointError, DiptychError, Engine, InputError, Progress, Request
-from tiny_pipelines import levels_apart, photo
+from tiny_pipelines import levels_apart, random_image
 
 SMALL = {"height": 48, "width": 80, "num_inference_steps": 3}  # 15 image tokens, and so 17 pad tokens
 
@@ -123,7 +123,7 @@ def test_each_model_has_its_own_defaults(shift, defaults, copy):
     ],
 )
 def test_sizes_are_rounded_once(fields, size, warns, engine):
-    params = engine._loaded.model.program(Request(prompt="a fox", **fields)).params
+    params = engine._core.executor.loaded.model.program(Request(prompt="a fox", **fields)).params
     assert (params.width, params.height) == size
     assert [f"becomes {size[0]} x {size[1]}" in warning for warning in params.warnings] == [True] * warns
 
@@ -143,7 +143,7 @@ def test_no_setting_is_dropped_in_silence(fields, message, engine):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"images": [photo(32, 32)]}, "reads no images"),
+        ({"images": [random_image(32, 32)]}, "reads no images"),
         ({"output": "text"}, "only generates images"),
         ({"prior_token_ids": [1]}, "prior_token_ids cannot be used"),
         ({"lora": "style.safetensors"}, "style.safetensors does not exist"),
@@ -195,7 +195,7 @@ def test_a_missing_tensor_or_a_foreign_scheduler_is_named(copy):
 @pytest.mark.parametrize("component", ["transformer", "vae"])
 def test_overflow_is_an_error_and_not_a_black_image(component, folder, reference):
     with Engine(folder, device="cpu") as engine:
-        [*getattr(engine._loaded.model.networks, component).parameters()][-1].fill_(torch.nan)
+        [*getattr(engine._core.executor.loaded.model.networks, component).parameters()][-1].fill_(torch.nan)
         with pytest.raises(DiptychError, match="not finite"):
             engine.generate(request())
 

@@ -136,7 +136,7 @@ def test_sigterm_drains_and_leaves_nothing(small):
 def test_glm_image_on_two_ranks(pipelines):
     folder, pipeline = pipelines("glm_image")
     with Server(folder, "--gpus", 2, "--no-warmup") as server:
-        source, fields = tiny_pipelines.photo(96, 64, 1), {"prompt": "join 'them'", "num_inference_steps": 2}
+        source, fields = tiny_pipelines.random_image(96, 64, 1), {"prompt": "join 'them'", "num_inference_steps": 2}
         expected = pipeline(**fields, image=[source], height=96, width=160, generator=torch.Generator().manual_seed(1))
         body = fields | {"url": as_url(source), "size": "160x96", "seed": 1}
         reply = server.wait_until_ready().http.post("/v1/images/edits", data=body).json()

@@ -45,9 +45,7 @@ ENDLESS = quick(num_inference_steps=1000)
 def new_loop(engine, pages=4000, **options):
     """Return a new step loop on the engine's weights, for the test to tick."""
     model = engine._core.executor.loaded.model
-    return StepLoop(
-        model, PagePool(model.transformer.page_shape, pages, torch.device("cpu")), Options(**options), False
-    )
+    return StepLoop(model, PagePool(model.ar_model.page_shape, pages, torch.device("cpu")), Options(**options), False)
 
 
 def submit(loop, engine, request, events=None):
@@ -112,7 +110,7 @@ def test_each_way_of_leaving_cancels(how, engine, monkeypatch):
     elif how == "a neighbor in the list fails":
         with monkeypatch.context() as patch:
             patch.setattr(engine._core.executor.loaded.model.networks.vae, "decode", lambda latents: 1 / 0)
-            with pytest.raises(DiptychError, match="while decoding the picture: ZeroDivisionError"):
+            with pytest.raises(DiptychError, match="while decoding the image: ZeroDivisionError"):
                 engine.generate([ENDLESS, quick()])
     else:
         asyncio.run(aclose() if how == "aclose" else cancel())
@@ -215,7 +213,7 @@ def test_reused_keys_and_values_are_those_that_would_be_computed(engine, monkeyp
         while not any(isinstance(event, Progress) for event in events):
             loop.tick()
         conditional, unconditional = loop._running[submission].job._leases
-        prefixes.append(torch.cat([conditional.export(), unconditional.export()], 1))
+        prefixes.append(torch.cat([conditional.export_kv(), unconditional.export_kv()], 1))
         shared = Case("edit_think_auto").image["cfg_common_prefix"] * reuse
         assert loop.pool.capacity - loop.pool.free == 2 * len(conditional) - shared
     assert difference(*prefixes) < 2e-5
@@ -223,8 +221,8 @@ def test_reused_keys_and_values_are_those_that_would_be_computed(engine, monkeyp
 
 def test_decoding_is_batched_continuously(engine, monkeypatch):
     loop, sizes = new_loop(engine), []
-    advance = loop._decoder._advance
-    monkeypatch.setattr(loop._decoder, "_advance", lambda size: (sizes.append(size), advance(size)))
+    advance = loop._decoder._run_step
+    monkeypatch.setattr(loop._decoder, "_run_step", lambda size: (sizes.append(size), advance(size)))
     long, short = Case("t2t"), Case("t2t_chat")
     _, first = submit(loop, engine, long.request())
     for _ in range(5):

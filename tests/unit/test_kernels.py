@@ -307,7 +307,7 @@ def test_partial_attention(fa3, queries, keys, monkeypatch):
     elif reason := flash_attention.why_no_fa3():
         pytest.skip(reason)
     q, kv = 2 * randn(queries, 16, 128), randn(keys, 2, 4, 128)
-    assert max(map(error, flash_attention.attend_part(q, kv), attention.attend_part(q, kv))) < CLOSE
+    assert max(map(error, flash_attention.attend_with_lse(q, kv), attention.attend_with_lse(q, kv))) < CLOSE
 
 
 @pytest.mark.parametrize(

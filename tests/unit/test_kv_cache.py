@@ -28,8 +28,8 @@ def test_leases_keep_their_content_and_return_every_page(operations):
             cache.insert(lease)
         else:
             entry = cache.longest_match(leases[amount].token_keys)
-            lease.fork(entry, entry.common(leases[amount].token_keys))
+            lease.fork(entry, entry.common_prefix_length(leases[amount].token_keys))
         for each in leases:
-            assert each.export()[0, :, 0, 0, 0].tolist() == each.token_keys.tolist()
+            assert each.export_kv()[0, :, 0, 0, 0].tolist() == each.token_keys.tolist()
     cache.make_room(pool.capacity)
     assert pool.capacity - pool.free == len({page for lease in leases for page in lease.pages})

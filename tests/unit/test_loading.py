@@ -168,7 +168,7 @@ def test_presets_have_the_published_size(name, tensors, parameters):
 
 
 def test_fp8_is_made_tensor_by_tensor_and_only_for_the_layers(engines, checkpoints):
-    networks = engines("tiny-instruct", quantization="fp8")._loaded.model.networks
+    networks = engines("tiny-instruct", quantization="fp8")._core.executor.loaded.model.networks
     name, folder = "model.layers.2.mlp.experts.5.down_proj.weight", checkpoints / "tiny-instruct"
     stored = load_file(folder / json.loads((folder / INDEX).read_text())["weight_map"][name])[name]
     assert torch.equal(
@@ -186,6 +186,6 @@ def test_dummy_loading_needs_no_files(name):
     small |= {"vit": {"num_hidden_layers": 0}, "attention_head_dim": 8}
     with Engine(name, load_format="dummy", device="cpu", hf_overrides=small) as engine:
         answer = engine.generate(Request(prompt="Hi 你好", output="text", max_new_tokens=8, seed=0))
-        tokenizer = engine._loaded.model.template.tokenizer
+        tokenizer = engine._core.executor.loaded.model.template.tokenizer
         assert tokenizer.encode(answer.text) == answer.token_ids
         assert 0.3 < engine.generate(quick(num_inference_steps=1)).latents.std() < 10

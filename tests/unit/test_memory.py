@@ -86,7 +86,7 @@ def test_the_plan_gives_each_value_and_its_origin(capsys, caplog):
     assert (str(hybrid) in ar["devices"]["source"], ar["max_num_seqs"]) == (True, {"value": 3, "source": "option"})
     assert "held twice" not in caplog.text
     app([*flags, "--deploy-config", str(EXAMPLES / "stages-apart.yaml")], standalone_mode=False)
-    assert ("with its stages apart" in capsys.readouterr().out, "held twice" in caplog.text) == (True, True)
+    assert ("as separate stages" in capsys.readouterr().out, "held twice" in caplog.text) == (True, True)
 
 
 @given(
@@ -98,7 +98,7 @@ def test_the_plan_gives_each_value_and_its_origin(capsys, caplog):
 def test_a_choice_holds_what_cannot_stream_and_otherwise_fits(specs, work, room, policy):
     parts, sizes = [OffloadUnit(None, works, streams) for works, streams, _ in specs], [size for *_, size in specs]
     choice, least = (choose_resident(parts, sizes, work, given, policy) for given in (room, 0))
-    absent = [n for n, part in enumerate(parts) if work in part.works and n not in choice.resident]
+    absent = [n for n, part in enumerate(parts) if work in part.work_kinds and n not in choice.resident]
     assert all(parts[n].streams and (work == "decode" or sizes[n] <= choice.staging) for n in absent)
     assert choice.bytes == sum(sizes[n] for n in choice.resident) + 2 * choice.staging <= max(room, least.bytes)
 
@@ -111,8 +111,11 @@ def test_offloaded_weights_give_the_resident_results(family, device, models):
     with Engine(models(family), **options) as engine:
         expected = engine.generate(requests)
     with Engine(models(family), enable_cpu_offload=True, enable_layerwise_offload=True, **options) as engine:
-        results, offloaded_modules = engine.generate(requests), engine._loaded.loop._offload_manager._offloaded_modules
-        assert [offloaded.part.works for offloaded in offloaded_modules if offloaded.copy is not None] == [
+        results, offloaded_modules = (
+            engine.generate(requests),
+            engine._core.executor.loaded.loop._offload_manager._offloaded_modules,
+        )
+        assert [offloaded.unit.work_kinds for offloaded in offloaded_modules if offloaded.copy is not None] == [
             ("decode_image",)
         ]
     for result, other in zip(results, expected, strict=True):

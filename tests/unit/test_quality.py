@@ -16,7 +16,7 @@ from diptych.bench.quality import psnr, ssim
 from diptych.bench.shapes import COLORS, KINDS, Shape, detect_shapes, draw_shapes, held_out, scatter_shapes
 from diptych.cli import app
 from diptych.config.options import Options
-from diptych.models.hunyuan_image3.backbone import Layer
+from diptych.models.hunyuan_image3.backbone import DecoderLayer
 
 kinds_and_colors = st.tuples(st.sampled_from(KINDS), st.sampled_from(list(COLORS)))
 
@@ -79,14 +79,14 @@ def test_quality_gives_drift_alone_for_another_model(checkpoints, tmp_path, caps
 
 @pytest.mark.parametrize("name", ["tiny-instruct", "tiny-distil", "tiny-base"])
 def test_check_holds_one_layer_at_a_time(name, checkpoints, monkeypatch):
-    layers, resident, forward = [], [], Layer.forward
+    layers, resident, forward = [], [], DecoderLayer.forward
 
     def counting(self, *arguments):
         layers.append(self)
         resident.append(len({layer for layer in layers if not layer.mlp.router.is_meta}))
         return forward(self, *arguments)
 
-    monkeypatch.setattr(Layer, "forward", counting)
+    monkeypatch.setattr(DecoderLayer, "forward", counting)
     report, _ = check_layers(str(checkpoints / name), Options(device="cpu"), "a red fox")
     assert set(resident) == {1}
     assert len(report["layers"]) == len(set(layers)) // 2

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from diptych import Engine, InputError, Request
 from diptych.bench.speed import open_suite
 from diptych.config.options import Options
-from diptych.engine.executor import wire
+from diptych.engine.executor import serialization
 from diptych.engine.planning import degrees as choosing
 from diptych.engine.planning.degrees import choose_degrees
-from diptych.engine.planning.placement import arrange
+from diptych.engine.planning.placement import place_stages
 from diptych.engine.startup import start
 from diptych.layers import spatial_shards
 from diptych.layers.build_config import BuildConfig
@@ -84,7 +84,7 @@ def test_tiling_is_exact(kind, rows, pixels, engines, monkeypatch):
     flat = AutoencoderConfig(
         block_out_channels=[8, 8, 16, 16], latent_channels=8, layers_per_block=1, norm_num_groups=4
     )
-    deep = engines("tiny-instruct")._loaded.model.config.vae
+    deep = engines("tiny-instruct")._core.executor.loaded.model.config.vae
     outputs, size = [], 8 if kind == "2D" else 16
     for build_config in (BuildConfig(), BuildConfig(vae_tiling=True)):
         torch.manual_seed(0)
@@ -137,7 +137,7 @@ def test_an_impossible_layout_is_refused_before_loading(options, message, copy):
 def test_a_parallel_option_without_effect_is_named(caplog):
     options = {"load_format": "dummy", "device": "cpu", "gpus": 2}
     with caplog.at_level(logging.WARNING):
-        arrange(TURBO, options | {"ar_tensor_parallel_size": 2, "enable_expert_parallel": True})
+        place_stages(TURBO, options | {"ar_tensor_parallel_size": 2, "enable_expert_parallel": True})
     assert "Z-Image has no AR phase" in caplog.text
     assert "Z-Image has no experts" in caplog.text
 
@@ -152,11 +152,14 @@ def test_a_request_crosses_the_wire_whole():
         lora=WIDE,
         temperature=0,
     )
-    settled, _ = wire.settle(request)
-    arrived, warnings, _ = wire.unpack(wire.pack(settled, ["a warning"]))
+    settled, _ = serialization.read_inputs(request)
+    arrived, warnings, _ = serialization.unpack_request(serialization.pack_request(settled, ["a warning"]))
     assert warnings == ["a warning"]
     assert arrived.seed is not None
-    assert wire.fingerprint(wire.pack(settled, [])) == wire.fingerprint(wire.pack(wire.settle(request)[0], []))
+    assert (
+        serialization.pack_request(settled, []).fingerprint
+        == serialization.pack_request(serialization.read_inputs(request)[0], []).fingerprint
+    )
     assert torch.equal(arrived.prompt_embeds, request.prompt_embeds[0])
     assert (arrived.prior_token_ids.tolist(), arrived.temperature, arrived.lora) == ([1, 2], 0, str(WIDE))
     assert arrived.images[0].tobytes() == settled.images[0].tobytes()

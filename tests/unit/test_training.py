@@ -32,7 +32,7 @@ def trained(tmp_path_factory):
 
 def test_what_is_written_loads_as_the_same_weights(trained):
     engine, networks = trained
-    for name, loaded in engine._loaded.model.networks.state_dict().items():
+    for name, loaded in engine._core.executor.loaded.model.networks.state_dict().items():
         assert torch.equal(loaded, networks.state_dict()[name].bfloat16().float()), name
 
 
@@ -40,7 +40,7 @@ def test_training_computes_the_same_velocity_as_the_engine(trained, monkeypatch)
     """They agree although training pads and reorders its rows, and uses other kernels."""
     engine, velocities = trained[0], []
     model, example = (
-        engine._loaded.model,
+        engine._core.executor.loaded.model,
         Example("a blue square", (), ExampleGenerator(0).random_shapes(), "one shape.", "a square."),
     )
     assert not held_out(example.prompt)
@@ -52,7 +52,7 @@ def test_training_computes_the_same_velocity_as_the_engine(trained, monkeypatch)
     monkeypatch.setattr(ExampleGenerator, "edit", lambda self: example._replace(source=example.target))
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
     monkeypatch.setattr(torch, "rand_like", torch.ones_like)  # so it starts from pure noise, which is zero
-    monkeypatch.setattr(Conditioning, "picture_noise", lambda self, grid: torch.zeros(1, 16, *grid))
+    monkeypatch.setattr(Conditioning, "initial_noise", lambda self, grid: torch.zeros(1, 16, *grid))
     skip_vae_decoding(engine, monkeypatch)
 
     def keep(module, arguments, output):
@@ -67,7 +67,7 @@ def test_training_computes_the_same_velocity_as_the_engine(trained, monkeypatch)
 
 
 def test_examples_show_what_they_say_and_none_is_held_out(trained):
-    template = trained[0]._loaded.model.template
+    template = trained[0]._core.executor.loaded.model.template
     examples = batches.Batches(template, TASKS, seed=1)
     next(iter(examples))
     for task in TASKS[:2] * 60:

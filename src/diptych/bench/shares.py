@@ -51,7 +51,7 @@ def share(
             marks += [time.perf_counter()] * isinstance(event, Progress)
         assert isinstance(event, Result)
 
-    ar, ar_model, tokens = degrees.ar_tensor_parallel_size, loaded.model.transformer, len(event.token_ids)
+    ar, ar_model, tokens = degrees.ar_tensor_parallel_size, loaded.model.ar_model, len(event.token_ids)
     name, each = f"{degrees}{f', writing as TP{ar}' * (ar > 1)}:", [b - a for a, b in pairwise(marks)]
     sums = DECODING_SUM_SECONDS * (2 * ar_model.page_shape.layers + 1) if ar_model and ar > 1 else 0
     # The first step stays in the rest, with its capture.

@@ -53,7 +53,7 @@ class Suite:
         on_one_gpu = self.device.type == "cuda" and not Options(**self.options).parallel  # rooflines are for one GPU
         self.ceilings = Ceilings.measure(self.device) if on_one_gpu else None
 
-    def usual_parts(self) -> list[str]:
+    def default_benchmarks(self) -> list[str]:
         """Return the benchmarks to run without `--only`. With a parallel layout, only those that it affects."""
         wanted = _FOR_PARALLEL_LAYOUTS if Options(**self.options).parallel else set(self.BENCHMARKS) - _NOT_BY_DEFAULT
         return [name for name in self.BENCHMARKS if name in wanted]

@@ -220,7 +220,7 @@ def _bench_speed(
         )
     figures = suite.ceilings.figures() if suite.ceilings else []
     try:
-        for name in asked or suite.usual_parts():
+        for name in asked or suite.default_benchmarks():
             logging.getLogger("diptych").info("Measuring: %s", name)
             figures.extend(getattr(suite, name)())
     finally:  # print what was measured, even if a later benchmark has failed

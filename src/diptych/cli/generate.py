@@ -160,7 +160,7 @@ def _merge_with_record(
 
     Recorded values that the flags make obsolete are dropped, such as the reasoning if a new one is asked for.
     """
-    old_fields, old_options = record.recall(path)
+    old_fields, old_options = record.read_record(path)
     old_model, old_family = old_options.pop("model", None), old_options.pop("family")
     if model:
         kept = {"device", "dtype", "quantization"}

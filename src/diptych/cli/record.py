@@ -40,7 +40,7 @@ def make_png_info(request: Request, result: Result, number: int) -> PngImagePlug
     return info
 
 
-def recall(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_record(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the request fields that reproduce a PNG, and its options together with "model" and "family"."""
     try:
         with Image.open(path, formats=["PNG"]) as image:

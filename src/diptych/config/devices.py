@@ -10,13 +10,13 @@ from diptych.config.layer import OPTION, STAGE_CONFIGS, ConfigEntries, ConfigEnt
 from diptych.config.options import DEGREES, DENOISE_DEGREES
 from diptych.config.precedence import AR_TP_SIZE, warn_overruled
 from diptych.config.stages import min_ranks, replicas
-from diptych.config.warning_log import Notes
+from diptych.config.warning_log import WarningLog
 from diptych.errors import InputError
 
 _SIZE_OPTIONS = (*DEGREES, "gpus", "data_parallel_size")
 
 
-def fit(entries: ConfigEntries, log: Notes) -> ConfigEntries:
+def fit(entries: ConfigEntries, log: WarningLog) -> ConfigEntries:
     """Return one stage's options with their sizes reconciled, and with `gpus` counting the ranks of one replica."""
     entries = dict(entries)
     _fit_to_listed_devices(entries, log)
@@ -40,14 +40,14 @@ def ranks(entries: ConfigEntries) -> int:
     return entries["gpus"].value if "gpus" in entries else min_ranks(entries) or 1
 
 
-def fit_disaggregated(ar: ConfigEntries, denoise: ConfigEntries, log: Notes) -> list[ConfigEntries]:
+def fit_disaggregated(ar: ConfigEntries, denoise: ConfigEntries, log: WarningLog) -> list[ConfigEntries]:
     """Reconcile two separate stages. `gpus` and `devices` that were given for neither in particular cover both."""
     stages = [dict(ar), dict(denoise)]
     gpus, devices = (_pop_shared_entry(stages, name) for name in ("gpus", "devices"))
     if not gpus and not devices:
         return [fit(stage, log) for stage in stages]
     if gpus and not devices:
-        device_lists = assign([fit(stage, Notes()) for stage in stages], Notes())
+        device_lists = assign([fit(stage, WarningLog()) for stage in stages], WarningLog())
         used = {device for stage in device_lists or () for replica in stage for device in replica}
         if len(used) == gpus.value:
             return [fit(stage, log) for stage in stages]
@@ -75,7 +75,7 @@ def fit_disaggregated(ar: ConfigEntries, denoise: ConfigEntries, log: Notes) -> 
     return [fit(stage, log) for stage in stages]
 
 
-def assign(stages: Sequence[ConfigEntries], log: Notes) -> list[list[list[int]]] | None:
+def assign(stages: Sequence[ConfigEntries], log: WarningLog) -> list[list[list[int]]] | None:
     """Return the devices of each replica of each stage, or None if the user listed no devices.
 
     A list that is too short is continued with the next devices that no stage uses.
@@ -98,7 +98,9 @@ def assign(stages: Sequence[ConfigEntries], log: Notes) -> list[list[list[int]]]
     return device_lists
 
 
-def _check_device_list(devices: ConfigEntry, stage: ConfigEntries, device_lists: list[list[int]], log: Notes) -> None:
+def _check_device_list(
+    devices: ConfigEntry, stage: ConfigEntries, device_lists: list[list[int]], log: WarningLog
+) -> None:
     """Warn or fail if the stage uses fewer or more devices than the user listed, or one of them twice."""
     used = [device for replica in device_lists for device in replica]
     sizes = [stage[name] for name in _SIZE_OPTIONS if name in stage]
@@ -136,7 +138,7 @@ def _pop_shared_entry(stages: Sequence[ConfigEntries], name: str) -> ConfigEntry
     return overall
 
 
-def _fit_to_listed_devices(entries: ConfigEntries, log: Notes) -> None:
+def _fit_to_listed_devices(entries: ConfigEntries, log: WarningLog) -> None:
     """Drop the options that would need more devices than a `stage_configs_path` file lists."""
     devices = entries.get("devices")
     if not devices or devices.priority < STAGE_CONFIGS:
@@ -158,7 +160,7 @@ def _per_replica(gpus: ConfigEntry, num_replicas: int) -> int:
     return gpus.value // num_replicas
 
 
-def _fit_gpus(entries: ConfigEntries, gpus: ConfigEntry, log: Notes) -> None:
+def _fit_gpus(entries: ConfigEntries, gpus: ConfigEntry, log: WarningLog) -> None:
     """Make `gpus` count one replica, and drop either it or the degrees if they contradict each other.
 
     At equal priority both stay, and the engine's error then says which degrees would work.

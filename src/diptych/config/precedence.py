@@ -7,7 +7,7 @@ from diptych.config.documents import error_at, unset_variable
 from diptych.config.layer import OPTION, STAGE_CONFIGS, ConfigEntries, ConfigEntry, ConfigLayer
 from diptych.config.options import Options, Phase, Topic, options_about
 from diptych.config.sampling import AR_FIELDS
-from diptych.config.warning_log import Notes
+from diptych.config.warning_log import WarningLog
 from diptych.errors import InputError
 from diptych.utils.validation import InvalidFieldsError
 
@@ -25,7 +25,7 @@ SHARED_BY_STAGES = (
 _MERGED_BY_KEY = ("hf_overrides", "connector_config")
 
 
-def merge_options(layers: Sequence[ConfigLayer], log: Notes) -> dict[Phase, ConfigEntries]:
+def merge_options(layers: Sequence[ConfigLayer], log: WarningLog) -> dict[Phase, ConfigEntries]:
     """Return each phase's options. `ar_tensor_parallel_size` becomes the AR phase's `tensor_parallel_size`."""
     ar: ConfigEntries = {}
     denoise: ConfigEntries = {}
@@ -61,7 +61,7 @@ def _applies_to_ar(name: str, layer: ConfigLayer, ar: ConfigEntries) -> bool:
     return not (name == TP_SIZE and has_own_tp_size and layer.in_file and layer.phase is None)
 
 
-def _drop_stale_cache_config(entries: ConfigEntries, layers: Sequence[ConfigLayer], log: Notes) -> None:
+def _drop_stale_cache_config(entries: ConfigEntries, layers: Sequence[ConfigLayer], log: WarningLog) -> None:
     """Drop a `cache_config` that was written for a `cache_backend` which a higher priority has replaced."""
     backend, config = entries.get("cache_backend"), entries.get("cache_config")
     if not backend or not config:
@@ -81,7 +81,7 @@ def _drop_stale_connector_config(shared: ConfigEntries, layers: Sequence[ConfigL
         del shared["connector_config"]
 
 
-def weigh_sampling(layers: Sequence[ConfigLayer], log: Notes) -> dict[Phase, ConfigEntries]:
+def merge_sampling(layers: Sequence[ConfigLayer], log: WarningLog) -> dict[Phase, ConfigEntries]:
     """Return each phase's defaults for request fields.
 
     A field goes to the phase that uses it, whichever stage it was given for. Both phases use a seed.
@@ -106,7 +106,7 @@ def weigh_sampling(layers: Sequence[ConfigLayer], log: Notes) -> dict[Phase, Con
     return {"ar": ar, "denoise": denoise}
 
 
-def _keep_one_size(defaults: ConfigEntries, log: Notes) -> None:
+def _keep_one_size(defaults: ConfigEntries, log: WarningLog) -> None:
     """Keep either height and width or the aspect ratio, whichever has the higher priority."""
     sides = [defaults[name] for name in ("height", "width") if name in defaults]
     if sides and (ratio := defaults.get("aspect_ratio")):
@@ -123,7 +123,7 @@ def _keep_one_size(defaults: ConfigEntries, log: Notes) -> None:
         raise InputError(f"The defaults have only {sides[0]}; give both height and width, or neither.")
 
 
-def warn_overruled(lost: ConfigEntry, winner: ConfigEntry, log: Notes) -> None:
+def warn_overruled(lost: ConfigEntry, winner: ConfigEntry, log: WarningLog) -> None:
     """Warn if an option has lost to a `stage_configs_path` file, because users expect their options to win."""
     if winner.priority >= STAGE_CONFIGS > lost.priority >= OPTION:
         log.warn(
@@ -132,7 +132,7 @@ def warn_overruled(lost: ConfigEntry, winner: ConfigEntry, log: Notes) -> None:
         )
 
 
-def _put(entries: ConfigEntries, name: str, entry: ConfigEntry, log: Notes) -> None:
+def _put(entries: ConfigEntries, name: str, entry: ConfigEntry, log: WarningLog) -> None:
     """Replace the earlier entry of this name, or merge the two if the option is merged key by key."""
     if earlier := entries.get(name):
         if name in _MERGED_BY_KEY and isinstance(earlier.value, dict) and isinstance(entry.value, dict):
@@ -144,7 +144,7 @@ def _put(entries: ConfigEntries, name: str, entry: ConfigEntry, log: Notes) -> N
     entries[name] = entry
 
 
-def _put_shared(shared: ConfigEntries, name: str, entry: ConfigEntry, for_one_stage: bool, log: Notes) -> None:
+def _put_shared(shared: ConfigEntries, name: str, entry: ConfigEntry, for_one_stage: bool, log: WarningLog) -> None:
     """Set an option of which all stages have one value, and warn if two stages give different ones."""
     earlier = shared.get(name)
     if for_one_stage and earlier and earlier.priority == entry.priority and earlier.value != entry.value:

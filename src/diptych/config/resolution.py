@@ -17,11 +17,11 @@ from diptych.config.precedence import (
     as_options,
     check_options,
     merge_options,
-    weigh_sampling,
+    merge_sampling,
 )
-from diptych.config.slow_values import advise
-from diptych.config.sources import gather
-from diptych.config.warning_log import Notes
+from diptych.config.slow_values import warn_of_slow_values
+from diptych.config.sources import collect_layers
+from diptych.config.warning_log import WarningLog
 from diptych.errors import InputError
 
 _TEXT_MODES = ("image-to-text", "text-to-text")
@@ -33,11 +33,11 @@ def resolve(given: Mapping[str, Any], writes: bool = True) -> Deployment:
     `given` holds only what the user gave, and a value of None counts as not given. For a model without an AR phase,
     stage 0 is the one that denoises.
     """
-    notes = Notes()
-    sources = gather(given, writes, notes)
-    planned = _plan(sources, notes)
-    lists = devices.assign(list(planned.values()), notes)
-    sampling = weigh_sampling(sources.layers, notes)
+    log = WarningLog()
+    sources = collect_layers(given, writes, log)
+    planned = _choose_stages(sources, log)
+    lists = devices.assign(list(planned.values()), log)
+    sampling = merge_sampling(sources.layers, log)
 
     placed, settings, running = [], {}, {}
     for (role, entries), own in itertools.zip_longest(planned.items(), lists or ()):
@@ -46,12 +46,12 @@ def resolve(given: Mapping[str, Any], writes: bool = True) -> Deployment:
         for phase in [role] if role else list(sampling):
             running[phase] = entries | sampling[phase]
             settings[phase] = _settings(phase, running[phase], own)
-    advise(running, notes)
+    warn_of_slow_values(running, log)
     defaults = {phase: {name: entry.value for name, entry in sampling[phase].items()} for phase in running}
-    return Deployment(placed, settings, defaults, notes.warnings())
+    return Deployment(placed, settings, defaults, log.warnings())
 
 
-def _plan(sources: LayerStack, log: Notes) -> dict[Phase | None, ConfigEntries]:
+def _choose_stages(sources: LayerStack, log: WarningLog) -> dict[Phase | None, ConfigEntries]:
     """Return each stage's options by its phase. None is a stage that runs both phases."""
     ar, denoise = merge_options(sources.layers, log).values()
     mode = ar.get("mode")

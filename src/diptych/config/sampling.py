@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from diptych.config.deployment import Deployment
 from diptych.config.dialects import request_aliases
 from diptych.config.documents import ConfigSection, error_at
-from diptych.config.warning_log import Notes
+from diptych.config.warning_log import WarningLog
 from diptych.errors import InputError
 from diptych.request import Request, Tag, fields_tagged
 from diptych.utils.validation import InvalidFieldsError
@@ -26,7 +26,7 @@ ACCEPTED_KEYS = {
 } - _CONTENT
 
 
-def read_defaults(section: ConfigSection, log: Notes) -> dict[str, tuple[str, Any]]:
+def read_defaults(section: ConfigSection, log: WarningLog) -> dict[str, tuple[str, Any]]:
     """Return the checked defaults in `section`: for each request field, the key that the user wrote and its value."""
     section.check_keys(ACCEPTED_KEYS)
     found: dict[str, tuple[str, Any]] = {}

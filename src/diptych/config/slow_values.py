@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from diptych.config.layer import OPTION, OVERRIDE, STAGE_CONFIGS, ConfigEntries
 from diptych.config.options import Phase
-from diptych.config.warning_log import Notes
+from diptych.config.warning_log import WarningLog
 
 # For each key: the slow value, what it costs, and the flag that undoes it.
 _SLOW = {
@@ -21,7 +21,7 @@ _SLOW = {
 }
 
 
-def advise(phases: Mapping[Phase, ConfigEntries], log: Notes) -> None:
+def warn_of_slow_values(phases: Mapping[Phase, ConfigEntries], log: WarningLog) -> None:
     """Warn of each slow value that comes from a file, and name the flag that would replace it."""
     for name, (value, cost, flag) in _SLOW.items():
         for entries in phases.values():

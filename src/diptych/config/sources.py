@@ -10,13 +10,13 @@ from diptych.config.dialects.engine_args import read_engine_args
 from diptych.config.documents import ConfigSection, error_at, read_document
 from diptych.config.layer import DEPLOY_CONFIG, OPTION, OVERRIDE, STAGE_CONFIGS, ConfigLayer, LayerStack
 from diptych.config.options import CONFIG_FILE_OPTIONS, Options, Phase
-from diptych.config.warning_log import Notes
+from diptych.config.warning_log import WarningLog
 from diptych.errors import InputError
 
 _STAGE_KEYWORD = re.compile(r"stage_(?P<stage>\d+|ar|denoise)_(?P<key>\w+)")  # as in stage_0_devices
 
 
-def gather(given: Mapping[str, Any], has_ar_phase: bool, log: Notes) -> LayerStack:
+def collect_layers(given: Mapping[str, Any], has_ar_phase: bool, log: WarningLog) -> LayerStack:
     """Return the layers of the config file, the options and the stage overrides, in the order of rising priority."""
     config = Options.model_validate({name: given.get(name) for name in CONFIG_FILE_OPTIONS})
     stage_keywords = {name: match for name in given if (match := _STAGE_KEYWORD.fullmatch(name))}
@@ -53,7 +53,7 @@ def gather(given: Mapping[str, Any], has_ar_phase: bool, log: Notes) -> LayerSta
     return LayerStack(layers, file.stages)
 
 
-def _read_file(path: Path, priority: float, platform: str, log: Notes) -> LayerStack:
+def _read_file(path: Path, priority: float, platform: str, log: WarningLog) -> LayerStack:
     """Read a config file in the dialect that its keys and its suffix indicate."""
     document = read_document(path)
     has_vllm_omni_keys = any(key in document for key in vllm_omni.TOP_KEYS)

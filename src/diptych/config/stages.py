@@ -5,7 +5,7 @@ import math
 from diptych.config.layer import ConfigEntries
 from diptych.config.options import DENOISE_DEGREES, Options, Topic, options_about
 from diptych.config.precedence import AR_TP_SIZE, DENOISE_ONLY, DISAGGREGATION_OPTIONS, TP_SIZE
-from diptych.config.warning_log import Notes
+from diptych.config.warning_log import WarningLog
 
 _WEIGHT_OPTIONS = options_about(Topic.MODEL)
 # The two phases of one stage may have different values of these.
@@ -56,7 +56,7 @@ def conflict(ar: ConfigEntries, denoise: ConfigEntries) -> str | None:
     return None
 
 
-def join(ar: ConfigEntries, denoise: ConfigEntries, log: Notes) -> ConfigEntries:
+def join(ar: ConfigEntries, denoise: ConfigEntries, log: WarningLog) -> ConfigEntries:
     """Return the options of a single stage that runs both phases."""
     joined = {name: entry for name, entry in ar.items() if name != TP_SIZE} | denoise
     if TP_SIZE in ar and ar[TP_SIZE] is not denoise.get(TP_SIZE):
@@ -74,7 +74,7 @@ def join(ar: ConfigEntries, denoise: ConfigEntries, log: Notes) -> ConfigEntries
     return _without_disaggregation(joined, log)
 
 
-def ar_stage_only(ar: ConfigEntries, denoise: ConfigEntries, log: Notes) -> ConfigEntries:
+def ar_stage_only(ar: ConfigEntries, denoise: ConfigEntries, log: WarningLog) -> ConfigEntries:
     """Return the options of an AR stage that runs alone, and warn of those that only denoising would use."""
     for name in DENOISE_ONLY:
         if name in denoise and denoise[name].value != 1:
@@ -82,7 +82,7 @@ def ar_stage_only(ar: ConfigEntries, denoise: ConfigEntries, log: Notes) -> Conf
     return _without_disaggregation(ar, log)
 
 
-def _without_disaggregation(entries: ConfigEntries, log: Notes) -> ConfigEntries:
+def _without_disaggregation(entries: ConfigEntries, log: WarningLog) -> ConfigEntries:
     for name in DISAGGREGATION_OPTIONS:
         if name in entries:
             log.no_effect(name, entries[name].source)

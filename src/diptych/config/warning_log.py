@@ -1,7 +1,7 @@
 """The warnings that arise while a deployment is resolved."""
 
 
-class Notes:
+class WarningLog:
     """Collects warnings and drops repeats."""
 
     def __init__(self) -> None:

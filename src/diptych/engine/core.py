@@ -13,7 +13,7 @@ from diptych.config import Deployment, with_defaults
 from diptych.engine.executor.data_parallel import WarmUp
 from diptych.engine.executor.factory import start_executor
 from diptych.engine.executor.protocol import Executor
-from diptych.engine.planning.placement import announce, arrange, check_devices
+from diptych.engine.planning.placement import announce, check_devices, place_stages
 from diptych.engine.step_loop import Submission
 from diptych.engine.stream import Stream, stream_async
 from diptych.errors import DiptychError, EngineClosedError, InputError, explained
@@ -49,7 +49,7 @@ class EngineCore:
         them first runs a short request for at most `warm_up_seconds`, unless that is 0.
         """
         with explained("loading the model"):
-            arrangement = arrange(model, options)
+            arrangement = place_stages(model, options)
             check_devices(arrangement.stages)
             announce(arrangement.stages, arrangement.model)
             warm_up = None

@@ -73,7 +73,7 @@ class LoadedModel(NamedTuple):
             result.settings.update(settings)
             result.warnings[:0] = warnings
             splits_cfg = result.images and settings.get("cfg_parallel_size") == 2
-            if splits_cfg and not model.guides(result.settings["guidance_scale"]):
+            if splits_cfg and not model.uses_cfg(result.settings["guidance_scale"]):
                 result.warnings.append(
                     "Without guidance, cfg_parallel_size=2 leaves half the devices nothing of their own to denoise; "
                     "ulysses_degree would use them."
@@ -93,7 +93,7 @@ class LoadedModel(NamedTuple):
             torch.cuda.empty_cache()
 
 
-def find_tensors(checkpoint: Checkpoint, model: Model, options: Options) -> list[StoredTensor] | None:
+def find_weights(checkpoint: Checkpoint, model: Model, options: Options) -> list[StoredTensor] | None:
     """Return the checkpoint's tensors, downloaded if need be and checked against the model; None for dummy weights."""
     if options.load_format == "dummy":
         return None
@@ -121,7 +121,7 @@ def start(
     machine = Machine.find(options)
     plan = memory.plan_memory(build, requested, options, machine, world, memory.available_bytes(machine))
     model, build_config = plan.model, plan.build_config
-    stored = find_tensors(checkpoint, model, options)
+    stored = find_weights(checkpoint, model, options)
 
     with contextlib.ExitStack() as stack:
         # Tensors made in a caller's inference mode could not be modified by the loop's thread.
@@ -151,8 +151,8 @@ def start(
         loop = StepLoop(
             model, pool, options, build_config.cuda_graphs, plan.spare, world.degrees.ranks == 1, offload_manager
         )
-        if build_config.kernels.tuned and model.transformer is not None:
-            warm_up(model.transformer, device)
+        if build_config.kernels.tuned and model.ar_model is not None:
+            warm_up(model.ar_model, device)
         on_failure.pop_all()
 
     settings = _result_settings(checkpoint, model, build_config, options, device, world)
@@ -162,7 +162,7 @@ def start(
     log.info("Loaded %s in %.1f s: %s, %s, %s.", checkpoint.name, seconds, device, precision, build_config.kernels)
     kv_transfer = None
     if connector is not None:
-        kv_heads = model.transformer.kv_head_numbers if model.transformer else ()
+        kv_heads = model.ar_model.kv_head_numbers if model.ar_model else ()
         kv_transfer = KVTransfer(connector, world, loop.cache, kv_heads)
     return LoadedModel(model, loop, settings, seconds, plan.peak, LoRAManager(model, build_config), kv_transfer)
 

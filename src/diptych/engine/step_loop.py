@@ -83,14 +83,14 @@ class StepLoop:
         self._single_rank = single_rank
         self._offload_manager = offload_manager
         self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
-        self._transformer = model.transformer
+        self._ar_model = model.ar_model
         self._kv_reuse = options.kv_reuse
         # The scheduler has one slot beyond `max_num_seqs`, for a text-only request.
-        self._decoder = model.transformer and DecodeRunner(
-            model.transformer, pool, self.cache, options.max_num_seqs + 1, model.max_length, graphs
+        self._decoder = model.ar_model and DecodeRunner(
+            model.ar_model, pool, self.cache, options.max_num_seqs + 1, model.max_length, graphs
         )
         if offload_manager and self._decoder:
-            offload_manager.on_move = self._decoder.forget_graphs
+            offload_manager.on_move = self._decoder.clear_graphs
         self._scheduler = Scheduler[Submission[Program]](pool.capacity, options.max_num_seqs, spare_bytes)
         self._running: dict[Submission[Program], _RequestState] = {}
 
@@ -118,7 +118,7 @@ class StepLoop:
         if running is None:
             return
         if self._decoder and isinstance(running.work, Decode):
-            self._decoder.leave(running.work)
+            self._decoder.remove(running.work)
         running.steps.close()
         running.job.release()
         self._scheduler.remove(submission)
@@ -161,7 +161,7 @@ class StepLoop:
             outcomes, cost = self._decode(batch) if isinstance(work, Decode) else self._compute(batch[0], work)
         except Exception as error:
             # A failed decode step also loses the step that was in flight, so its whole batch fails.
-            outcomes = {submission: self._explain(error, work.doing) for submission in batch}
+            outcomes = {submission: self._explain(error, work.activity) for submission in batch}
             cost = 0.0
         self._scheduler.charge(batch, cost)
         for submission in batch:
@@ -180,7 +180,7 @@ class StepLoop:
         name = work.name
         tokens = work.tokens if isinstance(work, Compute) else 0
         if isinstance(work, Prefill):
-            tokens = len(work.prefix.token_keys) - work.lease.common(work.prefix.token_keys)
+            tokens = len(work.prefix.token_keys) - work.lease.common_prefix_length(work.prefix.token_keys)
             if tokens < MANY_TOKENS:  # a few tokens need only a few experts, as in decoding
                 name = DECODE
         self._offload_manager.prepare(name, tokens, self._scheduler.held_bytes)
@@ -208,8 +208,8 @@ class StepLoop:
         job = self._running[submission].job
         with job.lora.applied(self.pool.storage.device) if job.lora else nullcontext():
             if isinstance(work, Prefill):
-                assert self._transformer
-                outcome, tokens = None, prefill(work, job, self._transformer, self.cache)
+                assert self._ar_model
+                outcome, tokens = None, prefill(work, job, self._ar_model, self.cache)
             else:
                 outcome, tokens = work.run(), work.tokens
         if self.pool.storage.is_cuda:  # so that this work's time and errors are not attributed to the next

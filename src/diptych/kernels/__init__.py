@@ -27,7 +27,7 @@ class Kernels:
     fused_moe: FusedMoE = staticmethod(moe.fused_moe)
     rope_and_cache = staticmethod(attention.rope_and_cache)
     attend = staticmethod(attention.attend)
-    attend_part = staticmethod(attention.attend_part)
+    attend_with_lse = staticmethod(attention.attend_with_lse)
     attend_paged = staticmethod(attention.attend_paged)
 
     def why_no_fp8_attention(self) -> str | None:

@@ -104,7 +104,7 @@ def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment], fp8: bool = False
     return torch.cat(parts)
 
 
-def attend_part(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+def attend_with_lse(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
     """Attend to some of the keys.
 
     Also return the log-sum-exp of the scores, `[queries, heads]`, by which such partial results are merged.

@@ -1,4 +1,4 @@
-"""`attention.attend` and `attend_part` on FlashAttention 3, or else on PyTorch's fused kernels.
+"""`attention.attend` and `attend_with_lse` on FlashAttention 3, or else on PyTorch's fused kernels.
 
 No dense mask is built.
 """
@@ -64,15 +64,15 @@ def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment], fp8: bool = False
     return out
 
 
-def attend_part(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+def attend_with_lse(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
     if not _has_kernels(q):
-        return attention.attend_part(q, kv)
+        return attention.attend_with_lse(q, kv)
     operands = q[None], kv[None, :, 0], kv[None, :, 1]
     if why_no_fa3() is None:
         mixed, weight, *_ = torch.ops.fa3_fwd.fwd(*operands)
         return mixed[0], weight[0].T
     if (flash := _torch_flash_attention()) is None:
-        return attention.attend_part(q, kv)
+        return attention.attend_with_lse(q, kv)
     mixed, weight, *_ = flash(*(x.transpose(1, 2) for x in operands))
     return mixed[0].transpose(0, 1), weight[0].T
 

@@ -10,15 +10,14 @@ from torch import Tensor
 class Norm(NamedTuple):
     """Describes `standardize(x) * weight + shift`, so that a kernel can fuse it with its own work.
 
-    If `kinds` is given, it holds each token's type, such as text or image, and `weight` and `shift` have a row for each
-    type.
+    If `token_types` is given, such as text or image for each token, `weight` and `shift` have a row for each type.
     """
 
     weight: Tensor
     eps: float = 0.0
     style: Literal["rms", "layer", "gate"] = "rms"  # a gate only multiplies
     shift: Tensor | None = None
-    kinds: Tensor | None = None
+    token_types: Tensor | None = None
 
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -26,7 +25,7 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
 
     The last axis is standardized in float32, and cast back before the weight is applied.
     """
-    wide, rows = x.float(), ... if norm.kinds is None else norm.kinds
+    wide, rows = x.float(), ... if norm.token_types is None else norm.token_types
     if norm.style == "layer":
         wide = wide - wide.mean(-1, keepdim=True)
     if norm.style != "gate":

@@ -50,7 +50,7 @@ def _norm(
 
 @triton.jit
 def _tokenwise(
-    x: tl.tensor, weight: tl.tensor, shift: tl.tensor, kinds: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, shift: tl.tensor, token_types: tl.tensor, residual: tl.tensor, out: tl.tensor,
     quantized: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -62,7 +62,7 @@ def _tokenwise(
         at, inside = token * WIDTH + columns, columns < WIDTH
         value = _read(x + token * (2 * WIDTH if STYLE == "swiglu" else WIDTH), columns, STYLE, WIDTH)
         if weight is not None:
-            own = columns if kinds is None else tl.load(kinds + token) * WIDTH + columns
+            own = columns if token_types is None else tl.load(token_types + token) * WIDTH + columns
             value = _norm(value, weight, shift, own, inside, eps, STYLE, WIDTH)
         if residual is not None:
             value += tl.load(residual + at, inside, 0.0).to(tl.float32)
@@ -85,7 +85,7 @@ def _launch(
     tensors: tuple[Tensor | None, ...]
     chunk = triton.next_power_of_2(width)
     if isinstance(step, Norm):  # one chunk, since it needs the whole row's statistics
-        tensors, style, eps = (step.weight, step.shift, step.kinds), str(step.style), step.eps
+        tensors, style, eps = (step.weight, step.shift, step.token_types), str(step.style), step.eps
     else:
         tensors, style, eps, chunk = (None, None, None), step or "", 0.0, min(chunk, _CHUNK)
     chunks = -(-width // chunk)

@@ -26,7 +26,7 @@ class TunedKernels(Kernels):
     fused_moe = staticmethod(moe_triton.fused_moe)
     rope_and_cache = staticmethod(attention_triton.rope_and_cache)
     attend = staticmethod(flash_attention.attend)
-    attend_part = staticmethod(flash_attention.attend_part)
+    attend_with_lse = staticmethod(flash_attention.attend_with_lse)
     attend_paged = staticmethod(attention_triton.attend_paged)
 
     def why_no_fp8_attention(self) -> str | None:

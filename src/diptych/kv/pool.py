@@ -19,7 +19,7 @@ from diptych.errors import OutOfMemoryError
 
 Integers = NDArray[np.int64]
 
-SPARE_PAGE = 0  # vLLM's null block: no lease holds it, and it stands where a page's content does not matter
+NULL_PAGE = 0  # vLLM's null block: no lease holds it, and it stands where a page's content does not matter
 
 
 class PageShape(NamedTuple):
@@ -39,7 +39,7 @@ class PagePool:
     """The storage of all pages, with a reference count for each.
 
     `storage` is `[layers, pages, 2, kv_heads, head_dim]`, with keys before values. `capacity` leaves out
-    `SPARE_PAGE`.
+    `NULL_PAGE`.
     """
 
     def __init__(self, shape: PageShape, capacity: int, device: torch.device) -> None:
@@ -48,7 +48,7 @@ class PagePool:
             shape.layers, capacity + 1, 2, shape.kv_heads, shape.head_dim, dtype=shape.dtype, device=device
         )
         self._ref_counts = np.zeros(capacity + 1, np.int32)
-        self._ref_counts[SPARE_PAGE] = 1
+        self._ref_counts[NULL_PAGE] = 1
 
     @property
     def free(self) -> int:
@@ -90,7 +90,7 @@ class Lease:
         """Return the number of tokens whose KV has been committed."""
         return len(self.token_keys)
 
-    def common(self, token_keys: Integers) -> int:
+    def common_prefix_length(self, token_keys: Integers) -> int:
         """Return the length of the longest prefix of `token_keys` that this lease holds."""
         length = min(len(self), len(token_keys))
         differences = np.flatnonzero(self.token_keys[:length] != token_keys[:length])
@@ -120,11 +120,11 @@ class Lease:
     def release(self) -> None:
         self.truncate(0)
 
-    def export(self) -> torch.Tensor:
+    def export_kv(self) -> torch.Tensor:
         """Return a copy of the committed KV, as `[layers, tokens, 2, kv_heads, head_dim]`."""
         return self.pool.storage.index_select(1, self._index(self.pages[: len(self)]))
 
-    def adopt(self, token_keys: Integers, heads: Sequence[torch.Tensor]) -> None:
+    def import_kv(self, token_keys: Integers, heads: Sequence[torch.Tensor]) -> None:
         """Replace the content with KV from another pool. Each of `heads` is `[layers, tokens, 2, head_dim]`."""
         self.release()
         storage, pages = self.pool.storage, self._index(self.grow(len(token_keys)))

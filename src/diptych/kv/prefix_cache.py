@@ -26,11 +26,11 @@ class PrefixCache:
 
     def longest_match(self, token_keys: Integers) -> Lease:
         """Return the entry that shares the longest prefix with `token_keys`, or an empty lease if there is none."""
-        return max(self._entries, key=lambda entry: entry.common(token_keys), default=Lease(self._pool))
+        return max(self._entries, key=lambda entry: entry.common_prefix_length(token_keys), default=Lease(self._pool))
 
     def insert(self, lease: Lease) -> None:
         """Cache what `lease` holds now. Entries that are a prefix of it are replaced."""
-        for covered in [entry for entry in self._entries if entry.common(lease.token_keys) == len(entry)]:
+        for covered in [entry for entry in self._entries if entry.common_prefix_length(lease.token_keys) == len(entry)]:
             self._evict(covered)
         self._entries.append(Lease(self._pool))
         self._entries[-1].fork(lease, len(lease))

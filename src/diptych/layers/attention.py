@@ -53,7 +53,7 @@ class Attention(LoadableModule):
         self.layer, self.kernels, self.heads, self.style, self.eps = layer, build_config.kernels, heads, style, eps
         queries, kv_heads, head_dim = heads
         self.fp8_attention = build_config.fp8_attention  # used only while denoising
-        self.kv_heads = repeated_kv_heads(queries, kv_heads, build_config.layout.head_parts)
+        self.kv_heads = repeated_kv_heads(queries, kv_heads, build_config.layout.kv_head_shards)
         self.held = build_config.layout.tensor.span(self.kv_heads)
         self.kv_head_numbers = [head * kv_heads // self.kv_heads for head in self.held]  # in the checkpoint
         group = queries // self.kv_heads

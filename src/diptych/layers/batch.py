@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diptych.kernels.attention import BlockTables, Segment
-from diptych.kv.pool import SPARE_PAGE, Integers
+from diptych.kv.pool import NULL_PAGE, Integers
 from diptych.layers.sequence_parallel import SequenceShard
 from diptych.parallel import Layout
 
@@ -36,7 +36,7 @@ class SpanBatch:
 
     positions: Tensor  # [tokens, axes]
     segments: Sequence[Segment]
-    context: Tensor  # for each key of the context, its page in the pool; the spare page for a new key
+    context: Tensor  # for each key of the context, its page in the pool; the null page for a new key
     slot_mapping: Tensor  # for each new token, the index in the context to which its KV is written
     pool: Tensor | None  # [layers, pages, 2, kv_heads, head_dim]
     store: Tensor | None  # for each new token, the page to which its KV is then copied; None if it is not cached
@@ -57,7 +57,7 @@ class SpanBatch:
                 if start < stop:
                     queries = slice(first_query + start - old, first_query + stop - old)
                     segments.append(Segment(queries, slice(first_key, first_key + stop), causal=number % 2 == 0))
-            context += [*([] if row.past is None else [row.past]), np.full(new, SPARE_PAGE)]
+            context += [*([] if row.past is None else [row.past]), np.full(new, NULL_PAGE)]
             slot_mapping.append(first_key + old + np.arange(new))
             first_query, first_key = first_query + new, first_key + old + new
 

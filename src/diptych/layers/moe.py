@@ -45,7 +45,7 @@ class MoE(LoadableModule):
         super().__init__()
         self.width, self.inner, self.routed, self.top_k, self.shared = width, inner, routed, top_k, shared
         self.group, self.kernels = build_config.layout.tensor, build_config.kernels
-        ep_size = build_config.layout.expert_parts
+        ep_size = build_config.layout.ep_size
         ep_rank, tp_rank = divmod(self.group.rank, self.group.size // ep_size)
         self.ep_group = Group(ep_rank, ep_size)
         self.held = self.ep_group.even_span(routed, "experts")

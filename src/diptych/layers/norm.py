@@ -47,7 +47,7 @@ class GroupNormSiLU(nn.Module):
         self.eps, self.groups = eps, groups
         self.kernels = build_config.kernels
 
-    def fit(self, x: SpatialShards, modulation: Tensor | None = None) -> Step:
+    def normalizer(self, x: SpatialShards, modulation: Tensor | None = None) -> Step:
         """Measure the statistics of the whole of `x`, and return a function that normalizes any of its rows.
 
         The function gives `silu(norm(x) * (1 + scale) + shift)`. `modulation` holds the scale and then the shift.
@@ -57,7 +57,7 @@ class GroupNormSiLU(nn.Module):
         if modulation is not None:
             scale, shift = modulation.float().chunk(2, -1)
             weight, bias = weight * (1 + scale), bias * (1 + scale) + shift
-        grouped = x.sum(self.kernels.moments).unflatten(2, (self.groups, -1))
+        grouped = x.all_reduce(self.kernels.moments).unflatten(2, (self.groups, -1))
         mean, square = (grouped.mean(3, keepdim=True) / x.positions).expand_as(grouped).flatten(2).unbind(1)
         gain = weight * ((square - mean * mean).clamp_min(0) + self.eps).rsqrt()
         return functools.partial(self.kernels.affine_silu, gain=gain.float(), shift=(bias - mean * gain).float())

@@ -18,7 +18,7 @@ def attend_in_ring(kernels: Kernels, q: Tensor, kv: Tensor, batch: RingBatch, la
 
     def merge(keys: Tensor, spans: list[AttentionSpan]) -> None:
         for queries, seen in spans:
-            partial, partial_lse = kernels.attend_part(q[queries], keys[seen])
+            partial, partial_lse = kernels.attend_with_lse(q[queries], keys[seen])
             lse[queries] = merged_lse = torch.logaddexp(lse[queries], partial_lse)
             total[queries].lerp_(partial.float(), (partial_lse - merged_lse).exp()[..., None])
 

@@ -28,23 +28,23 @@ class SequenceShard:
         return cls(tokens) if layout is None else cls(tokens, layout.sequence, layout.ulysses, layout.ring)
 
     @property
-    def share(self) -> int:
+    def local_tokens(self) -> int:
         """The number of tokens on each rank, with padding."""
         return -(-self.tokens // self.sequence.size)
 
     def block(self, number: int) -> range:
         """Return the tokens of the Ulysses group at this position in the ring, with padding."""
-        length = self.share * self.ulysses.size
+        length = self.local_tokens * self.ulysses.size
         return range(number * length, (number + 1) * length)
 
-    def mine(self, x: Tensor) -> Tensor:
+    def split(self, x: Tensor) -> Tensor:
         """Return this rank's rows of `x [tokens, ...]`."""
         if self.sequence.size == 1:
             return x
-        first = self.sequence.rank * self.share
-        return x[torch.arange(first, first + self.share, device=x.device).clamp(max=self.tokens - 1)]
+        first = self.sequence.rank * self.local_tokens
+        return x[torch.arange(first, first + self.local_tokens, device=x.device).clamp(max=self.tokens - 1)]
 
-    def whole(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Gather all ranks' rows on every rank, and drop the padding."""
         return x if self.sequence.size == 1 else self.sequence.all_gather(x, 0, self.sequence.size)[: self.tokens]
 
@@ -62,11 +62,11 @@ class SequenceShard:
         """Undo `to_heads` after attention. `x` may lack the padding."""
         if (group := self.ulysses).size == 1:
             return x
-        if missing := self.share * group.size - len(x):
+        if missing := self.local_tokens * group.size - len(x):
             x = F.pad(x, (0, 0, 0, missing))
-        received = [self.share * width for width in self._widths(heads, x.shape[1] // len(group.span(heads)))]
+        received = [self.local_tokens * width for width in self._widths(heads, x.shape[1] // len(group.span(heads)))]
         flat = group.communicator.all_to_all(x.flatten(), [received[group.rank]] * group.size, received)()
-        return torch.cat([run.view(self.share, -1) for run in flat.split(received)], 1)
+        return torch.cat([run.view(self.local_tokens, -1) for run in flat.split(received)], 1)
 
     def _widths(self, heads: int, each: int) -> list[int]:
         return [each * len(self.ulysses.span(heads, rank)) for rank in range(self.ulysses.size)]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from diptych.layers.build_config import BuildConfig
-from diptych.parallel.group import Group, part
+from diptych.parallel.group import Group, split_range
 
 Step = Callable[[Tensor], Tensor]
 
@@ -24,7 +24,7 @@ _TILED_PEAK = 7 * RESIDENT_BYTES
 
 def strip_bytes(whole: int, build_config: BuildConfig) -> int:
     """Return one rank's activation memory in a VAE that needs `whole` bytes on a single device."""
-    share = whole // build_config.layout.patches.size
+    share = whole // build_config.layout.vae_patches.size
     return min(share, _TILED_PEAK) if build_config.vae_tiling else share
 
 
@@ -32,62 +32,66 @@ def _rows(x: Tensor, start: int | None, stop: int | None) -> Tensor:
     return x[..., start:stop, :]
 
 
-def _join(parts: Iterable[Tensor | None]) -> Tensor:
+def _join(strips: Iterable[Tensor | None]) -> Tensor:
     """Concatenate strips from top to bottom, in channels-last memory."""
-    return torch.cat([x.movedim(1, -1) for x in parts if x is not None], -3).movedim(-1, 1)
+    return torch.cat([x.movedim(1, -1) for x in strips if x is not None], -3).movedim(-1, 1)
 
 
 @dataclass(frozen=True)
 class SpatialShards:
     """This rank's strips of a tensor `[N, C, ..., rows, columns]`.
 
-    Strips end between rows of latents, at any resolution. `cells` is the number of those rows in the whole image.
+    Strips end between rows of latents, at any resolution. `latent_rows` is the number of those rows in the whole image.
     """
 
-    parts: Sequence[Tensor]
+    strips: Sequence[Tensor]
     device: torch.device
     group: Group = Group()
-    cells: int = 1
+    latent_rows: int = 1
 
     @classmethod
-    def among(cls, x: Tensor, group: Group, cells: int, tiles: float = 1) -> "SpatialShards":
+    def split(cls, x: Tensor, group: Group, latent_rows: int, tiles: float = 1) -> "SpatialShards":
         """Split `x`, which every rank has whole, into at least `tiles` strips, as far as it has rows for them."""
-        group = group if cells >= group.size else Group()
-        mine, unit = group.span(cells), x.shape[-2] // cells
-        count = min(math.ceil(tiles / group.size), len(mine))
-        runs = (part(mine, count, number) for number in range(count))
-        return cls([_rows(x, run.start * unit, run.stop * unit) for run in runs], x.device, group, cells)
+        group = group if latent_rows >= group.size else Group()
+        own, unit = group.span(latent_rows), x.shape[-2] // latent_rows
+        count = min(math.ceil(tiles / group.size), len(own))
+        runs = (split_range(own, count, number) for number in range(count))
+        return cls([_rows(x, run.start * unit, run.stop * unit) for run in runs], x.device, group, latent_rows)
 
     @classmethod
-    def cut(cls, x: Tensor, build_config: BuildConfig, cells: int, pixels: int) -> "SpatialShards":
+    def for_vae(cls, x: Tensor, build_config: BuildConfig, latent_rows: int, pixels: int) -> "SpatialShards":
         """Split a VAE's input as the layout and the tiling option ask. The full-size image has so many `pixels`."""
-        return cls.among(x, build_config.layout.patches, cells, pixels / TILE_PIXELS if build_config.vae_tiling else 1)
+        return cls.split(
+            x, build_config.layout.vae_patches, latent_rows, pixels / TILE_PIXELS if build_config.vae_tiling else 1
+        )
 
     @property
     def positions(self) -> int:
         """The number of values in one channel of the whole tensor."""
-        return sum(x.shape[2:].numel() for x in self.parts) // len(self.group.span(self.cells)) * self.cells
+        return (
+            sum(x.shape[2:].numel() for x in self.strips) // len(self.group.span(self.latent_rows)) * self.latent_rows
+        )
 
-    def whole(self) -> Tensor:
+    def all_gather(self) -> Tensor:
         """Gather the whole tensor on every rank."""
-        mine = self.parts[0] if len(self.parts) == 1 else _join(x.to(self.device) for x in self.parts)
-        return self.group.all_gather(mine.movedim(1, -1), -3, self.cells).movedim(-1, 1)
+        own = self.strips[0] if len(self.strips) == 1 else _join(x.to(self.device) for x in self.strips)
+        return self.group.all_gather(own.movedim(1, -1), -3, self.latent_rows).movedim(-1, 1)
 
-    def like(self, whole: Tensor) -> "SpatialShards":
+    def split_like(self, whole: Tensor) -> "SpatialShards":
         """Split another tensor of this resolution at the same rows."""
-        mine, unit = self.group.span(self.cells), whole.shape[-2] // self.cells
-        parts = _rows(whole, mine.start * unit, mine.stop * unit).split([x.shape[-2] for x in self.parts], -2)
-        return replace(self, parts=parts)
+        own, unit = self.group.span(self.latent_rows), whole.shape[-2] // self.latent_rows
+        strips = _rows(whole, own.start * unit, own.stop * unit).split([x.shape[-2] for x in self.strips], -2)
+        return replace(self, strips=strips)
 
-    def sum(self, measure: Step) -> Tensor:
+    def all_reduce(self, measure: Step) -> Tensor:
         """Return the sum of `measure` over the strips of all ranks."""
-        first, *others = (measure(x.to(self.device)) for x in self.parts)
+        first, *others = (measure(x.to(self.device)) for x in self.strips)
         return self.group.all_reduce(sum(others, first))
 
     def map(self, change: Callable[..., Tensor], *others: "SpatialShards") -> "SpatialShards":
         """Apply a function that needs no row of another strip, such as an activation or a residual sum."""
-        each = zip(self.parts, *(other.parts for other in others), strict=True)
-        return self._with_strips(change(*(x.to(self.device) for x in parts)) for parts in each)
+        each = zip(self.strips, *(other.strips for other in others), strict=True)
+        return self._with_strips(change(*(x.to(self.device) for x in strips)) for strips in each)
 
     def convolve(self, *steps: Step, reach: int = 1) -> "SpatialShards":
         """Apply `steps` in turn, which together look `reach` rows up and down, and stride by at most as many.
@@ -101,8 +105,8 @@ class SpatialShards:
                 x = step(x)
             return x
 
-        if len(self.parts) == self.group.size == 1:
-            return replace(self, parts=[run(self.parts[0])])
+        if len(self.strips) == self.group.size == 1:
+            return replace(self, strips=[run(self.strips[0])])
 
         def one(x: Tensor, above: Tensor | None, below: Tensor | None) -> Tensor:
             short = x.shape[-2] <= 4 * reach
@@ -117,16 +121,16 @@ class SpatialShards:
             _rows(y, -unit, None).copy_(_rows(exact, -unit, None))
             return y
 
-        firsts, lasts = ([_rows(x, *at).to(self.device) for x in self.parts] for at in ((None, reach), (-reach, None)))
+        firsts, lasts = ([_rows(x, *at).to(self.device) for x in self.strips] for at in ((None, reach), (-reach, None)))
         above, below = self.group.exchange_halos(firsts[0], lasts[-1])
-        each = zip(self.parts, [above, *lasts[:-1]], [*firsts[1:], below], strict=True)
+        each = zip(self.strips, [above, *lasts[:-1]], [*firsts[1:], below], strict=True)
         return self._with_strips(one(x.to(self.device), *halos) for x, *halos in each)
 
     def _with_strips(self, results: Iterable[Tensor]) -> "SpatialShards":
         """Return shards with new strips. Those beyond `RESIDENT_BYTES` move to pinned host memory."""
-        parts, held = [], 0
+        strips, held = [], 0
         for x in results:
             held += x.nbytes
-            offloads = x.is_cuda and len(self.parts) > 1 and held > RESIDENT_BYTES
-            parts.append(torch.empty_like(x, device="cpu", pin_memory=True).copy_(x) if offloads else x)
-        return replace(self, parts=parts)
+            offloads = x.is_cuda and len(self.strips) > 1 and held > RESIDENT_BYTES
+            strips.append(torch.empty_like(x, device="cpu", pin_memory=True).copy_(x) if offloads else x)
+        return replace(self, strips=strips)

@@ -14,7 +14,7 @@ from diptych.parallel.communicator import Communicator, Traffic
 Item = TypeVar("Item")
 
 
-def part(whole: range, count: int, index: int) -> range:
+def split_range(whole: range, count: int, index: int) -> range:
     """Split a range into `count` consecutive ranges, the longer ones first, and return the one at `index`."""
     size, remainder = divmod(len(whole), count)
     start = index * size + min(index, remainder)
@@ -35,7 +35,7 @@ class Group:
     def span(self, count: int, rank: int | None = None) -> range:
         """Return which of `count` items a rank holds; by default this rank."""
         coarse, fine = divmod(self.rank if rank is None else rank, self.finer)
-        return part(part(range(count), self.size // self.finer, coarse), self.finer, fine)
+        return split_range(split_range(range(count), self.size // self.finer, coarse), self.finer, fine)
 
     def even_span(self, count: int, what: str) -> range:
         """Return this rank's `span`, or raise `InputError` if the items, called `what`, do not divide evenly."""
@@ -83,11 +83,11 @@ class Group:
         padded = self.communicator.all_gather(x)
         return torch.cat([shard[:length] for shard, length in zip(padded, lengths, strict=True)]).movedim(0, dim)
 
-    def deal(self, items: Sequence[Item]) -> Sequence[Item]:
+    def shard_items(self, items: Sequence[Item]) -> Sequence[Item]:
         """Return this rank's items. If there are fewer items than ranks, every rank takes them all."""
         return items if len(items) < self.size else [items[number] for number in self.span(len(items))]
 
-    def collect(self, x: Tensor, count: int) -> Tensor:
+    def gather_items(self, x: Tensor, count: int) -> Tensor:
         """Return a row for each of all `count` items, given a row for each of this rank's items."""
         return x if count < self.size else self.all_gather(x, 0, count)
 

@@ -33,16 +33,16 @@ class Layout:
     cfg: Group = Group()
     """CFG parallelism, which splits the guidance branches."""
 
-    patches: Group = Group()
+    vae_patches: Group = Group()
     """VAE patch parallelism, which splits an image's rows."""
 
-    twins: Group = Group()
+    weight_peers: Group = Group()
     """The ranks that hold the same weights while denoising, and subdivide them while decoding."""
 
-    expert_parts: int = 1
+    ep_size: int = 1
     """The degree of expert parallelism: `tensor` splits the experts this many ways, and only then each expert."""
 
-    head_parts: int = 1
+    kv_head_shards: int = 1
     """KV heads are repeated until they can be split this many ways."""
 
     @property
@@ -100,18 +100,18 @@ class Degrees:
             ring=group(self.ring_degree, tensor * ulysses),
             branch=group(self.ranks // self.cfg_parallel_size),
             cfg=group(self.cfg_parallel_size, self.ranks // self.cfg_parallel_size),
-            patches=group(self.vae_patch_parallel_size),
-            twins=group(finer, tensor),
-            expert_parts=tensor if self.enable_expert_parallel else 1,
-            head_parts=tensor * ulysses,
+            vae_patches=group(self.vae_patch_parallel_size),
+            weight_peers=group(finer, tensor),
+            ep_size=tensor if self.enable_expert_parallel else 1,
+            kv_head_shards=tensor * ulysses,
         )
         ar_tensor = group(ar)
         if finer > 1:
-            ar_tensor = replace(ar_tensor, rank=denoise.tensor.rank * finer + denoise.twins.rank, finer=finer)
-        return denoise, Layout(tensor=ar_tensor, expert_parts=denoise.expert_parts, head_parts=ar)
+            ar_tensor = replace(ar_tensor, rank=denoise.tensor.rank * finer + denoise.weight_peers.rank, finer=finer)
+        return denoise, Layout(tensor=ar_tensor, ep_size=denoise.ep_size, kv_head_shards=ar)
 
 
-def on_the_same_weights(denoise: Layout, decode: Layout) -> tuple[Layout, Layout]:
+def with_shared_kv_heads(denoise: Layout, decode: Layout) -> tuple[Layout, Layout]:
     """Adjust two layouts of one network so that both repeat its KV heads equally often."""
-    shards = math.lcm(denoise.head_parts, decode.head_parts)
-    return replace(denoise, head_parts=shards), replace(decode, head_parts=shards)
+    shards = math.lcm(denoise.kv_head_shards, decode.kv_head_shards)
+    return replace(denoise, kv_head_shards=shards), replace(decode, kv_head_shards=shards)

@@ -22,7 +22,7 @@ class World:
         self.degrees = degrees or Degrees()
         self.rank = rank
         self.traffic = Traffic()
-        self.sharers = 1  # the largest number of ranks that share a device
+        self.ranks_per_device = 1  # the largest number of ranks that share a device
 
     def layouts(self) -> tuple[Layout, Layout]:
         """Return this rank's layouts for denoising and for decoding."""
@@ -53,8 +53,8 @@ class ProcessWorld(World):
         device_id = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else host
         self._hosts = self._all_gather_hash(host)
         device_ids = self._all_gather_hash(str(device_id))
-        self.sharers = max(map(device_ids.count, device_ids))
-        self._backend = "nccl" if device.type == "cuda" and self.sharers == 1 else "gloo"
+        self.ranks_per_device = max(map(device_ids.count, device_ids))
+        self._backend = "nccl" if device.type == "cuda" and self.ranks_per_device == 1 else "gloo"
         self._device = device
         self._communicators: dict[str, Communicator] = {}
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -127,11 +127,10 @@ class CudaGraphRunner(nn.Module):
         memory.latest, output = capture(lambda: function(*static_arguments), memory.stream, pool)
         return _CapturedGraph(memory.latest, inputs, output, self._calls)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Drop all graphs when `nn.Module.to` or the like moves the weights, since graphs hold their addresses."""
+    def clear(self) -> None:
+        """Drop all graphs and their memory. They hold the weights' addresses, so they cannot outlive the weights."""
         self._graphs.clear()
         self._memory = _SharedPool()
-        return self
 
 
 @contextmanager

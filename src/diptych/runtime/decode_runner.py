@@ -61,7 +61,7 @@ class DecodeRunner:
         self._token_ids = torch.zeros(slots, max_length + 1, dtype=torch.int64, device=device)
         self._block_tables = torch.zeros(slots, max_length, dtype=torch.int32, device=device)
         self._draws = torch.zeros(slots, max_length, dtype=torch.float64, device=device)
-        self._positions = torch.zeros(slots, max_length, ar_model.axes, dtype=torch.int32, device=device)
+        self._positions = torch.zeros(slots, max_length, ar_model.position_axes, dtype=torch.int32, device=device)
         self._num_computed = torch.zeros(slots, dtype=torch.int64, device=device)  # tokens whose KV is in the pool
         greedy = SamplingParams().as_row(ar_model.vocab_size)
         self._sampling_params = torch.tensor([greedy] * slots, dtype=torch.float32, device=device)
@@ -84,18 +84,18 @@ class DecodeRunner:
         for work, lora in works.items():
             if work not in self._slots:
                 self._assign_slot(work)
-                self._slots[work].lora = lora if lora and lora.touches(self._ar_model) else None
+                self._slots[work].lora = lora if lora and lora.applies_to(self._ar_model) else None
         previous, self._in_flight = self._in_flight, None
         batch = [work for work in works if self._slots[work].launched < len(work.draws)]
         if batch:
             self._launch(batch)
         return self._collect(previous) if previous else {}
 
-    def leave(self, work: Decode) -> None:
+    def remove(self, work: Decode) -> None:
         """Free the work's slot, if it has one. Any token that is still in flight for it will be ignored."""
         self._slots.pop(work, None)
 
-    def forget_graphs(self) -> None:
+    def clear_graphs(self) -> None:
         """Drop the CUDA graphs, because weights have moved. Each is captured again when it is next needed."""
         self._graphs.clear()
 
@@ -145,7 +145,7 @@ class DecodeRunner:
                 self._graph_for(len(group), self._stream).replay()
             else:
                 with lora.applied(self._device) if lora else nullcontext():
-                    self._advance(len(group))
+                    self._run_step(len(group))
             tokens.append(self._output_ids[: len(group)].to("cpu", non_blocking=True, copy=True))
         copied = torch.cuda.current_stream().record_event() if self._output_ids.is_cuda else None
         self._in_flight = _InFlight([work for group in groups.values() for work in group], tokens, copied)
@@ -172,10 +172,10 @@ class DecodeRunner:
                     work.lease.commit([work.history[-1], *slot.tokens[:-1]])
                     finished[work] = slot.tokens
         for work in finished:
-            self.leave(work)
+            self.remove(work)
         return finished
 
-    def _advance(self, batch_size: int) -> None:
+    def _run_step(self, batch_size: int) -> None:
         """Run one step for the first `batch_size` of `_batch_slots`. This is all that a CUDA graph holds."""
         ar_model, slots = self._ar_model, self._batch_slots[:batch_size]
         current = self._num_computed[slots]  # the index of each sequence's input token
@@ -203,12 +203,12 @@ class DecodeRunner:
         with torch.cuda.stream(stream):
             for batch_size in range(len(self._batch_slots), 0, -1):
                 self._num_computed.zero_()
-                self._advance(batch_size)  # compiles the kernels; it touches only SPARE_PAGE
+                self._run_step(batch_size)  # compiles the kernels; it touches only NULL_PAGE
                 self._graph_for(batch_size, stream)
         stream.synchronize()
 
     def _graph_for(self, batch_size: int, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
         if batch_size not in self._graphs:
             memory_pool = next((graph.pool() for graph in self._graphs.values()), None)
-            self._graphs[batch_size], _ = capture(functools.partial(self._advance, batch_size), stream, memory_pool)
+            self._graphs[batch_size], _ = capture(functools.partial(self._run_step, batch_size), stream, memory_pool)
         return self._graphs[batch_size]

@@ -20,11 +20,11 @@ class Handoff:
     the lease's KV may be lost on the way, and the denoising phase then computes them again.
     """
 
-    facts: Mapping[str, Any]  # plain JSON values, which always arrive
+    payload: Mapping[str, Any]  # plain JSON values, which always arrive
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     lease: Lease | None = None
 
-    def collect(self, job: Job, max_tokens: int, /) -> Steps[None]:
+    def wait_for_transfer(self, job: Job, max_tokens: int, /) -> Steps[None]:
         """Wait until `tensors`, and the KV of at most `max_tokens` tokens, are in this process.
 
         The job must have reserved room for them. Within one process there is nothing to wait for.
@@ -35,17 +35,17 @@ class Handoff:
 class TwoStageProgram:
     """A program made of an AR phase and a denoising phase, with a `Handoff` between them."""
 
-    def write(self, job: Job) -> Steps[Handoff | Result]:
+    def run_ar_phase(self, job: Job) -> Steps[Handoff | Result]:
         """Run the AR phase. Return the handoff, or the result if the request generates no image."""
         raise NotImplementedError
 
-    def paint(self, job: Job, handoff: Handoff) -> Steps[Result]:
+    def run_denoise_phase(self, job: Job, handoff: Handoff) -> Steps[Result]:
         """Run the denoising phase, and decode the images."""
         raise NotImplementedError
 
     def __call__(self, job: Job) -> Steps[Result]:
         """Run both phases in this process."""
-        outcome = yield from self.write(job)
+        outcome = yield from self.run_ar_phase(job)
         if isinstance(outcome, Result):
             return outcome
-        return (yield from self.paint(job, outcome))
+        return (yield from self.run_denoise_phase(job, outcome))

@@ -67,11 +67,11 @@ class KVTransfer:
 
     def send(self, program: TwoStageProgram, job: Job) -> Steps[Result]:
         """Run the AR phase and export its handoff. The tensors stay exported until the request is cancelled."""
-        handoff = yield from program.write(job)
+        handoff = yield from program.run_ar_phase(job)
         if isinstance(handoff, Result):
             return handoff
         job.timings["handoff_seconds"] = 0.0
-        values = dict(handoff.facts)
+        values = dict(handoff.payload)
         token_keys = handoff.lease.token_keys.tolist() if handoff.lease and job.kv_reuse else []
         with ExitStack() as exports:
             tensors, error = yield Transfer(functools.partial(self._export, handoff, bool(token_keys), exports), 0)
@@ -84,7 +84,7 @@ class KVTransfer:
         """Run the denoising phase from the metadata of all ranks of the AR stage."""
         job.timings.update(handoffs[0].timings)
         handoff = _RemoteHandoff(self, handoffs)
-        result = yield from program.paint(job, handoff)
+        result = yield from program.run_denoise_phase(job, handoff)
         result.warnings.extend(handoff.warnings)
         return result
 
@@ -98,7 +98,7 @@ class KVTransfer:
         try:
             tensors = dict(handoff.tensors) if self.world.rank == 0 else {}  # they are the same on all ranks
             if with_kv and handoff.lease:
-                tensors[_KV] = handoff.lease.export()
+                tensors[_KV] = handoff.lease.export_kv()
             return {name: export(tensor) for name, tensor in tensors.items()}, ""
         except Exception as error:
             return {}, _first_line(error)
@@ -113,7 +113,7 @@ class _RemoteHandoff(Handoff):
         self._transfer = transfer
         self._handoffs = handoffs
 
-    def collect(self, job: Job, max_tokens: int) -> Steps[None]:
+    def wait_for_transfer(self, job: Job, max_tokens: int) -> Steps[None]:
         """Fetch the tensors in a thread, and poll it from the loop, so that a slow network delays no other request."""
         transfer = self._transfer
         fetched: Future[tuple[dict[str, Tensor], list[Tensor]]] = Future()
@@ -137,7 +137,7 @@ class _RemoteHandoff(Handoff):
                 self.tensors, heads = fetched.result()
                 transfer.cache.make_room(len(token_keys))
                 self.lease = job.lease()
-                self.lease.adopt(token_keys, heads)
+                self.lease.import_kv(token_keys, heads)
             return state
 
         threading.Thread(target=fetch, name="diptych-fetch", daemon=True).start()

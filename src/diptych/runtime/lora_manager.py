@@ -74,8 +74,8 @@ class LoRAManager:
             ]
             lora = LoRA(shards, model.networks, build_config.dtype)
         warnings = file.warnings
-        if build_config.kernels.tuned and any(isinstance(module, MoE) for module in lora.changes):
+        if build_config.kernels.tuned and any(isinstance(module, MoE) for module in lora.weights):
             warnings.append("This LoRA targets experts, which then run one by one: several times slower.")
-        if build_config.cuda_graphs and model.transformer and lora.touches(model.transformer):
+        if build_config.cuda_graphs and model.ar_model and lora.applies_to(model.ar_model):
             warnings.append("With this LoRA, decoding runs without CUDA graphs: several times slower.")
         return lora, warnings

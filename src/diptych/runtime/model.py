@@ -16,6 +16,7 @@ from diptych.layers.weight_loader import WeightLoader
 from diptych.request import Request
 from diptych.result import Result
 from diptych.runtime.capabilities import Capabilities
+from diptych.runtime.cuda_graph import CudaGraphRunner
 from diptych.runtime.job import Job
 from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.work import Steps
@@ -30,7 +31,7 @@ class ARModel(Protocol):
     page_shape: PageShape
     kv_head_numbers: Sequence[int]  # for each KV head in this rank's pages, its index in the checkpoint
     vocab_size: int  # the width of the logits
-    axes: int  # how many coordinates a token's RoPE position has while decoding
+    position_axes: int  # how many coordinates a token's RoPE position has while decoding
 
     def embed(self, ids: Tensor) -> Tensor:
         """Return the embeddings of token ids, as `[tokens, width]`."""
@@ -52,7 +53,7 @@ class Model(Protocol):
         """The module that owns all weights."""
 
     @property
-    def transformer(self) -> ARModel | None:
+    def ar_model(self) -> ARModel | None:
         """The network of the AR phase, or None if this process has no use for one."""
 
     @property
@@ -60,7 +61,7 @@ class Model(Protocol):
         """The longest sequence of the AR model, in tokens."""
 
     @property
-    def usual_pages(self) -> int:
+    def default_pages_per_seq(self) -> int:
         """The KV pages to allocate for each of `max_num_seqs` requests by default, if memory allows."""
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
@@ -84,7 +85,7 @@ class Model(Protocol):
     def random_weight(self, name: str, noise: Tensor) -> Tensor:
         """Scale standard normal noise into a dummy weight that keeps activations of ordinary size."""
 
-    def guides(self, scale: float | None = None) -> bool:
+    def uses_cfg(self, scale: float | None = None) -> bool:
         """Return whether denoising runs an unconditional branch at this guidance scale. None is the default scale."""
 
     def program(self, request: Request) -> Program:
@@ -113,6 +114,9 @@ def free_weights(model: Model) -> None:
     """Give up the weights' storage, even if something still refers to the model."""
     for network in (model.networks, *(view for view, _ in model.weight_views())):
         network.to_empty(device="meta")
+    for module in model.networks.modules():
+        if isinstance(module, CudaGraphRunner):
+            module.clear()
 
 
 def for_phase(build: Callable[[BuildConfig], Model], phase: Phase | None) -> Callable[[BuildConfig], Model]:
@@ -122,4 +126,4 @@ def for_phase(build: Callable[[BuildConfig], Model], phase: Phase | None) -> Cal
 
 def page_shape(model: Model, dtype: torch.dtype) -> PageShape:
     """Return the shape of the model's KV pages, which are empty if it has no AR model."""
-    return PageShape(0, 0, 0, dtype) if model.transformer is None else model.transformer.page_shape
+    return PageShape(0, 0, 0, dtype) if model.ar_model is None else model.ar_model.page_shape

@@ -20,7 +20,7 @@ def prefill(work: Prefill, job: Job, ar_model: ARModel, cache: PrefixCache) -> i
     candidates = _reuse_candidates(work, job, usable_cache)
     job.prefills += 1
 
-    matched = {origin: candidate.common(prefix.token_keys) for origin, candidate in candidates.items()}
+    matched = {origin: candidate.common_prefix_length(prefix.token_keys) for origin, candidate in candidates.items()}
     origin = max(matched, key=matched.__getitem__, default="phase")
     num_reused = matched.get(origin, 0)
     num_new = len(prefix.token_keys) - num_reused
@@ -57,5 +57,5 @@ def _reuse_candidates(work: Prefill, job: Job, cache: PrefixCache) -> dict[str, 
 
 def warm_up(ar_model: ARModel, device: torch.device) -> None:
     """Compile the kernels for long prompts at start-up, so that the first long prompt does not stall the loop."""
-    batch = SpanBatch.pack([Row(np.zeros((MANY_TOKENS, ar_model.axes), np.int64))], device)
+    batch = SpanBatch.pack([Row(np.zeros((MANY_TOKENS, ar_model.position_axes), np.int64))], device)
     ar_model(ar_model.embed(batch.slot_mapping), batch)  # any ids will do

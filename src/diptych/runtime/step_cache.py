@@ -114,7 +114,7 @@ class ResidualCache:
 
         It is summed over all tokens of all branches, so that every rank and every layout decides alike.
         """
-        unpadded = max(seq_shard.tokens - seq_shard.sequence.rank * seq_shard.share, 0)
+        unpadded = max(seq_shard.tokens - seq_shard.sequence.rank * seq_shard.local_tokens, 0)
         sums = torch.stack([values[:unpadded].abs().sum(dtype=torch.float32) for values in (new - old, old)])
         distance, norm = self._cfg_group.all_reduce(seq_shard.sequence.all_reduce(sums)).tolist()
         return distance < self._config.threshold * norm

@@ -53,7 +53,7 @@ class Prefill:
     sibling: Lease | None = None
 
     name: ClassVar = PREFILL
-    doing: ClassVar = "prefilling the prompt"
+    activity: ClassVar = "prefilling the prompt"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ class Decode:
     positions: Integers | None = None  # [draws, axes] of each step's input token; by default its index
 
     name: ClassVar = DECODE
-    doing: ClassVar = "decoding tokens"
+    activity: ClassVar = "decoding tokens"
 
 
 @dataclass(frozen=True)
@@ -86,31 +86,31 @@ class Compute:
     tokens: int  # its cost to the scheduler: a forward pass over this many tokens takes about as long
 
     name: ClassVar[str]  # its time is reported as `<name>_seconds`
-    doing: ClassVar[str]  # completes "Failed while ..." in an error message
+    activity: ClassVar[str]  # completes "Failed while ..." in an error message
 
 
 class Encode(Compute):
     """Runs an encoder on text or on an input image."""
 
-    name, doing = ENCODE, "encoding the input"
+    name, activity = ENCODE, "encoding the input"
 
 
 class Denoise(Compute):
     """Runs one denoising step, or prepares the inputs that all steps share."""
 
-    name, doing = DENOISE, "denoising"
+    name, activity = DENOISE, "denoising"
 
 
 class DecodeImage(Compute):
     """Turns latents into an image with the VAE."""
 
-    name, doing = DECODE_IMAGE, "decoding the image"
+    name, activity = DECODE_IMAGE, "decoding the image"
 
 
 class Transfer(Compute):
     """Sends or receives a `Handoff`, when the two phases run as separate stages."""
 
-    name, doing = "handoff", "passing the handoff between stages"
+    name, activity = "handoff", "passing the handoff between stages"
 
 
 Work = Reserve | Hold | Prefill | Decode | Compute

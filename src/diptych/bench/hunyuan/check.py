@@ -16,7 +16,7 @@ from diptych.bench.figures import machine
 from diptych.bench.hunyuan.meta_model import hunyuan_on_meta
 from diptych.config.options import Options
 from diptych.engine.planning.hardware import choose_build_config, choose_device
-from diptych.engine.startup import find_tensors
+from diptych.engine.startup import find_weights
 from diptych.errors import DiptychError
 from diptych.kernels import Kernels
 from diptych.layers.batch import Row, SpanBatch
@@ -55,7 +55,7 @@ def check_layers(name: str | None, options: Options, prompt: str | None) -> tupl
     checkpoint, build = open_family(name, options)
     models = {path: hunyuan_on_meta(build, build_config) for path, build_config in build_configs.items()}
     plain = models["plain"]
-    stored = find_tensors(checkpoint, plain, options)
+    stored = find_weights(checkpoint, plain, options)
 
     layers = []
     bar = progress_bar(MofNCompleteColumn(), only_on_terminal=True)
@@ -120,8 +120,8 @@ def _first_step(
     parsed, template, networks = model.request_parser.parse(request), model.template, model.networks
     for warning in parsed.warnings:
         log.warning("%s", warning)
-    prefix = parsed.head + template.before_picture(template.square)
-    whole = prefix + template.picture(template.square)
+    prefix = parsed.prompt + template.image_header(template.square)
+    whole = prefix + template.image_tokens(template.square)
     noise = torch.randn(
         1, model.config.vae.latent_channels, *template.square.grid, generator=torch.Generator().manual_seed(0)
     )

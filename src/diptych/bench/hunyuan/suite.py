@@ -50,8 +50,8 @@ class HunyuanSuite(Suite):
         )
         self._distil_model, self._config = model or DISTIL, self._meta_model().config
 
-    def usual_parts(self) -> list[str]:
-        return [name for name in super().usual_parts() if name != "distil" or self._distil_model != self.model]
+    def default_benchmarks(self) -> list[str]:
+        return [name for name in super().default_benchmarks() if name != "distil" or self._distil_model != self.model]
 
     def request(self) -> Iterator[Figure]:
         """Time a whole request, a denoising step, a decode step and an edit, and report memory and expert load."""
@@ -146,7 +146,7 @@ class HunyuanSuite(Suite):
             _, *results = [
                 engine.generate(workload.whole_request(num_inference_steps=1)) for _ in range(self.repeats + 1)
             ]
-            page_bytes = workload.model.transformer.page_shape._replace(
+            page_bytes = workload.model.ar_model.page_shape._replace(
                 dtype=getattr(torch, results[0].settings["dtype"])
             ).bytes
         name, timings = f"handoff by {results[0].settings['connector']}", [result.timings for result in results]
@@ -194,7 +194,7 @@ class HunyuanSuite(Suite):
         if self.ceilings is None:
             return None
         config, template = workload.model.config, workload.model.template
-        tokens, branches = len(template.picture(template.square)), 1 if config.cfg_distilled else 2
+        tokens, branches = len(template.image_tokens(template.square)), 1 if config.cfg_distilled else 2
         width = config.num_attention_heads * config.attention_head_dim * config.num_hidden_layers
         keys = self.lengths["context"] + tokens
         method = workload.quant.method_for("routed_expert")

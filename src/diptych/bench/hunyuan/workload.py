@@ -47,8 +47,8 @@ class Workload:
     def whole_request(self, **fields: Any) -> Request:
         """Return a request that thinks, recaptions, chooses the square size and denoises."""
         template = self.model.template
-        ending = template.tokenizer.decode(template.before_picture(template.square).ids)
-        words = self.lengths.reasoning - len(template.sizing) - 4
+        ending = template.tokenizer.decode(template.image_header(template.square).ids)
+        words = self.lengths.reasoning - len(template.ratio_prompt) - 4
         script = f"{self._text(words - words // 3)}</think><recaption>{self._text(words // 3)}</recaption>{ending}"
         return self._request(self.lengths.prompt - 1, script=script, bot_task="think_recaption", **fields)
 
@@ -66,7 +66,7 @@ class Workload:
 
     def image_request(self, steps: int) -> Request:
         """Return a request without reasoning whose prefix before the image is `lengths.context`."""
-        length = self.lengths.context - len(self.model.template.sizing) - 1
+        length = self.lengths.context - len(self.model.template.ratio_prompt) - 1
         size = {"height": self.side, "width": self.side}
         return self._request(length, script="", bot_task="image", num_inference_steps=steps, **size)
 
@@ -82,7 +82,7 @@ class Workload:
 
         def count(experts: MoE, arguments: tuple[Tensor, RMSNorm]) -> None:
             x, norm = arguments
-            if len(x) % len(self.model.template.picture(self.model.template.square)) == 0:
+            if len(x) % len(self.model.template.image_tokens(self.model.template.square)) == 0:
                 choices, _ = route(normalize(x, norm.fused), experts.weights)
                 loads.append(torch.bincount(choices[:, : experts.top_k].flatten(), minlength=experts.routed))
 
@@ -97,7 +97,7 @@ class Workload:
     def _request(self, head: int, **fields: Any) -> Request:
         """Return a request with `head` tokens before the assistant's turn, most of them in the system prompt."""
         fields |= {"prompt": self._text(8), "seed": self._random.getrandbits(32)}
-        shortest = len(self.model.request_parser.parse(ScriptedRequest(system_prompt="a", **fields)).head)
+        shortest = len(self.model.request_parser.parse(ScriptedRequest(system_prompt="a", **fields)).prompt)
         return ScriptedRequest(system_prompt=self._text(head - shortest + 1), **fields)
 
     def _text(self, tokens: int) -> str:

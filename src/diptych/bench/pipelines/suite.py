@@ -50,9 +50,9 @@ class PipelineSuite(Suite):
         self._meta_model, self._random = meta_model, random.Random(0)
         self._size: dict[str, Any] = {"height": self.lengths["side"], "width": self.lengths["side"]}
 
-    def usual_parts(self) -> list[str]:
+    def default_benchmarks(self) -> list[str]:
         compares_fp8 = has_fp8(self.device) and not self.options.keys() & {"quantization", "dtype"}
-        return [name for name in super().usual_parts() if name != "fp8" or compares_fp8]
+        return [name for name in super().default_benchmarks() if name != "fp8" or compares_fp8]
 
     def request(self) -> Iterator[Figure]:
         """Time a whole request, a denoising step and a decode step, and report memory."""
@@ -134,7 +134,7 @@ class PipelineSuite(Suite):
             blocks = [meta_model.networks.dit.transformer_blocks]
         else:
             blocks = [meta_model.networks.transformer.noise_refiner, meta_model.networks.transformer.layers]
-        guided = meta_model.guides(settings["guidance_scale"])
+        guided = meta_model.uses_cfg(settings["guidance_scale"])
         tokens = settings["height"] * settings["width"] // 256
         method = select_config(settings["quantization"]).method_for("dense_mlp")
         weights = sum(map(math.prod, _weight_shapes(blocks)))

@@ -10,7 +10,7 @@ from diptych.config.layer import ConfigEntry, ConfigLayer, LayerStack, positive_
 from diptych.config.options import Options
 from diptych.config.precedence import AR_TP_SIZE
 from diptych.config.step_cache import TaylorConfig
-from diptych.config.warning_log import Notes
+from diptych.config.warning_log import WarningLog
 
 _SAMPLING = {
     **dict.fromkeys(("infer_steps", "diff_infer_steps"), "num_inference_steps"),
@@ -59,7 +59,7 @@ def recognizes(document: ConfigSection) -> bool:
     return bool(document.keys() & (_LIGHTX2V_KEYS - KEYS.keys() - Options.model_fields.keys()))
 
 
-def read(document: ConfigSection, priority: float, log: Notes) -> LayerStack:
+def read(document: ConfigSection, priority: float, log: WarningLog) -> LayerStack:
     """Return the document as one layer, for a single stage."""
     layer = read_engine_args(ConfigLayer(None, priority, log), document, skip=_LIGHTX2V_KEYS)
     for key in document:

@@ -10,7 +10,7 @@ from diptych.config.dialects.vllm_omni_args import NESTED_KEYS
 from diptych.config.documents import ConfigSection, error_at, read_document
 from diptych.config.layer import PLATFORM_BONUS, ConfigLayer, LayerStack
 from diptych.config.options import Phase
-from diptych.config.warning_log import Notes
+from diptych.config.warning_log import WarningLog
 from diptych.utils.validation import suggest
 
 _STAGE_LISTS = ("stages", "stage_args")
@@ -35,7 +35,7 @@ _IGNORED_EXTRAS = (
 )
 
 
-def read(document: ConfigSection, path: Path, priority: float, platform: str, log: Notes) -> LayerStack:
+def read(document: ConfigSection, path: Path, priority: float, platform: str, log: WarningLog) -> LayerStack:
     """Return the layers of a file: its top level, each stage, and the same again from its section for `platform`."""
     document = _with_base(document, [path])
     if all(name in document for name in _STAGE_LISTS):
@@ -128,7 +128,9 @@ def _stages_by_id(document: ConfigSection) -> dict[str, ConfigSection]:
     stages: dict[str, ConfigSection] = {}
     for stage in (stage for name in _STAGE_LISTS for stage in document.sections(name)):
         if stage.get("stage_id") is None:
-            read_engine_args(ConfigLayer(None, 0, Notes()), stage, skip=_STAGE_KEYS)  # reports a misspelled stage_id
+            read_engine_args(
+                ConfigLayer(None, 0, WarningLog()), stage, skip=_STAGE_KEYS
+            )  # reports a misspelled stage_id
             raise error_at(stage.source, "this stage has no stage_id; number the stages from 0.")
         if stages.setdefault(str(stage["stage_id"]), stage) is not stage:
             raise error_at(stage.source_of("stage_id"), f"stage {stage['stage_id']} is given twice; keep one.")
@@ -177,7 +179,7 @@ def _is_ar_stage(stage: ConfigSection) -> bool:
     if output := stage.get("final_output_type"):
         return bool(output == "text")
     defaults = stage.section("default_sampling_params")
-    fields = sampling.read_defaults(defaults, Notes()).keys() - {"seed"}
+    fields = sampling.read_defaults(defaults, WarningLog()).keys() - {"seed"}
     return bool(defaults.keys() & {"max_tokens", "detokenize", "stop_token_ids"}) and fields <= sampling.AR_FIELDS
 
 

@@ -15,15 +15,15 @@ from diptych.engine.executor.protocol import Executor
 from diptych.engine.executor.serialization import pack_options
 from diptych.engine.executor.uniproc import UniProcExecutor
 from diptych.engine.planning.hardware import on_device
-from diptych.engine.planning.placement import Arrangement, Placed, choose_connector, count_ranks, with_shares
-from diptych.engine.startup import find_tensors, start
+from diptych.engine.planning.placement import Placement, StagePlacement, choose_connector, count_ranks, with_shares
+from diptych.engine.startup import find_weights, start
 from diptych.errors import InputError
 from diptych.parallel.world import World
 
 log = logging.getLogger("diptych")
 
 
-def start_executor(arrangement: Arrangement, supervised: bool, warm_up: WarmUp | None) -> Executor[Any]:
+def start_executor(arrangement: Placement, supervised: bool, warm_up: WarmUp | None) -> Executor[Any]:
     """Start an executor. One in this process is returned loaded; worker processes load after this has returned.
 
     If `supervised`, the weights go into worker processes that are replaced when they fail. That is always so for
@@ -39,7 +39,7 @@ def start_executor(arrangement: Arrangement, supervised: bool, warm_up: WarmUp |
     return launch_replica(0)
 
 
-def _start_in_this_process(arrangement: Arrangement) -> UniProcExecutor:
+def _start_in_this_process(arrangement: Placement) -> UniProcExecutor:
     stage = arrangement.stages[0]
     options = stage.options
     if find_launch() and options.gpus is None:
@@ -49,7 +49,7 @@ def _start_in_this_process(arrangement: Arrangement) -> UniProcExecutor:
     return UniProcExecutor(start(arrangement.checkpoint, arrangement.build, options, World()))
 
 
-def _replica_factory(arrangement: Arrangement) -> Callable[[int], Executor[PackedRequest]]:
+def _replica_factory(arrangement: Placement) -> Callable[[int], Executor[PackedRequest]]:
     """Check what can be checked before any process starts, and return a function that starts a replica's workers."""
     if not sys.platform.startswith("linux"):
         raise InputError("Worker processes need Linux: run on one device, and without the server.")
@@ -58,11 +58,11 @@ def _replica_factory(arrangement: Arrangement) -> Callable[[int], Executor[Packe
     for stage in arrangement.stages:
         pack_options(stage.options)
     make_launcher = _launcher_factory(arrangement.stages)
-    find_tensors(checkpoint, model, options)
+    find_weights(checkpoint, model, options)
     stages = with_shares(arrangement.stages)
     connector = {"connector": choose_connector(stages)} if len(stages) > 1 else {}
 
-    def launch_stage(stage: Placed, replica: int) -> MultiprocExecutor:
+    def launch_stage(stage: StagePlacement, replica: int) -> MultiprocExecutor:
         stage_options = stage.options.model_copy(update=connector)
         launcher = make_launcher(stage.devices[replica])
         return MultiprocExecutor(checkpoint.name, model, stage_options, stage.degrees, stage.phase, launcher)
@@ -77,7 +77,7 @@ def _replica_factory(arrangement: Arrangement) -> Callable[[int], Executor[Packe
     return launch_replica
 
 
-def _launcher_factory(stages: Sequence[Placed]) -> Callable[[Sequence[int]], Launcher]:
+def _launcher_factory(stages: Sequence[StagePlacement]) -> Callable[[Sequence[int]], Launcher]:
     """Return a function that makes the launcher for ranks on the given devices. Connect to Ray if it is used."""
     options = stages[0].options
     engine_ranks = count_ranks(stages)

@@ -33,7 +33,7 @@ from diptych.engine.executor.messages import (
     printable,
 )
 from diptych.errors import DiptychError, InputError
-from diptych.models.common.diffusion import as_tensor
+from diptych.models.common.request_parser import as_tensor
 from diptych.request import Request, ScriptedRequest, Tag, fields_tagged, with_images
 from diptych.result import Event, Preview, Progress, Result, TextDelta
 from diptych.runtime.kv_transfer import HandoffMetadata, TransferDone

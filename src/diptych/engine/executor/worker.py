@@ -94,8 +94,10 @@ class Worker:
                 timeout=_COLLECTIVE_TIMEOUT,
             )
         world = ProcessWorld(config.degrees, device)
-        if device.type == "cuda" and world.sharers > 1:
-            log.warning("%d ranks share one GPU, which tests a layout but is slower than one rank.", world.sharers)
+        if device.type == "cuda" and world.ranks_per_device > 1:
+            log.warning(
+                "%d ranks share one GPU, which tests a layout but is slower than one rank.", world.ranks_per_device
+            )
         loaded = start(*open_family(os.fsdecode(config.model), options), options, world, config.phase)
         lockstep = Lockstep(loaded, world, self._inbox, self._send_event)
         self._heartbeat.lockstep = lockstep

@@ -94,7 +94,7 @@ def _candidates(
     """Yield every layout of so many ranks that agrees with the `given` degrees, the fastest first."""
     experts = options.enable_expert_parallel and has_experts
     tensors = sorted(_divisors(ranks), key=lambda degree: experts and degree == 1)
-    for tensor, cfg, ring in itertools.product(tensors, (2, 1) if model.guides() else (1, 2), _divisors(ranks)):
+    for tensor, cfg, ring in itertools.product(tensors, (2, 1) if model.uses_cfg() else (1, 2), _divisors(ranks)):
         ulysses, rest = divmod(ranks, tensor * cfg * ring)
         degrees = dict(zip(DENOISE_DEGREES, (tensor, ulysses, ring, cfg), strict=True))
         if rest or not given.items() <= degrees.items():

@@ -90,7 +90,7 @@ def plan_memory(
     """
     if options.gpu_memory_utilization and machine.on_gpu:
         free = min(free, int(options.gpu_memory_utilization * machine.bytes) - CONTEXT_BYTES)
-    (available,) = world.all_reduce_min([max(free, 0) // world.sharers])
+    (available,) = world.all_reduce_min([max(free, 0) // world.ranks_per_device])
     candidates, needs = [asked], list[str]()
     if options.quantization is None:
         candidates += [dataclasses.replace(asked, quant=quant) for quant in fallback_configs(machine.capability)]
@@ -164,7 +164,7 @@ class _Planner:
         (fixed,) = self._max_over_ranks(weight_bytes(self.model) + activation_bytes(self.model))
         if fixed + self._least_pool > self.available:
             return f"{(fixed + self._least_pool) / GIB:.1f} GiB {self._precision}"
-        useful = max(self.options.max_num_seqs * self.model.usual_pages, self.model.max_length) * self._page
+        useful = max(self.options.max_num_seqs * self.model.default_pages_per_seq, self.model.max_length) * self._page
         pool = min(self.available - fixed, useful, _LARGEST_DEFAULT_POOL)
         pool = self._least_pool if self.options.kv_cache_memory_bytes else pool
         return self._plan(pool, fixed + pool, self.available - fixed - pool)

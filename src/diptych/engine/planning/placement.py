@@ -28,7 +28,7 @@ from diptych.runtime.model import Model, build_on_meta, for_phase
 log = logging.getLogger("diptych")
 
 
-class Placed(NamedTuple):
+class StagePlacement(NamedTuple):
     """One stage with its degrees and its devices."""
 
     phase: Phase | None  # None runs the whole model
@@ -38,19 +38,19 @@ class Placed(NamedTuple):
     machine: Machine
 
 
-class Arrangement(NamedTuple):
+class Placement(NamedTuple):
     """All that is decided before weights are loaded."""
 
     deployment: Deployment
     checkpoint: Checkpoint
     build: Callable[[BuildConfig], Model]
     model: Model  # without storage
-    stages: list[Placed]
+    stages: list[StagePlacement]
 
 
-def arrange(
+def place_stages(
     name: str | os.PathLike[str] | None, given: Mapping[str, Any], find: Callable[[Options], Machine] = Machine.find
-) -> Arrangement:
+) -> Placement:
     deployment = resolve(given)
     find(options := deployment.stages[-1].options)
     checkpoint, build = open_family(name, options)
@@ -64,7 +64,7 @@ def arrange(
     deployment = _with_supported_options(deployment, model.capabilities)
     if options.load_format != "dummy" and (stored := checkpoint.quantization()):
         deployment = _with_stored_quantization(deployment, stored, checkpoint.name)
-    return Arrangement(deployment, checkpoint, build, model, _place(deployment, build, model, find))
+    return Placement(deployment, checkpoint, build, model, _place(deployment, build, model, find))
 
 
 def _names_stages(given: Mapping[str, Any]) -> bool:
@@ -97,7 +97,7 @@ def _with_stored_quantization(deployment: Deployment, stored: str, name: str) ->
 
 def _place(
     deployment: Deployment, build: Callable[[BuildConfig], Model], model: Model, find: Callable[[Options], Machine]
-) -> list[Placed]:
+) -> list[StagePlacement]:
     """Choose each stage's degrees. A stage that names no devices gets the first ones that no other stage names."""
     stages = _stages_of(model, deployment.stages)
     disaggregated = len(stages) > 1
@@ -111,7 +111,7 @@ def _place(
         if len(devices[0]) < degrees.ranks:
             raise InputError(f"The layout has {degrees.ranks} ranks, but devices names {len(devices[0])}; add more.")
         own = [list(each[: degrees.ranks]) for each in devices]
-        placed.append(Placed(stage.phase if disaggregated else None, stage.options, degrees, own, machine))
+        placed.append(StagePlacement(stage.phase if disaggregated else None, stage.options, degrees, own, machine))
     if disaggregated and model.capabilities.shares_weights:
         ranks = len({device for stage in placed for device in stage.devices[0]})
         log.warning(
@@ -145,12 +145,12 @@ def _degrees(build: Callable[[BuildConfig], Model], stage: Stage, disaggregated:
     return choose_degrees(for_phase(build, stage.phase if disaggregated else None), options, machine)
 
 
-def count_ranks(placed: Sequence[Placed]) -> int:
+def count_ranks(placed: Sequence[StagePlacement]) -> int:
     """Return the number of ranks in all stages and replicas."""
     return sum(len(devices) for stage in placed for devices in stage.devices)
 
 
-def check_devices(placed: Sequence[Placed]) -> None:
+def check_devices(placed: Sequence[StagePlacement]) -> None:
     """Refuse a placement that this machine, or the launcher, cannot provide."""
     options, ranks = placed[0].options, count_ranks(placed)
     if options.ray_address and options.distributed_executor_backend != "ray":
@@ -175,7 +175,7 @@ def check_devices(placed: Sequence[Placed]) -> None:
             )
 
 
-def announce(placed: Sequence[Placed], model: Model) -> None:
+def announce(placed: Sequence[StagePlacement], model: Model) -> None:
     """Log the layout, unless there is only one rank."""
     for phase, _, degrees, devices, machine in placed if count_ranks(placed) > 1 else ():
         kind = "GPUs" if machine.on_gpu else "CPU ranks"
@@ -186,19 +186,19 @@ def announce(placed: Sequence[Placed], model: Model) -> None:
             log.info("%s runs as %s, on the %s %s.", name, degrees, kind, " and ".join(map(str, devices)))
 
 
-def _takes_gpus(stage: Placed) -> bool:
+def _takes_gpus(stage: StagePlacement) -> bool:
     """Return whether each rank gets a GPU of its own, rather than a CPU or one named GPU that all share."""
     return stage.machine.on_gpu and not stage.options.names_a_gpu
 
 
-def _gpus_in_use(stage: Placed) -> list[object]:
+def _gpus_in_use(stage: StagePlacement) -> list[object]:
     """Return the local GPUs of a stage, once for each replica that uses them."""
     if not stage.machine.on_gpu or stage.options.distributed_executor_backend == "ray":
         return []
     return [gpu for own in stage.devices for gpu in ({*own} if _takes_gpus(stage) else [stage.options.device])]
 
 
-def with_shares(placed: Sequence[Placed]) -> list[Placed]:
+def with_shares(placed: Sequence[StagePlacement]) -> list[StagePlacement]:
     """Set `gpu_memory_utilization` for stages and replicas that share a GPU.
 
     They load at the same time, so none can go by the free memory.
@@ -221,7 +221,7 @@ def with_shares(placed: Sequence[Placed]) -> list[Placed]:
     return found
 
 
-def choose_connector(placed: Sequence[Placed]) -> str:
+def choose_connector(placed: Sequence[StagePlacement]) -> str:
     """Return the connector between two stages: the one named, or CUDA IPC if their GPUs reach each other, or shared
     memory.
     """

@@ -10,7 +10,7 @@ from diptych.config import ResolvedOption
 from diptych.config.options import DENOISE_DEGREES, MAX_RANKS, Options, Phase
 from diptych.engine.planning.hardware import Machine, requested_build_config
 from diptych.engine.planning.memory import CONTEXT_BYTES, GIB, MemoryPlan, activation_bytes, plan_memory, weight_bytes
-from diptych.engine.planning.placement import Placed, arrange, check_devices, choose_connector, with_shares
+from diptych.engine.planning.placement import StagePlacement, check_devices, choose_connector, place_stages, with_shares
 from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.build_config import BuildConfig
 from diptych.parallel.world import World
@@ -33,7 +33,7 @@ def make_report(
         host = host_bytes or machine.host_bytes
         return machine._replace(host_bytes=host, bytes=machine.bytes if machine.on_gpu else host)
 
-    deployment, checkpoint, build, model, placed = arrange(name, given, find)
+    deployment, checkpoint, build, model, placed = place_stages(name, given, find)
     problems, phases, memory = [], {}, {}
     try:
         check_devices(placed)
@@ -57,7 +57,7 @@ def make_report(
     return report | {"stages_apart": len(placed) > 1, "phases": phases, "memory_gib": memory}
 
 
-def _fit(build: Callable[[BuildConfig], Model], stage: Placed) -> MemoryPlan:
+def _fit(build: Callable[[BuildConfig], Model], stage: StagePlacement) -> MemoryPlan:
     """Return the memory plan of a stage's rank 0, which has the largest shard."""
     machine, options, world = stage.machine, stage.options, World(stage.degrees)
     layout, ar_layout = world.layouts()
@@ -65,8 +65,8 @@ def _fit(build: Callable[[BuildConfig], Model], stage: Placed) -> MemoryPlan:
         requested_build_config(options, machine), layout=layout, ar_layout=ar_layout, phase=stage.phase
     )
     build_config = dataclasses.replace(build_config, cuda_graphs=machine.on_gpu and not options.enforce_eager)
-    world.sharers = stage.degrees.ranks if options.names_a_gpu or not machine.on_gpu else 1
-    free = machine.bytes - machine.on_gpu * world.sharers * CONTEXT_BYTES
+    world.ranks_per_device = stage.degrees.ranks if options.names_a_gpu or not machine.on_gpu else 1
+    free = machine.bytes - machine.on_gpu * world.ranks_per_device * CONTEXT_BYTES
     return plan_memory(build, build_config, options, machine, world, free)
 
 
@@ -78,7 +78,7 @@ def _budget(found: MemoryPlan) -> dict[str, float]:
     return {name: round(size / GIB, 2) for name, size in sizes.items()}
 
 
-def _layout(stage: Placed, phase: Phase) -> dict[str, Any]:
+def _layout(stage: StagePlacement, phase: Phase) -> dict[str, Any]:
     """Return the degrees and devices of one phase, under the names of their options."""
     degrees = dataclasses.asdict(stage.degrees)
     if phase == "ar":

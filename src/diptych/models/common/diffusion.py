@@ -11,14 +11,11 @@ from torch import Tensor
 
 from diptych.models.common.grid import Grid
 from diptych.models.common.request_parser import RequestParser, or_default
-from diptych.models.common.request_parser import as_tensor as as_tensor
 from diptych.request import Request
 from diptych.result import Result
 from diptych.runtime.flow_matching import ImageTask, VelocityFn, denoise_image, to_image
 from diptych.runtime.job import Job
 from diptych.runtime.work import Steps
-
-given = or_default
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,8 @@ class ResnetBlock(nn.Module):
         self.conv_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: SpatialShards) -> SpatialShards:
-        y = x.convolve(self.norm1.fit(x), self.conv1)
-        y = y.convolve(self.norm2.fit(y), self.conv2)
+        y = x.convolve(self.norm1.normalizer(x), self.conv1)
+        y = y.convolve(self.norm2.normalizer(y), self.conv2)
         return x.map(lambda x, y: self.conv_shortcut(x) + y, y)
 
 
@@ -81,14 +81,14 @@ class AttentionBlock(nn.Module):
 
     def forward(self, x: SpatialShards) -> SpatialShards:
         """Attend from each shard. Every rank computes all keys and values, which are small at this resolution."""
-        normed = self.group_norm(x.whole().contiguous())
+        normed = self.group_norm(x.all_gather().contiguous())
         keys, values = (project(normed.flatten(2).mT[:, None]) for project in (self.to_k, self.to_v))
 
         def attend(x: Tensor, normed: Tensor) -> Tensor:
             attended = F.scaled_dot_product_attention(self.to_q(normed.flatten(2).mT[:, None]), keys, values)
             return x + self.to_out(attended[:, 0]).mT.unflatten(2, x.shape[2:])
 
-        return x.map(attend, x.like(normed))
+        return x.map(attend, x.split_like(normed))
 
 
 class MidBlock(nn.Module):
@@ -158,7 +158,7 @@ class Encoder(nn.Module):
 
     def forward(self, pixels: SpatialShards) -> Tensor:
         x = self.mid_block(self.down_blocks(pixels.convolve(self.conv_in)))
-        return x.convolve(self.conv_norm_out.fit(x), self.conv_out).whole()
+        return x.convolve(self.conv_norm_out.normalizer(x), self.conv_out).all_gather()
 
 
 class Decoder(nn.Module):
@@ -175,7 +175,7 @@ class Decoder(nn.Module):
 
     def forward(self, latents: SpatialShards) -> Tensor:
         x = self.up_blocks(self.mid_block(latents.convolve(self.conv_in)))
-        return x.convolve(self.conv_norm_out.fit(x), self.conv_out).whole()
+        return x.convolve(self.conv_norm_out.normalizer(x), self.conv_out).all_gather()
 
 
 class Autoencoder(LoadableModule):
@@ -209,7 +209,7 @@ class Autoencoder(LoadableModule):
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Return the mode of the posterior, without scaling or shifting it."""
-        shards = SpatialShards.cut(
+        shards = SpatialShards.for_vae(
             pixels.to(self.dtype), self.build_config, pixels.shape[2] // 8, pixels.shape[2:].numel()
         )
         return self.quant_conv(self.encoder(shards)).chunk(2, 1)[0]
@@ -217,4 +217,4 @@ class Autoencoder(LoadableModule):
     def decode(self, latents: Tensor) -> Tensor:
         """Return the pixels for latents whose scaling and shift have been undone."""
         x = self.post_quant_conv(latents.to(self.dtype))
-        return self.decoder(SpatialShards.cut(x, self.build_config, x.shape[2], 64 * x.shape[2:].numel()))
+        return self.decoder(SpatialShards.for_vae(x, self.build_config, x.shape[2], 64 * x.shape[2:].numel()))

@@ -61,7 +61,7 @@ class DecoderLayer(nn.Module):
 class GlmARModel(nn.Module):
     """Implements `runtime.model.ARModel`. It reads text and codes, and its logits cover only the vision vocabulary."""
 
-    axes = 3  # time, row and column
+    position_axes = 3  # time, row and column
 
     def __init__(self, config: ARConfig, build_config: BuildConfig) -> None:
         super().__init__()

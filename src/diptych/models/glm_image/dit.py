@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from diptych.kernels.attention import RopeAngles
 from diptych.kernels.norm import Norm
-from diptych.kv.pool import SPARE_PAGE, Integers
+from diptych.kv.pool import NULL_PAGE, Integers
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.batch import PassBatch, Row, shard_rows
 from diptych.layers.build_config import BuildConfig
@@ -58,7 +58,7 @@ class DenoiseInputs(NamedTuple):
 def _adaln(params: Tensor, token_types: Tensor) -> tuple[Norm, Norm]:
     """Return adaLN's modulated norm before a sublayer, and its gate after it. `params` is `[3, token types, width]`."""
     shift, scale, gate = params
-    return Norm(1 + scale, _EPS, "layer", shift, token_types), Norm(gate, style="gate", kinds=token_types)
+    return Norm(1 + scale, _EPS, "layer", shift, token_types), Norm(gate, style="gate", token_types=token_types)
 
 
 def _mlp(inputs: int, width: int, activation: nn.Module) -> nn.Sequential:
@@ -136,15 +136,15 @@ class GlmDiT(nn.Module):
     def kv_cache_bytes(self, tokens: int) -> int:
         """Return the memory that the KV of this many tokens takes on the rank with the most heads."""
         config = self.config
-        heads = math.ceil(config.num_attention_heads / self.layout.head_parts)
+        heads = math.ceil(config.num_attention_heads / self.layout.kv_head_shards)
         return tokens * config.num_layers * 2 * heads * config.attention_head_dim * self.dtype.itemsize
 
     def new_kv_cache(self, tokens: int) -> Tensor:
-        """Allocate storage for the KV of one request's input images. Their pages start after `SPARE_PAGE`.
+        """Allocate storage for the KV of one request's input images. Their pages start after `NULL_PAGE`.
 
         It is separate from the engine's KV pool, whose pages have the shape of the AR model.
         """
-        pages = SPARE_PAGE + 1 + tokens
+        pages = NULL_PAGE + 1 + tokens
         return torch.empty(self.config.num_layers, pages, *self._kv_shape, dtype=self.dtype, device=self.device)
 
     def denoise_inputs(
@@ -158,7 +158,7 @@ class GlmDiT(nn.Module):
         image_positions = grid_positions(*grid)
         table = self.prior_token_embedding.weight
         rows, embeddings, types = [], [], []
-        for glyphs, codes, input_pages in self.layout.cfg.deal(branches):
+        for glyphs, codes, input_pages in self.layout.cfg.shard_items(branches):
             if codes is None:  # the embeddings are zero, but the projector's biases still count
                 prior = self.prior_projector(table.new_zeros(1, table.shape[1])).expand(len(image_positions), -1)
             else:  # each code covers 2 x 2 tokens
@@ -175,7 +175,7 @@ class GlmDiT(nn.Module):
         crop_and_size = torch.tensor([0, 0, 16 * grid[0], 16 * grid[1]], device=self.device)
         return DenoiseInputs(
             embeddings=torch.cat(embeddings),
-            token_types=batch.seq_shard.mine(torch.from_numpy(token_types).to(self.device)),
+            token_types=batch.seq_shard.split(torch.from_numpy(token_types).to(self.device)),
             image_indices=torch.from_numpy(image_indices).to(self.device),
             size_emb=self.condition_embedder(
                 sinusoids(crop_and_size, self.config.condition_dim).flatten().to(self.dtype)
@@ -194,8 +194,8 @@ class GlmDiT(nn.Module):
         timesteps = torch.full((1,), timestep, device=self.device)
         if inputs.batch.store is not None:  # an input image passes only once, so a CUDA graph would never be replayed
             return run(latents, timesteps)
-        velocities = inputs.graph_runner(run, latents, timesteps, tokens=inputs.batch.seq_shard.share)
-        return self.layout.cfg.collect(velocities, inputs.total_branches)
+        velocities = inputs.graph_runner(run, latents, timesteps, tokens=inputs.batch.seq_shard.local_tokens)
+        return self.layout.cfg.gather_items(velocities, inputs.total_branches)
 
     def _forward_local(
         self, latents: Tensor, timestep: Tensor, inputs: DenoiseInputs, cache: StepCache | None
@@ -208,10 +208,10 @@ class GlmDiT(nn.Module):
         patches = F.pixel_unshuffle(latents.to(self.dtype), 2)[0]  # [4 * C, rows, columns]
         x = inputs.embeddings.clone()
         x[inputs.image_indices] += self.image_projector(patches.flatten(1).T)
-        x = seq_shard.mine(x)
+        x = seq_shard.split(x)
         x = run_blocks(self.transformer_blocks, x, (time_emb, inputs), cache, seq_shard)
 
         scale, shift = self.final_modulation(time_emb).chunk(2)
         output = self.proj_out(self.kernels.normalize(x, Norm(1 + scale, _EPS, "layer", shift)))
-        output = seq_shard.whole(output)[inputs.image_indices]
+        output = seq_shard.all_gather(output)[inputs.image_indices]
         return F.pixel_shuffle(output.mT.unflatten(2, patches.shape[1:]), 2)

@@ -38,7 +38,7 @@ class GlmImage:
     """Implements `runtime.model.Model`, which describes each member."""
 
     capabilities = CAPABILITIES
-    usual_pages = 1536  # a prompt, and the 1,280 codes of 1024 x 1024
+    default_pages_per_seq = 1536  # a prompt, and the 1,280 codes of 1024 x 1024
     random_weight = staticmethod(random_weight)
 
     def __init__(self, config: Config, tokenizer: Tokenizer, build_config: BuildConfig) -> None:
@@ -46,7 +46,7 @@ class GlmImage:
         tokenizer.check_fits(ar_config.vocab_size)
         self.config, self.tokenizer = config, tokenizer
         self.networks = Networks(config, build_config)
-        self.transformer = None if build_config.phase == "denoise" else self.networks.ar_model
+        self.ar_model = None if build_config.phase == "denoise" else self.networks.ar_model
         self.max_length = min(ar_config.max_position_embeddings, _MAX_LENGTH)
         width = config.transformer.num_attention_heads * config.transformer.attention_head_dim
         self._activation_bytes = functools.partial(activation_bytes, self.networks.vae, width)
@@ -68,7 +68,7 @@ class GlmImage:
     def view_weight_loaders(self) -> list[dict[str, WeightLoader]]:
         return []
 
-    def guides(self, scale: float | None = None) -> bool:
+    def uses_cfg(self, scale: float | None = None) -> bool:
         return is_guided(or_default(scale, _DEFAULT_GUIDANCE))
 
     def program(self, request: Request) -> GlmImageProgram:

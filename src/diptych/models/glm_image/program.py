@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.kv.pool import SPARE_PAGE, Integers
+from diptych.kv.pool import NULL_PAGE, Integers
 from diptych.models.common.diffusion import DiffusionParams, draw_noise, generate_images
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.dit import DenoiseInputs, GuidanceBranch
@@ -45,7 +45,7 @@ class GlmImageProgram(TwoStageProgram):
     sampling: SamplingParams
     glyphs: list[list[int]] | Tensor  # the ids of the quoted texts, or the request's `prompt_embeds`
 
-    def write(self, job: Job) -> Steps[Handoff]:
+    def run_ar_phase(self, job: Job) -> Steps[Handoff]:
         pages = len(self.prior.positions) if isinstance(self.prior, ARPrompt) else 0
         yield from job.reserve(pages, self._denoising_bytes())
         input_codes = []
@@ -58,12 +58,12 @@ class GlmImageProgram(TwoStageProgram):
             token_ids = self.prior
         return Handoff({"token_ids": token_ids, "input_codes": [codes.tolist() for codes in input_codes]})
 
-    def paint(self, job: Job, handoff: Handoff) -> Steps[Result]:
+    def run_denoise_phase(self, job: Job, handoff: Handoff) -> Steps[Result]:
         params, dit = self.params, self.networks.dit
-        token_ids = handoff.facts["token_ids"]
-        input_codes = [torch.tensor(codes) for codes in handoff.facts["input_codes"]]
+        token_ids = handoff.payload["token_ids"]
+        input_codes = [torch.tensor(codes) for codes in handoff.payload["input_codes"]]
         yield from job.reserve(0, self._denoising_bytes())
-        yield from handoff.collect(job, 0)
+        yield from handoff.wait_for_transfer(job, 0)
         kv_cache, input_pages = yield from self._cache_input_images(input_codes)
         rows, columns = params.grid
         num_codes = rows * columns // _TOKENS_PER_CODE
@@ -129,7 +129,7 @@ class GlmImageProgram(TwoStageProgram):
             return None, None
         networks, dit = self.networks, self.networks.dit
         lengths = [_TOKENS_PER_CODE * codes.numel() for codes in input_codes]
-        all_pages = SPARE_PAGE + 1 + np.arange(sum(lengths))
+        all_pages = NULL_PAGE + 1 + np.arange(sum(lengths))
         kv_cache = yield Encode(functools.partial(dit.new_kv_cache, len(all_pages)), 0)
 
         def store_kv(image: InputImage, codes: Tensor, pages: Integers) -> None:

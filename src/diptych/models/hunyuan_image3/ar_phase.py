@@ -10,7 +10,7 @@ from diptych.models.common.tokenizer import IncrementalDetokenizer
 from diptych.models.hunyuan_image3.buckets import Bucket
 from diptych.models.hunyuan_image3.conditioning import Conditioning
 from diptych.models.hunyuan_image3.request_parser import REASONING_TASKS, ParsedRequest
-from diptych.models.hunyuan_image3.template import Template
+from diptych.models.hunyuan_image3.template import ChatTemplate
 from diptych.request import ScriptedRequest
 from diptych.runtime.sampler import SamplingParams
 from diptych.runtime.work import Decode, Prefill, Steps
@@ -35,7 +35,7 @@ class _TaskRules:
     hidden_tokens: frozenset[int] = frozenset()  # these are left out of the text
 
 
-def _task_rules(task: str, template: Template, chooses_size: bool) -> _TaskRules:
+def _task_rules(task: str, template: ChatTemplate, chooses_size: bool) -> _TaskRules:
     tokenizer = template.tokenizer
     if task not in REASONING_TASKS:
         end = tokenizer["<|endoftext|>"]
@@ -47,7 +47,7 @@ def _task_rules(task: str, template: Template, chooses_size: bool) -> _TaskRules
     if task == "think_recaption":
         forced_after[tokenizer["</think>"]] = [tokenizer["<recaption>"]]
     if chooses_size:
-        forced_after[closing] = template.sizing.ids
+        forced_after[closing] = template.ratio_prompt.ids
         return _TaskRules(opening, closing, frozenset(template.bucket_by_token), forced_after)
     return _TaskRules(opening, closing, frozenset([closing, tokenizer["</recaption>"]]), forced_after)
 
@@ -57,7 +57,7 @@ class ARPhase:
     """The prefill and decode work of one request. It leaves the KV in `lease`, for denoising to reuse."""
 
     parsed: ParsedRequest
-    template: Template
+    template: ChatTemplate
     max_length: int
     conditioning: Conditioning
     lease: Lease
@@ -71,7 +71,7 @@ class ARPhase:
         parsed, template = self.parsed, self.template
         chooses_size = parsed.request.output == "image" and parsed.bucket is None
         rules = _task_rules(parsed.task, template, chooses_size)
-        prompt = parsed.head
+        prompt = parsed.prompt
         if rules.opening_tag:
             prompt += template.tags(rules.opening_tag)
         script: list[int] = []  # benchmarks and tests dictate the tokens in place of sampling
@@ -79,7 +79,7 @@ class ARPhase:
             script = template.tokenizer.encode(parsed.request.script)
         generator = random.Random(parsed.seed)
         draws = [generator.random() for _ in range(parsed.max_new_tokens)]
-        before_ratio = {template.sizing.ids[-1]} if chooses_size else set()
+        before_ratio = {template.ratio_prompt.ids[-1]} if chooses_size else set()
         detokenizer = IncrementalDetokenizer(template.tokenizer, on_text, rules.opening_tag)
         text_ended = False
 
@@ -117,7 +117,7 @@ class ARPhase:
 
     def choose_size(self, reasoning: str) -> Steps[int]:
         """Decode only the ratio token, after a reasoning that is empty, supplied by the request, or cut off."""
-        prompt = self.parsed.head + self.template.reasoning(reasoning) + self.template.sizing
+        prompt = self.parsed.prompt + self.template.reasoning(reasoning) + self.template.ratio_prompt
         yield Prefill(self.lease, self.conditioning.prefix(prompt, len(prompt) - 1))
         (token,) = yield self._decode_ratio(prompt.ids)
         return token
@@ -125,6 +125,6 @@ class ARPhase:
     def _decode_ratio(self, history: Sequence[int]) -> Decode:
         """Return the work that picks a ratio token: always greedily, among those whose image fits in the context."""
         buckets = self.template.bucket_by_token
-        room = self.max_length - len(history) + len(self.template.sizing)
+        room = self.max_length - len(history) + len(self.template.ratio_prompt)
         fitting = [token for token, bucket in buckets.items() if self.template.image_length(bucket) <= room]
         return Decode(self.lease, history, SamplingParams(), [0.0], stop=(), allowed=fitting or list(buckets))

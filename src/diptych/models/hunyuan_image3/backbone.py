@@ -18,7 +18,7 @@ from diptych.models.hunyuan_image3.config import Config, at_layer
 from diptych.runtime.step_cache import StepCache, run_blocks
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     """Grouped-query attention and a mixture of experts, each with a norm before it and a residual connection."""
 
     def __init__(self, config: Config, layer_index: int, build_config: BuildConfig) -> None:
@@ -44,13 +44,13 @@ class Layer(nn.Module):
 class Backbone(nn.Module):
     """Implements `runtime.model.ARModel`. `Networks.velocities` runs the same layers on image tokens."""
 
-    axes = 1  # RoPE is 2D, but only text is decoded, and a text token's two coordinates are equal
+    position_axes = 1  # RoPE is 2D, but only text is decoded, and a text token's two coordinates are equal
 
     def __init__(self, config: Config, build_config: BuildConfig) -> None:
         super().__init__()
         self.config, self.vocab_size = config, config.vocab_size
         self.wte = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
-        layers = [Layer(config, index, build_config) for index in range(config.num_hidden_layers)]
+        layers = [DecoderLayer(config, index, build_config) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(layers)
         self.ln_f = RMSNorm(config.hidden_size, config.rms_norm_eps, build_config)
         self.lm_head = LMHead(config.hidden_size, config.vocab_size, build_config, "lm_head")

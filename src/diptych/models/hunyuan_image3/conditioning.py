@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.preprocess import InputImage
-from diptych.models.hunyuan_image3.sequence import Tokens
+from diptych.models.hunyuan_image3.sequence import TokenSequence
 from diptych.runtime.flow_matching import require_finite
 from diptych.runtime.work import Encode, Prefix, Steps
 
@@ -70,11 +70,11 @@ class Conditioning:
             image.source.token_key(noise) for image, noise in zip(images, self._posterior_noises, strict=True)
         ]
 
-    def picture_noise(self, grid: tuple[int, int]) -> Tensor:
+    def initial_noise(self, grid: tuple[int, int]) -> Tensor:
         """Draw the latents that denoising starts from."""
         return self._draw(grid, torch.bfloat16)  # whatever the model's dtype
 
-    def prefix(self, tokens: Tokens, length: int | None = None) -> Prefix:
+    def prefix(self, tokens: TokenSequence, length: int | None = None) -> Prefix:
         """Return the first `length` of `tokens` as a prefix. Each full-attention span of `tokens` is an input image."""
         ids = np.array(tokens.ids[:length], dtype=np.int64)
         token_keys = ids.copy()

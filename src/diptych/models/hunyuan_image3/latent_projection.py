@@ -42,8 +42,8 @@ class TimestepResBlock(nn.Module):
         self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: SpatialShards, time_emb: Tensor) -> SpatialShards:
-        y = x.convolve(self.norm1.fit(x), self.conv1)
-        y = y.convolve(self.norm2.fit(y, self.modulation(F.silu(time_emb))), self.conv2)
+        y = x.convolve(self.norm1.normalizer(x), self.conv1)
+        y = y.convolve(self.norm2.normalizer(y, self.modulation(F.silu(time_emb))), self.conv2)
         return x.map(lambda x, y: self.skip(x) + y, y)
 
 
@@ -58,8 +58,8 @@ class LatentsToTokens(nn.Module):
 
     def forward(self, latents: Tensor, timesteps: Tensor) -> Tensor:
         """Map `[N, channels, rows, columns]` to `[N, rows * columns, width]`."""
-        x = SpatialShards.among(self.conv(latents.to(self.conv.weight.dtype)), self.group, latents.shape[2])
-        return self.block(x, self.time(timesteps)).whole().flatten(2).mT
+        x = SpatialShards.split(self.conv(latents.to(self.conv.weight.dtype)), self.group, latents.shape[2])
+        return self.block(x, self.time(timesteps)).all_gather().flatten(2).mT
 
 
 class TokensToVelocity(nn.Module):
@@ -74,6 +74,6 @@ class TokensToVelocity(nn.Module):
 
     def forward(self, tokens: Tensor, timesteps: Tensor) -> Tensor:
         """Map `[N, rows, columns, width]` to `[N, channels, rows, columns]`."""
-        x = SpatialShards.among(tokens.movedim(-1, 1), self.group, tokens.shape[1])
+        x = SpatialShards.split(tokens.movedim(-1, 1), self.group, tokens.shape[1])
         y = self.block(x.map(lambda x: x.contiguous(memory_format=torch.channels_last)), self.time(timesteps))
-        return y.convolve(self.norm.fit(y), self.conv).whole()
+        return y.convolve(self.norm.normalizer(y), self.conv).all_gather()

@@ -16,7 +16,7 @@ from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN, Config, Gener
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.program import HunyuanProgram
 from diptych.models.hunyuan_image3.request_parser import HunyuanRequestParser
-from diptych.models.hunyuan_image3.template import Template
+from diptych.models.hunyuan_image3.template import ChatTemplate
 from diptych.models.hunyuan_image3.vae import FRAMES
 from diptych.request import Request
 from diptych.runtime.offload.policy import OffloadUnit
@@ -44,11 +44,11 @@ class HunyuanImage3:
         tokenizer.check_fits(config.vocab_size)
         self.config, self.defaults = config, defaults
         self.networks = Networks(config, build_config)
-        self.transformer = self.networks.ar_model
-        self.template = Template(config, tokenizer, defaults)
+        self.ar_model = self.networks.ar_model
+        self.template = ChatTemplate(config, tokenizer, defaults)
         self.request_parser = HunyuanRequestParser(config, defaults, self.template, system_prompts)
         self.max_length = self.request_parser.max_length
-        self.usual_pages = 2 * self.max_length  # for two guidance branches
+        self.default_pages_per_seq = 2 * self.max_length  # for two guidance branches
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
         config, build_config = self.config, self.networks.build_config
@@ -74,13 +74,13 @@ class HunyuanImage3:
 
     def weight_views(self) -> list[tuple[nn.Module, nn.Module]]:
         backbone = self.networks.backbone
-        return [] if self.transformer is backbone else [(self.transformer, backbone)]
+        return [] if self.ar_model is backbone else [(self.ar_model, backbone)]
 
     def view_weight_loaders(self) -> list[dict[str, WeightLoader]]:
         return [weights.backbone_weight_loaders(view) for view, _ in self.weight_views()]
 
-    def guides(self, scale: float | None = None) -> bool:
-        return self.request_parser.guides(or_default(scale, self.defaults.diff_guidance_scale))
+    def uses_cfg(self, scale: float | None = None) -> bool:
+        return self.request_parser.uses_cfg(or_default(scale, self.defaults.diff_guidance_scale))
 
     def program(self, request: Request) -> HunyuanProgram:
         return HunyuanProgram(self.networks, self.template, self.request_parser, self.request_parser.parse(request))

@@ -16,7 +16,7 @@ from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.latent_projection import LatentsToTokens, ScalarEmbedding, TokensToVelocity
 from diptych.models.hunyuan_image3.vae import Vae
 from diptych.models.hunyuan_image3.vision import VisionTower
-from diptych.parallel.layout import on_the_same_weights
+from diptych.parallel.layout import with_shared_kv_heads
 from diptych.runtime.cuda_graph import CudaGraphRunner
 from diptych.runtime.kv_reshard import needs_all_gather, reshard_prefix_kv
 from diptych.runtime.offload.policy import OffloadUnit
@@ -42,7 +42,7 @@ class Networks(nn.Module):
     def __init__(self, config: Config, build_config: BuildConfig) -> None:
         super().__init__()
         width, channels, inner = config.hidden_size, config.vae.latent_channels, config.patch_embed_hidden_dim
-        self.layout, ar_layout = on_the_same_weights(build_config.layout, build_config.ar_layout)
+        self.layout, ar_layout = with_shared_kv_heads(build_config.layout, build_config.ar_layout)
         if ar_layout.tensor.size % self.layout.tensor.size:
             raise InputError(
                 "both phases use one copy of the weights, "
@@ -50,7 +50,7 @@ class Networks(nn.Module):
             )
         self.backbone = Backbone(config, replace(build_config, layout=self.layout))
         self._views: list[Backbone] = []  # in a list, so that it is not a submodule: it owns no weights
-        if self.layout.twins.size > 1:
+        if self.layout.weight_peers.size > 1:
             self._views.append(Backbone(config, replace(build_config, layout=ar_layout)))
         self.build_config, self.graph_runner = build_config, CudaGraphRunner(build_config)
         self.to_tokens = LatentsToTokens(channels, inner, width, build_config).to(build_config.dtype)
@@ -92,7 +92,7 @@ class Networks(nn.Module):
     def denoise_inputs(self, branches: Sequence[Row], pool: Tensor) -> DenoiseInputs:
         """Prepare what all steps share. `pool` is the KV pool's storage, which holds each branch's prefix."""
         rows, pool = reshard_prefix_kv(branches, pool, self.layout, self.backbone.page_shape.kv_heads)
-        batch = shard_rows(self.layout.cfg.deal(rows), self.layout, self.device, pool)
+        batch = shard_rows(self.layout.cfg.shard_items(rows), self.layout, self.device, pool)
         return DenoiseInputs(batch, len(rows), self.graph_runner.for_request())
 
     def resharded_kv_bytes(self, pages: int) -> int:
@@ -123,12 +123,12 @@ class Networks(nn.Module):
         timesteps = (1000 * sigmas).to(latents.device)
         seq_shard = inputs.batch.seq_shard
         # This network has many small kernels, so a CUDA graph pays for passes that are twice as long as a dense one's.
-        graph_tokens = seq_shard.share // 2
+        graph_tokens = seq_shard.local_tokens // 2
 
         def run_backbone(latents: Tensor, timesteps: Tensor) -> Tensor:
             embedded = self.embed_noisy(latents, timesteps, guidance)
-            x = seq_shard.mine(embedded.repeat(seq_shard.tokens // len(embedded), 1))  # once for each branch
-            return seq_shard.whole(self.backbone(x, inputs.batch, cache)).unflatten(0, (-1, len(embedded)))
+            x = seq_shard.split(embedded.repeat(seq_shard.tokens // len(embedded), 1))  # once for each branch
+            return seq_shard.all_gather(self.backbone(x, inputs.batch, cache)).unflatten(0, (-1, len(embedded)))
 
         def run_image_head(hidden: Tensor, timesteps: Tensor) -> Tensor:
             rows, columns = latents.shape[2:]
@@ -142,7 +142,7 @@ class Networks(nn.Module):
             velocities = run_image_head(hidden, timesteps)
         else:
             velocities = inputs.graph_runner(run_both, latents, timesteps, tokens=graph_tokens)
-        return self.layout.cfg.collect(velocities, inputs.total_branches)
+        return self.layout.cfg.gather_items(velocities, inputs.total_branches)
 
     def embed_noisy(self, latents: Tensor, timesteps: Tensor, guidance: float) -> Tensor:
         """Return the embeddings that a denoising step runs, from the `<timestep>` token to the last latent."""

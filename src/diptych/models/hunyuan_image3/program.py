@@ -20,8 +20,8 @@ from diptych.models.hunyuan_image3.conditioning import Conditioning, as_tensors,
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.preprocess import restore_aspect_ratio
 from diptych.models.hunyuan_image3.request_parser import HunyuanRequestParser, ParsedRequest
-from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.models.hunyuan_image3.template import Template, first_complete_tag, without_thought
+from diptych.models.hunyuan_image3.sequence import TokenSequence
+from diptych.models.hunyuan_image3.template import ChatTemplate, first_complete_tag, without_thought
 from diptych.result import Result, TextDelta
 from diptych.runtime.flow_matching import ImageTask, apply_cfg, denoise_image, shifted_sigmas, to_image
 from diptych.runtime.handoff import Handoff, TwoStageProgram
@@ -37,15 +37,15 @@ class HunyuanProgram(TwoStageProgram):
     """The program of one request. Both phases run the same backbone, so denoising reuses the AR phase's KV."""
 
     networks: Networks
-    template: Template
+    template: ChatTemplate
     request_parser: HunyuanRequestParser
     parsed: ParsedRequest
 
-    def write(self, job: Job) -> Steps[Handoff | Result]:
+    def run_ar_phase(self, job: Job) -> Steps[Handoff | Result]:
         parsed, request = self.parsed, self.parsed.request
         supplied_reasoning = self.template.reasoning(request.reasoning or "")
-        max_length = len(parsed.head) + len(supplied_reasoning) + parsed.max_new_tokens + _TAG_ROOM
-        yield from self._reserve(job, parsed.head, max_length)
+        max_length = len(parsed.prompt) + len(supplied_reasoning) + parsed.max_new_tokens + _TAG_ROOM
+        yield from self._reserve(job, parsed.prompt, max_length)
         input_images = yield from encode_images(self.networks, parsed.input_images)
         conditioning = Conditioning(self.networks, input_images, parsed.seed)
         lease = job.lease()
@@ -59,13 +59,13 @@ class HunyuanProgram(TwoStageProgram):
         payload = output._asdict() | {"reasoning": reasoning, "warnings": list(parsed.warnings)}
         return Handoff(payload, as_tensors(input_images), lease)
 
-    def paint(self, job: Job, handoff: Handoff) -> Steps[Result]:
-        parsed, payload = self.parsed, handoff.facts
+    def run_denoise_phase(self, job: Job, handoff: Handoff) -> Steps[Result]:
+        parsed, payload = self.parsed, handoff.payload
         parsed.warnings[:] = payload["warnings"]
         bucket = Bucket(*payload["bucket"])
         prefix = self._denoising_prefix(payload["reasoning"], bucket)
         yield from self._reserve(job, prefix, len(prefix))
-        yield from handoff.collect(job, len(prefix))
+        yield from handoff.wait_for_transfer(job, len(prefix))
         input_images = yield from encode_images(self.networks, parsed.input_images, handoff.tensors)
         lease = job.lease() if handoff.lease is None else handoff.lease
         all_latents, images = [], []
@@ -76,7 +76,7 @@ class HunyuanProgram(TwoStageProgram):
             images.append(image)
         return self._result(job, AROutput(payload["text"], payload["ids"], bucket), all_latents, images)
 
-    def _reserve(self, job: Job, tokens: Tokens, length: int) -> Steps[None]:
+    def _reserve(self, job: Job, tokens: TokenSequence, length: int) -> Steps[None]:
         """Reserve memory for a sequence that starts with `tokens` and grows to `length`, in every guidance branch."""
         parsed, networks = self.parsed, self.networks
         pages, image_tokens = length, self.template.square.tokens
@@ -102,7 +102,7 @@ class HunyuanProgram(TwoStageProgram):
 
     def _choose_size(self, job: Job, ar_phase: ARPhase, output: AROutput, reasoning: str) -> Steps[AROutput]:
         """Return `output` with the bucket that the model chooses after `reasoning`."""
-        yield from job.reserve(len(self.parsed.head) + len(self.template.reasoning(reasoning)) + _TAG_ROOM)
+        yield from job.reserve(len(self.parsed.prompt) + len(self.template.reasoning(reasoning)) + _TAG_ROOM)
         token = yield from ar_phase.choose_size(reasoning)
         return AROutput(output.text, output.ids or [token], self.template.bucket_by_token[token])
 
@@ -113,19 +113,19 @@ class HunyuanProgram(TwoStageProgram):
         """
         template, text = self.template, output.text
         image_length = template.image_length(output.bucket or template.square)
-        room = self.request_parser.max_length - len(self.parsed.head) - image_length
+        room = self.request_parser.max_length - len(self.parsed.prompt) - image_length
         while text and (excess := len(template.reasoning(text)) - room) > 0:
             text = text[: -max(excess // 4, 1)]
         if text != output.text:
             self.parsed.warnings.append("The end of the reasoning was dropped, so that the image fits in the context.")
         return text
 
-    def _denoising_prefix(self, reasoning: str, bucket: Bucket) -> Tokens:
+    def _denoising_prefix(self, reasoning: str, bucket: Bucket) -> TokenSequence:
         """Return all tokens before the generated image's `<timestep>` token.
 
         As in the publisher's code, the reasoning is tokenized again from its text, and may split differently.
         """
-        parsed, prompt = self.parsed, self.parsed.head
+        parsed, prompt = self.parsed, self.parsed.prompt
         if reasoning and first_complete_tag(reasoning) is None:
             parsed.warnings.append("The reasoning has no complete pair of tags, so the model reads it as an answer.")
         if parsed.drop_think_prompt is not None:
@@ -136,10 +136,10 @@ class HunyuanProgram(TwoStageProgram):
                 prompt, reasoning = parsed.drop_think_prompt, recaption
         tokens = prompt + self.template.reasoning(reasoning)
         self.request_parser.check_length(len(tokens), self.template.image_length(bucket))
-        return tokens + self.template.before_picture(bucket)
+        return tokens + self.template.image_header(bucket)
 
     def _generate_image(
-        self, job: Job, prefix: Tokens, bucket: Bucket, conditioning: Conditioning, lease: Lease, index: int
+        self, job: Job, prefix: TokenSequence, bucket: Bucket, conditioning: Conditioning, lease: Lease, index: int
     ) -> Steps[tuple[Tensor, Image.Image]]:
         """Prefill each guidance branch, and denoise the request's image number `index`. Return its latents too."""
         parsed, networks = self.parsed, self.networks
@@ -147,9 +147,11 @@ class HunyuanProgram(TwoStageProgram):
         yield Prefill(lease, conditioning.prefix(prefix))
         if parsed.guided:
             branches.append(job.lease())
-            yield Prefill(branches[1], conditioning.prefix(prefix.unconditional(self.template.blank)), sibling=lease)
+            yield Prefill(
+                branches[1], conditioning.prefix(prefix.unconditional(self.template.cfg_token)), sibling=lease
+            )
 
-        sequence = prefix + self.template.picture(bucket)
+        sequence = prefix + self.template.image_tokens(bucket)
         rows = [Row(sequence.positions()[len(prefix) :], sequence.spans, branch.pages) for branch in branches]
         inputs = yield Denoise(functools.partial(networks.denoise_inputs, rows, lease.pool.storage), 0)
         sigmas = shifted_sigmas(parsed.steps, parsed.flow_shift)
@@ -162,7 +164,7 @@ class HunyuanProgram(TwoStageProgram):
         step_tokens = sum(len(row.positions) for row in rows)
         decode = functools.partial(self._decode_latents, bucket=bucket)
         task = ImageTask(parsed.request, index, step_tokens, bucket.height * bucket.width, decode)
-        latents, image = yield from denoise_image(job, task, conditioning.picture_noise(bucket.grid), sigmas, velocity)
+        latents, image = yield from denoise_image(job, task, conditioning.initial_noise(bucket.grid), sigmas, velocity)
         for branch in branches[1:]:
             branch.release()
         return latents, image

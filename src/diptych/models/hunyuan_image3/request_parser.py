@@ -11,8 +11,8 @@ from diptych.models.hunyuan_image3.buckets import Bucket, nearest_bucket
 from diptych.models.hunyuan_image3.capabilities import CAPABILITIES
 from diptych.models.hunyuan_image3.config import Config, GenerationConfig
 from diptych.models.hunyuan_image3.preprocess import InputImage
-from diptych.models.hunyuan_image3.sequence import Tokens
-from diptych.models.hunyuan_image3.template import MessagePart, Template
+from diptych.models.hunyuan_image3.sequence import TokenSequence
+from diptych.models.hunyuan_image3.template import ChatTemplate, MessagePart
 from diptych.request import Request, Tag, fields_in_use, fields_tagged, parse_aspect_ratio
 from diptych.runtime.capabilities import no_effect
 from diptych.runtime.sampler import SamplingParams
@@ -34,8 +34,8 @@ class ParsedRequest:
     seed: int
     task: str  # `bot_task`
     system_mode: str  # `use_system_prompt`
-    head: Tokens
-    drop_think_prompt: Tokens | None  # the prompt for denoising with `drop_think`, which swaps the system prompt
+    prompt: TokenSequence
+    drop_think_prompt: TokenSequence | None  # the prompt for denoising with `drop_think`, which swaps the system prompt
     input_images: list[InputImage]
     max_new_tokens: int  # 0 if no text is generated
     fills_context: bool  # whether the context's length has lowered max_new_tokens
@@ -67,13 +67,13 @@ class HunyuanRequestParser:
     """Parses requests for one checkpoint."""
 
     def __init__(
-        self, config: Config, defaults: GenerationConfig, template: Template, system_prompts: Mapping[str, str]
+        self, config: Config, defaults: GenerationConfig, template: ChatTemplate, system_prompts: Mapping[str, str]
     ) -> None:
         self._config, self._defaults, self._template = config, defaults, template
         self._system_prompts = system_prompts
         self.max_length = min(config.max_position_embeddings, defaults.max_length or config.max_position_embeddings)
 
-    def guides(self, scale: float) -> bool:
+    def uses_cfg(self, scale: float) -> bool:
         """Return whether denoising runs an unconditional branch. A distilled model embeds the scale instead."""
         return scale > 1 and not self._config.cfg_distilled
 
@@ -93,7 +93,7 @@ class HunyuanRequestParser:
         system_mode, system_prompt = self._system_prompt(request, task, warnings)
         if system_prompt:
             parts.insert(0, MessagePart("system", system_prompt))
-        prompt = template.head(parts)
+        prompt = template.encode_prompt(parts)
         drop_think_prompt = None
         if generates_image and or_default(request.drop_think, defaults.drop_think):
             drop_think_prompt = self._drop_think_prompt(parts)
@@ -123,7 +123,7 @@ class HunyuanRequestParser:
             seed=or_default(request.seed, secrets.randbits(32)),
             task=task,
             system_mode=system_mode,
-            head=prompt,
+            prompt=prompt,
             drop_think_prompt=drop_think_prompt,
             input_images=input_images,
             max_new_tokens=min(max_new_tokens, most_that_fit) if generates_text else 0,
@@ -137,7 +137,7 @@ class HunyuanRequestParser:
             bucket=bucket,
             steps=or_default(request.num_inference_steps, defaults.diff_infer_steps),
             guidance=guidance,
-            guided=generates_image and self.guides(guidance),
+            guided=generates_image and self.uses_cfg(guidance),
             flow_shift=or_default(request.flow_shift, defaults.flow_shift),
             warnings=warnings,
         )
@@ -194,12 +194,12 @@ class HunyuanRequestParser:
         if violations := scope.violations(text, images, user_turns):
             warnings.append(" ".join([*violations, scope.note]))
 
-    def _drop_think_prompt(self, parts: list[MessagePart]) -> Tokens:
+    def _drop_think_prompt(self, parts: list[MessagePart]) -> TokenSequence:
         """Return the prompt with its system prompt, if it has one, replaced by `en_recaption`."""
         kept = [part for part in parts if part.role != "system"]
         if len(kept) < len(parts):
             kept.insert(0, MessagePart("system", self._named_system_prompt("en_recaption")))
-        return self._template.head(kept)
+        return self._template.encode_prompt(kept)
 
     def _system_prompt(self, request: Request, task: str, warnings: list[str]) -> tuple[str, str]:
         """Return the effective `use_system_prompt`, and the text to put before the messages."""

@@ -10,43 +10,43 @@ from diptych.models.common.grid import grid_positions
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenSequence:
     """Token ids with their structure. Sequences are joined with `+`, so it never has to be found in the ids."""
 
     ids: tuple[int, ...] = ()
-    blanks: tuple[tuple[int, int], ...] = ()  # [start, stop) that the unconditional branch replaces with <cfg>
+    cfg_spans: tuple[tuple[int, int], ...] = ()  # [start, stop) that the unconditional branch replaces with <cfg>
     spans: tuple[tuple[int, int], ...] = ()  # [start, stop) with full attention inside
     grids: tuple[tuple[int, int, int], ...] = ()  # the start, rows and columns of each grid of image tokens
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __add__(self, other: "Tokens") -> "Tokens":
+    def __add__(self, other: "TokenSequence") -> "TokenSequence":
         offset = len(self)
-        return Tokens(
+        return TokenSequence(
             self.ids + other.ids,
-            self.blanks + tuple((start + offset, stop + offset) for start, stop in other.blanks),
+            self.cfg_spans + tuple((start + offset, stop + offset) for start, stop in other.cfg_spans),
             self.spans + tuple((start + offset, stop + offset) for start, stop in other.spans),
             self.grids + tuple((start + offset, rows, columns) for start, rows, columns in other.grids),
         )
 
     @classmethod
-    def conditional(cls, ids: Iterable[int]) -> "Tokens":
+    def conditional(cls, ids: Iterable[int]) -> "TokenSequence":
         """Return text that only the conditional guidance branch sees."""
         ids = tuple(ids)
-        return cls(ids, blanks=((0, len(ids)),) if ids else ())
+        return cls(ids, cfg_spans=((0, len(ids)),) if ids else ())
 
-    def unconditional(self, cfg_token: int) -> "Tokens":
+    def unconditional(self, cfg_token: int) -> "TokenSequence":
         """Return the sequence of the unconditional guidance branch, which has the same length."""
         ids = list(self.ids)
-        for start, stop in self.blanks:
+        for start, stop in self.cfg_spans:
             ids[start:stop] = [cfg_token] * (stop - start)
-        return Tokens(tuple(ids), (), self.spans, self.grids)
+        return TokenSequence(tuple(ids), (), self.spans, self.grids)
 
     @property
     def shared_prefix_length(self) -> int:
         """The number of leading tokens that both guidance branches have in common."""
-        return self.blanks[0][0] if self.blanks else len(self)
+        return self.cfg_spans[0][0] if self.cfg_spans else len(self)
 
     def positions(self) -> Integers:
         """Return the 2D RoPE positions, `[tokens, 2]`, as y and x.

@@ -19,7 +19,7 @@ from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.hunyuan_image3.buckets import Bucket, make_buckets, nearest_bucket
 from diptych.models.hunyuan_image3.config import Config, GenerationConfig
 from diptych.models.hunyuan_image3.preprocess import InputImage
-from diptych.models.hunyuan_image3.sequence import Tokens
+from diptych.models.hunyuan_image3.sequence import TokenSequence
 
 _ROLE_PREFIXES = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 
@@ -47,7 +47,7 @@ def _tag_content(text: str, tag: str) -> str:
     return text.split(f"<{tag}>")[1].split(f"</{tag}>")[0]
 
 
-class Template:
+class ChatTemplate:
     """Builds the pieces of token sequences, for one checkpoint's tokenizer and buckets."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, defaults: GenerationConfig) -> None:
@@ -59,9 +59,9 @@ class Template:
             self.buckets = [bucket for bucket in self.buckets if bucket.ratio in defaults.scope.ratios]
         self.square = nearest_bucket(self.buckets, 1, 1)
         self.bucket_by_token = {tokenizer[f"<img_ratio_{bucket.ratio}>"]: bucket for bucket in self.buckets}
-        self.blank = tokenizer["<cfg>"]
+        self.cfg_token = tokenizer["<cfg>"]
         # After these tokens, the model predicts the image's ratio token.
-        self.sizing = self._if_instruct("<answer>") + self.tags("<boi>", self._size_token)
+        self.ratio_prompt = self._if_instruct("<answer>") + self.tags("<boi>", self._size_token)
         self.timestep_tokens = self.tags("<timestep>")
         if config.cfg_distilled:
             self.timestep_tokens += self.tags("<guidance>")
@@ -70,11 +70,11 @@ class Template:
         # No image token sees these, so they are never run. They do count against the length limit.
         self.ending = self.tags("<eoi>") + self._if_instruct("</answer>") + self._if_instruct("\n\n")
 
-    def tags(self, *names: str) -> Tokens:
+    def tags(self, *names: str) -> TokenSequence:
         """Return the special tokens with these names."""
-        return Tokens(tuple(self.tokenizer[name] for name in names))
+        return TokenSequence(tuple(self.tokenizer[name] for name in names))
 
-    def head(self, parts: Sequence[MessagePart]) -> Tokens:
+    def encode_prompt(self, parts: Sequence[MessagePart]) -> TokenSequence:
         """Return a conversation's tokens, up to the start of the assistant's reply."""
         tokens = self.tags("<|startoftext|>")
         for role, turn in itertools.groupby(parts, key=lambda part: part.role):
@@ -83,55 +83,55 @@ class Template:
                 if isinstance(content, InputImage):
                     tokens += self._input_image(content)
                 elif role == "system":
-                    tokens += Tokens(tuple(self.tokenizer.encode(content)))
+                    tokens += TokenSequence(tuple(self.tokenizer.encode(content)))
                 elif role == "user":
-                    tokens += Tokens.conditional(self.tokenizer.encode_literally(content))
+                    tokens += TokenSequence.conditional(self.tokenizer.encode_literally(content))
                 else:
                     tokens += self.reasoning(content)
             tokens += self._if_instruct("\n\n")
         return tokens + self._if_instruct(_ROLE_PREFIXES["assistant"])
 
-    def reasoning(self, text: str) -> Tokens:
+    def reasoning(self, text: str) -> TokenSequence:
         """Return the tokens of the assistant's text. Without a complete pair of tags, it is wrapped as an answer."""
         if text and self._instruct and first_complete_tag(text) is None:
             text = f"<answer>{text}</answer>"
         return self._encode_tagged(text)
 
-    def before_picture(self, bucket: Bucket) -> Tokens:
+    def image_header(self, bucket: Bucket) -> TokenSequence:
         """Return the tokens between the reasoning and the generated image, which state its size."""
-        return self.sizing + self.tags(f"<img_ratio_{bucket.ratio}>")
+        return self.ratio_prompt + self.tags(f"<img_ratio_{bucket.ratio}>")
 
-    def picture(self, bucket: Bucket) -> Tokens:
+    def image_tokens(self, bucket: Bucket) -> TokenSequence:
         """Return the tokens that each denoising step runs: the timestep's, and the image's with full attention."""
         image = self._grid(bucket.grid, bucket.tokens)
         return self.timestep_tokens + dataclasses.replace(image, spans=((0, len(image)),))
 
     def image_length(self, bucket: Bucket) -> int:
         """Return the number of tokens that follow the reasoning, for an image in this bucket."""
-        return len(self.sizing) + 1 + len(self.timestep_tokens) + bucket.tokens + len(self.ending)
+        return len(self.ratio_prompt) + 1 + len(self.timestep_tokens) + bucket.tokens + len(self.ending)
 
-    def _encode_tagged(self, text: str) -> Tokens:
+    def _encode_tagged(self, text: str) -> TokenSequence:
         """Tokenize text so that both guidance branches keep its tags, and only the conditional one the rest.
 
         As in the publisher's code, a repeated tag truncates the text.
         """
         if (tag := first_complete_tag(text)) is None:
-            return Tokens.conditional(self.tokenizer.encode(text))
+            return TokenSequence.conditional(self.tokenizer.encode(text))
         before, after = text.split(f"<{tag}>")[0], text.split(f"</{tag}>")[1]
-        content = Tokens.conditional(self.tokenizer.encode(_tag_content(text, tag)))
+        content = TokenSequence.conditional(self.tokenizer.encode(_tag_content(text, tag)))
         tagged = self.tags(f"<{tag}>") + content + self.tags(f"</{tag}>")
         return self._encode_tagged(before) + tagged + self._encode_tagged(after)
 
-    def _input_image(self, image: InputImage) -> Tokens:
+    def _input_image(self, image: InputImage) -> TokenSequence:
         bucket = image.bucket
         content = self._grid(bucket.grid, bucket.tokens) + self.tags("<joint_img_sep>")
         content += self._grid(image.vision_grid, self._vision_tokens)
         opening = self.tags("<boi>", self._size_token, f"<img_ratio_{bucket.ratio}>", "<timestep>")
         return opening + dataclasses.replace(content, spans=((0, len(content)),)) + self.tags("<eoi>")
 
-    def _grid(self, grid: tuple[int, int], length: int) -> Tokens:
+    def _grid(self, grid: tuple[int, int], length: int) -> TokenSequence:
         """Return `length` placeholders for image embeddings, the first of which lie on `grid`."""
-        return Tokens((self.tokenizer["<img>"],) * length, grids=((0, *grid),))
+        return TokenSequence((self.tokenizer["<img>"],) * length, grids=((0, *grid),))
 
-    def _if_instruct(self, text: str) -> Tokens:
-        return Tokens(tuple(self.tokenizer.encode(text)) if self._instruct else ())
+    def _if_instruct(self, text: str) -> TokenSequence:
+        return TokenSequence(tuple(self.tokenizer.encode(text)) if self._instruct else ())

@@ -73,8 +73,8 @@ class ResnetBlock(nn.Module):
         self.norm2, self.conv2 = GroupNormSiLU(width, _EPS, build_config), Conv(width, width)
 
     def forward(self, x: SpatialShards) -> SpatialShards:
-        y = x.convolve(self.norm1.fit(x), self.conv1)
-        y = y.convolve(self.norm2.fit(y), self.conv2)
+        y = x.convolve(self.norm1.normalizer(x), self.conv1)
+        y = y.convolve(self.norm2.normalizer(y), self.conv2)
         return x.map(torch.add, y)
 
 
@@ -96,9 +96,9 @@ class AttentionBlock(nn.Module):
             attended = F.scaled_dot_product_attention(project(self.q, normed), keys, values)
             return x + self.proj_out(attended[:, 0].mT.reshape(x.shape))
 
-        normed = self.norm(x.whole().contiguous())
+        normed = self.norm(x.all_gather().contiguous())
         keys, values = project(self.k, normed), project(self.v, normed)
-        return x.map(attend, x.like(normed))
+        return x.map(attend, x.split_like(normed))
 
 
 class MidBlock(nn.Sequential):
@@ -169,7 +169,7 @@ class Encoder(nn.Module):
 
     def forward(self, video: SpatialShards) -> Tensor:
         x = self.mid(self.down(video.convolve(self.conv_in)))
-        return x.convolve(self.norm_out.fit(x), self.conv_out).map(add_shortcut, x).whole()
+        return x.convolve(self.norm_out.normalizer(x), self.conv_out).map(add_shortcut, x).all_gather()
 
 
 class Decoder(nn.Module):
@@ -187,7 +187,9 @@ class Decoder(nn.Module):
     def forward(self, z: SpatialShards) -> Tensor:
         """Return only the last frame, which the final convolution computes from the last two."""
         x = self.up(self.mid(z.convolve(self.conv_in).map(add_shortcut, z)))
-        return x.convolve(lambda x: x[:, :, -2:], self.norm_out.fit(x), self.conv_out, lambda x: x[:, :, -1]).whole()
+        return x.convolve(
+            lambda x: x[:, :, -2:], self.norm_out.normalizer(x), self.conv_out, lambda x: x[:, :, -1]
+        ).all_gather()
 
 
 class Vae(nn.Module):
@@ -205,7 +207,7 @@ class Vae(nn.Module):
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the posterior's mean and log variance, which are not scaled yet."""
         video = pixels.to(self.dtype)[:, :, None].expand(-1, -1, FRAMES, -1, -1)
-        shards = SpatialShards.cut(video, self.build_config, pixels.shape[2] // 16, pixels.shape[2:].numel())
+        shards = SpatialShards.for_vae(video, self.build_config, pixels.shape[2] // 16, pixels.shape[2:].numel())
         mean, log_variance = self.encoder(shards).squeeze(2).float().chunk(2, 1)
         return mean, log_variance.clamp(-30, 20)
 
@@ -216,4 +218,4 @@ class Vae(nn.Module):
 
     def decode(self, latents: Tensor) -> Tensor:
         z = (latents / self.scaling_factor).to(self.dtype)[:, :, None]
-        return self.decoder(SpatialShards.cut(z, self.build_config, z.shape[3], 256 * z.shape[3:].numel())).float()
+        return self.decoder(SpatialShards.for_vae(z, self.build_config, z.shape[3], 256 * z.shape[3:].numel())).float()

@@ -153,7 +153,7 @@ class ZImageDiT(nn.Module):
 
         On RoPE's first axis the image comes right after its caption, so its positions differ between branches.
         """
-        local_captions = self.layout.cfg.deal(captions)
+        local_captions = self.layout.cfg.shard_items(captions)
         rows_and_columns = grid_positions(*grid)
         image_positions, joint_positions = [], []
         for caption in local_captions:
@@ -174,8 +174,10 @@ class ZImageDiT(nn.Module):
         velocity.
         """
         run = functools.partial(self._forward_local, cache=cache)
-        predictions = self.graph_runner(run, latents, progress, inputs, tokens=inputs.joint.batch.seq_shard.share)
-        return self.layout.cfg.collect(predictions, inputs.total_branches)
+        predictions = self.graph_runner(
+            run, latents, progress, inputs, tokens=inputs.joint.batch.seq_shard.local_tokens
+        )
+        return self.layout.cfg.gather_items(predictions, inputs.total_branches)
 
     def _forward_local(
         self, latents: Tensor, progress: Tensor, inputs: DenoiseInputs, cache: StepCache | None
@@ -189,17 +191,17 @@ class ZImageDiT(nn.Module):
         # Patchify the latents, and refine them without the captions.
         patches = latents.view(-1, rows, 2, columns, 2).permute(1, 3, 2, 4, 0).reshape(rows * columns, -1)
         image_tokens = _pad(self.all_x_embedder["2-1"](patches.to(dtype)), self.x_pad_token)
-        x = image_shard.mine(image_tokens.repeat(len(captions), 1))
+        x = image_shard.split(image_tokens.repeat(len(captions), 1))
         for block in self.noise_refiner:
             x = block(x, inputs.image, time_emb)
 
         # Append each branch's caption to its image, and run the main blocks.
-        pairs = zip(image_shard.whole(x).chunk(len(captions)), captions, strict=True)
-        x = joint_shard.mine(torch.cat([tokens for pair in pairs for tokens in pair]))
+        pairs = zip(image_shard.all_gather(x).chunk(len(captions)), captions, strict=True)
+        x = joint_shard.split(torch.cat([tokens for pair in pairs for tokens in pair]))
         x = run_blocks(self.layers, x, (inputs.joint, time_emb), cache, joint_shard)
 
         # Drop the padding and the captions, and unpatchify.
-        output = joint_shard.whole(self.all_final_layer["2-1"](x, time_emb))
+        output = joint_shard.all_gather(self.all_final_layer["2-1"](x, time_emb))
         branches = output.split([len(image_tokens) + len(caption) for caption in captions])
         patches = torch.stack([branch[: rows * columns] for branch in branches])
         patches = patches.view(len(branches), rows, columns, 2, 2, -1)

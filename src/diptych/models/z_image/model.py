@@ -29,9 +29,9 @@ class ZImage:
     """Implements `runtime.model.Model`, which describes each member."""
 
     capabilities = CAPABILITIES
-    transformer = None  # there is no AR phase, and so no KV cache
+    ar_model = None  # there is no AR phase, and so no KV cache
     max_length = 0
-    usual_pages = 0
+    default_pages_per_seq = 0
     random_weight = staticmethod(random_weight)
 
     def __init__(self, config: Config, tokenizer: Tokenizer, build_config: BuildConfig) -> None:
@@ -61,7 +61,7 @@ class ZImage:
     def view_weight_loaders(self) -> list[dict[str, WeightLoader]]:
         return []
 
-    def guides(self, scale: float | None = None) -> bool:
+    def uses_cfg(self, scale: float | None = None) -> bool:
         return not self.config.is_turbo if scale is None else scale > 0
 
     def program(self, request: Request) -> ZImageProgram:
@@ -86,7 +86,7 @@ class ZImage:
         else:
             prompts.append(embeds)
             parser.warn_if_set(["prompt", "messages"], "prompt_embeds takes its place")
-        if self.guides(params.guidance):
+        if self.uses_cfg(params.guidance):
             prompts.append(self._tokenize(request.negative_prompt or "", "negative prompt", parser))
         else:
             parser.warn_if_set(_GUIDANCE_FIELDS, "guidance_scale is 0")

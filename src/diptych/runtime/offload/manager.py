@@ -28,7 +28,7 @@ class OffloadedModule:
     pinned: Pinned
 
     def __init__(self, unit: OffloadUnit) -> None:
-        self.part = unit
+        self.unit = unit
         self.size = 0
         self.copy: Tensor | None = None  # of the flat buffer, while the unit is resident on the device
         self._tensors: list[tuple[nn.Module, str, Tensor, int]] = []
@@ -45,8 +45,8 @@ class OffloadedModule:
                 setattr(module, name, nn.Parameter(view, False) if isinstance(meta, nn.Parameter) else view)
             else:
                 tensor.data = view
-        for module_view in self.part.views:
-            share_weights(module_view, self.part.module)
+        for module_view in self.unit.views:
+            share_weights(module_view, self.unit.module)
 
 
 @dataclass
@@ -88,9 +88,9 @@ class OffloadManager:
                 offloaded.pinned = pinned
                 offloaded.bind(pinned.mapped)
         for offloaded in self._offloaded_modules:
-            if not offloaded.part.streams:
+            if not offloaded.unit.streams:
                 continue
-            for module in (offloaded.part.module, *offloaded.part.views):
+            for module in (offloaded.unit.module, *offloaded.unit.views):
                 module.register_forward_pre_hook(functools.partial(self._before_forward, offloaded))
                 module.register_forward_hook(functools.partial(self._after_forward, offloaded), always_call=True)
 
@@ -103,7 +103,7 @@ class OffloadManager:
         residency = choose_resident(self._units, self._sizes, work, self._measure_room() - needed, self._policy)
         to_evict, to_load, self._streamed = [], [], []
         for index, offloaded in enumerate(self._offloaded_modules):
-            is_used, is_loaded = work in offloaded.part.works, offloaded.copy is not None
+            is_used, is_loaded = work in offloaded.unit.work_kinds, offloaded.copy is not None
             if index in residency.resident:
                 if is_used and not is_loaded:
                     to_load.append(offloaded)

@@ -18,7 +18,7 @@ class OffloadUnit(NamedTuple):
     """
 
     module: nn.Module
-    works: Collection[str]  # the kinds of work that use it
+    work_kinds: Collection[str]  # the kinds of work that use it
     streams: bool = False  # it is called once in a forward pass, so it can be prefetched just in time
     views: Sequence[nn.Module] = ()  # the modules that share its storage in another layout
 
@@ -51,13 +51,13 @@ def choose_resident(
     of their indices, which spreads the streamed ones evenly over a forward pass.
     """
     order = sorted(range(len(units)), key=lambda n: (not units[n].streams, f"{n:016b}"[::-1]))
-    resident = {n for n in order if work in units[n].works and not units[n].streams}
-    streaming = [n for n in order if work in units[n].works and units[n].streams]
+    resident = {n for n in order if work in units[n].work_kinds and not units[n].streams}
+    streaming = [n for n in order if work in units[n].work_kinds and units[n].streams]
     used, staging = sum(sizes[n] for n in resident), 0
     if work != DECODE and (policy.always_stream or used + sum(sizes[n] for n in streaming) > room):
         staging = max((sizes[n] for n in streaming), default=0)
         used += STAGING_BUFFERS * staging
-    idle = [n for n in order if work not in units[n].works and not policy.only_in_use]
+    idle = [n for n in order if work not in units[n].work_kinds and not policy.only_in_use]
     for n in streaming + idle:
         if used + sizes[n] <= room and not (policy.always_stream and units[n].streams):
             resident.add(n)
