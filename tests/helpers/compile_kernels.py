@@ -1,6 +1,7 @@
 """Compile, without a GPU, every kernel that a real-size layer launches. Prints the most shared memory used.
 
-Usage: python compile_kernels.py CAPABILITY QUANTIZATION.... It runs apart because it replaces Triton's driver.
+Usage: python compile_kernels.py CAPABILITY QUANTIZATION.... It needs a process of its own, because it replaces
+Triton's driver.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""HunyuanImage-3.0: base, Instruct and Instruct-Distil. One backbone writes and paints."""
+"""HunyuanImage-3.0: base, Instruct and Instruct-Distil. One MoE backbone both decodes text and denoises images.
+
+`program.py` follows a request from end to end, and `networks.py` holds the forward pass of a denoising step.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +13,7 @@ from diptych.loader.checkpoint import Checkpoint
 from diptych.loader.weight_file import WeightFile, assign_parts
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.hunyuan_image3.capabilities import CAPABILITIES
-from diptych.models.hunyuan_image3.config import Config, Defaults
+from diptych.models.hunyuan_image3.config import Config, GenerationConfig
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.models.hunyuan_image3.presets import PRESETS, stand_in_system_prompts, stand_in_tokenizer
 from diptych.models.hunyuan_image3.single_files import (
@@ -33,8 +36,9 @@ MODEL_TYPE = "hunyuan_image_3_moe"
 def from_checkpoint(
     checkpoint: Checkpoint, overrides: Mapping[str, Any], files: Sequence[WeightFile] = ()
 ) -> tuple[Checkpoint, Callable[[BuildConfig], HunyuanImage3]]:
+    """Read the configs, tokenizer and system prompts. Return the files, and a function that builds the model."""
     config = Config.read(checkpoint.json("config.json"), overrides)
-    defaults = Defaults.read(checkpoint.json("generation_config.json"))
+    defaults = GenerationConfig.read(checkpoint.json("generation_config.json"))
     variant = DISTIL if config.cfg_distilled else INSTRUCT if defaults.instruct else BASE
     for file in files:
         if (made_from := variant_of(file)) not in (None, variant):
@@ -48,7 +52,7 @@ def from_checkpoint(
 
 
 def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[BuildConfig], HunyuanImage3]:
-    """A published model's dimensions and defaults, without any of its files."""
+    """Return a function that builds a model of the published dimensions and defaults, without any of its files."""
     values, defaults = PRESETS[name]
     config = Config.read(values, overrides)
     tokenizer = stand_in_tokenizer(config, defaults)

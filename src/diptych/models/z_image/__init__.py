@@ -1,4 +1,7 @@
-"""Z-Image and Z-Image-Turbo. They write nothing: a text encoder reads the prompt, and a DiT paints."""
+"""Z-Image and Z-Image-Turbo: a text encoder reads the prompt, and a DiT denoises. There is no AR phase.
+
+`program.py` follows a request from end to end.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -19,14 +22,16 @@ __all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "Config", "from_checkpoint",
 MODEL_TYPE = "ZImagePipeline"
 
 
-def _usual_name(name: str) -> str | None:
+def _canonical_name(name: str) -> str | None:
+    """Return our name for a checkpoint's tensor, or None to skip it. The text encoder may be saved as a causal LM."""
     return None if name == "text_encoder.lm_head.weight" else name.replace("text_encoder.model.", "text_encoder.")
 
 
 def from_checkpoint(
     checkpoint: Checkpoint, overrides: Mapping[str, Any], files: Sequence[WeightFile] = ()
 ) -> tuple[Checkpoint, Callable[[BuildConfig], ZImage]]:
-    pipeline = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), _usual_name)
+    """Read the configs and the tokenizer. Return the pipeline's files, and a function that builds the model."""
+    pipeline = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), _canonical_name)
     pipeline.replaced = assign_parts(files, read_parts)
     config = Config.read(pipeline.configs(), overrides)
     config = config.model_copy(update={"text_encoder": text_encoder_config(config.text_encoder, files)})
@@ -34,4 +39,5 @@ def from_checkpoint(
 
 
 def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[BuildConfig], ZImage]:
-    return functools.partial(ZImage, Config.read(PRESETS[name], overrides), Tokenizer.of_bytes(SPECIAL_TOKENS))
+    """Return a function that builds a model of the published dimensions, without any of its files."""
+    return functools.partial(ZImage, Config.read(PRESETS[name], overrides), Tokenizer.byte_level(SPECIAL_TOKENS))
