@@ -10,7 +10,7 @@ import torch
 import weight_files
 from diptych import CheckpointError
 from diptych.layers.weight_loader import ShardSpec
-from diptych.loader.formats import Declared, find_weights, read_declaration
+from diptych.loader.formats import Declared, read_declaration, recognize_weights
 from diptych.loader.safetensors_file import read_header
 from diptych.loader.weight_file import WeightFile
 from diptych.quant import UnquantizedMethod
@@ -41,7 +41,7 @@ def read_layer(path, tensors, metadata=None, tool=None):
         path,
         metadata,
     )
-    (weight,) = find_weights([read_header(path)], tool and Declared(tool))
+    (weight,) = recognize_weights([read_header(path)], tool and Declared(tool))
     return weight
 
 

@@ -61,10 +61,12 @@ class Ceilings:
     def pass_ms(self, weights: int, method: QuantMethod, tokens: int, keys: int, attention_width: int) -> float:
         """Return the least time of a compute-bound pass. `weights` and `attention_width` are sums over the layers.
 
-        Matmuls count at the dense rate of their method's arithmetic, and attention at that of bfloat16.
+        Matmuls count at the dense rate of their method's arithmetic, and attention at that of bfloat16. INT8 has no
+        public matmul in torch. It counts at FP8's rate, which NVIDIA specifies as equal, or else at twice bfloat16's.
         """
-        matmuls = 2 * weights / self.flops[method.activation_dtype or torch.bfloat16]
-        attention = 4 * keys * attention_width / self.flops[torch.bfloat16]
+        bfloat16 = self.flops[torch.bfloat16]
+        matmuls = 2 * weights / (self.flops.get(FP8, 2 * bfloat16) if method.activation_dtype else bfloat16)
+        attention = 4 * keys * attention_width / bfloat16
         return 1e3 * tokens * (matmuls + attention)
 
     def read_ms(self, bytes: int) -> float:

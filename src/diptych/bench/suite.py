@@ -23,7 +23,7 @@ from diptych.runtime.work import WORK_KINDS
 TIMED_STEPS = 12
 
 _FOR_PARALLEL_LAYOUTS = {"request", "distil", "fp8", "concurrent"}
-_NOT_BY_DEFAULT = {"shares", "lossy", "handoff", "small"}
+_NOT_BY_DEFAULT = {"shares", "lossy", "handoff", "small", "smallest"}
 WORDS = "the a red green blue fox boat tree moon sea snow light warm dark small tall near on in and".split()  # noqa: SIM905
 
 LOSSY: Mapping[str, Mapping[str, Any]] = {
@@ -32,6 +32,8 @@ LOSSY: Mapping[str, Mapping[str, Any]] = {
     "residual": {"cache_backend": "residual"},
     "fp8-attention": {"diffusion_kv_cache_dtype": "fp8"},
     "fp8-weights": {"quantization": "fp8_weights"},
+    "int8": {"quantization": "int8"},
+    "w4a8": {"quantization": "w4a8"},
 }
 
 

@@ -31,6 +31,7 @@ BENCHMARKS = (
     "lossy",
     "handoff",
     "small",
+    "smallest",
 )
 
 _SPEED, _QUALITY, _CHECK, _URL = "Speed (the default)", "Quality", "Error of each layer", "Load on a running server"

@@ -28,6 +28,7 @@ Command = Callable[..., None]
 
 # If a flag is repeated, its last value counts. Whoever repeats one of these expects all values to count, and is told.
 _SINGLE_USE = ("lora", "lora_path")
+_REPEATABLE = {"weights": "FILE", "ignored_layers": "NAMES"}  # all values of these count; each has its metavar
 
 
 class ScriptFlags(BaseModel):
@@ -133,6 +134,8 @@ def _parameter(flag: Flag) -> inspect.Parameter:
             names.append(f" /--no_{flag.name}")  # the space declares a further spelling of the off switch alone
     if flag.name in _SINGLE_USE:
         cli_type, metavar = list[str], "PATH"  # a list, so that `_parse` sees every repeat
+    if flag.name in _REPEATABLE:
+        cli_type, metavar = list[str], _REPEATABLE[flag.name]
     option = typer.Option(
         *names, help=flag.help, metavar=metavar, show_default=False, hidden=flag.hidden, rich_help_panel=flag.panel
     )
@@ -146,6 +149,8 @@ def _parse(flag: Flag, text: Any) -> Any:
         if len(set(text)) > 1:
             raise InputError(f"{flag.spellings[0]} is given {len(text)} times, but a request takes one LoRA.")
         return text[0]
+    if flag.name in _REPEATABLE:
+        return text
     _, metavar = _cli_type(flag.value_type)
     if metavar not in ("JSON", "LIST"):
         return text

@@ -164,17 +164,19 @@ def _merge_with_record(
     old_model, old_family = old_options.pop("model", None), old_options.pop("family")
     if model:
         kept = {"device", "dtype", "quantization"}
-        family, is_quantized = _inspect_model(
+        family, stored_format = _inspect_model(
             model, {name: old_options[name] for name in kept & old_options.keys()} | options
         )
         if family != old_family:
             log.warning("%s is not of the family %s, so only the input, size and seed are kept.", model, old_family)
             old_fields = {name: value for name, value in old_fields.items() if name in _PORTABLE_FIELDS}
         else:
-            kept |= set(LOSSY)
-        if is_quantized and old_options.get("quantization") == "none":
-            kept.remove("quantization")
+            kept |= {*LOSSY, "ignored_layers"}
+        if stored_format and (stored_format, old_options.get("quantization")) != ("fp8", "fp8_weights"):
+            kept -= {"quantization", "ignored_layers"}  # a quantized checkpoint brings its own
         old_options = {name: value for name, value in old_options.items() if name in kept}
+    if "weights" in options:
+        old_options.pop("quantization", None)
     if options.get("cache_backend") not in (None, old_options.get("cache_backend")):
         old_options.pop("cache_config", None)
     outdated = "prior_token_ids" in old_fields and fields.keys() & {"images", *fields_tagged(Tag.SIZE)}
@@ -189,15 +191,14 @@ def _merge_with_record(
     return old_fields | fields, old_options | options, model or old_model
 
 
-def _inspect_model(model: str, options: dict[str, Any]) -> tuple[str, bool]:
-    """Return a model's family, and whether its checkpoint is quantized."""
+def _inspect_model(model: str, options: dict[str, Any]) -> tuple[str, str | None]:
+    """Return a model's family and, if its checkpoint is quantized, the name of its format."""
     from diptych.models import open_family
     from diptych.runtime.model import build_on_meta
 
     checkpoint, build = open_family(model, checked := resolve(options).stages[-1].options)
-    return build_on_meta(build).capabilities.family, checked.load_format != "dummy" and bool(
-        checkpoint.declared_quantization()
-    )
+    declared = None if checked.load_format == "dummy" else checkpoint.declared_quantization()
+    return build_on_meta(build).capabilities.family, declared and (declared.quantization or declared.tool)
 
 
 def _make_request(

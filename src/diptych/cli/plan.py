@@ -13,6 +13,7 @@ from diptych.cli.flags import ModelArgument, ModelFlag, given_values, one_model,
 from diptych.config import resolve
 from diptych.config.options import Options
 from diptych.errors import DiptychError, InputError, explained
+from diptych.request import Request
 
 _TITLES = {"ar": "AR phase", "denoise": "Denoising", "all": "Both phases"}
 
@@ -25,6 +26,15 @@ def plan(
         str | None, typer.Option(metavar="SIZE", help="Assume GPUs with this much memory, as in 24GiB.")
     ] = None,
     host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Assume this much CPU memory.")] = None,
+    compute_capability: Annotated[
+        str | None,
+        typer.Option(
+            metavar="X.Y",
+            help="Assume this compute capability, as in 8.6 for an RTX 3090. With --gpu-memory it is 9.0 by default.",
+        ),
+    ] = None,
+    height: Annotated[int | None, typer.Option(help="Plan for images of this height. By default 1024.")] = None,
+    width: Annotated[int | None, typer.Option(help="Plan for images of this width. By default 1024.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     **flags: Any,
 ) -> None:
@@ -33,12 +43,14 @@ def plan(
     No weights are loaded. Each setting is listed with its origin. The exit status is 1 if the model does not fit.
     """
     sizes = _parse_size("--gpu-memory", gpu_memory), _parse_size("--host-memory", host_memory)
+    capability = _parse_capability(compute_capability)
+    sized = None if height is None and width is None else Request(prompt="an image", height=height, width=width)
     options = given_values(Options, flags)
     resolve(options)  # bad options are reported before torch is imported
     from diptych.engine.planning.report import make_report
 
     with explained("planning"):
-        report = make_report(one_model(name, model), options, *sizes)
+        report = make_report(one_model(name, model), options, *sizes, capability, sized)
     if as_json:
         print(json.dumps(report, indent=1))
     else:
@@ -57,6 +69,16 @@ def _parse_size(flag: str, text: str | None) -> int | None:
     return int(float(found[1]) * 1024 ** (2 + "MGT".index(found[2].upper())))
 
 
+def _parse_capability(text: str | None) -> tuple[int, int] | None:
+    """Return a compute capability that is written as 8.6, 86 or sm_86."""
+    if text is None:
+        return None
+    found = re.fullmatch(r"(?:sm_?)?([5-9]|1\d)\.?(\d)a?", text.strip(), re.IGNORECASE)
+    if not found:
+        raise InputError(f"--compute-capability is {text!r}, but it should be a version such as 8.6 or 12.0.")
+    return int(found[1]), int(found[2])
+
+
 def _show(report: dict[str, Any]) -> None:
     console = Console()
     how = "as separate stages" if report["stages_apart"] else "on one copy of the weights"
@@ -71,3 +93,5 @@ def _show(report: dict[str, Any]) -> None:
         table = Table(*(name.replace("_", " ") for name in sizes), title=f"{_TITLES[phase]}: memory of one rank in GiB")
         table.add_row(*(f"{size:.1f}" for size in sizes.values()))
         console.print(table)
+    for note in report["notes"]:
+        console.print(note, markup=False, highlight=False)

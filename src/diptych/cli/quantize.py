@@ -3,7 +3,7 @@
 import os
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -18,6 +18,17 @@ def quantize(
     model: Annotated[
         str | None, typer.Option("--model", "-m", help="A checkpoint folder or a Hugging Face Hub id.")
     ] = None,
+    quantization: Annotated[
+        Literal["fp8", "int8", "w4a8"], typer.Option(help="The weight format.", rich_help_panel=Topic.MODEL.value)
+    ] = "fp8",
+    ignored_layers: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAMES",
+            help=Options.model_fields["ignored_layers"].description,
+            rich_help_panel=Topic.MODEL.value,
+        ),
+    ] = None,
     revision: Annotated[
         str | None,
         typer.Option(help="The branch, tag or commit of a model on the Hub.", rich_help_panel=Topic.MODEL.value),
@@ -26,14 +37,16 @@ def quantize(
         str | None, typer.Option(help="Where to quantize: cpu, cuda or cuda:N. By default the GPU, if there is one.")
     ] = None,
 ) -> None:
-    """Save a checkpoint in FP8.
+    """Save a checkpoint in FP8, INT8 or W4A8.
 
-    The copy gives the same images as --quantization fp8 does with the original.
+    The copy gives the same images as the same flags do with the original.
     """
     if (model := one_model(name, model)) is None:
         raise InputError("Name a model, as in: diptych quantize --model tencent/HunyuanImage-3.0-Instruct -o fp8/")
     target = Path(os.path.expanduser(output)).resolve()
-    options = Options(revision=revision, device=device)
+    options = Options(
+        revision=revision, device=device, quantization=quantization, ignored_layers=tuple(ignored_layers or ())
+    )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{output} exists already; name a new or empty folder.")
     if target == Path.cwd():

@@ -57,6 +57,10 @@ def read_record(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             part["image"] = _locate(part["image"], path)
         if "lora" in fields:
             fields["lora"] = _locate(fields["lora"], path)
+        if "weights" in options:
+            options["weights"] = [_locate(file, path) for file in options["weights"]]
+        if settings.get("quantization_from_files"):
+            del options["quantization"]
         options["model"] = _locate(options["model"], path)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist.") from None

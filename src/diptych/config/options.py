@@ -48,10 +48,10 @@ class Options(Checked):
     """The weight format. By default the first that fits of none, 8 bits and w4a8. fp8_weights is weight-only FP8."""
 
     ignored_layers: Annotated[tuple[str, ...], Topic.MODEL] = ()
-    """Layers to leave unquantized, by name or pattern, such as to_out or 'layers.0.*'."""
+    """Layers to leave unquantized, by names or patterns such as to_out,layers.0. It may be repeated."""
 
     weights: Annotated[tuple[str, ...], Topic.MODEL] = ()
-    """Single files (safetensors or GGUF) that replace parts of the model: a path, or owner/repo/file on the hub."""
+    """A safetensors or GGUF file that replaces a part of the model: a path, or owner/repo/file. It may be repeated."""
 
     load_format: Annotated[Literal["auto", "dummy"], Topic.MODEL] = "auto"
     """How to get weights. dummy makes random ones, and needs no files for a published model's hub id."""
@@ -190,10 +190,17 @@ class Options(Checked):
     @field_validator("weights", "ignored_layers", mode="before")
     @classmethod
     def _list_names(cls, names: object) -> object:
-        names = [names] if isinstance(names, str | os.PathLike) else names
+        names = [names] if isinstance(names, str | os.PathLike) else () if names is None else names
         if not isinstance(names, list | tuple):
             return names
         return [os.fspath(name) if isinstance(name, os.PathLike) else name for name in names]
+
+    @field_validator("ignored_layers")
+    @classmethod
+    def _split_at_commas(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        """Read "a,b" as two names, as vLLM-Omni's flag does. A regular expression keeps its commas."""
+        split = ([entry] if entry.startswith("re:") else entry.split(",") for entry in entries)
+        return tuple(name.strip() for names in split for name in names if name.strip())
 
     @field_validator("devices", mode="before")
     @classmethod

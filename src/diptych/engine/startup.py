@@ -1,7 +1,5 @@
 """Start-up of one rank: plan its memory, load its weights, and build its KV pool and step loop."""
 
-from diptych.quant import UnquantizedMethod
-from diptych.parallel import waiting
 import contextlib
 import dataclasses
 import functools
@@ -23,8 +21,10 @@ from diptych.loader.checkpoint import Checkpoint
 from diptych.loader.conversions import log_conversions
 from diptych.loader.stored import StoredWeight
 from diptych.loader.weights import load_dummy_weights, load_weights, match_weights
+from diptych.parallel import waiting
 from diptych.parallel.connectors import CONNECTORS
 from diptych.parallel.world import World
+from diptych.quant import UnquantizedMethod
 from diptych.request import Request
 from diptych.result import Result
 from diptych.runtime.handoff import TwoStageProgram

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from diptych.errors import CheckpointError, InputError
-from diptych.loader.formats import Declared, find_weights, read_declaration
+from diptych.loader.formats import Declared, read_declaration, recognize_weights
 from diptych.loader.formats.layer import unsupported
 from diptych.loader.hub import download_snapshot
 from diptych.loader.safetensors_file import read_header
@@ -121,7 +121,7 @@ class Checkpoint:
                 )
             seen |= tensors
             headers.append(header._replace(tensors=tensors))
-        weights = find_weights(headers, self._declared_in(folder))
+        weights = recognize_weights(headers, self._declared_in(folder))
         if index is not None:
             unlisted = {weight.tensors["values"].name for weight in weights} - index.keys()
             if missing := sorted(index.keys() - seen.keys()) or sorted(unlisted):

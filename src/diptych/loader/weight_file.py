@@ -56,7 +56,7 @@ class WeightFile:
             return gguf.read_file(self.path)
         header = read_header(self.path)
         tensors = {name: tensor for name, tensor in header.tensors.items() if not _BESIDE_THE_WEIGHTS.match(name)}
-        return formats.find_weights([header._replace(tensors=tensors)]), header.metadata
+        return formats.recognize_weights([header._replace(tensors=tensors)]), header.metadata
 
 
 def assign_parts(files: Iterable[WeightFile], read: Callable[[WeightFile], Parts]) -> Parts:

@@ -22,6 +22,7 @@ class Int8Method(QuantMethod):
     """
 
     name, label, bits = "int8", "INT8", 8
+    min_capability = (8, 0)
     activation_dtype: ClassVar[torch.dtype | None] = torch.int8
 
     rotation: int | None = None

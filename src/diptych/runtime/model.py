@@ -70,6 +70,9 @@ class Model(Protocol):
         The estimate is for the default image size, or for work that costs `tokens` if that needs more.
         """
 
+    def step_tokens(self, request: Request) -> int:
+        """Check a request's size, and return the image tokens of one of its denoising steps with guidance."""
+
     def offload_units(self) -> list[OffloadUnit]:
         """Return the modules that may be offloaded, in the order in which a forward pass uses them."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
 import torch
 
 from diptych.bench.ceilings import has_fp8
@@ -17,23 +18,35 @@ from diptych.bench.shares import share
 from diptych.bench.startup import first_image
 from diptych.bench.suite import LOSSY, TIMED_STEPS, Suite, step_ms, time_requests
 from diptych.config.options import Options
-from diptych.engine.planning.memory import CONTEXT_BYTES
+from diptych.engine.planning.memory import CONTEXT_BYTES, GIB
 from diptych.errors import InputError
 from diptych.models import open_family
 from diptych.models.hunyuan_image3.config import Config, at_layer
 from diptych.models.hunyuan_image3.model import HunyuanImage3
+from diptych.quant import Role
 
 INSTRUCT, DISTIL = "tencent/HunyuanImage-3.0-Instruct", "tencent/HunyuanImage-3.0-Instruct-Distil"
 
 _LONG_PROMPT = 5250  # extra tokens, as an input image would add: 900 MB of KV cache in all
-_SMALL_CARD = 24 * 2**30
 _BF16_LAYERS = 12  # 55 GiB, so that this benchmark runs on an 80 GB card too
 
 
 class HunyuanSuite(Suite):
     """The benchmarks of HunyuanImage-3.0. Without a `model` they use Instruct and Distil, with random weights."""
 
-    BENCHMARKS = ("request", "distil", "bf16", "baseline", "startup", "load", "shares", "lossy", "handoff", "small")
+    BENCHMARKS = (
+        "request",
+        "distil",
+        "bf16",
+        "baseline",
+        "startup",
+        "load",
+        "shares",
+        "lossy",
+        "handoff",
+        "small",
+        "smallest",
+    )
     LAYOUTS = (
         {},
         {"tensor_parallel_size": 2},
@@ -156,18 +169,27 @@ class HunyuanSuite(Suite):
         yield Figure(f"{name}: from pool to pool", "ms", [1e3 * timing["handoff_seconds"] for timing in timings])
 
     def small(self) -> Iterator[Figure]:
-        """Time Distil without reasoning, with the allocator limited to what it would have on a 24 GiB GPU."""
+        """Time Distil without reasoning, and a token, with the memory of a 24 GiB GPU."""
+        yield from self._on_small_card(24)
+
+    def smallest(self) -> Iterator[Figure]:
+        """Measure the same with the memory of a 12 GiB GPU."""
+        yield from self._on_small_card(12)
+
+    def _on_small_card(self, gib: int) -> Iterator[Figure]:
+        """Limit the allocator to what it would have on a GPU of this size. The bus and the kernels stay this GPU's."""
         if self.device.type != "cuda":
-            raise InputError("The benchmark 'small' caps a GPU's memory, but there is no GPU; leave it out.")
+            raise InputError("The benchmarks 'small' and 'smallest' cap a GPU's memory, but there is no GPU.")
         total = torch.cuda.get_device_properties(self.device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min((_SMALL_CARD - CONTEXT_BYTES) / total, 1), self.device)
+        torch.cuda.set_per_process_memory_fraction(min((gib * GIB - CONTEXT_BYTES) / total, 1), self.device)
         try:
-            with self._workload(self._distil_model, gpu_memory_utilization=min(_SMALL_CARD / total, 1)) as workload:
-                requests = [
-                    workload.image_request(workload.model.defaults.diff_infer_steps) for _ in range(self.repeats)
-                ]
-                yield from time_requests(workload.engine, "Distil in 24 GiB", requests)
-                yield from self.peak_memory("peak memory in 24 GiB", workload.engine)
+            with self._workload(self._distil_model, gpu_memory_utilization=min(gib * GIB / total, 1)) as workload:
+                steps = workload.model.defaults.diff_infer_steps
+                requests = [workload.image_request(steps) for _ in range(self.repeats)]
+                yield from time_requests(workload.engine, f"Distil in {gib} GiB", requests)
+                yield Figure(f"AR token in {gib} GiB", "ms", [workload.token_ms(1)])
+                yield from self.peak_memory(f"peak memory in {gib} GiB", workload.engine)
+                yield Figure(f"host memory beside {gib} GiB", "GiB", [psutil.Process().memory_info().rss / GIB])
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0, self.device)
 
@@ -198,23 +220,29 @@ class HunyuanSuite(Suite):
         width = config.num_attention_heads * config.attention_head_dim * config.num_hidden_layers
         keys = self.lengths["context"] + tokens
         method = workload.quant.method_for("routed_expert")
-        return self.ceilings.pass_ms(_active_weights(config), method, branches * tokens, keys, width)
+        return self.ceilings.pass_ms(sum(_active_weights(config).values()), method, branches * tokens, keys, width)
 
     def _token_floor(self, workload: Workload) -> float | None:
         """Return the roofline of a decode step in milliseconds: the time to read its weights once."""
         config = workload.model.config
-        shape = _active_weights(config) // config.hidden_size, config.hidden_size
-        read = workload.quant.method_for("routed_expert").nbytes(shape, torch.bfloat16)
-        read += 2 * config.vocab_size * config.hidden_size
+        read = 2 * config.vocab_size * config.hidden_size
+        for role, count in _active_weights(config).items():
+            shape = count // config.hidden_size, config.hidden_size
+            read += workload.quant.method_for(role).nbytes(shape, torch.bfloat16)
         return self.ceilings.read_ms(read) if self.ceilings else None
 
 
-def _active_weights(config: Config) -> int:
-    """Return the number of parameters in the decoder layers that are active for one token."""
+def _active_weights(config: Config) -> dict[Role, int]:
+    """Return the number of parameters in the decoder layers that are active for one token, by role."""
+    layers = range(config.num_hidden_layers)
+
+    def of_experts(counts: int | list[int]) -> int:
+        return 3 * sum(at_layer(config.moe_intermediate_size, layer) * at_layer(counts, layer) for layer in layers)
+
     attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.attention_head_dim
-    units = sum(
-        at_layer(config.moe_intermediate_size, layer)
-        * (at_layer(config.moe_topk, layer) + at_layer(config.num_shared_expert, layer))
-        for layer in range(config.num_hidden_layers)
-    )
-    return config.hidden_size * (config.num_hidden_layers * attention + 3 * units)
+    rows: dict[Role, int] = {
+        "attention": len(layers) * attention,
+        "routed_expert": of_experts(config.moe_topk),
+        "shared_expert": of_experts(config.num_shared_expert),
+    }
+    return {role: count * config.hidden_size for role, count in rows.items()}

@@ -40,7 +40,7 @@ class Workload:
         loaded = core_of(engine).executor
         assert isinstance(loaded.model, HunyuanImage3)
         self.engine, self.lengths, self.model = engine, lengths, loaded.model
-        self.quant = select_config(loaded.settings["quantization"])
+        self.quant = select_config(loaded.settings["quantization"]).for_moe_model()
         self.side = loaded.model.config.image_base_size
         self._random = random.Random(0)
 

@@ -101,7 +101,7 @@ def _read_quantization_config(layer: ConfigLayer, key: str, value: Any, source: 
     section.check_keys(("method", "quant_method", "ignored_layers", "activation_scheme"))
     for name, content in section.items():
         if name != "activation_scheme":
-            option = name if name in KEYS else "quantization"
+            option = name if name == "ignored_layers" else "quantization"
             set_translated(layer, option, f"{key}.{name}", content, section.source_of(name))
         elif content not in (None, "dynamic"):
             raise error_at(section.source_of(name), f"{name} is {content!r}, but only 'dynamic' scales are supported.")

@@ -74,7 +74,6 @@ _UNSUPPORTED = {
     **_unsupported(str, "lora_backend", "only PEFT-style LoRAs are supported; leave it out", "peft"),
     **_unsupported(str, "feature_caching", "use use_taylor_cache, or cache_backend='residual'", "NoCaching"),
     **_unsupported(bool, "use_hsdp", "weights are split only by tensor_parallel_size; use that"),
-    **_unsupported(str, "ignored_layers", "each model fixes which layers are quantized; leave it out"),
     **_unsupported(str, "kv_cache_dtype", "the KV cache is kept in dtype; leave it out", "auto"),
     **_unsupported(str, "auxiliary_text_encoder", "these models have none; leave it out"),
     **_unsupported(str, "strategy_config", "such files are not read; give the degrees as options or in deploy_config"),

@@ -86,9 +86,9 @@ def weight_bytes(model: Model) -> int:
     return OffloadUnit(model.networks, ()).bytes
 
 
-def activation_bytes(model: Model) -> int:
+def activation_bytes(model: Model, tokens: int = 0) -> int:
     """Return the activation memory of the kind of work that needs the most."""
-    return max(map(model.activation_bytes, WORK_KINDS))
+    return max(model.activation_bytes(work, tokens) for work in WORK_KINDS)
 
 
 def _pool_needs(model: Model, build_config: BuildConfig, options: Options) -> tuple[int, int]:
@@ -109,10 +109,13 @@ def plan_memory(
     machine: Machine,
     world: World,
     free: int,
+    tokens: int = 0,
+    announce: bool = True,
 ) -> MemoryPlan:
-    """Return the first plan that fits: as asked, then quantized, then quantized and offloaded.
+    """Return the first plan that fits: as asked, then in 8 bits, in 8 bits with offloading, and last in 4 bits.
 
-    A quantization that the user named is never changed.
+    A quantization that the user named is never changed. `tokens` are those of a denoising step, if the image is larger
+    than the default.
 
     All ranks plan for the one with the least room and the one with the largest share, so that their schedulers agree.
     """
@@ -127,10 +130,11 @@ def plan_memory(
             if not needs:
                 raise
             continue
-        planner = _Planner(model, build_config, options, machine, world, available)
+        planner = _Planner(model, build_config, options, machine, world, available, tokens)
         found = planner.offloaded(policy) if build_config.offloads else planner.resident()
         if isinstance(found, MemoryPlan):
-            _announce(found, needs, asked, machine, options)
+            if announce:
+                _announce(found, needs, asked, machine, options)
             return found
         needs.append(found)
     raise _refusal(needs, available, options, machine)
@@ -201,6 +205,7 @@ class _Planner:
     machine: Machine
     world: World
     available: int
+    tokens: int
 
     def __post_init__(self) -> None:
         quant = _main_quantization(self.model, self.build_config)
@@ -211,7 +216,7 @@ class _Planner:
 
     def resident(self) -> MemoryPlan | _Need:
         """Plan with all weights on the device. The pool takes what is left, as far as that is useful."""
-        (fixed,) = self._max_over_ranks(weight_bytes(self.model) + activation_bytes(self.model))
+        (fixed,) = self._max_over_ranks(weight_bytes(self.model) + activation_bytes(self.model, self.tokens))
         if fixed + self._least_pool > self.available:
             return _Need(self._precision, fixed + self._least_pool)
         useful = max(self.options.max_num_seqs * self.model.default_pages_per_seq, self.model.max_length) * self._page
@@ -230,13 +235,13 @@ class _Planner:
         uncounted = _UNCOUNTED * self.machine.on_gpu
 
         def choices(room: int) -> list[tuple[frozenset[int], int]]:
-            found = [
-                choose_resident(units, sizes, work, room - model.activation_bytes(work), policy) for work in WORK_KINDS
-            ]
-            return [
-                (c.resident, fixed + c.bytes + model.activation_bytes(w))
-                for c, w in zip(found, WORK_KINDS, strict=True)
-            ]
+            """Return, for each kind of work, the units that stay on the device and the memory in use."""
+            found = []
+            for work in WORK_KINDS:
+                activations = model.activation_bytes(work, self.tokens)
+                residency = choose_resident(units, sizes, work, room - activations, policy)
+                found.append((residency.resident, fixed + residency.bytes + activations))
+            return found
 
         room = self.available - uncounted - fixed
         staying = frozenset.intersection(*(resident for resident, _ in choices(room - _HELD_BY_REQUESTS)))

@@ -15,6 +15,7 @@ from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.build_config import BuildConfig
 from diptych.parallel.world import World
 from diptych.quant import Capability
+from diptych.request import Request
 from diptych.runtime.model import Model
 
 _ASSUMED_CAPABILITY = (9, 0)  # of a GPU that is described only by its memory
@@ -26,9 +27,12 @@ def make_report(
     gpu_bytes: int | None = None,
     host_bytes: int | None = None,
     capability: Capability | None = None,
-    size: tuple[int, int] | None = None,
+    sized: Request | None = None,
 ) -> dict[str, Any]:
-    """Plan for this machine with its GPUs idle, or for one with as many GPUs of `gpu_bytes` as the layout takes."""
+    """Plan for this machine with its GPUs idle, or for one with as many GPUs of `gpu_bytes` as the layout takes.
+
+    `sized` is a request whose image size to plan for, in place of the default size.
+    """
 
     def find(options: Options) -> Machine:
         if gpu_bytes and options.device == "cpu":
@@ -43,7 +47,8 @@ def make_report(
         return machine._replace(host_bytes=host, bytes=machine.bytes if machine.on_gpu else host)
 
     deployment, checkpoint, build, model, placed = place_stages(name, given, find)
-    problems, phases, memory = [], {}, {}
+    problems, notes, phases, memory = [], [], {}, {}
+    tokens = model.step_tokens(sized) if sized else 0
     try:
         check_devices(placed)
         placed = with_shares(placed)
@@ -52,22 +57,26 @@ def make_report(
     for stage in placed:
         chosen: dict[str, Any] = {"connector": choose_connector(placed)} if len(placed) > 1 else {}
         try:
-            found = _fit(build, stage)
+            found = _fit(build, stage, tokens)
         except OutOfMemoryError as error:
             problems.append(str(error))
         else:
             chosen |= {"quantization": found.quant.name, "kv_cache_memory_bytes": found.pool or None}
             chosen["vae_use_tiling"] = found.build_config.vae_tiling
             chosen["dtype"] = str(found.build_config.dtype).removeprefix("torch.")
-            memory[stage.phase or "all"] = _budget(found)
+            memory[stage.phase or "all"] = _budget(found, tokens)
+            if tokens and (flags := _flags_to_get(found, _fit(build, stage, 0, announce=False))):
+                notes.append(f"An engine plans for the default image size. For this size, pass {flags}.")
         for phase, settings in deployment.settings.items():
             if stage.phase in (None, phase) and (phase != "ar" or model.capabilities.has_ar_phase):
                 phases[phase] = _filled(settings, chosen | _layout(stage, phase))
     report = {"model": checkpoint.name, "family": model.capabilities.family, "fits": not problems, "problems": problems}
-    return report | {"stages_apart": len(placed) > 1, "phases": phases, "memory_gib": memory}
+    return report | {"stages_apart": len(placed) > 1, "phases": phases, "memory_gib": memory, "notes": notes}
 
 
-def _fit(build: Callable[[BuildConfig], Model], stage: StagePlacement) -> MemoryPlan:
+def _fit(
+    build: Callable[[BuildConfig], Model], stage: StagePlacement, tokens: int, announce: bool = True
+) -> MemoryPlan:
     """Return the memory plan of a stage's rank 0, which has the largest shard."""
     machine, options, world = stage.machine, stage.options, World(stage.degrees)
     layout, ar_layout = world.layouts()
@@ -77,14 +86,28 @@ def _fit(build: Callable[[BuildConfig], Model], stage: StagePlacement) -> Memory
     build_config = dataclasses.replace(build_config, cuda_graphs=machine.on_gpu and not options.enforce_eager)
     world.ranks_per_device = stage.degrees.ranks if options.names_a_gpu or not machine.on_gpu else 1
     free = machine.bytes - machine.on_gpu * world.ranks_per_device * CONTEXT_BYTES
-    return plan_memory(build, build_config, options, machine, world, free)
+    return plan_memory(build, build_config, options, machine, world, free, tokens, announce)
 
 
-def _budget(found: MemoryPlan) -> dict[str, float]:
+def _flags_to_get(wanted: MemoryPlan, default: MemoryPlan) -> str:
+    """Return the flags that turn an engine's `default` plan into the `wanted` one."""
+    flags = []
+    if wanted.build_config.quant.name != default.build_config.quant.name:
+        flags.append(f"--quantization {wanted.build_config.quant.name}")
+    if wanted.build_config.vae_tiling and not default.build_config.vae_tiling:
+        flags.append("--vae-use-tiling")
+    if wanted.offloaded_units and (flags or not default.offloaded_units):
+        flags.append("--enable-cpu-offload")
+    if wanted.pool < default.pool and not wanted.offloaded_units:
+        flags.append(f"--kv-cache-memory-bytes {wanted.pool}")
+    return " ".join(flags)
+
+
+def _budget(found: MemoryPlan, tokens: int) -> dict[str, float]:
     """Return a plan's sizes in GiB."""
     sizes = {"available": found.available, "weights": weight_bytes(found.model)}
     sizes |= {"weights_on_host": sum(part.bytes for part in found.offloaded_units), "kv_pool": found.pool}
-    sizes |= {"activations": activation_bytes(found.model), "peak": found.peak}
+    sizes |= {"activations": activation_bytes(found.model, tokens), "peak": found.peak}
     return {name: round(size / GIB, 2) for name, size in sizes.items()}
 
 

@@ -6,7 +6,7 @@ A reader turns a file's tensors into `StoredWeight`s. It decides layer by layer,
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -69,7 +69,7 @@ def read_declaration(config: object, path: Path) -> Declared:
     raise unsupported(path, {"sdnq": "SDNQ", "nunchaku": "Nunchaku", "None": "an unnamed format"}.get(method, method))
 
 
-def find_weights(headers: Sequence[Header], declared: Declared | None = None) -> list[StoredWeight]:
+def recognize_weights(headers: Sequence[Header], declared: Declared | None = None) -> list[StoredWeight]:
     """Return the weights in the shards of one network, in the order in which they lie.
 
     Every tensor must be a float or belong to a format that we know: a scale that nothing uses is an error.

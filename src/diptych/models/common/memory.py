@@ -5,13 +5,17 @@ from diptych.models.common.vae import Autoencoder
 from diptych.runtime.work import DECODE_IMAGE, ENCODE, PIXELS_PER_COST
 
 _LIVE_TENSORS = 20  # the peak memory of a forward pass, in tensors of the size of the hidden states
-_DEFAULT_TOKENS = 2 * (DEFAULT_SIDE // 16) ** 2  # two guidance branches at the default size
+
+
+def guided_step_tokens(height: int = DEFAULT_SIDE, width: int = DEFAULT_SIDE) -> int:
+    """Return the image tokens of two guidance branches."""
+    return 2 * (height // 16) * (width // 16)
 
 
 def activation_bytes(vae: Autoencoder, dit_width: int, work: str, tokens: int) -> int:
     """Implement `Model.activation_bytes`."""
     vae_bytes = vae.activation_bytes(max(DEFAULT_SIDE**2, tokens * PIXELS_PER_COST))
-    dit_bytes = max(tokens, _DEFAULT_TOKENS) * _LIVE_TENSORS * dit_width * vae.dtype.itemsize
+    dit_bytes = max(tokens, guided_step_tokens()) * _LIVE_TENSORS * dit_width * vae.dtype.itemsize
     if work == DECODE_IMAGE:
         return vae_bytes
     if work == ENCODE:  # it may run either network

@@ -13,7 +13,7 @@ from diptych.layers.weight_loader import WeightLoader
 from diptych.models.common.diffusers import random_weight
 from diptych.models.common.diffusion import DiffusionParams
 from diptych.models.common.grid import Grid
-from diptych.models.common.memory import activation_bytes
+from diptych.models.common.memory import activation_bytes, guided_step_tokens
 from diptych.models.common.request_parser import DEFAULT_SIDE, RequestParser, as_tensor, or_default
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.glm_image.capabilities import CAPABILITIES
@@ -55,6 +55,10 @@ class GlmImage:
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
         # A stage that runs only the AR phase has no VAE, so it need not leave room for one.
         return self._activation_bytes(work if hasattr(self.networks, "vae") else PREFILL, tokens)
+
+    def step_tokens(self, request: Request) -> int:
+        params = self.program(request).params
+        return guided_step_tokens(params.height, params.width)
 
     def offload_units(self) -> list[OffloadUnit]:
         return self.networks.offload_units()

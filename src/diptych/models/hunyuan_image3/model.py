@@ -67,6 +67,9 @@ class HunyuanImage3:
         workspace = moe.up.method.workspace_bytes(moe.up.shape)
         return max(tokens, guided_step_tokens) * values_per_token * build_config.dtype.itemsize + workspace
 
+    def step_tokens(self, request: Request) -> int:
+        return 2 * (self.request_parser.parse(request).bucket or self.template.square).tokens
+
     def offload_units(self) -> list[OffloadUnit]:
         return self.networks.offload_units()
 

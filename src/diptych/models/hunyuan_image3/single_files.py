@@ -1,4 +1,4 @@
-"""HunyuanImage-3.0's weights in ComfyUI's single files: the main one with stacked experts, VAE, vision tower and head."""
+"""HunyuanImage-3.0 in ComfyUI's single files: the main one with stacked experts, the VAE, vision tower and head."""
 
 import hashlib
 import re

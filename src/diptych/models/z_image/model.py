@@ -7,7 +7,7 @@ from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight_loader import WeightLoader, find_weight_loaders
 from diptych.models.common.diffusers import random_weight
 from diptych.models.common.diffusion import DiffusionParams
-from diptych.models.common.memory import activation_bytes
+from diptych.models.common.memory import activation_bytes, guided_step_tokens
 from diptych.models.common.request_parser import RequestParser, or_default
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.z_image.capabilities import CAPABILITIES
@@ -42,6 +42,10 @@ class ZImage:
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
         return activation_bytes(self.networks.vae, self.config.transformer.dim, work, tokens)
+
+    def step_tokens(self, request: Request) -> int:
+        params = self.program(request).params
+        return guided_step_tokens(params.height, params.width)
 
     def offload_units(self) -> list[OffloadUnit]:
         encoder, dit = self.networks.text_encoder, self.networks.transformer
