@@ -173,7 +173,7 @@ def test_one_failure_harms_neither_the_other_prompts_nor_an_earlier_image(diptyc
         (["a", "--image", "file"], "not an image"),
         (["a", "--guidance-scale", "nan"], "finite"),
         (["a", "--hf-overrides", "{"], "--hf-overrides should be JSON"),
-        (["a", "--quantization", "int4"], "'fp8_weights' or 'none'"),
+        (["a", "--quantization", "int4"], "'w4a8' or 'none'"),
         (["--repaint", TALL], "no record"),
         (["-f", "none.txt"], "none.txt cannot be read"),
     ],

@@ -84,7 +84,7 @@ def test_the_text_to_image_command(separator, diptych):
 
 def test_a_second_lora_does_not_replace_the_first(diptych):
     assert "takes one LoRA" in diptych("generate fox --lora a --lora b", code=1).err
-    assert "two adapters named 'a'" in diptych("serve --lora-modules a=. --lora-modules a=..", code=1).err
+    assert "two LoRAs named 'a'" in diptych("serve --lora-modules a=. --lora-modules a=..", code=1).err
 
 
 def test_the_hunyuan_command(diptych):

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from diptych import CheckpointError, DiptychError, Engine, InputError
 from diptych.cli import app
 from diptych.loader import export
-from support import FAMILIES, small_request
+from support import FAMILIES, skip_vae_decoding, small_request
 
 
-def quantize(model, target):
-    app(["quantize", "--model", str(model), "-o", str(target), "--device", "cpu"], standalone_mode=False)
+def quantize(model, target, *flags):
+    app(["quantize", "--model", str(model), "-o", str(target), "--device", "cpu", *flags], standalone_mode=False)
     return target
 
 
@@ -25,12 +25,19 @@ def size(folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_loading_it_equals_quantizing_on_load(family, models, tmp_path):
-    stored = quantize(models(family), tmp_path / "new" / "fp8")
+@pytest.mark.parametrize("quantization", ["fp8", "int8", "w4a8"])
+def test_loading_it_equals_quantizing_on_load(family, quantization, models, tmp_path, monkeypatch):
+    options, flags = {"quantization": quantization}, []
+    if quantization != "fp8":  # which is the default
+        options["ignored_layers"] = "layers.0"
+        flags = ["--quantization", quantization, "--ignored-layers", "layers.0"]
+    stored = quantize(models(family), tmp_path / "new" / "copy", *flags)
     assert size(stored) < size(models(family))
-    with Engine(stored, device="cpu") as ours, Engine(models(family), device="cpu", quantization="fp8") as other:
+    with Engine(stored, device="cpu") as ours, Engine(models(family), device="cpu", **options) as other:
+        skip_vae_decoding(ours, monkeypatch)
+        skip_vae_decoding(other, monkeypatch)
         result, expected = (engine.generate(small_request(family)) for engine in (ours, other))
-    assert (result.token_ids, result.settings["quantization"]) == (expected.token_ids, "fp8")
+    assert (result.token_ids, result.settings["quantization"]) == (expected.token_ids, quantization)
     assert torch.equal(result.latents, expected.latents)
 
 
@@ -71,10 +78,10 @@ def test_what_else_lies_in_a_models_folder_does_not_count(copy, caplog):
 def test_a_failure_leaves_nothing_and_nothing_is_replaced(checkpoints, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="exists already"):
         quantize(checkpoints / "tiny-base", checkpoints / "tiny-distil")
-    monkeypatch.setattr(export, "_describe", lambda folder: open("/dev/full", "wb", 0).write(b"."))  # noqa: SIM115
+    monkeypatch.setattr(export, "_describe", lambda *_: open("/dev/full", "wb", 0).write(b"."))  # noqa: SIM115
     with pytest.raises(DiptychError, match="No space"):
         quantize(checkpoints / "tiny-base", tmp_path / "fp8")
-    monkeypatch.setattr(export, "_describe", lambda folder: signal.raise_signal(signal.SIGHUP))
+    monkeypatch.setattr(export, "_describe", lambda *_: signal.raise_signal(signal.SIGHUP))
     before = signal.signal(signal.SIGHUP, lambda *_: None)
     quantize(checkpoints / "tiny-base", tmp_path / "fp8")
     signal.signal(signal.SIGHUP, before)
@@ -90,11 +97,11 @@ def test_other_formats_are_refused_by_name(models, tmp_path):
         Engine(folder, device="cpu")
     config = json.loads((path := folder / "transformer" / "config.json").read_text())
     path.write_text(json.dumps(config | {"quantization_config": {"quant_method": "sdnq"}}))
-    with pytest.raises(CheckpointError, match="as sdnq"):
+    with pytest.raises(CheckpointError, match="as SDNQ"):
         Engine(folder, device="cpu")
     path.write_text(json.dumps(config))
     next(folder.glob("transformer/*.safetensors")).rename(folder / "transformer" / "z.gguf")
     (tmp_path / "z.gguf").touch()
-    for name in (tmp_path / "z.gguf", tmp_path, folder):
-        with pytest.raises(CheckpointError, match="GGUF"):
+    for name in (tmp_path, folder):
+        with pytest.raises(CheckpointError, match="GGUF .* --weights"):
             Engine(name, device="cpu")

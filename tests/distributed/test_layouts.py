@@ -27,7 +27,11 @@ HUNYUAN = {
     "Ulysses2 x ring2, AR4": ({ULYSSES: 2, RING: 2, AR: 4}, ["edit_align"]),
     "ring4": ({RING: 4}, ["distil_t2i"]),
 }
-FP8 = {TP: 2, ULYSSES: 2, AR: 4, "quantization": "fp8"}
+QUANTIZED = {
+    "fp8": {TP: 2, ULYSSES: 2, AR: 4},
+    "int8": {TP: 2, ULYSSES: 2, AR: 4},
+    "w4a8": {TP: 2, EP: True, CFG: 2, AR: 4},
+}
 
 Z_GUIDED = {"prompt": "a fox", "negative_prompt": "blurred " * 9, "guidance_scale": 4.0, "cfg_truncation": 0.2}
 Z_SMALL = [Z_GUIDED | {"height": 48, "width": 80, "num_inference_steps": 3}]
@@ -92,7 +96,9 @@ def features(models, tmp_path_factory):
 @pytest.fixture(scope="module")
 def results(checkpoints, pipelines, features, tmp_path_factory):
     """`results(name)` returns a job's results on rank 0, after checking that all ranks agree to the bit."""
-    jobs = {"FP8": (checkpoints / "tiny-instruct", FP8, [Case("t2i_direct").request()]), **features}
+    jobs = dict(features)
+    for name, layout in QUANTIZED.items():
+        jobs[name] = checkpoints / "tiny-instruct", layout | {"quantization": name}, [Case("t2i_direct").request()]
     for name, (options, cases) in HUNYUAN.items():
         jobs[name] = checkpoints / Case(cases[0]).checkpoint, options, [Case(case).request() for case in cases]
     for name, (options, requests) in PIPELINES.items():
@@ -168,10 +174,11 @@ def test_images_match_diffusers(name, results, pipelines):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="its CPU generator draws other noise than the cases have")
-def test_fp8_in_two_layouts_is_as_near_to_float32_as_on_one_device(results, engines, monkeypatch):
-    """The two are not near each other: any difference in rounding soon flips roundings to FP8."""
-    case = Case("t2i_direct")
-    skip_vae_decoding(engines("tiny-instruct", quantization="fp8"), monkeypatch)
-    both = results("FP8")[0], engines("tiny-instruct", quantization="fp8").generate(case.request())
+@pytest.mark.parametrize("method", QUANTIZED)
+def test_quantized_in_two_layouts_is_as_near_to_float32_as_on_one_device(method, results, engines, monkeypatch):
+    """The two are not near each other: any difference in rounding soon flips the rounding of activations."""
+    case, engine = Case("t2i_direct"), engines("tiny-instruct", quantization=method)
+    skip_vae_decoding(engine, monkeypatch)
+    both = results(method)[0], engine.generate(case.request())
     sharded, alone = (relative_error(result.latents, case.tensors["final_latents"]) for result in both)
     assert alone / 1.2 < sharded < 1.2 * alone

@@ -108,7 +108,8 @@ def test_a_failing_rank_fails_every_request_with_its_own_error(sent, kind, messa
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT], ids=["killed", "interrupted"])
 def test_ranks_end_with_their_parent(sent, checkpoints, tmp_path):
     code = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 from diptych import Engine, Request
 engine = Engine(sys.argv[1], device="cpu", ulysses_degree=2)
 stream = engine.stream(Request(prompt="a", bot_task="image", aspect_ratio="1:1", num_inference_steps=1000))

@@ -35,7 +35,7 @@ TWO_LAYERS = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 2}, 
 # A tuned path may be this much further from float32 than the plain path in its own precision is.
 SLACK = 1.2
 
-precisions = pytest.mark.parametrize("quantization", ["none", "fp8"])
+precisions = pytest.mark.parametrize("quantization", ["none", "fp8", "int8", "w4a8"])
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def tuned_config(**fields):
     return BuildConfig(kernels=TunedKernels(), **fields)
 
 
-def randomised(make, draw=weights.random_weight):
+def randomized(make, draw=weights.random_weight):
     with torch.device("meta"):
         module = make()
     module.requires_grad_(False).to_empty(device=CUDA)
@@ -79,7 +79,7 @@ def test_tiny_checkpoints_on_the_tuned_path(name, checkpoints, stored_noise):
 def three_passes(build_config):
     """What three real-size layers add to a prefill, a guided denoising step, and a decoded token."""
     config = Config.read(PRESETS[INSTRUCT][0], {"num_hidden_layers": 3, "vocab_size": 64})
-    backbone = randomised(lambda: Backbone(config, build_config))
+    backbone = randomized(lambda: Backbone(config, build_config))
     pool = PagePool(backbone.page_shape, 1601, CUDA).storage
     generator = torch.Generator(CUDA).manual_seed(1)
     x = torch.randn(1600 + 8194 + 1, 4096, generator=generator, device=CUDA, dtype=torch.bfloat16).to(
@@ -109,7 +109,7 @@ def test_real_size_layers_agree_with_the_plain_path(quantization):
     for name, exact, plain, tuned in zip(("prefill", "denoise", "decode"), *passes, strict=True):
         errors = relative_error(tuned, exact), relative_error(plain, exact)
         print(f"{quantization} {name}: against float32, tuned {errors[0]:.4f}, plain {errors[1]:.4f}")
-        assert errors[0] < SLACK * errors[1] < 0.15
+        assert errors[0] < SLACK * errors[1] < (0.3 if quantization == "w4a8" else 0.15)  # 4 bits err twice as much
 
 
 def test_real_size_vae_agrees_with_the_plain_path():
@@ -117,8 +117,8 @@ def test_real_size_vae_agrees_with_the_plain_path():
     pixels = torch.rand(1, 3, 256, 384, device=CUDA) * 2 - 1
     latents = torch.randn(1, 32, 16, 24, device=CUDA)
     exact, tuned = (
-        randomised(lambda: Vae(config, BuildConfig())),
-        randomised(lambda: Vae(config, tuned_config()).half()),
+        randomized(lambda: Vae(config, BuildConfig())),
+        randomized(lambda: Vae(config, tuned_config()).half()),
     )
     for run in (lambda vae: vae.encode(pixels)[0], lambda vae: vae.decode(latents)):
         assert relative_error(run(tuned), run(exact)) < 0.01
@@ -187,7 +187,7 @@ def test_running_out_of_memory_leaves_the_engine_usable(checkpoints):
 
 def test_the_built_in_model_means_the_same_on_every_path():
     questions = [question for task in eval.TASKS for question in eval.questions(task, 3)]
-    for setting in ({"dtype": "float32"}, {}, *[{"quantization": "fp8"}] * has_fp8(CUDA)):
+    for setting in ({"dtype": "float32"}, {}, {"quantization": "int8"}, *[{"quantization": "fp8"}] * has_fp8(CUDA)):
         with Engine(**setting) as engine:
             results = engine.generate([question.request for question in questions])
         assert sum(judge(result) for (_, judge), result in zip(questions, results, strict=True)) >= 11
@@ -203,8 +203,9 @@ def test_replayed_steps_equal_eager_ones():
         assert engine._core.executor.loaded.model.networks.graph_runner._memory.latest is not None
 
 
-def test_experts_that_stream_give_the_resident_results_at_real_size():
-    options = TWO_LAYERS | {"quantization": "fp8", "hf_overrides": {"num_hidden_layers": 3}}
+@pytest.mark.parametrize("quantization", ["fp8", "w4a8"])
+def test_experts_that_stream_give_the_resident_results_at_real_size(quantization):
+    options = TWO_LAYERS | {"quantization": quantization, "hf_overrides": {"num_hidden_layers": 3}}
     requests = [quick(bot_task="think", max_new_tokens=6, height=1024, width=1024, num_inference_steps=3)]
     requests += [Request(prompt=f"{n}?", output="text", max_new_tokens=40, seed=n) for n in range(16)]
     found = []

@@ -125,7 +125,7 @@ def test_nccl_calls_can_be_captured(tmp_path, monkeypatch):
         )
 
         def exchange():
-            return communicator.all_to_all(communicator.gather(communicator.sum(x + 1))[0], [6], [6])()
+            return communicator.all_to_all(communicator.all_gather(communicator.all_reduce(x + 1))[0], [6], [6])()
 
         exchange()
         graph, received = capture(exchange, torch.cuda.Stream(), None)

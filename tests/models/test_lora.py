@@ -31,7 +31,8 @@ def test_a_lora_equals_merged_weights_and_affects_no_other_request(family, model
     assert (result.settings["lora_scale"], "lora" in after.settings) == (0.5, False)
 
 
-def test_on_fp8_weights_a_lora_is_as_near_to_float32_as_merged_weights_are(models, tmp_path):
+@pytest.mark.parametrize("method", ["fp8", "int8", "w4a8"])
+def test_on_quantized_weights_a_lora_is_as_near_to_float32_as_merged_weights_are(method, models, tmp_path):
     pairs, request = loras.for_every_layer(model := models("z_image")), small_request("z_image")
 
     def latents(folder, **options):
@@ -39,8 +40,8 @@ def test_on_fp8_weights_a_lora_is_as_near_to_float32_as_merged_weights_are(model
             return engine.generate(request.model_copy(update=options)).latents
 
     exact = latents(merged := loras.merged(model, pairs, 1, tmp_path / "merged"))
-    unmerged = latents(model, quantization="fp8", lora=loras.save(pairs, tmp_path))
-    assert relative_error(unmerged, exact) < 1.2 * relative_error(latents(merged, quantization="fp8"), exact)
+    unmerged = latents(model, quantization=method, lora=loras.save(pairs, tmp_path))
+    assert relative_error(unmerged, exact) < 1.2 * relative_error(latents(merged, quantization=method), exact)
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +155,7 @@ def test_refused_settings(config, message, z_image, pairs, tmp_path):
         ({"layers.0.attention.to_q.dora_scale": torch.ones(96)}, "is DoRA"),
         ({"layers.0.attention.to_q.lokr_w1": torch.ones(2)}, "is LoKr"),
         ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96) / 0}, "not finite; its training"),
-        ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96).char()}, "quantised as"),
+        ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96).char()}, "quantized as"),
     ],
 )
 def test_refusals(more, message, z_image, pairs, tmp_path):

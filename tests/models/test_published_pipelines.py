@@ -17,7 +17,6 @@ from diptych.engine.planning import hardware
 from diptych.kernels import Kernels
 from diptych.kernels.attention import BlockTables
 from diptych.layers.batch import PagedBatch, Row, SpanBatch
-from diptych.loader.weights import check_tensors
 from diptych.models import glm_image, open_family, z_image
 from diptych.runtime import cuda_graph
 from diptych.runtime.model import build_on_meta
@@ -38,7 +37,8 @@ def test_a_preset_has_the_libraries_tensors_and_the_published_size(name, family,
     ours = model.weight_loaders()
     with torch.device("meta"):
         theirs = torch.nn.ModuleDict(reference.networks(model.config))
-    check_tensors(ours, {family._canonical_name(name): tuple(value.shape) for name, value in theirs.named_parameters()})
+    shapes = {family._canonical_name(name): tuple(value.shape) for name, value in theirs.named_parameters()}
+    assert {name: tuple(loader.shape) for name, loader in ours.items()} == shapes
     assert sum(math.prod(shape) for shape, *_ in ours.values()) == published
 
 
@@ -137,12 +137,12 @@ def outputs_at_real_width(name, monkeypatch, plain=False, **options):
 def test_real_size_layers_agree_with_the_plain_path(name, monkeypatch):
     """The tuned path may be a fifth further from float32 than the plain path in its own precision is."""
     exact = outputs_at_real_width(name, monkeypatch, dtype="float32")
-    for quantization in ["none", *["fp8"] * has_fp8(torch.device("cuda"))]:
+    for quantization in ["none", "int8", "w4a8", *["fp8"] * has_fp8(torch.device("cuda"))]:
         tuned, plain = (outputs_at_real_width(name, monkeypatch, p, quantization=quantization) for p in (False, True))
         for part, expected in exact.items():
             errors = [relative_error(path[part].float(), expected) for path in (tuned, plain)]
             print(f"{name} {quantization} {part}: against float32, tuned {errors[0]:.4f}, plain {errors[1]:.4f}")
-            assert errors[0] < 1.2 * errors[1] < 0.25
+            assert errors[0] < 1.2 * errors[1] < (0.5 if quantization == "w4a8" else 0.25)  # 4 bits err twice as much
 
 
 @pytest.mark.gpu

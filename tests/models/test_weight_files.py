@@ -8,9 +8,11 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
+from PIL import Image
 
 import weight_files
 from diptych import CheckpointError, Engine, InputError
+from diptych.cli import app
 from support import relative_error, skip_vae_decoding, small_request
 from weight_files import comfy, load_folder, quantize_layers, save, write_gguf
 
@@ -205,9 +207,15 @@ def test_hunyuan_images_stacked_files(format, models, tmp_path):
         own = {name.removeprefix("vae."): x for name, x in stored.items() if re.match(pattern, name)}
         files.append(save(stack_experts(own), tmp_path / f"{part}.safetensors"))
     bare = with_weights(models(HUNYUAN), tmp_path / "bare", root=None)
-    assert relative_error(run(bare, HUNYUAN, weights=files).latents, expected.latents) < (0.05 if format else 1e-9)
-    if format:
-        assert relative_error(run(bare, HUNYUAN, weights=files, quantization="none").latents, expected.latents) < EXACT
+    exact = run(bare, HUNYUAN, weights=files, quantization="none")
+    assert relative_error(exact.latents, expected.latents) < (EXACT if format else 1e-9)
+    with Engine(bare, device="cpu", weights=files) as engine:  # as stored, the experts hold the very same numbers
+        down = engine._core.executor.loaded.model.ar_model.layers[1].mlp.down.matrix
+        assert down.format == {None: "unquantized", "int8 convrot": "int8"}.get(format, "w4a8")
+        for expert in range(8):
+            theirs = decoded[f"model.layers.1.mlp.experts.{expert}.down_proj.weight"]
+            assert relative_error(down.select(expert).dequantize(), theirs) < 1e-6
+        assert engine.generate(small_request(HUNYUAN, bot_task="image")).latents.isfinite().all()
     with pytest.raises(CheckpointError, match="name files for these parts: head, vision tower"):
         Engine(bare, device="cpu", weights=[files[0], files[3]])
 
@@ -272,3 +280,16 @@ def test_a_file_in_the_wrong_place_is_told_the_right_one(z_image, dit, models, t
             Engine(model, device="cpu", weights=weights)
     with pytest.raises(InputError, match="load_format='dummy' reads none"):
         Engine(z_image, device="cpu", weights=[file], load_format="dummy")
+
+
+def test_the_flag_may_be_repeated_and_the_png_repeats_the_image(z_image, dit, tmp_path):
+    stored = quantize_layers(dit, r"^layers.*feed_forward", comfy("int8 convrot"))[0]
+    files = save(stored, tmp_path / "my dit, v2.safetensors"), tmp_path / "ae.safetensors"
+    save(comfy_vae(load_folder(z_image / "vae")), files[1])
+    flags = ["a fox", "-m", z_image, "--weights", files[0], "--weights", files[1], "--height", 32, "--width", 32]
+    first, again = tmp_path / "first.png", tmp_path / "again.png"
+    for arguments in ([*flags, "--device", "cpu", "-o", first], ["--repaint", first, "-o", again]):
+        app(["generate", *map(str, arguments)], standalone_mode=False)
+    with Image.open(first) as expected, Image.open(again) as image:
+        assert json.loads(image.info["diptych"])["settings"]["weights"] == list(map(str, files))
+        assert image.tobytes() == expected.tobytes()

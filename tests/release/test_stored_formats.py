@@ -132,7 +132,7 @@ def store():
         for shard in Path(family).rglob("*.safetensors"):
             tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
             for tensor in tensors.values():
-                if tensor.ndim > 2:  # a convolution, which is not quantised, compresses well with only two values
+                if tensor.ndim > 2:  # a convolution, which is not quantized, compresses well with only two values
                     tensor.copy_(tensor.sign() * tensor.std())
             save_file(tensors, shard, {"format": "pt"})
         command("quantize", family, "-o", model := f"{family}-fp8", "--device", "cpu")

@@ -174,7 +174,7 @@ def test_no_vllm_omni_name_is_dropped_in_silence(name):
     ("given", "message"),
     [
         ({"pipeline_parallel_size": 2}, "use tensor_parallel_size"),
-        ({"quantization_config": {"method": "int8"}}, "'int8'.*'fp8'"),
+        ({"quantization_config": {"method": "awq"}}, "'awq'.*'fp8'"),
         ({"parallel_config": {"ulyses_degree": 2}}, "did you mean 'ulysses_degree'"),
         ({"sequence_parallel_size": 4, "usp": 3}, "ulysses_degree x ring_degree"),
         ({"stage_overrides": {"2": {"devices": 0}}}, "the stages are 0, 1, ar, denoise"),
@@ -380,7 +380,7 @@ def test_lightx2v(write):
         ("- stage_id: 1", "- stageid: 1", "line 17: .*did you mean 'stage_id'"),
         ("protocol", "protokol", "line 5: .*did you mean 'protocol'"),
         ("pipeline_parallel_size: 1", "pipeline_parallel_size: 2", "line 19: pipeline_parallel_size is 2"),
-        ("enforce_eager: true", "quantization: int8", "line 13: quantization is 'int8'"),
+        ("enforce_eager: true", "quantization: awq", "line 13: quantization is 'awq'"),
         ("enforce_eager: true", "devices: 0", "line 13: 'devices' is given twice"),
         ("    enforce_eager", "\tenforce_eager", "line 13, column 1: .*indent with spaces"),
         ("to_stage_1: fast", "to_stage_1: fats", "line 15: .*did you mean 'fast'"),

@@ -17,6 +17,7 @@ from diptych.kernels import (
     attention,
     attention_triton,
     flash_attention,
+    fp8_triton,
     gemm_triton,
     gemv_triton,
     int8,
@@ -65,6 +66,14 @@ def fewer_programs(monkeypatch):
     if not GPU:
         monkeypatch.setattr(w4a8_triton, "_GEMV_TILE", (32, 2, 4))
         monkeypatch.setattr(w4a8_triton, "_UNPACK_TILE", (64, 8, 4))
+        monkeypatch.setattr(moe_triton, "prepare", prepare_padded_rows_at_once)
+
+
+def prepare_padded_rows_at_once(x, weight, *arguments, **options):
+    """Quantize the experts' hundreds of padded rows by the definition. The kernel would run a program for each."""
+    if weight.activation_format == "int8" and len(x) >= 128 and not arguments:
+        return int8.quantize(x, weight.rotation)
+    return tokenwise_triton.prepare(x, weight, *arguments, **options)
 
 
 def randn(*shape, dtype=DTYPE):
@@ -303,7 +312,7 @@ def test_attention_in_fp8():
     if reason := flash_attention.why_no_fp8():
         pytest.skip(reason)
     q, kv = randn(4097, 32, 128), randn(5697, 2, 8, 128) * randn(2, 8, 1).mul(0.5).exp()
-    values, scales = flash_attention.round_heads(kv, 16)
+    values, scales = fp8_triton.quantize_heads(kv, 16)
     assert torch.equal((values.float() * scales.view(2, 8, 1)).to(DTYPE), attention.quantize_heads(kv, 16))
     segments = [attention.Segment(slice(1), slice(1601), True), attention.Segment(slice(1, 4097), slice(5697), False)]
     # The kernel also rounds the probabilities, and one rounding to FP8 is 0.027.
@@ -321,7 +330,8 @@ def test_mixture_without_hopper_features(format, monkeypatch):
 @pytest.mark.parametrize("tokens", [9, 40])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_broken_token_leaves_its_neighbours_alone(format, tokens):
-    x, rms, weights = randn(tokens, 72), make_norm(72), make_experts(format, 72, 40, 6, 2, 1)
+    width, inner = (48, 16) if format == "w4a8" else (72, 40)
+    x, rms, weights = randn(tokens, width), make_norm(width), make_experts(format, width, inner, 6, 2, 1)
     before = moe_triton.fused_moe(x, weights, rms)
     x[0] = float("nan")
     after = moe_triton.fused_moe(x, weights, rms)
@@ -410,10 +420,11 @@ def test_the_tuned_path_does_not_import_torchs_compiler():
     assert run.stdout == "False\n", run.stderr
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [(86, 99), (89, 99), (90, 227)], ids=["Ampere", "Ada", "Hopper"])
+@pytest.mark.parametrize(
+    ("capability", "shared_kib"), [(80, 163), (86, 99), (89, 99), (90, 227), (100, 227), (120, 99)]
+)
 def test_kernels_compile_and_fit(capability, shared_kib):
-    run = python(
-        Path(__file__).parents[1] / "helpers" / "compile_kernels.py", capability, env={"TRITON_INTERPRET": "0"}
-    )
+    script = Path(__file__).parents[1] / "helpers" / "compile_kernels.py"
+    run = python(script, capability, "none", "fp8", "int8", "w4a8", env={"TRITON_INTERPRET": "0"})
     assert run.returncode == 0, run.stderr
     assert int(run.stdout) <= shared_kib * 1024

@@ -44,7 +44,7 @@ def edit_tensor(folder, name, tensor, index=True):
         ("model.ln_f.weight", torch.zeros(1)),  # it would broadcast
         ("lm_head.weight", torch.zeros(576, 64, dtype=torch.int8)),
     ],
-    ids=["missing", "missing though unused", "extra", "misshapen", "quantised"],
+    ids=["missing", "missing though unused", "extra", "misshapen", "quantized"],
 )
 def test_a_wrong_tensor_is_named(name, tensor, index, copy):
     edit_tensor(copy, name, tensor, index)
@@ -80,7 +80,7 @@ def test_a_missing_or_truncated_file_is_named(name, keep, copy):
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"moe_topk": [2]}, "moe_topk has 1 entries for 3 layers"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised already"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized as awq"),
         ({"cfg_distilled": True}, "missing .guidance_emb"),
     ],
 )
@@ -132,7 +132,7 @@ def test_a_hub_id_fetches_the_weights_last_and_from_one_commit(copy, tmp_path, m
     ("options", "message"),
     [
         ({"quantisation": "fp8"}, "did you mean 'quantization'"),
-        ({"quantization": "int4"}, "'fp8_weights' or 'none'"),
+        ({"quantization": "int4"}, "'w4a8' or 'none'"),
         ({"dtype": "float16"}, "'float32' or 'bfloat16'"),
         ({"device": "tpu"}, "'cpu', 'cuda' or 'cuda:N'"),
         ({"device": "cuda:99"}, "sees no device cuda:99"),
@@ -174,8 +174,8 @@ def test_fp8_is_made_tensor_by_tensor_and_only_for_the_layers(engines, checkpoin
     assert torch.equal(
         networks.backbone.layers[2].mlp.down.matrix.select(5).dequantize(), quantize(stored).dequantize()
     )
-    quantised = {name.split(".")[-2] for name, p in networks.named_parameters() if p.element_size() == 1}
-    assert quantised == {"weight", "up", "down"}
+    quantized = {name.split(".")[-2] for name, p in networks.named_parameters() if p.element_size() == 1}
+    assert quantized == {"weight", "up", "down"}
     assert networks.backbone.lm_head.weight.matrix.format == "unquantized"
 
 

@@ -17,7 +17,7 @@ from diptych.runtime.offload.policy import OffloadPolicy, OffloadUnit, choose_re
 from diptych.runtime.work import WORK_KINDS
 from support import FAMILIES, WIDE, small_request
 
-INSTRUCT, GIB = "tencent/HunyuanImage-3.0-Instruct", 2**30
+INSTRUCT, GLM, GIB = "tencent/HunyuanImage-3.0-Instruct", "zai-org/GLM-Image", 2**30
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -43,9 +43,38 @@ def test_precision_and_placement_follow_memory(gpu, host, options, precision, ho
     assert ("on the host" in caplog.text) == bool(hosted)
 
 
+@pytest.mark.parametrize(
+    ("model", "gpu", "host", "capability", "precision"),
+    [
+        (INSTRUCT, 11, 64, (8, 6), "w4a8"),  # a 12 GiB card that also drives a display
+        (INSTRUCT, 12, 64, (8, 6), "w4a8"),
+        (INSTRUCT, 16, 64, (12, 0), "w4a8"),
+        (INSTRUCT, 24, 64, (8, 9), "w4a8"),
+        (INSTRUCT, 32, 64, (12, 0), "w4a8"),
+        (INSTRUCT, 80, 64, (8, 0), "int8"),
+        (GLM, 12, 32, (8, 6), "int8"),
+    ],
+)
+def test_the_common_cards_fit(model, gpu, host, capability, precision):
+    report = make_report(model, {"load_format": "dummy"}, gpu * GIB, host * GIB, capability)
+    assert (report["fits"], report["phases"]["denoise"]["quantization"]["value"]) == (True, precision)
+
+
+def test_a_larger_image_is_planned_for_with_the_flags_that_it_needs(capsys):
+    def plan(*flags):
+        fixed = "plan -m Tongyi-MAI/Z-Image --load-format dummy --gpu-memory 24GiB --compute-capability sm_86 --json"
+        app([*fixed.split(), *flags], standalone_mode=False)
+        return json.loads(capsys.readouterr().out)
+
+    usual, large = plan(), plan("--height", "2048", "--width", "2048")
+    assert large["memory_gib"]["all"]["activations"] > 3 * usual["memory_gib"]["all"]["activations"]
+    assert (usual["notes"], usual["phases"]["denoise"]["quantization"]["value"]) == ([], "none")
+    assert large["notes"][0].endswith("pass --quantization int8.")
+
+
 def test_stages_and_replicas_are_counted_together_and_each_for_what_it_holds():
     apart = {"load_format": "dummy", "deploy_config": EXAMPLES / "stages-apart.yaml"}
-    assert [make_report(INSTRUCT, apart, 24 * GIB, host * GIB)["fits"] for host in (100, 200)] == [False, True]
+    assert [make_report(INSTRUCT, apart, 24 * GIB, host * GIB)["fits"] for host in (64, 128)] == [False, True]
     twice = {"load_format": "dummy", "devices": "0,0", "data_parallel_size": 2, "gpu_memory_utilization": 0.9}
     assert "adds up to 1.8" in make_report(INSTRUCT, twice, 141 * GIB, 256 * GIB)["problems"][0]
     assert (
@@ -55,18 +84,23 @@ def test_stages_and_replicas_are_counted_together_and_each_for_what_it_holds():
 
 def test_what_cannot_fit_is_refused_with_what_would_and_json_still_comes(capsys):
     flags = f"plan -m {INSTRUCT} --load-format dummy --gpu-memory 24GiB --host-memory 32GB --json"
-    with pytest.raises(DiptychError, match=r"23\.4 GiB in FP8 with 8\d GiB on the host.* more GPUs"):
+    with pytest.raises(
+        DiptychError, match=r"needs at least 4\d GiB of host memory in W4A8, but the host has only 32 GiB.* more GPUs"
+    ):
         app(flags.split(), standalone_mode=False)
     assert json.loads(capsys.readouterr().out)["fits"] is False
 
 
-@pytest.mark.parametrize(("gpu", "host"), [(80, 16), (8, 256), (0.1, 1)])
-def test_the_memory_that_a_refusal_names_is_enough(gpu, host):
+@pytest.mark.parametrize(
+    ("gpu", "host", "short"), [(24, 16, "the host"), (4, 256, "cuda"), (0.1, 1, "cuda .* the host")]
+)
+def test_a_refusal_names_the_memory_that_is_short_and_an_amount_that_is_enough(gpu, host, short):
     (problem,) = make_report(INSTRUCT, {"load_format": "dummy"}, int(gpu * GIB), host * GIB)["problems"]
-    gpu, host = re.search(r"([\d.]+) GiB in FP8 with (\d+) GiB on the host, and cuda has \d", problem).groups()
-    assert make_report(
-        INSTRUCT, {"load_format": "dummy"}, int((float(gpu) + 0.05) * GIB) + CONTEXT_BYTES, int(host) * GIB
-    )["fits"]
+    assert re.search(f"but {short} has only", problem)
+    device = re.search(r"([\d.]+) GiB in W4A8", problem)
+    gpu_bytes = int((float(device[1]) + 0.05) * GIB) + CONTEXT_BYTES if device else gpu * GIB
+    host_bytes = int(re.search(r"(\d+) GiB of host memory", problem)[1]) * GIB
+    assert make_report(INSTRUCT, {"load_format": "dummy"}, gpu_bytes, host_bytes)["fits"]
 
 
 def test_the_plan_refuses_what_the_ranks_would():
@@ -103,11 +137,11 @@ def test_a_choice_holds_what_cannot_stream_and_otherwise_fits(specs, work, room,
     assert choice.bytes == sum(sizes[n] for n in choice.resident) + 2 * choice.staging <= max(room, least.bytes)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "quantization"), [*zip(FAMILIES, ["w4a8", "int8", "fp8"], strict=True)])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_offloaded_weights_give_the_resident_results(family, device, models):
+def test_offloaded_weights_give_the_resident_results(family, quantization, device, models):
     requests = [small_request(family, images=[WIDE] * (family != "z_image")), small_request(family, seed=2)]
-    options = {"device": device, "quantization": "fp8", "enable_prefix_caching": False, "max_num_seqs": 1}
+    options = {"device": device, "quantization": quantization, "enable_prefix_caching": False, "max_num_seqs": 1}
     with Engine(models(family), **options) as engine:
         expected = engine.generate(requests)
     with Engine(models(family), enable_cpu_offload=True, enable_layerwise_offload=True, **options) as engine:

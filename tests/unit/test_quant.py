@@ -1,7 +1,5 @@
 """Each `QuantMethod` keeps the contract of its interface, and each layer gets the method of its role and name."""
 
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,11 +12,15 @@ from diptych.layers.norm import RMSNorm
 from diptych.models import open_family
 from diptych.quant import QuantConfig, UnquantizedMethod, fallback_configs, select_config, slow_path_warning
 from diptych.quant.fp8 import Fp8Method, Fp8WeightOnlyMethod
+from diptych.quant.int8 import Int8Method
+from diptych.quant.patterns import match_layers
+from diptych.quant.w4a8 import W4A8Method
 from diptych.runtime.model import build_on_meta
 from support import relative_error
 
 UNQUANTIZED, FP8, WEIGHT_ONLY = UnquantizedMethod(), Fp8Method(), Fp8WeightOnlyMethod()
-METHODS = [UNQUANTIZED, FP8, WEIGHT_ONLY]
+INT8, W4A8 = Int8Method(256), W4A8Method(256)
+METHODS = [UNQUANTIZED, FP8, WEIGHT_ONLY, INT8, W4A8]
 PUBLISHED = ["tencent/HunyuanImage-3.0-Instruct", "zai-org/GLM-Image", "Tongyi-MAI/Z-Image-Turbo"]
 
 
@@ -41,9 +43,27 @@ def test_a_shard_is_the_same_whether_it_is_quantized_alone_or_sliced_from_the_wh
     assert all(sliced[name].untyped_storage().data_ptr() == x.untyped_storage().data_ptr() for name, x in whole.items())
 
 
-def quantized_layers(name, quant):
+@pytest.mark.parametrize(("method", "bound"), [(INT8, 0.01), (W4A8, 0.075)], ids=["INT8", "W4A8"])
+@pytest.mark.parametrize(
+    "tails", [torch.distributions.Normal(0, 1), torch.distributions.StudentT(5)], ids=["normal", "t"]
+)
+def test_the_weight_error_is_bounded_even_with_heavy_tails(method, bound, tails):
+    torch.manual_seed(0)
+    source = tails.sample((128, 4096))
+    assert relative_error(method.operand(method.quantize(source)).dequantize(), source) <= bound
+
+
+def test_the_rotation_shrinks_to_fit_a_shard_but_a_stored_one_cannot():
+    assert [Int8Method().for_shards(columns).rotation for columns in (3840, 1920, 480, 8, 6)] == [256, 64, 16, 4, 1]
+    with pytest.raises(InputError, match="rotated in blocks of 256 columns, which shards of 1920"):
+        INT8.for_shards(1920)
+    with pytest.raises(InputError, match="groups of 16 columns, which shards of 24"):
+        W4A8Method().for_shards(24)
+
+
+def quantized_layers(name, quant, **options):
     overrides = {"num_hidden_layers": 1} if "Hunyuan" in name else {}
-    _, build = open_family(name, Options(load_format="dummy", hf_overrides=overrides))
+    _, build = open_family(name, Options(load_format="dummy", hf_overrides=overrides, **options))
     loaders = build_on_meta(build, BuildConfig(quant=quant)).weight_loaders()
     return {key.removesuffix(".weight"): each.quant_method for key, each in loaders.items() if each.load}
 
@@ -58,10 +78,49 @@ def test_layers_are_chosen_by_their_names_in_the_checkpoint(name):
     assert {layer for layer, method in by_name.items() if method == FP8} == set(names)
 
 
+def test_in_an_moe_model_only_the_routed_experts_get_4_bits():
+    methods = quantized_layers(PUBLISHED[0], select_config("w4a8"))
+    labels = {name: method.label for name, method in methods.items() if "model.layers" in name and "proj" in name}
+    assert {label for name, label in labels.items() if ".experts." in name} == {"W4A8"}
+    assert {label for name, label in labels.items() if ".experts." not in name and "vision" not in name} == {"INT8"}
+
+
+@pytest.mark.parametrize("quantization", ["fp8", "int8", "w4a8"])
+def test_ignored_layers_stay_unquantized_with_those_that_they_are_fused_with(quantization):
+    quant = select_config(quantization)
+    everything = quantized_layers(PUBLISHED[2], quant)
+    some = quantized_layers(PUBLISHED[2], quant, ignored_layers="layers.3.attention.to_k, layers.29.*.w2")
+    assert {name.removeprefix("transformer.layers.") for name in some if some[name] != everything[name]} == {
+        "3.attention.to_q", "3.attention.to_k", "3.attention.to_v", "29.feed_forward.w2"
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("layers.1", [0, 1]),
+        ("to_out", [1, 2]),
+        ("a.layers.1.to_q.weight", [0]),
+        ("layers.1*", [0, 1, 2]),
+        ("to_qkv", [0]),
+        (r"re:.*\.\d{2,3}\.", [2]),
+    ],
+)
+def test_patterns_match_whole_parts_of_a_name(pattern, expected):
+    layers = ["a.layers.1.to_q", "a.layers.1.to_out.0", "a.layers.10.to_out.0"]
+    assert match_layers(Options(ignored_layers=pattern).ignored_layers, layers) == [layers[n] for n in expected]
+
+
+@pytest.mark.parametrize(("pattern", "message"), [("to_ot", "matches no layer.* 'to_out'"), ("re:(", "no regular")])
+def test_a_pattern_that_matches_nothing_is_refused(pattern, message):
+    with pytest.raises(InputError, match=message):
+        match_layers([pattern], ["layers.0.to_out"])
+
+
 def test_layers_that_are_fused_must_have_one_method():
-    quant = dataclasses.replace(select_config("fp8"), by_name={"transformer.layers.3.attention.to_k": UNQUANTIZED})
-    with pytest.raises(InputError, match=r"to_v is FP8, and transformer\.layers\.3\.attention\.to_k is unquantized"):
-        quantized_layers("Tongyi-MAI/Z-Image-Turbo", quant)
+    names = {"transformer.layers.3.attention.to_k": UNQUANTIZED, "transformer.layers.3.attention.to_v": FP8}
+    with pytest.raises(InputError, match=r"to_k is unquantized, and transformer\.layers\.3\.attention\.to_v is FP8"):
+        quantized_layers("Tongyi-MAI/Z-Image-Turbo", QuantConfig(by_name=names))
 
 
 @pytest.mark.parametrize("routed", [UNQUANTIZED, WEIGHT_ONLY], ids=lambda method: method.label)
@@ -90,7 +149,12 @@ def test_the_shared_expert_may_have_a_method_of_its_own(routed, shared):
 
 
 def test_a_gpu_without_fp8_arithmetic_gets_weight_only_fp8_and_is_told():
-    assert select_config("fp8", (8, 6)).name == fallback_configs((8, 6))[0].name == "fp8_weights"
+    assert select_config("fp8", (8, 6)).name == "fp8_weights"
     assert "no FP8 arithmetic" in slow_path_warning("fp8", (8, 6))
     assert select_config("fp8", (8, 9)).name == select_config("fp8", None).name == "fp8"
     assert slow_path_warning("fp8", (8, 9)) is slow_path_warning("fp8_weights", (8, 6)) is None
+
+
+def test_the_fallbacks_are_the_gpus_own_8_bits_and_then_4():
+    names = {card: [config.name for config in fallback_configs(card)] for card in [(8, 6), (8, 9), None]}
+    assert names == {(8, 6): ["int8", "w4a8"], (8, 9): ["fp8", "w4a8"], None: []}

@@ -61,14 +61,14 @@ def test_both_layouts_share_storage_and_scales_are_cut_with_their_weights(rank, 
 
 @pytest.mark.parametrize("experts", [False, True])
 def test_a_rank_reads_only_its_shard(experts, checkpoints, monkeypatch):
-    read, original = {}, loading.read_tensors
+    read, original = {}, loading.read_weights
 
     def record(entries, device):
-        for (entry, _), tensor in zip(entries, original(entries, device), strict=True):
-            read[entry.name] = tensor.nbytes / entry.bytes
-            yield tensor
+        for (weight, _), tensors in zip(entries, original(entries, device), strict=True):
+            read[weight.name] = tensors["values"].nbytes / weight.bytes
+            yield tensors
 
-    monkeypatch.setattr(loading, "read_tensors", record)
+    monkeypatch.setattr(loading, "read_weights", record)
     one_rank(checkpoints / "tiny-instruct", Degrees(4, 1, 1, 1, 4, 1, experts), 1)
     routed = {name: share for name, share in read.items() if ".layers.0.mlp.experts." in name}
     assert (len(routed), set(routed.values())) == ((4, {1}) if experts else (16, {0.25}))

@@ -49,13 +49,13 @@ class EngineCore:
         them first runs a short request for at most `warm_up_seconds`, unless that is 0.
         """
         with explained("loading the model"):
-            arrangement = place_stages(model, options)
-            check_devices(arrangement.stages)
-            announce(arrangement.stages, arrangement.model)
+            placement = place_stages(model, options)
+            check_devices(placement.stages)
+            announce(placement.stages, placement.model)
             warm_up = None
             if warm_up_seconds:
-                warm_up = WarmUp(_warm_up_request(arrangement.deployment, arrangement.model), warm_up_seconds)
-            return cls(arrangement.deployment, start_executor(arrangement, supervised, warm_up))
+                warm_up = WarmUp(_warm_up_request(placement.deployment, placement.model), warm_up_seconds)
+            return cls(placement.deployment, start_executor(placement, supervised, warm_up))
 
     @property
     def model(self) -> Model:

@@ -23,43 +23,43 @@ from diptych.parallel.world import World
 log = logging.getLogger("diptych")
 
 
-def start_executor(arrangement: Placement, supervised: bool, warm_up: WarmUp | None) -> Executor[Any]:
+def start_executor(placement: Placement, supervised: bool, warm_up: WarmUp | None) -> Executor[Any]:
     """Start an executor. One in this process is returned loaded; worker processes load after this has returned.
 
     If `supervised`, the weights go into worker processes that are replaced when they fail. That is always so for
     replicas and on Ray, and never under torchrun, where restarting is torchrun's job.
     """
-    options = arrangement.stages[0].options
+    options = placement.stages[0].options
     supervised = supervised or options.data_parallel_size > 1 or options.distributed_executor_backend == "ray"
-    if not supervised and count_ranks(arrangement.stages) == 1:
-        return _start_in_this_process(arrangement)
-    launch_replica = _replica_factory(arrangement)
+    if not supervised and count_ranks(placement.stages) == 1:
+        return _start_in_this_process(placement)
+    launch_replica = _replica_factory(placement)
     if supervised and not find_launch():
-        return DataParallelRouter(arrangement.model, launch_replica, options.data_parallel_size, warm_up)
+        return DataParallelRouter(placement.model, launch_replica, options.data_parallel_size, warm_up)
     return launch_replica(0)
 
 
-def _start_in_this_process(arrangement: Placement) -> UniProcExecutor:
-    stage = arrangement.stages[0]
+def _start_in_this_process(placement: Placement) -> UniProcExecutor:
+    stage = placement.stages[0]
     options = stage.options
     if find_launch() and options.gpus is None:
         log.warning("No layout is given, so each process of torchrun has an engine of its own; pass gpus to share one.")
-    if arrangement.deployment.stages[-1].devices is not None:
+    if placement.deployment.stages[-1].devices is not None:
         options = on_device(options, stage.devices[0][0])
-    return UniProcExecutor(start(arrangement.checkpoint, arrangement.build, options, World()))
+    return UniProcExecutor(start(placement.checkpoint, placement.build, options, World()))
 
 
-def _replica_factory(arrangement: Placement) -> Callable[[int], Executor[PackedRequest]]:
+def _replica_factory(placement: Placement) -> Callable[[int], Executor[PackedRequest]]:
     """Check what can be checked before any process starts, and return a function that starts a replica's workers."""
     if not sys.platform.startswith("linux"):
         raise InputError("Worker processes need Linux: run on one device, and without the server.")
-    checkpoint, model = arrangement.checkpoint, arrangement.model
-    options = arrangement.stages[0].options
-    for stage in arrangement.stages:
+    checkpoint, model = placement.checkpoint, placement.model
+    options = placement.stages[0].options
+    for stage in placement.stages:
         pack_options(stage.options)
-    make_launcher = _launcher_factory(arrangement.stages)
+    make_launcher = _launcher_factory(placement.stages)
     find_weights(checkpoint, model, options)
-    stages = with_shares(arrangement.stages)
+    stages = with_shares(placement.stages)
     connector = {"connector": choose_connector(stages)} if len(stages) > 1 else {}
 
     def launch_stage(stage: StagePlacement, replica: int) -> MultiprocExecutor:

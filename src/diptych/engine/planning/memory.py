@@ -31,6 +31,7 @@ _LARGEST_DEFAULT_POOL = 12 * GIB
 _UNCOUNTED = 3 * GIB // 2  # kept free on a full device, for kernel code, workspaces and fragmentation
 _HELD_BY_REQUESTS = 2 * GIB  # the most that requests may hold outside the pool, for which offloaded weights make way
 _USABLE_OF_HOST = 0.9
+_LEAST_CONTEXT_SHARE = 0.6  # for HunyuanImage, enough to edit one image
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,15 @@ class _Need(NamedTuple):
     """What a plan that does not fit would take."""
 
     precision: str
-    device: int
+    device: int | None  # None if the device has enough, and only the host is short
     host: int = 0  # for offloaded weights, with the host's margin
 
     def __str__(self) -> str:
-        host = f" with {math.ceil(self.host / GIB)} GiB on the host" if self.host else ""
-        return f"{math.ceil(10 * self.device / GIB) / 10:.1f} GiB {self.precision}{host}"
+        host = f"{math.ceil(self.host / GIB)} GiB of host memory"
+        if self.device is None:
+            return f"{host} {self.precision}"
+        device = f"{math.ceil(10 * self.device / GIB) / 10:.1f} GiB {self.precision}"
+        return f"{device} with {host}" if self.host else device
 
 
 def _main_quantization(model: Model, build_config: BuildConfig) -> QuantConfig | QuantMethod:
@@ -91,10 +95,10 @@ def activation_bytes(model: Model, tokens: int = 0) -> int:
     return max(model.activation_bytes(work, tokens) for work in WORK_KINDS)
 
 
-def _pool_needs(model: Model, build_config: BuildConfig, options: Options) -> tuple[int, int]:
+def _pool_needs(model: Model, build_config: BuildConfig, options: Options, context_share: float = 1) -> tuple[int, int]:
     """Return the bytes of one KV page, and of the smallest pool that will do."""
     page = page_shape(model, build_config.dtype).bytes
-    return page, page and (options.kv_cache_memory_bytes or page * model.max_length)
+    return page, page and (options.kv_cache_memory_bytes or page * int(context_share * model.max_length))
 
 
 def least_bytes(model: Model, build_config: BuildConfig, options: Options) -> int:
@@ -123,14 +127,14 @@ def plan_memory(
         free = min(free, int(options.gpu_memory_utilization * machine.bytes) - CONTEXT_BYTES)
     (available,) = world.all_reduce_min([max(free, 0) // world.ranks_per_device])
     policy, needs = OffloadPolicy(options.enable_cpu_offload, options.enable_layerwise_offload), list[_Need]()
-    for build_config in _candidates(asked, options, machine):
+    for build_config, context_share in _candidates(asked, options, machine):
         try:
             model = build_on_meta(build, build_config)
         except InputError:  # a fallback's blocks do not fit this layout's shards
             if not needs:
                 raise
             continue
-        planner = _Planner(model, build_config, options, machine, world, available, tokens)
+        planner = _Planner(model, build_config, options, machine, world, available, tokens, context_share)
         found = planner.offloaded(policy) if build_config.offloads else planner.resident()
         if isinstance(found, MemoryPlan):
             if announce:
@@ -140,19 +144,27 @@ def plan_memory(
     raise _refusal(needs, available, options, machine)
 
 
-def _candidates(asked: BuildConfig, options: Options, machine: Machine) -> Iterator[BuildConfig]:
-    """Yield the ways to run the model, from the most exact and the fastest on."""
+def _candidates(asked: BuildConfig, options: Options, machine: Machine) -> Iterator[tuple[BuildConfig, float]]:
+    """Yield the ways to run the model, from the most exact and the fastest on.
+
+    Each comes with the share of the model's longest context that the KV pool must hold.
+    """
     fallbacks = fallback_configs(machine.capability) if options.quantization is None else []
     always_offloads = options.enable_cpu_offload or options.enable_layerwise_offload
-    for quant in (asked.quant, *fallbacks):
+    quants = asked.quant, *fallbacks
+    for quant in quants:
         config = dataclasses.replace(asked, quant=quant)
+        # Unquantized weights are quantized before they are streamed.
+        may_offload = machine.on_gpu and (quant is not asked.quant or not fallbacks)
         if not always_offloads:
-            yield config
-        is_final = quant is not asked.quant or not fallbacks  # unquantized weights are quantized before they stream
-        if always_offloads or (machine.on_gpu and is_final):
-            yield dataclasses.replace(config, offloads=True)
-            if machine.on_gpu and is_final and not asked.vae_tiling:
-                yield dataclasses.replace(config, offloads=True, vae_tiling=True)
+            yield config, 1
+        if always_offloads or may_offload:
+            yield dataclasses.replace(config, offloads=True), 1
+        if may_offload:
+            tiled = dataclasses.replace(config, offloads=True, vae_tiling=True)
+            yield tiled, 1
+            if quant is quants[-1]:
+                yield tiled, _LEAST_CONTEXT_SHARE
 
 
 def _refusal(needs: Sequence[_Need], available: int, options: Options, machine: Machine) -> OutOfMemoryError:
@@ -162,7 +174,7 @@ def _refusal(needs: Sequence[_Need], available: int, options: Options, machine: 
     if options.quantization != "w4a8" and (options.quantization or not machine.on_gpu):
         advice.append("quantization='w4a8'")
     short = []
-    if least.device > available:
+    if least.device is not None:
         short.append(f"{machine.device} has only {available / GIB:.1f} GiB available")
     if least.host > machine.host_bytes:
         short.append(f"the host has only {machine.host_bytes / GIB:.0f} GiB of memory")
@@ -183,12 +195,16 @@ def _announce(plan: MemoryPlan, needs: Sequence[_Need], asked: BuildConfig, mach
         choices.append(f"keeping {offloaded / GIB:.1f} GiB of weights on the host")
     if plan.build_config.vae_tiling and not asked.vae_tiling:
         choices.append("tiling the VAE")
+    if plan.pages and plan.pages < plan.model.max_length and not options.kv_cache_memory_bytes:
+        choices.append(f"limiting the KV cache to {plan.pages} tokens")
     if needs:
-        smallest = {(need.precision, bool(need.host)): need for need in needs}
+        smallest = {need.precision: str(need) for need in needs}
+        available = f"{machine.device} has {plan.available / GIB:.1f} GiB available"
+        if any(need.host for need in needs):
+            available += f" and the host {machine.host_bytes / GIB:.0f} GiB"
         log.warning(
-            "The model needs %s, and %s has %.1f GiB available: %s.%s",
-            " or ".join(map(str, smallest.values())), machine.device, plan.available / GIB, " and ".join(choices), advice,
-        )  # fmt: skip
+            "The model needs %s, but %s: %s.%s", " or ".join(smallest.values()), available, ", ".join(choices), advice
+        )
     elif offloaded:
         log.info("Offloading: %s.", choices[-1])
     if options.kv_cache_memory_bytes and not plan.pages:
@@ -206,11 +222,13 @@ class _Planner:
     world: World
     available: int
     tokens: int
+    context_share: float
 
     def __post_init__(self) -> None:
         quant = _main_quantization(self.model, self.build_config)
         self._precision = quant.label if quant.name == UnquantizedMethod.name else f"in {quant.label}"
-        self._page, self._least_pool = self._max_over_ranks(*_pool_needs(self.model, self.build_config, self.options))
+        pool_needs = _pool_needs(self.model, self.build_config, self.options, self.context_share)
+        self._page, self._least_pool = self._max_over_ranks(*pool_needs)
         if self._least_pool < self._page:
             raise InputError(f"kv_cache_memory_bytes is {self._least_pool}, but one token takes {self._page} bytes.")
 
@@ -252,8 +270,8 @@ class _Planner:
             sum(unit.bytes for unit in offloaded) * self._ranks_on_host(),
         )
         if least > self.available or on_host > _USABLE_OF_HOST * self.machine.host_bytes:
-            # The host's figure is for this much device memory: a smaller GPU raises it.
-            return _Need(self._precision, max(least, self.available), math.ceil(on_host / _USABLE_OF_HOST))
+            host = math.ceil(on_host / _USABLE_OF_HOST)
+            return _Need(self._precision, least if least > self.available else None, host)
         return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), offloaded, policy)
 
     def _ranks_on_host(self) -> int:

@@ -2,9 +2,10 @@
 
 from diptych.models.common.request_parser import DEFAULT_SIDE
 from diptych.models.common.vae import Autoencoder
-from diptych.runtime.work import DECODE_IMAGE, ENCODE, PIXELS_PER_COST
+from diptych.runtime.work import DECODE, DECODE_IMAGE, ENCODE, PIXELS_PER_COST, PREFILL
 
 _LIVE_TENSORS = 20  # the peak memory of a forward pass, in tensors of the size of the hidden states
+_USUAL_PREFILL = 4096  # tokens of a long prompt with input images; an AR model is as wide as its DiT
 
 
 def guided_step_tokens(height: int = DEFAULT_SIDE, width: int = DEFAULT_SIDE) -> int:
@@ -15,7 +16,8 @@ def guided_step_tokens(height: int = DEFAULT_SIDE, width: int = DEFAULT_SIDE) ->
 def activation_bytes(vae: Autoencoder, dit_width: int, work: str, tokens: int) -> int:
     """Implement `Model.activation_bytes`."""
     vae_bytes = vae.activation_bytes(max(DEFAULT_SIDE**2, tokens * PIXELS_PER_COST))
-    dit_bytes = max(tokens, guided_step_tokens()) * _LIVE_TENSORS * dit_width * vae.dtype.itemsize
+    usual_tokens = _USUAL_PREFILL if work in (PREFILL, DECODE) else guided_step_tokens()
+    dit_bytes = max(tokens, usual_tokens) * _LIVE_TENSORS * dit_width * vae.dtype.itemsize
     if work == DECODE_IMAGE:
         return vae_bytes
     if work == ENCODE:  # it may run either network

@@ -25,7 +25,7 @@ from diptych.models.glm_image.prompt import ARPrompt, build_ar_prompt, glyph_ids
 from diptych.request import Request
 from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.sampler import SamplingParams
-from diptych.runtime.work import PREFILL
+from diptych.runtime.work import DENOISE
 from diptych.utils.images import open_image
 
 _MAX_LENGTH = 20480  # three input images and the output, all 2048 x 2048, and a long prompt
@@ -54,7 +54,7 @@ class GlmImage:
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
         # A stage that runs only the AR phase has no VAE, so it need not leave room for one.
-        return self._activation_bytes(work if hasattr(self.networks, "vae") else PREFILL, tokens)
+        return self._activation_bytes(work if hasattr(self.networks, "vae") else DENOISE, tokens)
 
     def step_tokens(self, request: Request) -> int:
         params = self.program(request).params

@@ -84,6 +84,7 @@ class Networks(nn.Module):
         return [
             *(backbone_unit(f"layers.{index}.mlp", (PREFILL, DECODE, DENOISE), streams=True) for index in layers),
             backbone_unit("wte", ()),  # only a few rows are read
+            backbone_unit("lm_head", (DECODE,)),
             OffloadUnit(self.to_tokens, (PREFILL, DENOISE)),
             OffloadUnit(self.to_velocity, (PREFILL, DENOISE)),
             OffloadUnit(self.vision, (ENCODE,)),
