@@ -103,5 +103,5 @@ def test_other_formats_are_refused_by_name(models, tmp_path):
     next(folder.glob("transformer/*.safetensors")).rename(folder / "transformer" / "z.gguf")
     (tmp_path / "z.gguf").touch()
     for name in (tmp_path, folder):
-        with pytest.raises(CheckpointError, match="GGUF .* --weights"):
+        with pytest.raises(CheckpointError, match=r"GGUF .* --weights"):
             Engine(name, device="cpu")

@@ -13,6 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from diptych.kernels import launch_triton, w4a8_triton
+from diptych.kernels.activation_triton import silu
 from diptych.kernels.fp8 import FP8
 from diptych.kernels.fp8_triton import align, dequantize, loadable_values, scale_for
 from diptych.kernels.matrix import Matrix
@@ -29,6 +30,22 @@ class SortedTokens(NamedTuple):
     experts: Tensor  # [most tiles] the expert of each tile
     used: Tensor  # [1] tiles in use
     offsets: Tensor  # [experts + 1] each expert's first tile, and then the tiles in use
+
+
+class Tile(NamedTuple):
+    """How the GEMM divides its work, besides `TILE_ROWS`."""
+
+    columns: int
+    depth_bytes: int  # of each row, in one iteration of the main loop
+    warps: int
+    stages: int  # of the main loop's pipeline
+    per_processor: int = 1  # programs that share a streaming multiprocessor
+
+
+def _tile_for(weight: Matrix, tma: bool, has_residual: bool) -> Tile:
+    if not tma:
+        return Tile(128, 128, 8, 3)
+    return Tile(256, 128, 8, 3 if has_residual else 4)  # as many stages as shared memory holds
 
 
 @triton.jit
@@ -90,7 +107,7 @@ def _gemm(
             total *= tl.load(b_scale + first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, 0.0)[None, :]
         if SWIGLU:
             linear, gate = total.reshape(BM, HALF, 2).split()
-            value = linear * gate * tl.fdiv(1.0, 1.0 + tl.exp(-gate))
+            value = linear * silu(gate)
             if out_scale is not None:
                 scale = scale_for(tl.max(tl.abs(value), 1))
                 tl.store(out_scale + rows * ACROSS + n, scale)
@@ -127,10 +144,10 @@ def gemm(
     """
     n, k = weight.shape[-2:]
     m = len(x.values) if groups is None else len(groups.sources)
-    block_k = 128 // x.values.element_size()
     processors, hopper = launch_triton.device_info(x.values.device)
     tma = hopper and n % 128 == 0 and _rows_are_aligned(weight)
-    block_n = 256 if tma else 128
+    tile = _tile_for(weight, tma, residual is not None)
+    block_n, block_k, programs = tile.columns, tile.depth_bytes // x.values.itemsize, processors * tile.per_processor
     out = x.values.new_empty(m, n // 2 if up else n, dtype=FP8 if quantize else dtype)
     block_scales = out.new_empty(m, triton.cdiv(n, block_n), dtype=torch.float32) if quantize else None
     sources, experts, used, offsets = groups or (None, None, None, None)
@@ -141,12 +158,11 @@ def gemm(
     def launch(part: Matrix, run: range) -> None:
         row_stride, expert_stride = part.strides
         rows = loadable_values(part).as_strided(((len(run) - 1) * expert_stride + n, k), (row_stride, 1))
-        _gemm[(processors,)](
+        _gemm[(programs,)](
             x.values if up else tiles(x.values, TILE_ROWS, block_k), x.scale, tiles(rows, block_n, block_k), part.scale,
             tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, sources if up else None, experts,
             offsets, m, run.start, run.stop, n, k, row_stride, expert_stride, TILE_ROWS, block_n, block_k, up, tma,
-            processors, _BAND, part.format, num_warps=8,
-            num_stages=4 if tma and residual is None else 3,  # as many as shared memory holds
+            programs, _BAND, part.format, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     if weight.format != "w4a8":

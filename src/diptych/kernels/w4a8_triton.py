@@ -13,8 +13,10 @@ from diptych.kernels.launch_triton import pdl_options, pdl_wait
 from diptych.kernels.matrix import Matrix
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # Triton's interpreter runs no assembly
-_GEMV_TILE = 8, 64, 4  # rows, runs of 16 columns, and warps
+_GEMV_TILE = 4, 64, 1  # rows, runs of 16 columns, and warps
 _UNPACK_TILE = 4, 64, 4
+
+_FOUR_WORDS = tl.constexpr((tl.int32,) * 4)
 
 # A code's low three bits pick from each half of the table's row, and its high bit then picks the half.
 _LOOK_UP = tl.constexpr("""{
@@ -28,25 +30,44 @@ _LOOK_UP = tl.constexpr("""{
 
 
 @triton.jit
+def _load_four_words(pointer: tl.tensor, CONSTANT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Load 16 bytes at each 64-bit pointer. `tl.load` would pick a layout that costs a trip through shared memory."""
+    if _INTERPRETED:
+        low, high = tl.load(pointer), tl.load(pointer + 1)
+        words = low.to(tl.int32), (low >> 32).to(tl.int32), high.to(tl.int32), (high >> 32).to(tl.int32)
+    else:
+        load: tl.constexpr = "ld.global.v4.b32 {$0, $1, $2, $3}, [$4];"
+        words = tl.inline_asm_elementwise(load, "=r,=r,=r,=r,l", [pointer], _FOUR_WORDS, CONSTANT, 1)
+    return words
+
+
+@triton.jit
+def _look_up(codes: tl.tensor, row: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """Return the first four and the last four INT8 values of words of eight codes, from their table's `row`."""
+    a, b, c, d = row
+    if _INTERPRETED:
+        first, last = codes * 0, codes * 0
+        for column in tl.static_range(8):
+            code = (codes >> 4 * column) & 15
+            word = tl.where(code < 8, tl.where(code < 4, a, b), tl.where(code < 12, c, d))
+            value = ((word >> 8 * (code & 3)) & 255) << 8 * (column % 4)
+            first, last = (first | value, last) if column < 4 else (first, last | value)
+    else:
+        operands = [codes, a, b, c, d]
+        first, last = tl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r,r,r", operands, (tl.int32, tl.int32), True, 1)
+    return first, last
+
+
+@triton.jit
 def _load_values(
     packed: tl.tensor, group_scale: tl.tensor, table: tl.tensor, rows: tl.tensor, runs: tl.tensor, inside: tl.tensor,
     ROW_STRIDE: tl.constexpr, RUNS_PER_GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Load runs of 16 columns as `[rows, runs, 2]` words of codes. Return each word's first and last four values."""
-    words = tl.load(packed + rows * ROW_STRIDE + 2 * runs + tl.arange(0, 2)[None, None, :], inside, 0)
-    scale = tl.load(group_scale + rows * (ROW_STRIDE // 2 // RUNS_PER_GROUP) + runs // RUNS_PER_GROUP, inside, 0)
-    row = table + 2 * scale.to(tl.int32)
-    low, high = tl.load(row), tl.load(row + 1)
-    if _INTERPRETED:
-        first, last = words * 0, words * 0
-        for column in tl.static_range(8):
-            code = (words >> 4 * column) & 15
-            value = ((tl.where(code < 8, low, high) >> 8 * (code & 7)) & 255).to(tl.int32) << 8 * (column % 4)
-            first, last = (first | value, last) if column < 4 else (first, last | value)
-    else:
-        operands = [words, low.to(tl.int32), (low >> 32).to(tl.int32), high.to(tl.int32), (high >> 32).to(tl.int32)]
-        first, last = tl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r,r,r,r,r", operands, (tl.int32, tl.int32), True, 1)
-    return first, last
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Load `[rows, runs]` runs of 16 columns, and return their INT8 values as four words each."""
+    codes = tl.load(packed + rows * ROW_STRIDE + runs, inside, 0)
+    scale = tl.load(group_scale + rows * (ROW_STRIDE // RUNS_PER_GROUP) + runs // RUNS_PER_GROUP, inside, 0)
+    row = _load_four_words(table + 2 * scale.to(tl.int32), True)
+    return _look_up(codes.to(tl.int32), row) + _look_up((codes >> 32).to(tl.int32), row)
 
 
 @triton.jit
@@ -61,12 +82,12 @@ def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 def _operands(weight: Matrix) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[int, int, int]]:
-    """Return a weight's tensors as the kernels read them, and its strides in words, in rows, and in runs a group."""
+    """Return a weight's tensors as the kernels read them, and its strides in runs, in rows, and in runs a group."""
     assert weight.group_scale is not None
     assert weight.table is not None
     (row_stride, expert_stride), group_size = weight.strides, weight.shape[-1] // weight.group_scale.shape[-1]
-    tensors = weight.values.view(torch.int32), weight.group_scale, weight.table.view(torch.int64)
-    return tensors, (row_stride // 4, expert_stride, group_size // 16)
+    tensors = weight.values.view(torch.int64), weight.group_scale, weight.table.view(torch.int64)
+    return tensors, (row_stride // 8, expert_stride, group_size // 16)
 
 
 @triton.jit
@@ -76,15 +97,16 @@ def _unpack(
     BR: tl.constexpr,
 ) -> None:  # fmt: skip
     expert = tl.program_id(2).to(tl.int64)
-    rows = (tl.program_id(1) * BN + tl.arange(0, BN))[:, None, None]
-    runs = (tl.program_id(0) * BR + tl.arange(0, BR))[None, :, None]
+    rows = (tl.program_id(1) * BN + tl.arange(0, BN))[:, None]
+    runs = (tl.program_id(0) * BR + tl.arange(0, BR))[None, :]
     inside = (rows < N) & (runs < K // 16)
-    first, last = _load_values(
+    a, b, c, d = _load_values(
         packed, group_scale, table + expert * 512, expert * EXPERT_STRIDE + rows, runs, inside, ROW_STRIDE,
         RUNS_PER_GROUP,
     )  # fmt: skip
-    at = (expert * N + rows) * (K // 4) + 4 * runs + tl.arange(0, 4)[None, None, :]
-    tl.store(out + at, tl.interleave(first, last), inside)
+    at = (expert * N + rows) * (K // 4) + 4 * runs
+    words = tl.join(tl.join(a, c), tl.join(b, d)).reshape(BN, BR, 4)
+    tl.store(out + at[:, :, None] + tl.arange(0, 4)[None, None, :], words, inside[:, :, None])
 
 
 def unpack(weight: Matrix) -> Matrix:
@@ -116,18 +138,19 @@ def _gemv(
     outputs = tl.program_id(1) * BN + tl.arange(0, BN)
     rows = expert * EXPERT_STRIDE + outputs
 
-    total = tl.zeros((BN, BR, 2), tl.int32)
+    total = tl.zeros((BN, BR), tl.int32)
     for start in range(0, K // 16, BR):
-        runs = (start + tl.arange(0, BR))[None, :, None]
+        runs = tl.max_contiguous(start + tl.arange(0, BR), 2)[None, :]  # so that a warp's loads are coalesced
         in_row = runs < K // 16
-        first, last = _load_values(
-            packed, group_scale, table + expert * 512, rows[:, None, None], runs, (outputs < N)[:, None, None] & in_row,
+        values = _load_values(
+            packed, group_scale, table + expert * 512, rows[:, None], runs, (outputs < N)[:, None] & in_row,
             ROW_STRIDE, RUNS_PER_GROUP,
         )  # fmt: skip
-        words = x + token * (K // 4) + 4 * runs + 2 * tl.arange(0, 2)[None, None, :]
-        total = _dot4(last, tl.load(words + 1, in_row, 0), _dot4(first, tl.load(words, in_row, 0), total))
+        inputs = _load_four_words(x + token * (K // 8) + 2 * tl.where(in_row, runs, 0), False)
+        for word in tl.static_range(4):  # past the row's end the scale is 0, and so are the values
+            total = _dot4(values[word], inputs[word], total)
 
-    value = tl.sum(tl.sum(total, 2), 1).to(tl.float32) * tl.load(x_scale + token)
+    value = tl.sum(total, 1).to(tl.float32) * tl.load(x_scale + token)
     value *= tl.load(w_scale + rows, outputs < N, 0.0)
     if bias is not None:
         value += tl.load(bias + outputs, outputs < N, 0.0).to(tl.float32)
@@ -154,7 +177,7 @@ def gemv_into(
     (n, k), (tensors, strides) = weight.shape[-2:], _operands(weight)
     block_rows, block_runs, warps = _GEMV_TILE
     _gemv[(len(out), triton.cdiv(n, block_rows))](
-        x.values.view(torch.int32), x.scale, *tensors, weight.scale, out, residual, bias, choices, n, k, *strides,
+        x.values.view(torch.int64), x.scale, *tensors, weight.scale, out, residual, bias, choices, n, k, *strides,
         1 if choices is None else choices.shape[1], block_rows, block_runs, up, num_warps=warps,
         **pdl_options(out.device),
     )  # fmt: skip
