@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # the imported libraries' objects live for ever, and every full collection would walk them
+    gc.freeze()  # the imported libraries' objects live forever, and every full collection would walk them
 
 
 def pytest_runtest_setup(item):

@@ -65,8 +65,8 @@ def explain(error: Exception, doing: str) -> DiptychError:
     if is_out_of_memory(error):
         without_statistics = detail.partition(". GPU")[0] or "MemoryError"
         wrapped = OutOfMemoryError(
-            f"Ran out of memory while {doing}. Free some on the device, lower kv_cache_memory_bytes, use "
-            f"quantization='fp8', or send fewer input images. ({without_statistics})"
+            f"Ran out of memory while {doing}. Free some on the device, lower kv_cache_memory_bytes, choose "
+            f"a smaller quantization, or send fewer input images. ({without_statistics})"
         )
     else:
         wrapped = DiptychError(f"Failed while {doing}: {type(error).__name__}: {detail}")

@@ -60,7 +60,7 @@ def test_every_shard_equals_the_librarys_weight(format, tmp_path):
     assert (weight.name, weight.shape) == ("layer.weight", WEIGHT.shape)
     assert weight.method.label == HELD_AS.get(format, "unquantized")
     last_third = weight.split_rows(["q", "k", "v"])[2]
-    for method in {UnquantizedMethod(), weight.method, weight.method.widened()}:
+    for method in {UnquantizedMethod(), weight.method, weight.method.unpacked()}:
         for shard in (None, ShardSpec((range(2, 9), range(20, 40))), ShardSpec((range(64), range(192, 320)), 1)):
             for part, whole in ((weight, expected), (last_third, expected[96:])):
                 assert relative_error(decode(part, method, shard), shard.of(whole) if shard else whole) < 1e-6

@@ -329,7 +329,7 @@ def test_mixture_without_hopper_features(format, monkeypatch):
 @formats
 @pytest.mark.parametrize("tokens", [9, 40])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_broken_token_leaves_its_neighbours_alone(format, tokens):
+def test_a_broken_token_leaves_its_neighbors_alone(format, tokens):
     width, inner = (48, 16) if format == "w4a8" else (72, 40)
     x, rms, weights = randn(tokens, width), make_norm(width), make_experts(format, width, inner, 6, 2, 1)
     before = moe_triton.fused_moe(x, weights, rms)

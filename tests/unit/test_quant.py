@@ -111,7 +111,9 @@ def test_patterns_match_whole_parts_of_a_name(pattern, expected):
     assert match_layers(Options(ignored_layers=pattern).ignored_layers, layers) == [layers[n] for n in expected]
 
 
-@pytest.mark.parametrize(("pattern", "message"), [("to_ot", "matches no layer.* 'to_out'"), ("re:(", "no regular")])
+@pytest.mark.parametrize(
+    ("pattern", "message"), [("to_ot", "matches no layer.* 'to_out'"), ("re:(", "not a valid regular")]
+)
 def test_a_pattern_that_matches_nothing_is_refused(pattern, message):
     with pytest.raises(InputError, match=message):
         match_layers([pattern], ["layers.0.to_out"])

@@ -49,7 +49,7 @@ class ServerLoad:
             with ThreadPoolExecutor(clients) as pool:
                 replies = list(pool.map(self._generate, bodies))
             name = f"{clients} at once:"
-            yield Figure(f"{name} throughput", "pictures/min", [60 * len(bodies) / (time.perf_counter() - began)])
+            yield Figure(f"{name} throughput", "images/min", [60 * len(bodies) / (time.perf_counter() - began)])
             yield Figure(f"{name} request", "s", [seconds for _, seconds in replies])
             added = [1e3 * (seconds - reply["timings"]["total_seconds"]) for reply, seconds in replies]
             yield Figure(f"{name} outside the step loop", "ms", added)

@@ -110,7 +110,7 @@ def bench(
         bool,
         typer.Option(
             "--check",
-            help="Measure each layer's error with the tuned kernels and in FP8 (HunyuanImage).",
+            help="Measure each layer's error with the optimized kernels and in FP8 (HunyuanImage).",
             rich_help_panel=_CHECK,
         ),
     ] = False,

@@ -14,7 +14,7 @@ from diptych.cli.prompt_files import SUFFIXES, PromptEntry, image_parts, read_pr
 from diptych.cli.runner import Task, run_follower, run_tasks
 from diptych.config import resolve
 from diptych.config.dialects import vllm_omni_flags
-from diptych.config.options import LOSSY, Options
+from diptych.config.options import APPROXIMATION_OPTIONS, Options
 from diptych.config.torchrun import is_follower
 from diptych.errors import InputError
 from diptych.request import Request, Tag, fields_tagged
@@ -164,16 +164,18 @@ def _merge_with_record(
     old_model, old_family = old_options.pop("model", None), old_options.pop("family")
     if model:
         kept = {"device", "dtype", "quantization"}
-        family, stored_format = _inspect_model(
-            model, {name: old_options[name] for name in kept & old_options.keys()} | options
+        family, brings_own_format = _inspect_model(
+            model,
+            {name: old_options[name] for name in kept & old_options.keys()} | options,
+            old_options.get("quantization"),
         )
         if family != old_family:
             log.warning("%s is not of the family %s, so only the input, size and seed are kept.", model, old_family)
             old_fields = {name: value for name, value in old_fields.items() if name in _PORTABLE_FIELDS}
         else:
-            kept |= {*LOSSY, "ignored_layers"}
-        if stored_format and (stored_format, old_options.get("quantization")) != ("fp8", "fp8_weights"):
-            kept -= {"quantization", "ignored_layers"}  # a quantized checkpoint brings its own
+            kept |= {*APPROXIMATION_OPTIONS, "ignored_layers"}
+        if brings_own_format:
+            kept -= {"quantization", "ignored_layers"}
         old_options = {name: value for name, value in old_options.items() if name in kept}
     if "weights" in options:
         old_options.pop("quantization", None)
@@ -191,14 +193,16 @@ def _merge_with_record(
     return old_fields | fields, old_options | options, model or old_model
 
 
-def _inspect_model(model: str, options: dict[str, Any]) -> tuple[str, str | None]:
-    """Return a model's family and, if its checkpoint is quantized, the name of its format."""
+def _inspect_model(model: str, options: dict[str, Any], quantization: str | None) -> tuple[str, bool]:
+    """Return a model's family, and whether its checkpoint is quantized in a way that rules out `quantization`."""
     from diptych.models import open_family
+    from diptych.quant import runs_from
     from diptych.runtime.model import build_on_meta
 
     checkpoint, build = open_family(model, checked := resolve(options).stages[-1].options)
     declared = None if checked.load_format == "dummy" else checkpoint.declared_quantization()
-    return build_on_meta(build).capabilities.family, declared and (declared.quantization or declared.tool)
+    stored = declared and (declared.quantization or declared.tool)
+    return build_on_meta(build).capabilities.family, bool(stored and not runs_from(quantization, stored))
 
 
 def _make_request(

@@ -45,7 +45,7 @@ class Options(Checked):
     """The dtype of weights and activations. By default bfloat16 on a GPU and float32 on a CPU."""
 
     quantization: Annotated[Literal["fp8", "fp8_weights", "int8", "w4a8", "none"] | None, Topic.MODEL] = None
-    """The weight format. By default the first that fits of none, 8 bits and w4a8. fp8_weights is weight-only FP8."""
+    """The weight format; fp8_weights is weight-only FP8. By default weights are quantized only if they do not fit."""
 
     ignored_layers: Annotated[tuple[str, ...], Topic.MODEL] = ()
     """Layers to leave unquantized, by names or patterns such as to_out,layers.0. It may be repeated."""
@@ -221,6 +221,6 @@ def options_about(*topics: Topic) -> tuple[str, ...]:
     return tuple(name for name, field in fields.items() if any(topic in field.metadata for topic in topics))
 
 
-LOSSY = options_about(Topic.APPROXIMATION)
+APPROXIMATION_OPTIONS = options_about(Topic.APPROXIMATION)
 CONFIG_FILE_OPTIONS = options_about(Topic.CONFIG_FILES)
 DEPLOYMENT_OPTIONS = options_about(Topic.PLACEMENT, Topic.CONFIG_FILES, Topic.DISAGGREGATION)  # where an engine runs

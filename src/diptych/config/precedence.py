@@ -38,7 +38,7 @@ def merge_options(layers: Sequence[ConfigLayer], log: WarningLog) -> dict[Phase,
             elif name == AR_TP_SIZE:
                 _put(ar, TP_SIZE, entry, log)
             elif name == "gpus" and layer.phase and ar.get(name) is denoise.get(name):
-                # A count for the whole deployment is not overruled: it lives on in the other phase.
+                # One phase's GPU count replaces the deployment's count only for that phase.
                 (ar if layer.phase == "ar" else denoise)[name] = entry
             else:
                 if layer.phase != "ar":

@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from diptych.config import devices, stages
 from diptych.config.deployment import Deployment, ResolvedOption, Stage
 from diptych.config.layer import ConfigEntries, LayerStack
-from diptych.config.options import CONFIG_FILE_OPTIONS, LOSSY, Options, Phase
+from diptych.config.options import APPROXIMATION_OPTIONS, CONFIG_FILE_OPTIONS, Options, Phase
 from diptych.config.precedence import (
     AR_TP_SIZE,
     DENOISE_ONLY,
@@ -68,8 +68,8 @@ def _choose_stages(sources: LayerStack, log: WarningLog) -> dict[Phase | None, C
     if "connector" not in ar and stages.same_devices(ar, denoise) and not _stays_disaggregated(sources, ar, denoise):
         if not (reason := stages.conflict(ar, denoise)):
             return {None: devices.fit(stages.join(ar, denoise, log), log)}
-        log.warn(f"The stages run apart, because of {reason}. Give them the same settings to run them as one.")
-    for name in LOSSY:
+        log.warn(f"The stages run in separate processes, because of {reason}. With equal settings they share one.")
+    for name in APPROXIMATION_OPTIONS:
         neutral = Options.model_fields[name].get_default(call_default_factory=True)
         if name in ar and ar[name].value not in (neutral, denoise[name].value if name in denoise else neutral):
             log.warn(f"{ar[name]} has no effect on the AR stage; give it to the one that denoises.")

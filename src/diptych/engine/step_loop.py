@@ -66,7 +66,7 @@ class StepLoop:
     """Runs many requests' programs on one rank. It is not thread-safe: one thread submits, ends and ticks.
 
     On a single rank, any failure ends only the requests that it hit. With several ranks, a failure that the others may
-    not share is raised instead, because they would wait for this rank for ever.
+    not share is raised instead, because they would wait for this rank forever.
     """
 
     def __init__(

@@ -1,7 +1,7 @@
 """The operations on the hot path.
 
-Each is defined by a plain, differentiable PyTorch function in `NAME.py`, and made fast by a function of the same name
-in a `*_triton.py`. Layers call them through a `Kernels` object, which holds one set or the other.
+Each is defined by a plain, differentiable PyTorch function in `NAME.py`, and made fast by a Triton or FlashAttention
+function; `tuned.py` lists which. Layers call them through a `Kernels` object, which holds one set or the other.
 """
 
 from collections.abc import Callable

@@ -23,8 +23,8 @@ def _rope_and_cache(
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BH + tl.arange(0, BH))[:, None]
-    group, slot = heads // (GROUP + 2), heads % (GROUP + 2)
-    is_query, is_value = slot < GROUP, slot > GROUP
+    group, head_in_group = heads // (GROUP + 2), heads % (GROUP + 2)
+    is_query, is_value = head_in_group < GROUP, head_in_group > GROUP
     channels = tl.arange(0, BD)[None, :]
     paired = channels < HALF
     inside = (group < KV_HEADS) & paired
@@ -49,8 +49,10 @@ def _rope_and_cache(
         a, b = a * c - b * s, b * c + a * s
     rotated = (a, b)
 
-    to_q = q + ((token * KV_HEADS + group) * GROUP + slot) * 2 * HALF
-    to_kv = kv + ((tl.load(slot_mapping + token).to(tl.int64) * 2 + slot - GROUP) * KV_HEADS + group) * 2 * HALF
+    to_q = q + ((token * KV_HEADS + group) * GROUP + head_in_group) * 2 * HALF
+    to_kv = (
+        kv + ((tl.load(slot_mapping + token).to(tl.int64) * 2 + head_in_group - GROUP) * KV_HEADS + group) * 2 * HALF
+    )
     for half in tl.static_range(2):
         at = half * HALF + channels
         value = tl.where(is_value, original[half], rotated[half])

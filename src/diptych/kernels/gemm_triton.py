@@ -45,6 +45,8 @@ class Tile(NamedTuple):
 def _tile_for(weight: Matrix, tma: bool, has_residual: bool) -> Tile:
     if not tma:
         return Tile(128, 128, 8, 3)
+    if weight.activation_format == "int8":  # Triton waits for each INT8 product, so two programs take turns
+        return Tile(128, 128, 4, 3, per_processor=2)
     return Tile(256, 128, 8, 3 if has_residual else 4)  # as many stages as shared memory holds
 
 

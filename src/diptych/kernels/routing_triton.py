@@ -58,7 +58,7 @@ def _choose(
     logits = tl.zeros((BT, BE), tl.float32)
     for part in tl.static_range(PARTS):
         logits += tl.load(parts + (part * count + tokens) * E + experts, inside, 0.0)
-    # A token whose logits are NaN must still name real experts, or it would harm its neighbours.
+    # A token whose logits are NaN must still name real experts, or it would harm its neighbors.
     logits = tl.where(experts < E, tl.where(logits > -1e30, logits, -1e30), -float("inf"))
 
     left, place = logits, tl.full((BT, BE), -1, tl.int32)

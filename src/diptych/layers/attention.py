@@ -92,10 +92,14 @@ class Attention(LoadableModule):
                 context = qkv.new_empty(len(batch.context), *kv_shape)
             else:
                 context = batch.pool[self.layer].index_select(0, batch.context)
-            fp8 = self.fp8_attention and batch.store is None and not all(segment.causal for segment in batch.segments)
+            fp8 = (
+                self.fp8_attention
+                and batch.store_pages is None
+                and not all(segment.causal for segment in batch.segments)
+            )
             attended = self.kernels.attend(write_kv(context), context, batch.segments, fp8)
-            if batch.pool is not None and batch.store is not None:  # only a prefill keeps it
-                batch.pool[self.layer, batch.store] = context[batch.slot_mapping]
+            if batch.pool is not None and batch.store_pages is not None:  # only a prefill keeps it
+                batch.pool[self.layer, batch.store_pages] = context[batch.slot_mapping]
         else:
             block = qkv.new_empty(len(qkv), *kv_shape)
             attended = attend_in_ring(self.kernels, write_kv(block), block, batch, self.layer)
@@ -103,21 +107,21 @@ class Attention(LoadableModule):
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         """Return loaders for a checkpoint whose QKV matrix is packed as ours is, but has no replicated heads."""
-        (queries, kv_heads, head_dim), (theirs, ours) = self.heads, self._slots()
+        (queries, kv_heads, head_dim), (theirs, ours) = self.heads, self._head_indices()
         group = queries // kv_heads
         first_query = theirs[0] // group * (group + 2) + theirs[0] % group
-        slots = np.concatenate([first_query, theirs[1] * (group + 2) + group, theirs[2] * (group + 2) + group + 1], 1)
+        indices = np.concatenate([first_query, theirs[1] * (group + 2) + group, theirs[2] * (group + 2) + group + 1], 1)
         packed = self.qkv_proj.fused_weight_loaders(
-            (queries + 2 * kv_heads) * head_dim, self._rows(slots), self._rows(np.hstack(ours))
+            (queries + 2 * kv_heads) * head_dim, self._rows(indices), self._rows(np.hstack(ours))
         )
         return child_weight_loaders(self) | nest({"qkv_proj": packed})
 
-    def _slots(self) -> tuple[list[Integers], list[Integers]]:
+    def _head_indices(self) -> tuple[list[Integers], list[Integers]]:
         """Return this rank's query, key and value heads: by their numbers in the checkpoint, and in `qkv_proj`."""
         queries, held = self.heads[0], np.array(self.held)[:, None]
         group, original = queries // self.kv_heads, np.array(self.kv_head_numbers)[:, None]
-        slots = np.arange(len(held) * (group + 2)).reshape(len(held), -1)
-        return [held * group + np.arange(group), original, original], np.hsplit(slots, [group, group + 1])
+        indices = np.arange(len(held) * (group + 2)).reshape(len(held), -1)
+        return [held * group + np.arange(group), original, original], np.hsplit(indices, [group, group + 1])
 
     def _rows(self, heads: Integers, channels: Sequence[int] | None = None) -> Integers:
         """Return the matrix rows of some heads, with each head's channels in the given order."""
@@ -144,7 +148,7 @@ class UnpackedAttention(Attention):
         def gains(norm: RMSNorm) -> dict[str, WeightLoader]:
             return {"weight": WeightLoader((head_dim,), lambda whole: norm.weight.copy_(whole[order]))}
 
-        three = zip((queries, kv_heads, kv_heads), (order, order, None), *self._slots(), strict=True)
+        three = zip((queries, kv_heads, kv_heads), (order, order, None), *self._head_indices(), strict=True)
         parts = [
             self.qkv_proj.fused_weight_loaders(count * head_dim, self._rows(theirs, channels), self._rows(ours))
             for count, channels, theirs, ours in three

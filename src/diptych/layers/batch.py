@@ -39,14 +39,14 @@ class SpanBatch:
     context: Tensor  # for each key of the context, its page in the pool; the null page for a new key
     slot_mapping: Tensor  # for each new token, the index in the context to which its KV is written
     pool: Tensor | None  # [layers, pages, 2, kv_heads, head_dim]
-    store: Tensor | None  # for each new token, the page to which its KV is then copied; None if it is not cached
+    store_pages: Tensor | None  # for each new token, the page to which its KV is then copied; None keeps none
     seq_shard: SequenceShard = SequenceShard(0)  # by default, each rank has all tokens
 
     @classmethod
     def pack(
-        cls, rows: Sequence[Row], device: torch.device, pool: Tensor | None = None, store: Integers | None = None
+        cls, rows: Sequence[Row], device: torch.device, pool: Tensor | None = None, store_pages: Integers | None = None
     ) -> "SpanBatch":
-        """Build the batch of `rows`. If `store` names a page for each new token, the pass caches their KV there."""
+        """Build the batch of `rows`. With `store_pages`, the pass caches each new token's KV in its page there."""
         segments: list[Segment] = []
         context, slot_mapping = [], []
         first_query = first_key = 0
@@ -71,7 +71,7 @@ class SpanBatch:
             to_device(context),
             to_device(slot_mapping),
             pool,
-            None if store is None else to_device([store]),
+            None if store_pages is None else to_device([store_pages]),
         )
 
 
@@ -108,7 +108,7 @@ class RingBatch:
     past: Tensor  # the pages of all rows' cached keys
     past_spans: list[AttentionSpan]
     pool: Tensor | None
-    store: Tensor | None  # for all tokens
+    store_pages: Tensor | None  # for all tokens
     seq_shard: SequenceShard
 
     @classmethod
@@ -139,7 +139,7 @@ class RingBatch:
             spans_into(new[block.start : block.stop]) for block in map(seq_shard.block, range(seq_shard.ring.size))
         ]
         past = whole.context[torch.from_numpy(old).to(device)]
-        return cls(positions, slot_mapping, blocks, past, spans_into(old), whole.pool, whole.store, seq_shard)
+        return cls(positions, slot_mapping, blocks, past, spans_into(old), whole.pool, whole.store_pages, seq_shard)
 
 
 PassBatch = SpanBatch | RingBatch
@@ -151,12 +151,12 @@ def shard_rows(
     layout: Layout | None,
     device: torch.device,
     pool: Tensor | None = None,
-    store: Integers | None = None,
+    store_pages: Integers | None = None,
 ) -> PassBatch:
     """Build a batch whose tokens are split among the sequence-parallel ranks of `layout`.
 
     `pool` holds the heads that this rank attends with.
     """
-    whole = SpanBatch.pack(rows, device, pool, store)
+    whole = SpanBatch.pack(rows, device, pool, store_pages)
     seq_shard = SequenceShard.over(layout, len(whole.slot_mapping))
     return replace(whole, seq_shard=seq_shard) if seq_shard.ring.size == 1 else RingBatch.of(whole, seq_shard)

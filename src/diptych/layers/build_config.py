@@ -24,6 +24,7 @@ class BuildConfig:
     phase: Phase | None = None  # the only phase that these ranks run; None is both
     cuda_graphs: bool = False
     offloads: bool = False  # whether some weights live in host memory
+    offloads_shared_experts: bool = False  # a last resort, since every token reads them
     vae_dtype: torch.dtype = torch.float32
     vae_tiling: bool = False
     fp8_attention: bool = False  # whether denoising runs attention in FP8; weights are not affected

@@ -81,7 +81,7 @@ class MoE(LoadableModule):
     def forward(self, x: Tensor, norm: RMSNorm, lora: LoRAByMatrix | None = None) -> Tensor:
         """Return `x + experts(norm(x))`.
 
-        A LoRA's update is due before the activation, which the fused kernel hides. So with one, experts run one by one.
+        A LoRA must be added before the activation, which is inside the fused kernel. So it runs experts one by one.
         """
 
         def multiply(rows: Tensor, matrix: Matrix, key: Hashable) -> Tensor:

@@ -27,8 +27,8 @@ def attend_in_ring(kernels: Kernels, q: Tensor, kv: Tensor, batch: RingBatch, la
         if step == 0 and pool is not None:
             merge(pool.index_select(0, batch.past), batch.past_spans)
         merge(kv, batch.block_spans[number])
-        if pool is not None and batch.store is not None:
-            pages = batch.store[batch.seq_shard.block(number).start :][: len(kv)]
+        if pool is not None and batch.store_pages is not None:
+            pages = batch.store_pages[batch.seq_shard.block(number).start :][: len(kv)]
             pool[pages] = kv[: len(pages)]
         kv = kv if arriving is None else arriving()
     return total.to(q.dtype)

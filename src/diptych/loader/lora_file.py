@@ -81,7 +81,7 @@ class LoRAFile:
                     f"The settings of {path} are damaged: lora_alpha and alpha_pattern take numbers."
                 ) from None
 
-    def changes(self, scale: float) -> Iterator[tuple[str, LoRAWeights]]:
+    def updates(self, scale: float) -> Iterator[tuple[str, LoRAWeights]]:
         """Yield each layer's update by its name in the checkpoint.
 
         If a file has both fused and split keys, the split ones count.
@@ -195,5 +195,8 @@ def _read_config(path: Path, metadata: Mapping[str, str]) -> tuple[dict[str, Any
         if path.name == _FILES[0] or (text is None and _is_alone(path)):
             text = beside.read_text(encoding="utf-8-sig")
         elif text is None:
-            warnings.append(f"{beside} may be another adapter's and is not used; if it is this one's, keep them alone.")
+            warnings.append(
+                f"{beside} is not used, because its folder holds several LoRAs. If it belongs to {path.name}, "
+                "move the two to a folder of their own."
+            )
     return dict(json.loads(text or "{}").items()), warnings

@@ -1,7 +1,7 @@
 """The model families, and the registry that finds a checkpoint's family.
 
 Each family is a package that knows nothing of the others. It exports `CAPABILITIES`, `MODEL_TYPE`, `PRESETS`,
-`from_checkpoint` and `from_preset`.
+`from_checkpoint`, `from_preset` and `model_for`, which recognizes its single files.
 """
 
 import os

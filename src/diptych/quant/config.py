@@ -39,15 +39,15 @@ class QuantConfig:
         named = {self.by_name[name]: name for name in names if name in self.by_name}
         if len(named) > 1:
             each = ", and ".join(f"{name} is {method.label}" for method, name in named.items())
-            raise InputError(f"Layers that run as one matmul need one format, but {each}. Treat them alike.")
+            raise InputError(f"Layers that run as one matmul need one format, but {each}. Ignore all of them, or none.")
         method = next(iter(named), None) or self._stored_or(self.by_role.get(role, UnquantizedMethod()), names)
         return self.substitutes.get(method, method)
 
     def _stored_or(self, usual: QuantMethod, names: Sequence[str]) -> QuantMethod:
-        """Return the method that holds these layers without a second rounding, unless `usual` takes less memory."""
+        """Return the method in which the files hold these layers, or the role's `usual` one if that is smaller."""
         stored = {self.stored.get(name, UnquantizedMethod()) for name in names}
         if len(stored) > 1:
-            stored = {method.widened() for method in stored}
+            stored = {method.unpacked() for method in stored}
         if len(stored) != 1 or not self.keeps_stored:
             return usual
         (method,) = stored
@@ -59,7 +59,7 @@ class QuantConfig:
         They are nearly all of its weights, while attention and the shared expert see every token.
         """
         roles = self.by_role.items()
-        return replace(self, by_role={role: own if role == "routed_expert" else own.widened() for role, own in roles})
+        return replace(self, by_role={role: own if role == "routed_expert" else own.unpacked() for role, own in roles})
 
     def without_roles(self) -> "QuantConfig":
         """Return the config for a network that stays unquantized, except for layers that are named or stored so."""

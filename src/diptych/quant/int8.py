@@ -52,7 +52,7 @@ class Int8Method(QuantMethod):
         return Matrix(tensors["values"], tensors["scale"], "int8", self.rotation or 1)
 
     def can_adopt(self, method: QuantMethod) -> bool:
-        return method.widened() == self
+        return method.unpacked() == self
 
     def adopt(self, method: QuantMethod, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {"values": method.operand(tensors).unpack().values, "scale": tensors["scale"]}

@@ -64,14 +64,14 @@ class QuantMethod(ABC):
         return self
 
     def adopt(self, method: "QuantMethod", tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return this method's tensors for a weight that a `method` holds for which `can_adopt` is true."""
+        """Convert a weight's `tensors` from another `method` to this one, exactly. `can_adopt` must allow it."""
         return dict(tensors)
 
     def can_adopt(self, method: "QuantMethod") -> bool:
         """Return whether this method holds exactly every weight that `method` can hold."""
         return method == self
 
-    def widened(self) -> "QuantMethod":
+    def unpacked(self) -> "QuantMethod":
         """Return the method that holds this one's weights exactly, and also those of its variants."""
         return self
 

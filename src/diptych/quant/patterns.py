@@ -38,5 +38,5 @@ def _matching(pattern: str, layers: Iterable[str]) -> list[str]:
     try:
         expression = re.compile(pattern.removeprefix("re:"))
     except re.error as error:
-        raise InputError(f"ignored_layers has {pattern!r}, which is no regular expression: {error}.") from None
+        raise InputError(f"ignored_layers has {pattern!r}, which is not a valid regular expression: {error}.") from None
     return [layer for layer in layers if expression.match(layer)]

@@ -28,6 +28,9 @@ _CONFIGS = {
         _in_all_blocks(W4A8Method()),
     )
 }
+SMALLEST = W4A8Method.name
+"""The value of `quantization` that takes the least memory."""
+
 # For a GPU that lacks a method's arithmetic: the same weights, multiplied in another way.
 _SUBSTITUTES: dict[QuantMethod, QuantMethod] = {Fp8Method(): Fp8WeightOnlyMethod()}
 
@@ -50,12 +53,17 @@ def select_config(name: str | None, capability: Capability | None = None) -> Qua
     return replace(config, substitutes=substitutes)
 
 
+def runs_from(name: str | None, stored: str) -> bool:
+    """Return whether `quantization=name` is another way to multiply the weights of a checkpoint in `stored`."""
+    return any((stored, name) == (method.name, other.name) for method, other in _SUBSTITUTES.items())
+
+
 def fallback_configs(capability: Capability | None) -> list[QuantConfig]:
     """Return what the memory plan tries, in order, if no quantization was named and the model does not fit."""
     if capability is None:
         return []
     eight_bits = "fp8" if has_native_kernels("fp8", capability) else "int8"
-    return [select_config(name, capability) for name in (eight_bits, "w4a8")]
+    return [select_config(name, capability) for name in (eight_bits, SMALLEST)]
 
 
 def slow_path_warning(name: str | None, capability: Capability | None) -> str | None:

@@ -19,8 +19,8 @@ from diptych.quant.method import QuantMethod, ReduceAmax, SplitDim
 class W4A8Method(Int8Method):
     """W4A8: the weights stay packed wherever they are, and are unpacked for each matmul with INT8 activations.
 
-    A matrix has one codebook, so layers that run as one matmul must agree on it. `codebook` tells a stored layer's
-    from ours. It is None for the experts of a stored stack, each of which brings its own.
+    A matrix has one codebook, so layers that run as one matmul must agree on it. `codebook` is a field so that methods
+    with different codebooks compare unequal. It is None for the experts of a stored stack, which each have their own.
     """
 
     name, label, bits = "w4a8", "W4A8", 4
@@ -70,7 +70,7 @@ class W4A8Method(Int8Method):
     def adopt(self, method: QuantMethod, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(tensors)
 
-    def widened(self) -> QuantMethod:
+    def unpacked(self) -> QuantMethod:
         return Int8Method(self.rotation)
 
     def workspace_bytes(self, shape: tuple[int, ...]) -> int:

@@ -39,7 +39,7 @@ class Job:
         """
         if pages > self._reserved.pages or bytes > self._reserved.bytes:
             self.release()
-            wanted = Reserve(pages, bytes, text_only)
+            wanted = Reserve(pages, max(bytes, self._reserved.bytes), text_only)
             yield wanted
             self._reserved = wanted
 

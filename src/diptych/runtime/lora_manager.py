@@ -67,7 +67,7 @@ class LoRAManager:
         with torch.inference_mode(False):
             shards = [
                 shard
-                for name, delta in file.changes(scale)
+                for name, delta in file.updates(scale)
                 for tree in trees
                 if name in tree and (shard_lora := tree[name].shard_lora) and tree[name].load
                 for shard in shard_lora(delta)

@@ -86,7 +86,7 @@ class EditReply(GenerationReply):
     OBJECT = "image.edit.chunk"
 
     def _final_events(self, body: Json) -> Iterator[Json]:
-        # vLLM-Omni's clients wait for this event. One that sets partial_images is surely not among them.
+        # vLLM-Omni's clients wait for this event. OpenAI's do not know it, and only they set partial_images.
         if self.parsed.request.partial_images is None:
             yield {"type": "image"} | body
         yield from super()._final_events(body)

@@ -70,7 +70,7 @@ class PipelineSuite(Suite):
             results = engine.generate([self._request() for _ in range(CONCURRENT)])
             seconds, name = time.perf_counter() - began, f"{CONCURRENT} requests at once"
         yield Figure(name, "s", [seconds])
-        yield Figure(f"{name}: throughput", "pictures/min", [60 * CONCURRENT / seconds])
+        yield Figure(f"{name}: throughput", "images/min", [60 * CONCURRENT / seconds])
         if results[0].token_ids:
             yield Figure(f"{name}: their shared AR phase", "s", [r.timings["decode_seconds"] for r in results])
 

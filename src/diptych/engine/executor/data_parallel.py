@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from diptych.engine.executor.messages import PackedRequest, WorkerStatus
 from diptych.engine.executor.protocol import Executor
-from diptych.engine.executor.router import PackedSubmission, Router, cancelled_error
+from diptych.engine.executor.router import PackedSubmission, Router, cancellation_error
 from diptych.engine.executor.serialization import prepare_for_workers
 from diptych.engine.step_loop import Submission
 from diptych.errors import DiptychError, EngineClosedError, UnavailableError, explain
@@ -112,7 +112,7 @@ class DataParallelRouter(Router):
     def _cancel(self, submission: PackedSubmission) -> None:
         if route := self._routes.pop(submission, None):
             route.executor.cancel(route.inner)
-            submission.send(cancelled_error())
+            submission.send(cancellation_error())
 
     def _receive(self, submission: PackedSubmission, event: Event | DiptychError) -> None:
         route = self._routes.get(submission)

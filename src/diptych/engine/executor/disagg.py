@@ -13,7 +13,7 @@ import msgspec
 
 from diptych.engine.executor.messages import PackedRequest, WorkerStatus
 from diptych.engine.executor.protocol import Executor, copy_error
-from diptych.engine.executor.router import PackedSubmission, Router, cancelled_error
+from diptych.engine.executor.router import PackedSubmission, Router, cancellation_error
 from diptych.engine.executor.serialization import WorkerEvent
 from diptych.errors import DiptychError
 from diptych.result import Result
@@ -113,12 +113,12 @@ class DisaggRouter(Router):
         route = self._routes.get(submission)
         if submission in self._waiting:
             self._waiting.remove(submission)
-            submission.send(cancelled_error())
+            submission.send(cancellation_error())
         elif route and route.denoise:
             # The exported tensors stay until this stage has let go, or it could read memory that is being reused.
             self._denoise.cancel(route.denoise)
         elif route:
-            self._end(submission, cancelled_error())
+            self._end(submission, cancellation_error())
 
     def _receive(self, submission: PackedSubmission, stage: Executor[PackedRequest], event: WorkerEvent) -> None:
         route = self._routes.get(submission)

@@ -10,8 +10,8 @@ from diptych.errors import DiptychError
 # The timeout is this much longer where a long wait can be legitimate: while a rank starts or compiles, and while all
 # ranks are in the same piece of work.
 _PATIENCE = 10
-_ROOT_CAUSE_SECONDS = 2.0  # that an error in a collective waits for the rank that caused it to report
-_SIGTERM_SECONDS = 1.0  # that this process has to get the same signal as a worker
+_ROOT_CAUSE_SECONDS = 2.0  # after an error in a collective, how long to wait for the rank that caused it to report
+_SIGTERM_SECONDS = 1.0  # after a worker gets SIGTERM, how long to wait for this process to get it too
 
 DRAINING = threading.Event()
 """Set once this process has been told to stop and is finishing its requests. Its workers may have been told too."""

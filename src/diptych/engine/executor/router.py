@@ -18,7 +18,7 @@ from diptych.runtime.model import Model
 PackedSubmission = Submission[PackedRequest]
 
 
-def cancelled_error() -> DiptychError:
+def cancellation_error() -> DiptychError:
     return DiptychError("The request was cancelled.")
 
 

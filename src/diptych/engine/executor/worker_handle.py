@@ -10,7 +10,7 @@ from typing import Protocol
 
 from diptych.engine.executor.channel import Channel, Receive
 
-# Importing torch makes a million objects that live for ever, and collecting among them only slows the start.
+# Importing torch makes a million objects that live forever, and collecting among them only slows the start.
 _MAIN = (
     "import gc, sys; gc.disable(); from diptych.engine.executor.worker import main; "
     "gc.freeze(); gc.enable(); main(int(sys.argv[2]))"

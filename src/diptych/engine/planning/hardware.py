@@ -76,7 +76,7 @@ class Machine(NamedTuple):
 
 
 def requested_build_config(options: Options, machine: Machine) -> BuildConfig:
-    """Return the precision that the options ask for. The memory plan may still quantize a model that does not fit."""
+    """Return the `BuildConfig` that the options ask for. The memory plan may still quantize, or offload."""
     dtype = getattr(torch, options.dtype or ("bfloat16" if machine.on_gpu else "float32"))
     return BuildConfig(
         dtype,
@@ -110,15 +110,15 @@ def choose_build_config(options: Options, device: torch.device, world: World | N
 
 def _choose_kernels(dtype: torch.dtype, device: torch.device) -> Kernels:
     if dtype != torch.bfloat16:
-        reason = "the tuned kernels need dtype='bfloat16'"
+        reason = "the optimized kernels need dtype='bfloat16'"
     elif torch.cuda.get_device_capability(device) < (8, 0):
-        reason = "the tuned kernels need an Ampere GPU or later"
+        reason = "the optimized kernels need an Ampere GPU or later"
     else:
         try:
             from diptych.kernels.flash_attention import why_no_fa3
             from diptych.kernels.tuned import TunedKernels
         except ImportError as error:
-            reason = f"the tuned kernels need Triton ({error})"
+            reason = f"the optimized kernels need Triton ({error})"
         else:
             if missing := why_no_fa3():
                 log.warning("Attention runs on cuDNN: %s.", missing)

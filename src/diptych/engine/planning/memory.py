@@ -17,7 +17,7 @@ from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight import Weight
 from diptych.parallel.world import World
-from diptych.quant import QuantConfig, QuantMethod, UnquantizedMethod, fallback_configs
+from diptych.quant import SMALLEST, QuantConfig, QuantMethod, UnquantizedMethod, fallback_configs
 from diptych.runtime.model import Model, build_on_meta, page_shape
 from diptych.runtime.offload.policy import OffloadPolicy, OffloadUnit, choose_resident
 from diptych.runtime.work import WORK_KINDS
@@ -50,7 +50,7 @@ class MemoryPlan:
 
     @property
     def quant(self) -> QuantConfig | QuantMethod:
-        """What names the plan's quantization."""
+        """The quantization to report: the one that was chosen, or else that of most weights in the files."""
         return _main_quantization(self.model, self.build_config)
 
 
@@ -161,7 +161,7 @@ def _candidates(asked: BuildConfig, options: Options, machine: Machine) -> Itera
         if always_offloads or may_offload:
             yield dataclasses.replace(config, offloads=True), 1
         if may_offload:
-            tiled = dataclasses.replace(config, offloads=True, vae_tiling=True)
+            tiled = dataclasses.replace(config, offloads=True, vae_tiling=True, offloads_shared_experts=True)
             yield tiled, 1
             if quant is quants[-1]:
                 yield tiled, _LEAST_CONTEXT_SHARE
@@ -171,8 +171,8 @@ def _refusal(needs: Sequence[_Need], available: int, options: Options, machine: 
     """Return the error for a model that fits in no way. It says which memory is short for the smallest plan."""
     least = needs[-1]
     advice = ["more GPUs (gpus), which split the weights" if machine.on_gpu else "a GPU"]
-    if options.quantization != "w4a8" and (options.quantization or not machine.on_gpu):
-        advice.append("quantization='w4a8'")
+    if options.quantization != SMALLEST and (options.quantization or not machine.on_gpu):
+        advice.append(f"quantization={SMALLEST!r}")
     short = []
     if least.device is not None:
         short.append(f"{machine.device} has only {available / GIB:.1f} GiB available")

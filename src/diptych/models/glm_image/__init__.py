@@ -42,7 +42,7 @@ def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def model_for(file: WeightFile) -> str | None:
-    """Return None: GLM-Image is not published in single files, so none is taken for one of its."""
+    """Return None, because no single file of weights is known for GLM-Image."""
     return None
 
 

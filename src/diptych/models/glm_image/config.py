@@ -95,7 +95,7 @@ class ProcessorConfig(ConfigModel):
 
     @property
     def side_range(self) -> tuple[int, int]:
-        """The shortest and the longest side that an input image may have. The pixel bounds mean only that."""
+        """The shortest and the longest side of an input image. The publisher's config stores their squares."""
         return round(self.min_pixels**0.5), round(self.max_pixels**0.5)
 
 

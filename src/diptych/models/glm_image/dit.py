@@ -192,7 +192,7 @@ class GlmDiT(nn.Module):
         """Return each branch's velocity, `[branches, C, H, W]`, for latents `[1, C, H, W]`."""
         run = functools.partial(self._forward_local, inputs=inputs, cache=cache)
         timesteps = torch.full((1,), timestep, device=self.device)
-        if inputs.batch.store is not None:  # an input image passes only once, so a CUDA graph would never be replayed
+        if inputs.batch.store_pages is not None:  # an input image passes once, so no CUDA graph would be replayed
             return run(latents, timesteps)
         velocities = inputs.graph_runner(run, latents, timesteps, tokens=inputs.batch.seq_shard.local_tokens)
         return self.layout.cfg.gather_items(velocities, inputs.total_branches)

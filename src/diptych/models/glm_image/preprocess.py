@@ -19,7 +19,7 @@ _MAX_ASPECT_RATIO = 4
 
 
 def fitted_size(height: int, width: int, config: ProcessorConfig) -> tuple[int, int]:
-    """Return the nearest height and width that the publisher's image processor would just halve, unrounded."""
+    """Return the nearest size that the publisher's image processor accepts: sides in range, and multiples of 32."""
     shortest, longest = config.side_range
     scale = min(max(shortest / min(height, width), 1), longest / max(height, width))
     height = round_to_multiple(height * scale, PIXELS_PER_CODE, shortest, longest)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from diptych.errors import InputError
 from diptych.layers.batch import PassBatch, Row, shard_rows
 from diptych.layers.build_config import BuildConfig
-from diptych.models.hunyuan_image3.backbone import Backbone
+from diptych.models.hunyuan_image3.backbone import Backbone, DecoderLayer
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.latent_projection import LatentsToTokens, ScalarEmbedding, TokensToVelocity
 from diptych.models.hunyuan_image3.vae import Vae
@@ -80,9 +80,15 @@ class Networks(nn.Module):
             views = [view.get_submodule(name) for view in self._views]
             return OffloadUnit(self.backbone.get_submodule(name), work_kinds, streams, views)
 
-        layers = range(len(self.backbone.layers))
+        in_every_pass, experts = (PREFILL, DECODE, DENOISE), []
+        for index, layer in enumerate(self.backbone.layers):
+            unit = backbone_unit(f"layers.{index}.mlp", in_every_pass, streams=True)
+            shared = None if self.build_config.offloads_shared_experts else cast(DecoderLayer, layer).mlp.shared_mlp
+            experts.append(unit._replace(without=shared))
+            if shared:  # it runs apart from the routed experts, and so can stay on the device without them
+                experts.append(backbone_unit(f"layers.{index}.mlp.shared_mlp", in_every_pass))
         return [
-            *(backbone_unit(f"layers.{index}.mlp", (PREFILL, DECODE, DENOISE), streams=True) for index in layers),
+            *experts,
             backbone_unit("wte", ()),  # only a few rows are read
             backbone_unit("lm_head", (DECODE,)),
             OffloadUnit(self.to_tokens, (PREFILL, DENOISE)),

@@ -32,10 +32,9 @@ class OffloadedModule:
         self.size = 0
         self.copy: Tensor | None = None  # of the flat buffer, while the unit is resident on the device
         self._tensors: list[tuple[nn.Module, str, Tensor, int]] = []
-        for module in unit.module.modules():
-            for name, meta in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-                self._tensors.append((module, name, meta, self.size))
-                self.size += meta.nbytes + -meta.nbytes % _ALIGNMENT
+        for module, name, meta in unit.tensors():
+            self._tensors.append((module, name, meta, self.size))
+            self.size += meta.nbytes + -meta.nbytes % _ALIGNMENT
 
     def bind(self, data: Tensor) -> None:
         """Make the unit's parameters and buffers views of `data`, a flat buffer of bytes."""

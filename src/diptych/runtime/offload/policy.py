@@ -1,9 +1,9 @@
 """Decides which of a model's offloadable modules are on the device for each kind of work."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from diptych.runtime.work import DECODE
 
@@ -21,10 +21,19 @@ class OffloadUnit(NamedTuple):
     work_kinds: Collection[str]  # the kinds of work that use it
     streams: bool = False  # it is called once in a forward pass, so it can be prefetched just in time
     views: Sequence[nn.Module] = ()  # the modules that share its storage in another layout
+    without: nn.Module | None = None  # a submodule that is a unit of its own
+
+    def tensors(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
+        """Yield each parameter and buffer, with the module that has it and its name there."""
+        excluded = set(self.without.modules()) if self.without else set()
+        for module in self.module.modules():
+            if module not in excluded:
+                for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                    yield module, name, tensor
 
     @property
     def bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.module.parameters(), *self.module.buffers()))
+        return sum(tensor.nbytes for tensor in {tensor for _, _, tensor in self.tensors()})
 
 
 class OffloadPolicy(NamedTuple):
