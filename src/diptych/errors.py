@@ -25,6 +25,10 @@ class NotFiniteError(DiptychError):
     """A request's logits, latents or pixels contain NaN or infinity."""
 
 
+class DeviceLostError(DiptychError):
+    """The CUDA context is dead, as after a device-side assert. Only a new process can use the GPU again."""
+
+
 class UnavailableError(DiptychError):
     """No worker can take or finish the request now. Try again: the same request may succeed later."""
 

@@ -4,6 +4,7 @@ import enum
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -64,6 +65,7 @@ Text = Annotated[str, AfterValidator(_check_text)]
 Message = Annotated[Mapping[str, Any], AfterValidator(_check_message)]
 InputImage = Annotated[Any, AfterValidator(_check_image)]
 BotTask = Literal["image", "auto", "think", "recaption", "think_recaption"]
+SamplerName = Literal["euler", "dpmpp_2m", "unipc"]
 SystemPromptMode = Literal[
     "None", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified", "custom"
 ]
@@ -75,6 +77,7 @@ class Tag(enum.Enum):
     INPUT = enum.auto()  # the user's text and images
     PRECOMPUTED = enum.auto()  # replaces a stage of the model; like INPUT, it is refused rather than ignored
     TENSOR = enum.auto()  # a tensor, or nested lists of numbers
+    IMAGE = enum.auto()  # one image that steers denoising, as a path, bytes or a PIL image
     SIZE = enum.auto()  # one of the ways to give the image's size
     AR = enum.auto()  # steers the AR phase
     SAMPLING = enum.auto()  # steers how each token is sampled
@@ -126,6 +129,39 @@ class Request(Checked):
     negative_prompt: Annotated[Text | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = None
     """What guidance steers away from (Z-Image)."""
 
+    strength: Annotated[float | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(default=None, ge=0, le=1)
+    """Start from the first input image, and run this share of the schedule. 1 keeps nothing of it."""
+
+    mask: Annotated[InputImage | None, Tag.INPUT, Tag.IMAGE, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(
+        default=None, repr=False
+    )
+    """An image whose white part, or else transparent part, is repainted in the first input image."""
+
+    control_image: Annotated[InputImage | None, Tag.INPUT, Tag.IMAGE, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(
+        default=None, repr=False
+    )
+    """Edges, depth or a pose for the engine's ControlNet to follow (Z-Image)."""
+
+    control_scale: Annotated[float | None, Tag.IMAGE_ONLY] = Field(default=None, ge=0, le=100)
+    """How strongly the ControlNet steers; by default 0.75."""
+
+    sampler: Annotated[SamplerName | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = None
+    """The solver that takes the denoising steps; by default euler."""
+
+    sigmas: Annotated[tuple[float, ...] | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(
+        default=None, max_length=1000
+    )
+    """Each step's noise level before flow_shift, falling from at most 1. By default they are evenly spaced."""
+
+    latents: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR, Tag.NO_FLAG] = Field(default=None, repr=False)
+    """The initial noise, `[n, channels, rows, columns]`, in place of that which the seed gives."""
+
+    generator_device: Annotated[Literal["cpu", "cuda"] | None, Tag.IMAGE_ONLY] = None
+    """Where noise is drawn; by default on the model's device. With cpu, a seed gives the same noise on any machine."""
+
+    max_sequence_length: Annotated[int | None, Tag.IMAGE_ONLY] = Field(default=None, ge=1)
+    """The most tokens of the prompt that are read; by default 512 (Z-Image)."""
+
     bot_task: Annotated[BotTask | None, Tag.AR] = None
     """What HunyuanImage decodes before it denoises: a thought, a new caption or both. image and auto decode neither."""
 
@@ -143,6 +179,9 @@ class Request(Checked):
 
     max_new_tokens: Annotated[int | None, Tag.AR] = Field(default=None, ge=1)
     """The most tokens to decode for the reasoning or the answer."""
+
+    stop: Annotated[tuple[Text, ...], Tag.AR, Tag.NO_FLAG] = Field(default=(), max_length=16)
+    """Strings that end an answer. Neither the string nor anything after it is part of the text."""
 
     temperature: Annotated[float | None, Tag.AR, Tag.SAMPLING] = Field(default=None, ge=0, le=100)
     """The temperature for sampling tokens; 0 is greedy."""
@@ -165,17 +204,23 @@ class Request(Checked):
     prompt_embeds: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR, Tag.NO_FLAG] = Field(default=None, repr=False)
     """The text encoder's output, which is used in place of encoding the prompt (GLM-Image and Z-Image)."""
 
+    negative_prompt_embeds: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR, Tag.NO_FLAG] = Field(default=None, repr=False)
+    """The same for the negative prompt (GLM-Image and Z-Image)."""
+
     cfg_normalization: Annotated[float | None, Tag.IMAGE_ONLY] = Field(default=None, ge=0)
     """A cap on the norm of the guided velocity, as a multiple of the conditional one's (Z-Image)."""
 
     cfg_truncation: Annotated[float | None, Tag.IMAGE_ONLY] = Field(default=None, ge=0)
-    """The share of the schedule after which guidance stops (Z-Image)."""
+    """The share of the schedule after which guidance stops, which saves the time of its second branch."""
 
-    lora: str | Path | None = None
-    """The path of a LoRA to apply to this request."""
+    lora: str | Path | tuple[str | Path, ...] | None = None
+    """A LoRA to apply to this request, or several. Each is a path, or owner/repo or owner/repo/file on the hub."""
 
-    lora_scale: float | None = None
-    """The LoRA's strength; by default 1."""
+    lora_scale: float | tuple[float, ...] | None = None
+    """The strength of all LoRAs, or of each; by default 1."""
+
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
+    """Requests with a lower value are admitted and denoised first, as in vLLM. By default 0."""
 
     return_latents: Annotated[bool, Tag.IMAGE_ONLY, Tag.NO_FLAG] = False
     """Also return the final latents."""
@@ -189,6 +234,31 @@ class Request(Checked):
     @classmethod
     def _list_images(cls, images: Any) -> Any:
         return tuple(images) if isinstance(images, list | tuple) else (images,)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_stop_strings(cls, stop: Any) -> Any:
+        texts = [stop] if isinstance(stop, str) else stop
+        return [text for text in texts if text != ""] if isinstance(texts, list | tuple) else texts
+
+    @field_validator("generator_device", mode="before")
+    @classmethod
+    def _device_type(cls, device: Any) -> str:
+        return str(device).partition(":")[0]
+
+    @field_validator("sigmas", mode="before")
+    @classmethod
+    def _list_sigmas(cls, sigmas: Any) -> Any:
+        return sigmas.tolist() if hasattr(sigmas, "tolist") else sigmas
+
+    @field_validator("sigmas")
+    @classmethod
+    def _check_sigmas(cls, sigmas: tuple[float, ...]) -> tuple[float, ...]:
+        """A last 0 is dropped. ComfyUI's lists have one, and diffusers adds it itself."""
+        steps = sigmas[:-1] if sigmas[-1:] == (0,) else sigmas
+        if not steps or steps[0] > 1 or any(later >= earlier for earlier, later in pairwise((*steps, 0))):
+            raise ValueError("they should fall at every step, from at most 1 toward 0")
+        return steps
 
     @field_validator("aspect_ratio")
     @classmethod
@@ -210,8 +280,22 @@ class Request(Checked):
             raise ValueError("give both height and width, or neither")
         if self.height is not None and self.aspect_ratio is not None:
             raise ValueError("give either height and width or aspect_ratio")
+        if isinstance(self.lora_scale, tuple) and len(self.lora_scale) not in (1, count := len(_as_tuple(self.lora))):
+            raise ValueError(
+                f"lora_scale has {len(self.lora_scale)} values for {count} LoRAs; give one, or one for each"
+            )
         if self.output == "text" and (self.n > 1 or self.reasoning is not None):
             raise ValueError("n and reasoning are for images, but output is 'text'; send a request for each answer")
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else () if value is None else (value,)
+
+
+def loras_of(request: Request) -> list[tuple[str, float]]:
+    """Return each LoRA that the request names, with its scale."""
+    sources, scales = _as_tuple(request.lora), _as_tuple(request.lora_scale) or (1.0,)
+    return [(os.fspath(source), scale) for source, scale in zip(sources, cycle(scales)) if source]
 
 
 def fields_tagged(*tags: Tag) -> tuple[str, ...]:

@@ -53,6 +53,9 @@ class Options(Checked):
     weights: Annotated[tuple[str, ...], Topic.MODEL] = ()
     """A safetensors or GGUF file that replaces a part of the model: a path, or owner/repo/file. It may be repeated."""
 
+    controlnet: Annotated[str | None, Topic.MODEL] = None
+    """A ControlNet for Z-Image: a folder, a safetensors file, or either of them on the hub."""
+
     load_format: Annotated[Literal["auto", "dummy"], Topic.MODEL] = "auto"
     """How to get weights. dummy makes random ones, and needs no files for a published model's hub id."""
 
@@ -118,6 +121,9 @@ class Options(Checked):
 
     diffusion_kv_cache_dtype: Annotated[Literal["auto", "fp8"], Topic.APPROXIMATION] = "auto"
     """The precision of the denoiser's attention. fp8 runs it in FP8."""
+
+    disable_custom_all_reduce: Annotated[bool, Topic.PARALLELISM] = False
+    """Run decoding's all-reduce on NCCL, never on symmetric memory. Try it if several GPUs hang at the first token."""
 
     rank_timeout: Annotated[float, Topic.PARALLELISM] = Field(default=6, ge=2)
     """The seconds that a rank may keep the others waiting without progress before it counts as hung. By default 6."""
@@ -194,6 +200,11 @@ class Options(Checked):
         if not isinstance(names, list | tuple):
             return names
         return [os.fspath(name) if isinstance(name, os.PathLike) else name for name in names]
+
+    @field_validator("controlnet", mode="before")
+    @classmethod
+    def _path_as_text(cls, path: object) -> object:
+        return os.fspath(path) if isinstance(path, os.PathLike) else path
 
     @field_validator("ignored_layers")
     @classmethod

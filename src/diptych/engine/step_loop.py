@@ -19,6 +19,7 @@ from diptych.kv.prefix_cache import PrefixCache
 from diptych.parallel import waiting
 from diptych.result import Result
 from diptych.runtime.decode_runner import DecodeRunner
+from diptych.runtime.device import require_live_context
 from diptych.runtime.job import Job
 from diptych.runtime.model import Model, Program
 from diptych.runtime.offload.manager import OffloadManager
@@ -188,8 +189,11 @@ class StepLoop:
     def _explain(self, error: Exception, doing: str) -> DiptychError:
         """Return the error that fails a request, or raise it if the other ranks may not have failed too.
 
-        A `DiptychError` follows from values that are the same on all ranks, so they all raise it.
+        A `DiptychError` follows from values that are the same on all ranks, so they all raise it. If the
+        failure has killed the CUDA context, no later request could succeed, so `DeviceLostError` is raised.
         """
+        if self.pool.storage.is_cuda and not isinstance(error, DiptychError):
+            require_live_context(self.pool.storage.device)
         if self._single_rank or isinstance(error, DiptychError):
             return explain(error, doing)
         raise explain(error, doing)

@@ -8,7 +8,7 @@ import torch
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.moe import MoE
 from diptych.loader.lora_file import LoRAFile, version_of
-from diptych.request import Request
+from diptych.request import Request, loras_of
 from diptych.result import Result
 from diptych.runtime.capabilities import no_effect
 from diptych.runtime.job import Job
@@ -23,6 +23,12 @@ def check_lora(model: Model, request: Request) -> None:
     """Raise if the request names a LoRA file that is unreadable or does not fit the model."""
     if request.lora:
         LoRAFile(request.lora, model.weight_loaders())
+
+
+def loras_for_workers(request: Request) -> str | tuple[str, ...]:
+    """Return the request's `lora` with absolute paths, since workers stay in the directory that they started in."""
+    paths = tuple(os.path.abspath(os.path.expanduser(source)) for source, _ in loras_of(request))
+    return paths if isinstance(request.lora, tuple) else paths[0]
 
 
 class LoRAManager:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from diptych.errors import InputError
 
@@ -26,10 +26,10 @@ _EXIF_TRANSPOSES = {
 }
 
 
-def open_image(source: ImageSource, number: int, warn: Callable[[str], None]) -> Image.Image:
+def open_image(source: ImageSource, number: int | str, warn: Callable[[str], None]) -> Image.Image:
     """Decode an image to RGB. Its content decides its format, whatever its name, and a PIL image is not modified.
 
-    `number` counts the request's images from 1, for messages.
+    `number` counts the request's images from 1, for messages. It may also be a name, such as "The control image".
     """
     with _opened(source, number, MAX_PIXELS) as (image, name):
         if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a JPEG and its preview
@@ -37,16 +37,17 @@ def open_image(source: ImageSource, number: int, warn: Callable[[str], None]) ->
         return _to_rgb(_apply_exif_orientation(image), name, warn)
 
 
-def check_header(source: ImageSource, number: int, max_pixels: int) -> None:
+def check_header(source: ImageSource, number: int | str, max_pixels: int) -> None:
     """Refuse a file that is not an image or is too large, without decoding its pixels."""
     with _opened(source, number, max_pixels):
         pass
 
 
 @contextmanager
-def _opened(source: ImageSource, number: int, max_pixels: int) -> Iterator[tuple[Image.Image, str]]:
+def _opened(source: ImageSource, number: int | str, max_pixels: int) -> Iterator[tuple[Image.Image, str]]:
     """Yield the lazily opened image and its name for messages. Any failure in the block becomes an `InputError`."""
-    name = f"Image {number}" + (f" ({os.fspath(source)})" if isinstance(source, str | os.PathLike) else "")
+    name = number if isinstance(number, str) else f"Image {number}"
+    name += f" ({os.fspath(source)})" if isinstance(source, str | os.PathLike) else ""
     try:
         with ExitStack() as stack:
             if isinstance(source, Image.Image):
@@ -103,3 +104,12 @@ def _to_rgb(image: Image.Image, name: str, warn: Callable[[str], None]) -> Image
         if image.getchannel("A").getextrema()[0] != 255:
             warn(f"{name} has transparent parts; the model sees the colors stored under them.")
     return image.convert("RGB")
+
+
+def open_mask(source: ImageSource) -> Image.Image:
+    """Decode a mask to grayscale in which white is repainted. If it has transparent parts, those become the white."""
+    with _opened(source, "The mask", MAX_PIXELS) as (image, name):
+        image = _apply_exif_orientation(image)
+        if image.has_transparency_data and (alpha := image.convert("RGBA").getchannel("A")).getextrema()[0] != 255:
+            return ImageOps.invert(alpha)
+        return _to_rgb(image, name, lambda warning: None).convert("L")

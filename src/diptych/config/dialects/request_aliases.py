@@ -16,6 +16,8 @@ ALIASES = {
     "cfg_normalize": "cfg_normalization",
     "steps": "num_inference_steps",
     "lora_path": "lora",
+    "mask_image": "mask",
+    "controlnet_conditioning_scale": "control_scale",
 }
 
 NESTED_KEYS = ("extra_body", "extra_args", "extra_params")
@@ -23,15 +25,13 @@ _FOR_OTHER_MODELS = "it is for other models"
 
 WITHOUT_EFFECT = {
     **dict.fromkeys(("true_cfg_scale", "cfg_scale"), "vLLM-Omni ignores it too for these models; use guidance_scale"),
-    **dict.fromkeys(("guidance_scale_2", "guidance_rescale", "strength", "layers", "resolution"), _FOR_OTHER_MODELS),
+    **dict.fromkeys(("guidance_scale_2", "guidance_rescale", "layers", "resolution"), _FOR_OTHER_MODELS),
     **dict.fromkeys(("cfg_text_scale", "cfg_schedule", "use_norm", "color_format"), _FOR_OTHER_MODELS),
     **dict.fromkeys(("timestep_shift", "timesteps_shift"), f"{_FOR_OTHER_MODELS}; use flow_shift"),
     **dict.fromkeys(("vae_use_slicing", "vae_use_tiling"), "the VAE is set up with the engine"),
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), "use repetition_penalty"),
     **dict.fromkeys(("stop_token_ids", "include_stop_str_in_output"), "the task decides where decoding ends"),
     **dict.fromkeys(("detokenize", "skip_special_tokens"), "a result has both the text and its ids"),
-    "generator_device": "noise is drawn on the model's device",
-    "max_sequence_length": "the model's own limit on the prompt's length applies",
 }
 # These are ignored only in a stage's sampling parameters. The server has its own rules for them.
 WITHOUT_EFFECT_IN_STAGES = {

@@ -86,7 +86,7 @@ _WITHOUT_EFFECT = {
     **_ignored(bool, "enable_chunked_prefill ulysses_a2a_permute mask_sp_padding vae_use_slicing force_cutlass_fp8"),
     **_ignored(bool, "fa_deterministic diffusion_compile_dynamic enable_cache_dit_summary enable_sleep_mode"),
     **_ignored(bool, "dlo_use_allgather dlo_no_use_allgather disable_multithread_weight_load"),
-    **_ignored(bool, "enable_multithread_weight_load enable_broadcast_weight_load disable_custom_all_reduce"),
+    **_ignored(bool, "enable_multithread_weight_load enable_broadcast_weight_load"),
     **_ignored(bool, "log_stats log_requests disable_log_stats enable_diffusion_pipeline_profiler enable_ar_profiler"),
     **_ignored(bool, "lazy_load shared_cpu_weights enable_orch_monitor skip_mm_profiling"),
     **_ignored(bool, "process requires_multimodal_data is_comprehension final_output"),

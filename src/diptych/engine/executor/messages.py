@@ -63,10 +63,11 @@ class ChatTurn(Struct, frozen=True):
 class RequestData(Struct, frozen=True):
     """A `Request` whose images have been read."""
 
-    fields: dict[str, Any]  # all but the three below
+    fields: dict[str, Any]  # all but the four below
     images: list[ImageData]
     messages: list[ChatTurn] | None
     tensors: dict[str, TensorData]
+    image_fields: dict[str, ImageData]  # the mask and the control image
     warnings: list[str]  # from reading the images
 
 

@@ -37,9 +37,9 @@ from diptych.models.common.request_parser import as_tensor
 from diptych.request import Request, ScriptedRequest, Tag, fields_tagged, with_images
 from diptych.result import Event, Preview, Progress, Result, TextDelta
 from diptych.runtime.kv_transfer import HandoffMetadata, TransferDone
-from diptych.runtime.lora_manager import check_lora
+from diptych.runtime.lora_manager import check_lora, loras_for_workers
 from diptych.runtime.model import Model
-from diptych.utils.images import open_image
+from diptych.utils.images import open_image, open_mask
 
 WorkerEvent = Event | DiptychError | Accepted | HandoffMetadata | TransferDone
 """Anything that a worker reports about one request."""
@@ -61,8 +61,12 @@ def read_inputs(request: Request) -> tuple[Request, list[str]]:
     warnings: list[str] = []
     numbers = itertools.count(1)
     fields = with_images(dict(request), lambda source: open_image(source, next(numbers), warnings.append))
-    if request.lora:  # workers stay in the directory that they started in
-        fields["lora"] = os.path.abspath(os.path.expanduser(request.lora))
+    if request.mask is not None:
+        fields["mask"] = open_mask(request.mask)
+    if request.control_image is not None:
+        fields["control_image"] = open_image(request.control_image, "The control image", warnings.append)
+    if request.lora:
+        fields["lora"] = loras_for_workers(request)
     return request.model_validate(fields), warnings
 
 
@@ -77,7 +81,10 @@ def pack_request(request: Request, warnings: list[str]) -> PackedRequest:
     for name in fields_tagged(Tag.TENSOR):
         if fields[name] is not None:
             tensors[name] = _pack_tensor(as_tensor(fields.pop(name), name))
-    data = RequestData(plain_dict(fields), images, messages, tensors, [printable(text) for text in warnings])
+    image_fields = {name: _pack_image(image) for name in fields_tagged(Tag.IMAGE) if (image := fields.pop(name))}
+    data = RequestData(
+        plain_dict(fields), images, messages, tensors, image_fields, [printable(text) for text in warnings]
+    )
     return PackedRequest(data, hashlib.sha256(encode(data)).digest(), secrets.randbits(32))
 
 
@@ -85,6 +92,7 @@ def unpack_request(packed: PackedRequest) -> tuple[Request, list[str], list[Hand
     """Return the request, which now has a seed, its warnings so far, and its handoffs from the AR stage."""
     data = packed.data
     fields = data.fields | {name: _unpack_tensor(tensor) for name, tensor in data.tensors.items()}
+    fields |= {name: _unpack_image(image) for name, image in data.image_fields.items()}
     fields["images"] = [_unpack_image(image) for image in data.images]
     if data.messages is not None:
         fields["messages"] = [_unpack_turn(turn) for turn in data.messages]
