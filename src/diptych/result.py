@@ -9,6 +9,14 @@ from PIL import Image
 if TYPE_CHECKING:
     from torch import Tensor
 
+RECORD_VERSION = 2
+
+# A reader of version 1 would pass over these keys and settings, and so generate another image without a word.
+_SINCE_VERSION_2 = {
+    *("mask", "control_image", "unrecorded", "strength", "control_scale", "sampler", "sigmas", "generator_device"),
+    *("max_sequence_length", "controlnet", "weights", "ignored_layers"),
+}
+
 
 @dataclass(frozen=True)
 class TextDelta:
@@ -60,8 +68,26 @@ class Result:
 
     warnings: list[str]
 
+    _inputs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What the record of an image needs from the request. `EngineCore` fills it in."""
+
 
 Event = TextDelta | Progress | Preview | Result
+
+
+def record_of(result: Result, number: int) -> dict[str, Any]:
+    """Return the record of a result's image `number`, which describes it as a request for that image alone.
+
+    docs/formats.md has its keys. Its version is the lowest whose readers understand all of it.
+    """
+    seed = result.seed + number
+    settings = result.settings | {"seed": seed, "n": 1}
+    inputs = result._inputs or {"prompt": None, "images": [], "unrecorded": ["prompt"]}
+    record = inputs | {"reasoning": result.text, "seed": seed, "settings": settings}
+    if "prior_token_ids" in record:
+        record["prior_token_ids"] = result.token_ids
+    is_new = _SINCE_VERSION_2 & {*record, *settings} or isinstance(settings.get("lora"), list | tuple)
+    return {"version": RECORD_VERSION if is_new else 1, **record}
 
 
 def revised_prompt(result: Result) -> str | None:

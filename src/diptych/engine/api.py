@@ -6,8 +6,9 @@ import os
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self, overload
 
-from diptych.engine.core import EngineCore, as_list
-from diptych.engine.stream import Stream
+from diptych.engine.core import EngineCore, with_index
+from diptych.engine.stream import Stream, stream_async
+from diptych.errors import DiptychError
 from diptych.request import Request
 from diptych.result import Event, Result
 
@@ -30,7 +31,7 @@ class Engine:
     def generate(self, requests: Request | Iterable[Request]) -> Result | list[Result]:
         """Run one request, or several concurrently, and return the results in order.
 
-        All are validated before any starts. If one then fails, the others are cancelled.
+        All are validated before any starts. If one then fails, the others are cancelled. An error gives its index.
         """
         return self._core.generate(requests)
 
@@ -44,8 +45,15 @@ class Engine:
     async def agenerate(self, requests: Iterable[Request]) -> list[Result]: ...
     async def agenerate(self, requests: Request | Iterable[Request]) -> Result | list[Result]:
         """Run requests as `generate` does, from asyncio. Cancelling the task cancels the requests."""
-        streams = [await self._core.open_async_stream(request) for request in as_list(requests)]
-        tasks = [asyncio.create_task(_result_of(stream)) for stream in streams]
+
+        async def run(index: int, program: Any, inputs: dict[str, Any]) -> Result:
+            try:
+                return await _result_of(stream_async(program, inputs, self._core.executor))
+            except DiptychError as error:
+                raise with_index(error, index, requests) from error.__cause__
+
+        prepared = await asyncio.to_thread(self._core.prepare_all, requests)
+        tasks = [asyncio.create_task(run(index, *each)) for index, each in enumerate(prepared)]
         try:
             results = await asyncio.gather(*tasks)
         finally:

@@ -12,10 +12,10 @@ from typing import Any, Self, overload
 from diptych.config import Deployment, with_defaults
 from diptych.engine.executor.data_parallel import WarmUp
 from diptych.engine.executor.factory import start_executor
-from diptych.engine.executor.protocol import Executor
+from diptych.engine.executor.protocol import Executor, copy_error
 from diptych.engine.planning.placement import announce, check_devices, place_stages
-from diptych.engine.step_loop import Submission
-from diptych.engine.stream import Stream, stream_async
+from diptych.engine.recorded_inputs import recorded_inputs
+from diptych.engine.stream import Stream, make_submission, stream_async
 from diptych.errors import DiptychError, EngineClosedError, InputError, explained
 from diptych.request import Request
 from diptych.result import Event, Result
@@ -88,13 +88,23 @@ class EngineCore:
         with explained("preparing the request"):
             return self.executor.prepare(_with_defaults(request, self.deployment, self.model))
 
+    def prepare_all(self, requests: Request | Iterable[Request]) -> list[tuple[Any, dict[str, Any]]]:
+        """Return each request as `prepare` does, with the inputs that its images record. An error gives the index."""
+        prepared = []
+        for index, request in enumerate(as_list(requests)):
+            try:
+                prepared.append((self.prepare(request), recorded_inputs(request, self.capabilities)))
+            except DiptychError as error:
+                raise with_index(error, index, requests) from error.__cause__
+        return prepared
+
     @overload
     def generate(self, requests: Request) -> Result: ...
     @overload
     def generate(self, requests: Iterable[Request]) -> list[Result]: ...
     def generate(self, requests: Request | Iterable[Request]) -> Result | list[Result]:
         """Run requests concurrently and return their results in order. The first failure cancels the others."""
-        programs = [self.prepare(request) for request in as_list(requests)]
+        programs = self.prepare_all(requests)
         outcomes: queue.SimpleQueue[tuple[int, Result | DiptychError]] = queue.SimpleQueue()
 
         def send(index: int, event: Event | DiptychError) -> None:
@@ -103,25 +113,27 @@ class EngineCore:
 
         results: dict[int, Result] = {}
         with contextlib.ExitStack() as stack:
-            for index, program in enumerate(programs):
-                submission = Submission(program, functools.partial(send, index))
+            for index, (program, inputs) in enumerate(programs):
+                submission = make_submission(program, inputs, functools.partial(send, index))
                 stack.callback(self.executor.cancel, submission)
                 self.executor.submit(submission)
             while len(results) < len(programs):
                 index, outcome = outcomes.get()
                 if isinstance(outcome, DiptychError):
-                    raise outcome
+                    raise with_index(outcome, index, requests)
                 results[index] = outcome
         return results[0] if isinstance(requests, Request) else [results[index] for index in sorted(results)]
 
     def stream(self, request: Request) -> Stream:
         """Start a request and return its events."""
-        return Stream(self.prepare(request), self.executor, owner=self)
+        program = self.prepare(request)
+        return Stream(program, recorded_inputs(request, self.capabilities), self.executor, owner=self)
 
     async def open_async_stream(self, request: Request) -> AsyncGenerator[Event, None]:
         """Validate a request now, and return its events. The request starts at the first iteration."""
         program = await asyncio.to_thread(self.prepare, request)
-        return stream_async(program, self.executor)
+        inputs = await asyncio.to_thread(recorded_inputs, request, self.capabilities)
+        return stream_async(program, inputs, self.executor)
 
     def close(self) -> None:
         """Fail any unfinished requests and free the executor's resources. Closing twice is harmless."""
@@ -139,9 +151,20 @@ class EngineCore:
 
 def as_list(requests: Request | Iterable[Request]) -> list[Any]:
     """Return the requests as a list. A string or a dict stays one item, so that it is refused as a whole."""
-    if isinstance(requests, Iterable) and not isinstance(requests, Request | str | dict):
-        return list(requests)
-    return [requests]
+    return list(requests) if _is_several(requests) else [requests]
+
+
+def with_index(error: DiptychError, index: int, requests: Request | Iterable[Request]) -> DiptychError:
+    """Return the error of one of `requests`. If the caller gave a list, it starts with the request's index."""
+    if not _is_several(requests):
+        return error
+    indexed = copy_error(error, f"requests[{index}]: ")
+    indexed.__cause__ = error.__cause__
+    return indexed
+
+
+def _is_several(requests: object) -> bool:
+    return isinstance(requests, Iterable) and not isinstance(requests, Request | str | dict)
 
 
 def _denoises(deployment: Deployment) -> bool:

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import queue
 import weakref
-from collections.abc import AsyncGenerator
-from typing import Self
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Self
 
 from diptych.engine.executor.protocol import Executor
 from diptych.engine.step_loop import Prepared, Submission
@@ -13,13 +14,24 @@ from diptych.errors import DiptychError
 from diptych.result import Event, Result
 
 
+def make_submission(
+    program: Prepared, inputs: dict[str, Any], send: Callable[[Event | DiptychError], None]
+) -> Submission[Prepared]:
+    """Return a submission whose result gets the request's `inputs`, which never travel to the workers and back."""
+
+    def send_with_inputs(event: Event | DiptychError) -> None:
+        send(dataclasses.replace(event, _inputs=inputs) if isinstance(event, Result) else event)
+
+    return Submission(program, send_with_inputs)
+
+
 class Stream:
     """Yields a request's events and, last, its result. Closing or dropping it cancels the request."""
 
-    def __init__(self, program: Prepared, executor: Executor[Prepared], owner: object) -> None:
+    def __init__(self, program: Prepared, inputs: dict[str, Any], executor: Executor[Prepared], owner: object) -> None:
         self._owner = owner  # keeps the engine alive, since one that nothing refers to stops
         self._events: queue.SimpleQueue[Event | DiptychError | None] = queue.SimpleQueue()
-        submission = Submission(program, self._events.put)
+        submission = make_submission(program, inputs, self._events.put)
         self._cancel = weakref.finalize(self, executor.cancel, submission)
         executor.submit(submission)
 
@@ -48,7 +60,9 @@ class Stream:
         self.close()
 
 
-async def stream_async(program: Prepared, executor: Executor[Prepared]) -> AsyncGenerator[Event, None]:
+async def stream_async(
+    program: Prepared, inputs: dict[str, Any], executor: Executor[Prepared]
+) -> AsyncGenerator[Event, None]:
     """Submit a prepared request and yield its events and, last, its result. Leaving early cancels the request."""
     events: asyncio.Queue[Event | DiptychError] = asyncio.Queue()
     event_loop = asyncio.get_running_loop()
@@ -57,7 +71,7 @@ async def stream_async(program: Prepared, executor: Executor[Prepared]) -> Async
         with contextlib.suppress(RuntimeError):  # the caller's event loop has been closed
             event_loop.call_soon_threadsafe(events.put_nowait, event)
 
-    submission = Submission(program, send)
+    submission = make_submission(program, inputs, send)
     executor.submit(submission)
     try:
         event = None
