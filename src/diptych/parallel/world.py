@@ -64,12 +64,14 @@ class ProcessWorld(World):
             dist.all_reduce(minima, dist.ReduceOp.MIN)
         return minima.tolist()
 
-    def broadcast(self, message: bytes, length: int) -> bytes:
+    def broadcast(self, message: bytes, length: int) -> bytes | bytearray:
         """Return rank 0's `message` on every rank. All must know its `length`."""
+        if self.degrees.ranks == 1:
+            return message
         buffer = bytearray(message if self.rank == 0 else length)
         with waiting.FOR_PEERS:
             dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
-        return bytes(buffer)
+        return buffer
 
     def enable_fast_all_reduce(self, communicator: Communicator, device: torch.device) -> str | None:
         assert isinstance(communicator, TorchCommunicator)

@@ -1,19 +1,35 @@
-"""Opens input images, and converts whatever a camera or an editor saved to upright 8-bit RGB."""
+"""Opens input images, and converts whatever a camera or an editor saved to upright 8-bit sRGB of a modest size."""
 
 import io
+import math
 import os
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import IO
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from diptych.errors import InputError
+from diptych.utils.colors import to_8_bits, to_srgb, transparency_of
+from diptych.utils.host_memory import release_freed_memory
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | Image.Image
+Size = tuple[int, int]  # width and height
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 64
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+
+MAX_EXACT_PIXELS = 2**23
+"""Up to this size, which includes 3840 x 2160, a model gets the very pixels that its publisher's code would."""
+REDUCED_PIXELS = 2048**2
+"""A larger image is first reduced to this area, which is the most that any model reads."""
+
+_MIN_REDUCED_SIDE = 512  # the short side of the widest image that a model reads
+_ORIGINAL_SIZE = "diptych_original_size"  # an attribute, since `Image.info` would pass to crops and copies
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_ONE_LARGE_IMAGE = threading.Lock()  # concurrent requests take turns, so that their peaks of memory do not add up
 
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -24,23 +40,109 @@ _EXIF_TRANSPOSES = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_QUARTER_TURNS = [_EXIF_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)]
 
 
-def open_image(source: ImageSource, number: int | str, warn: Callable[[str], None]) -> Image.Image:
+class LazyImage:
+    """An input image that is decoded when `open_image` first gets it, and only then.
+
+    So a model can refuse a request with too many images before any has been decoded.
+    """
+
+    def __init__(self, source: ImageSource, number: int | str, reduce: bool) -> None:
+        self._source, self._number, self._reduce = source, number, reduce
+        self._image: Image.Image | None = None
+        self._warnings: list[str] = []
+
+    def open(self, warn: Callable[[str], None]) -> Image.Image:
+        if self._image is None:
+            self._image = open_image(self._source, self._number, self._warnings.append, reduce=self._reduce)
+        for warning in self._warnings:
+            warn(warning)
+        return self._image
+
+
+def open_image(
+    source: ImageSource | LazyImage, number: int | str, warn: Callable[[str], None], *, reduce: bool = True
+) -> Image.Image:
     """Decode an image to RGB. Its content decides its format, whatever its name, and a PIL image is not modified.
 
     `number` counts the request's images from 1, for messages. It may also be a name, such as "The control image".
+    If `reduce`, a large image is scaled down to `reduced_size`, and `original_size` tells its size before that.
+    An image that this function has returned is returned as it is, so callers must not modify it.
     """
-    with _opened(source, number, MAX_PIXELS) as (image, name):
+    if isinstance(source, LazyImage):
+        return source.open(warn)
+    if isinstance(source, Image.Image) and hasattr(source, _ORIGINAL_SIZE):
+        return source
+    with _decoding(source, number) as (image, name):
         if getattr(image, "is_animated", False) and image.format != "MPO":  # MPO: a JPEG and its preview
             warn(f"{name} has several frames; only one is used.")
-        return _to_rgb(_apply_exif_orientation(image), name, warn)
+        stored_size, box = image.size, None
+        if reduce and image is not source and reduced_size(stored_size) != stored_size:
+            _, box = image.draft(None, reduced_size(stored_size)) or (None, None)  # a JPEG can decode at a fraction
+        transpose = _load(image)
+        size = stored_size if box else image.size  # some decoders turn the image upright themselves
+        pixels = to_8_bits(image)
+        if reduce and reduced_size(size) != size:
+            pixels = pixels.resize(reduced_size(size), Image.Resampling.LANCZOS, box)
+        if transpose is not None:
+            pixels = pixels.transpose(transpose)
+        rgb = to_srgb(pixels, image, name, warn)
+        del pixels
+    rgb.info.clear()
+    return with_original_size(rgb, size[::-1] if transpose in _QUARTER_TURNS else size)
 
 
-def check_header(source: ImageSource, number: int | str, max_pixels: int) -> None:
-    """Refuse a file that is not an image or is too large, without decoding its pixels."""
-    with _opened(source, number, max_pixels):
-        pass
+def open_mask(source: ImageSource) -> Image.Image:
+    """Decode a mask to grayscale in which white is repainted. If it has transparent parts, those become the white."""
+    with _decoding(source, "The mask") as (image, _):
+        transpose = _load(image)
+        pixels = to_8_bits(image)
+        alpha = transparency_of(pixels)
+        mask = ImageOps.invert(alpha) if alpha else pixels.convert("L")
+    mask.info.clear()
+    return mask if transpose is None else mask.transpose(transpose)
+
+
+def check_header(source: ImageSource, number: int | str, max_pixels: int) -> Size:
+    """Refuse a file that is not an image or is too large, without decoding its pixels. Return its stored size."""
+    with _opened(source, number, max_pixels) as (image, _):
+        return image.size
+
+
+def reduced_size(size: Size) -> Size:
+    """Return the size at which `open_image` returns an image of this size."""
+    scale = max(math.sqrt(REDUCED_PIXELS / math.prod(size)), _MIN_REDUCED_SIDE / min(size))
+    if math.prod(size) <= MAX_EXACT_PIXELS or scale >= 1:
+        return size
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def original_size(image: Image.Image) -> Size:
+    """Return the upright size that an image from `open_image` had before it was reduced, and any other's own size."""
+    return getattr(image, _ORIGINAL_SIZE, image.size)
+
+
+def with_original_size(image: Image.Image, size: Size) -> Image.Image:
+    """Mark an image as one from `open_image`, and return it."""
+    setattr(image, _ORIGINAL_SIZE, size)
+    return image
+
+
+@contextmanager
+def _decoding(source: ImageSource, number: int | str) -> Iterator[tuple[Image.Image, str]]:
+    """Open an image as `_opened` does. A large one waits for its turn, and its memory is given back afterwards."""
+    with _opened(source, number, MAX_PIXELS) as (image, name):
+        is_large = math.prod(image.size) > MAX_EXACT_PIXELS
+        with _ONE_LARGE_IMAGE if is_large else nullcontext():
+            try:
+                yield image, name
+            finally:
+                if image is not source:
+                    image.close()
+                if is_large:
+                    release_freed_memory()
 
 
 @contextmanager
@@ -53,9 +155,12 @@ def _opened(source: ImageSource, number: int | str, max_pixels: int) -> Iterator
             if isinstance(source, Image.Image):
                 image = source
             else:
-                file = io.BytesIO(source) if isinstance(source, bytes | bytearray) else os.path.expanduser(source)
-                Image.init()
-                image = stack.enter_context(Image.open(file, formats=[f for f in FORMATS if f in Image.OPEN]))
+                file: IO[bytes]
+                if isinstance(source, bytes | bytearray):
+                    file = io.BytesIO(source)
+                else:
+                    file = stack.enter_context(open(os.path.expanduser(source), "rb"))
+                image = _read_header(file if file.seekable() else io.BytesIO(file.read()), name)
             _check_size(image, name, max_pixels)
             yield image, name
     except (InputError, MemoryError):
@@ -73,6 +178,24 @@ def _opened(source: ImageSource, number: int | str, max_pixels: int) -> Iterator
         raise InputError(f"{name} is truncated or damaged ({error}); save or copy it again.") from error
 
 
+def _read_header(file: IO[bytes], name: str) -> Image.Image:
+    Image.init()
+    try:
+        return Image.open(file, formats=[kind for kind in FORMATS if kind in Image.OPEN])
+    except UnidentifiedImageError:
+        file.seek(4)
+        if file.read(4) != b"ftyp" or file.read(4) not in _HEIC_BRANDS:
+            raise
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise InputError(
+            f"{name} is a HEIC photo, which needs the extra 'heic' (pip install pillow-heif). Or export it as a JPEG."
+        ) from None
+    file.seek(0)
+    return HeifImageFile(file)  # and not through its plug-in, which would change Pillow for the whole program
+
+
 def _check_size(image: Image.Image, name: str, max_pixels: int) -> None:
     size = f"{name} is {image.width} x {image.height}"
     if image.width * image.height > max_pixels:
@@ -81,35 +204,10 @@ def _check_size(image: Image.Image, name: str, max_pixels: int) -> None:
         raise InputError(f"{size}; crop it so that one side is at most {MAX_ASPECT} times the other.")
 
 
-def _apply_exif_orientation(image: Image.Image) -> Image.Image:
-    """Return the image turned upright.
+def _load(image: Image.Image) -> Image.Transpose | None:
+    """Decode the image's pixels, and return what turns them upright.
 
     `ImageOps.exif_transpose` would not do: it writes all tags back, and fails on any that a camera mistyped.
     """
     image.load()
-    transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if transpose is None else image.transpose(transpose)
-
-
-def _to_rgb(image: Image.Image, name: str, warn: Callable[[str], None]) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255 instead of scaling them
-        import numpy as np
-
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        ranges = {"F": (1, 255), "I": (255,)}.get(image.mode, ())  # these modes do not state their range
-        white = next((top for top in ranges if values.max() <= top), 65535)
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-        if image.getchannel("A").getextrema()[0] != 255:
-            warn(f"{name} has transparent parts; the model sees the colors stored under them.")
-    return image.convert("RGB")
-
-
-def open_mask(source: ImageSource) -> Image.Image:
-    """Decode a mask to grayscale in which white is repainted. If it has transparent parts, those become the white."""
-    with _opened(source, "The mask", MAX_PIXELS) as (image, name):
-        image = _apply_exif_orientation(image)
-        if image.has_transparency_data and (alpha := image.convert("RGBA").getchannel("A")).getextrema()[0] != 255:
-            return ImageOps.invert(alpha)
-        return _to_rgb(image, name, lambda warning: None).convert("L")
+    return _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))

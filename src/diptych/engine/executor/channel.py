@@ -46,3 +46,4 @@ class Channel:
         with contextlib.suppress(OSError):
             while (message := self._outbox.get()) is not None:
                 self._connection.send_bytes(message)
+                del message  # it may hold photos, and the next one may be long in coming

@@ -18,6 +18,7 @@ from diptych.errors import DiptychError, InputError, explain
 from diptych.parallel.world import ProcessWorld
 from diptych.result import Result
 from diptych.runtime.model import Program
+from diptych.utils.host_memory import IdleRelease
 
 _IDLE_SECONDS = 0.5  # between iterations when there is nothing to do, so that a hang shows even then
 
@@ -59,18 +60,24 @@ class Lockstep:
 
     def run(self) -> None:
         """Alternate between applying commands and ticking, until the command to stop."""
+        idle_release = IdleRelease()
         with self._loop.torch_context(), ThreadPoolExecutor(1, "diptych-prepare") as preparer:
-            while True:
-                for _ in range(self._synchronize(preparer)):
-                    command, prepared = self._pending.popleft()
-                    match command:
-                        case Stop():
-                            return
-                        case Cancel(request_id):
-                            self._cancel(request_id)
-                        case Submit(request_id):
-                            self._submit(request_id, prepared)
+            while self._apply(self._synchronize(preparer)):
                 self._busy = self._loop.tick()
+                idle_release.update(busy=self._busy or bool(self._pending))
+
+    def _apply(self, count: int) -> bool:
+        """Apply the first `count` pending commands. Return False if one says to stop."""
+        for _ in range(count):
+            command, prepared = self._pending.popleft()
+            match command:
+                case Stop():
+                    return False
+                case Cancel(request_id):
+                    self._cancel(request_id)
+                case Submit(request_id):
+                    self._submit(request_id, prepared)
+        return True
 
     def _synchronize(self, preparer: ThreadPoolExecutor) -> int:
         """Broadcast rank 0's new commands. Return how many of the earlier ones every rank is ready to apply."""

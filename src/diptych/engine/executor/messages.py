@@ -32,7 +32,8 @@ class TensorData(Struct, frozen=True):
 class ImageData(Struct, frozen=True):
     mode: str
     size: tuple[int, int]
-    data: bytes
+    data: memoryview  # into the message, so that decoding one on the step loop's thread copies no pixels
+    original_size: tuple[int, int] | None = None  # of an input image, before it was reduced
 
 
 class ErrorData(Struct, frozen=True, tag=True):
@@ -198,7 +199,7 @@ def encode(message: object) -> bytes:
     return msgspec.msgpack.encode(message, enc_hook=_encode_numpy_scalar)
 
 
-def decode(data: bytes, kind: type[Decoded] | Any) -> Decoded:
+def decode(data: bytes | bytearray, kind: type[Decoded] | Any) -> Decoded:
     """Return the message in `data`. Raise `msgspec.DecodeError` unless it is a `kind`, which may be a union."""
     return msgspec.msgpack.decode(data, type=kind, ext_hook=_decode_raw_text)
 

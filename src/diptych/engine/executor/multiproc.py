@@ -47,6 +47,7 @@ from diptych.parallel import Degrees
 from diptych.request import Request
 from diptych.result import Result
 from diptych.runtime.model import Model
+from diptych.utils.host_memory import IdleRelease
 
 log = logging.getLogger("diptych")
 
@@ -237,12 +238,15 @@ class MultiprocExecutor:
     def _supervise(self, rendezvous: Rendezvous) -> None:
         """Return once the workers have stopped or are to be killed, or raise the reason why they have failed."""
         watchdog = Watchdog(self._options.rank_timeout)
+        idle_release, seen_requests = IdleRelease(), 0
         last_check = time.monotonic()
         while self._torchrun or not self._aborted:
             time.sleep(_CHECK_SECONDS)
             now = time.monotonic()
             elapsed = min(now - last_check, _MAX_CHECK_SECONDS)
             last_check = now
+            idle_release.update(busy=bool(self._unfinished) or self._next_id != seen_requests)
+            seen_requests = self._next_id
             for rank in list(self._disconnected):
                 death = DiptychError(self.workers[rank].cause_of_death())
                 self._own_statuses[rank] = WorkerStatus(state="failed", error=ErrorData.of(death))

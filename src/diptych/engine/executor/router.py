@@ -99,5 +99,6 @@ class Router(ABC):
                 call()
             except Exception as error:  # a bug in the router; no caller may be left waiting
                 self._fail(explain(error, "routing a request"))
+            del call  # it may hold a request's images, and the next one may be long in coming
         assert self.fatal_error is not None
         self._shut_down(self.fatal_error)

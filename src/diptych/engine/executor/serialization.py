@@ -1,7 +1,6 @@
 """Converts requests, events and options to the structs of `messages`, and back."""
 
 import hashlib
-import itertools
 import os
 import reprlib
 import secrets
@@ -15,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from diptych.config.options import Options
+from diptych.engine.executor.inputs import with_lazy_images
 from diptych.engine.executor.messages import (
     RAW_TEXT,
     Accepted,
@@ -39,7 +39,7 @@ from diptych.result import Event, Preview, Progress, Result, TextDelta
 from diptych.runtime.kv_transfer import HandoffMetadata, TransferDone
 from diptych.runtime.lora_manager import check_lora, loras_for_workers
 from diptych.runtime.model import Model
-from diptych.utils.images import open_image, open_mask
+from diptych.utils.images import open_mask, original_size, with_original_size
 
 WorkerEvent = Event | DiptychError | Accepted | HandoffMetadata | TransferDone
 """Anything that a worker reports about one request."""
@@ -50,21 +50,21 @@ _INTEGERS = range(-(2**63), 2**64)  # those that MessagePack holds
 def prepare_for_workers(model: Model, request: Request) -> PackedRequest:
     """Validate a request against a model without storage, so that the caller gets the errors, and pack it."""
     model.capabilities.check_request(request)
-    request, warnings = read_inputs(request)
+    request = with_lazy_images(request)
     model.program(request)
     check_lora(model, request)
-    return pack_request(request, warnings)
+    return pack_request(*read_inputs(request))
 
 
 def read_inputs(request: Request) -> tuple[Request, list[str]]:
     """Return the request with its images decoded, since workers may not see the files, and any warnings about them."""
     warnings: list[str] = []
-    numbers = itertools.count(1)
-    fields = with_images(dict(request), lambda source: open_image(source, next(numbers), warnings.append))
+    request = with_lazy_images(request)
+    fields = with_images(dict(request), lambda image: image.open(warnings.append))
     if request.mask is not None:
         fields["mask"] = open_mask(request.mask)
     if request.control_image is not None:
-        fields["control_image"] = open_image(request.control_image, "The control image", warnings.append)
+        fields["control_image"] = request.control_image.open(warnings.append)
     if request.lora:
         fields["lora"] = loras_for_workers(request)
     return request.model_validate(fields), warnings
@@ -73,7 +73,7 @@ def read_inputs(request: Request) -> tuple[Request, list[str]]:
 def pack_request(request: Request, warnings: list[str]) -> PackedRequest:
     """Pack a request that `read_inputs` returned. Raise `InputError` if a field cannot be sent."""
     fields = dict(request)
-    images = [_pack_image(image) for image in fields.pop("images")]
+    images = [_pack_input(image) for image in fields.pop("images")]
     messages = fields.pop("messages")
     if messages is not None:
         messages = [_pack_turn(turn) for turn in messages]
@@ -81,7 +81,7 @@ def pack_request(request: Request, warnings: list[str]) -> PackedRequest:
     for name in fields_tagged(Tag.TENSOR):
         if fields[name] is not None:
             tensors[name] = _pack_tensor(as_tensor(fields.pop(name), name))
-    image_fields = {name: _pack_image(image) for name in fields_tagged(Tag.IMAGE) if (image := fields.pop(name))}
+    image_fields = {name: _pack_input(image) for name in fields_tagged(Tag.IMAGE) if (image := fields.pop(name))}
     data = RequestData(
         plain_dict(fields), images, messages, tensors, image_fields, [printable(text) for text in warnings]
     )
@@ -189,7 +189,7 @@ def _plain(value: Any, name: str) -> Any:
 
 
 def _pack_turn(turn: Mapping[str, Any]) -> ChatTurn:
-    content = [_pack_image(item["image"]) if item["type"] == "image" else item["text"] for item in turn["content"]]
+    content = [_pack_input(item["image"]) if item["type"] == "image" else item["text"] for item in turn["content"]]
     return ChatTurn(turn["role"], content)
 
 
@@ -204,11 +204,16 @@ def _unpack_turn(turn: ChatTurn) -> dict[str, Any]:
 
 
 def _pack_image(image: Image.Image) -> ImageData:
-    return ImageData(image.mode, image.size, image.tobytes())
+    return ImageData(image.mode, image.size, memoryview(image.tobytes()))
+
+
+def _pack_input(image: Image.Image) -> ImageData:
+    return msgspec.structs.replace(_pack_image(image), original_size=original_size(image))
 
 
 def _unpack_image(image: ImageData) -> Image.Image:
-    return Image.frombytes(image.mode, image.size, image.data)
+    unpacked = Image.frombytes(image.mode, image.size, image.data)
+    return with_original_size(unpacked, image.original_size) if image.original_size else unpacked
 
 
 def _pack_tensor(tensor: Tensor) -> TensorData:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from diptych.engine.executor.inputs import with_lazy_images
 from diptych.engine.executor.messages import WorkerStatus
 from diptych.engine.executor.protocol import copy_error
 from diptych.engine.startup import LoadedModel
@@ -46,7 +47,7 @@ class UniProcExecutor:
         return self.loaded.model
 
     def prepare(self, request: Request) -> Program:
-        return self.loaded.prepare(request)
+        return self.loaded.prepare(with_lazy_images(request))
 
     def submit(self, submission: Submission[Program]) -> None:
         with self._lock:

@@ -12,6 +12,7 @@ from diptych.errors import InputError
 from diptych.models.common.grid import Grid
 from diptych.models.common.request_parser import round_to_multiple
 from diptych.models.glm_image.config import ProcessorConfig
+from diptych.utils.images import original_size
 
 PIXELS_PER_CODE = 32
 
@@ -43,19 +44,20 @@ class InputImage(NamedTuple):
         cls, image: Image.Image, number: int, config: ProcessorConfig, warn: Callable[[str], None]
     ) -> "InputImage":
         """Resize and normalize an image. `number` counts the request's images from 1, for messages."""
-        description = f"Image {number} is {image.width} x {image.height}"
-        if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
+        size = original_size(image)
+        description = f"Image {number} is {size[0]} x {size[1]}"
+        if max(size) > _MAX_ASPECT_RATIO * min(size):
             raise InputError(
                 f"{description}; for GLM-Image, crop it so that one side is at most {_MAX_ASPECT_RATIO} "
                 "times the other."
             )
-        height, width = fitted_size(image.height, image.width, config)
-        if (width, height) != image.size:
+        height, width = fitted_size(size[1], size[0], config)
+        if (width, height) != size:
             warn(
                 f"{description}, and is resized to {width} x {height}: GLM-Image takes sides that are multiples of "
                 f"{PIXELS_PER_CODE}, from {config.side_range[0]} to {config.side_range[1]}."
             )
-            image = image.resize((width, height), Image.Resampling.LANCZOS)
+        image = image.resize((width, height), Image.Resampling.LANCZOS)
         half = image.resize((width // 2, height // 2), Image.Resampling(config.resample))
         pixels, vision_pixels = (torch.from_numpy(np.array(each)) / 255 for each in (image, half))
         vision_pixels = (vision_pixels - torch.tensor(config.image_mean)) / torch.tensor(config.image_std)

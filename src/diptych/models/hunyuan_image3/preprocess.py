@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from diptych.models.hunyuan_image3.buckets import Bucket, nearest_bucket
+from diptych.utils.images import original_size
 
 _PATCH = 16
 
@@ -32,15 +33,16 @@ class InputImage:
     @classmethod
     def prepare(cls, image: Image.Image, buckets: Sequence[Bucket], patches: int, stretch: bool) -> "InputImage":
         """Fit the image to its bucket, by stretching or by cropping, and to at most `patches` patches."""
-        bucket = nearest_bucket(buckets, image.height, image.width)
+        width, height = original_size(image)
+        bucket = nearest_bucket(buckets, height, width)
         if stretch:
             fitted = image.resize((bucket.width, bucket.height), Image.Resampling.LANCZOS)
         else:
             fitted = _resize_and_crop(image, bucket)
-        size = [_PATCH * count for count in _vision_grid(image.height, image.width, patches)]
+        size = [_PATCH * count for count in _vision_grid(height, width, patches)]
         # This must be torch's filter on uint8. Pillow's bilinear filter rounds a few values the other way.
         resized = F.interpolate(_to_uint8(image)[None], size, mode="bilinear", antialias=True)[0]
-        return cls(image.height, image.width, bucket, _to_uint8(fitted), resized)
+        return cls(height, width, bucket, _to_uint8(fitted), resized)
 
     @property
     def vision_grid(self) -> tuple[int, int]:
