@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from diptych.engine.executor.messages import PackedRequest, WorkerStatus
-from diptych.engine.executor.protocol import Executor
+from diptych.engine.executor.protocol import Executor, PlainSubmission
 from diptych.engine.executor.router import PackedSubmission, Router, cancellation_error
 from diptych.engine.executor.serialization import prepare_for_workers
 from diptych.engine.step_loop import Submission
@@ -57,7 +57,7 @@ class Replica:
 class _Route:
     executor: Executor[PackedRequest]
     inner: PackedSubmission
-    may_retry: bool  # only before its first event, and only once, since this request may be what kills its replicas
+    may_retry: bool  # only until its caller has seen an event, and only once: this request may be what kills replicas
 
 
 class DataParallelRouter(Router):
@@ -121,7 +121,7 @@ class DataParallelRouter(Router):
         if isinstance(event, Result | DiptychError):
             del self._routes[submission]
         if event is not route.executor.fatal_error:
-            route.may_retry = False
+            route.may_retry &= isinstance(submission, PlainSubmission)
             submission.send(event)
         elif route.may_retry:
             self._route(submission, retry_after=route.executor.fatal_error)
