@@ -126,7 +126,7 @@ def used_generator():
     ("prompt", "params", "message"),
     [
         ("fox", [DiffusionParams(true_cfg_scale=4)], "true_cfg_scale has no effect"),
-        ("fox", [SamplingParams(stop=["."])], "stop has no effect"),
+        ("fox", [SamplingParams(min_p=0.1)], "min_p has no effect"),
         ("fox", [SamplingParams(seed=1), DiffusionParams(seed=2)], "seed is 2"),
         ("fox", [DiffusionParams(generator=used_generator())], "Only the generator's seed"),
         ({"prompt": "fox", "seed": 3}, [DiffusionParams(seed=2)], "seed is 3, from the prompt"),
@@ -144,7 +144,7 @@ def test_nothing_is_dropped_in_silence(prompt, params, message, read):
     ("prompt", "params", "message"),
     [
         ("fox", [DiffusionParams(), DiffusionParams()], "not for each prompt"),
-        ("fox", [DiffusionParams(sigmas=[1.0])], "flow_shift"),
+        ("fox", [DiffusionParams(timesteps=[900])], "with sigmas"),
         ("fox", [DiffusionParams(extra_args={"bot_tsk": "think"})], "did you mean 'bot_task'"),
         ("fox", [DiffusionParams(generator=[torch.Generator(), torch.Generator()])], "consecutive"),
         ("fox", [SamplingParams(n=2)], "repeat the prompt"),
@@ -159,6 +159,23 @@ def test_nothing_is_dropped_in_silence(prompt, params, message, read):
 def test_what_cannot_be_done_is_refused(prompt, params, message, omni):
     with pytest.raises(InputError, match=message):
         omni.generate(prompt, params)
+
+
+def test_image_control_under_vllm_omnis_names(read):
+    mask, control, noise = Image.new("L", (8, 8)), Image.new("RGB", (8, 8)), torch.zeros(1, 4, 2, 2)
+    loras = [LoRARequest("a", 1, "a.safetensors"), LoRARequest("b", 2, "owner/b")]
+    same = {"strength": 0.5, "sigmas": [1, 0.5], "generator_device": "cpu", "max_sequence_length": 9, "latents": noise}
+    extras = {"sampler": "unipc", "priority": -1}
+    request = read(
+        {"prompt": "a", "multi_modal_data": {"image": IMAGE, "mask_image": [mask], "control_image": control}},
+        SamplingParams(stop=["."], extra_args={"target_h": 64, "target_w": 96}),
+        DiffusionParams(
+            **same, lora_request=loras, lora_scale=[1, 0.5], extra_args=extras | {"controlnet_conditioning_scale": 2}
+        ),
+    )
+    expected = {"images": IMAGE, "mask": mask, "control_image": control, "control_scale": 2, "stop": "."}
+    expected |= {"height": 64, "width": 96, "lora": ["a.safetensors", "owner/b"], "lora_scale": [1, 0.5]}
+    assert (request, read.warnings) == (Request(prompt="a", **same, **extras, **expected), [])
 
 
 def test_two_stages_give_the_engines_text_and_image(omni, caplog):

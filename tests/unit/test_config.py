@@ -319,7 +319,7 @@ def test_stages_on_the_same_devices_share_weights_unless_they_differ():
     hybrid = {"deploy_config": EXAMPLES / "four-gpus.yaml"}
     assert warned(eager := resolve(hybrid | {"stage_1_enforce_eager": True}), "enforce_eager", "both phases")
     assert len(eager.stages) == 1
-    assert warned(separate := resolve(hybrid | {"stage_0_quantization": "fp8"}), "apart", "quantization")
+    assert warned(separate := resolve(hybrid | {"stage_0_quantization": "fp8"}), "separate processes", "quantization")
     assert [stage.options.quantization for stage in separate.stages] == ["fp8", None]
     assert chosen(fewer := resolve(hybrid | {"gpus": 2})) == {"gpus": 2, "ar_tensor_parallel_size": 2}
     assert layout(fewer) == [(None, [[0, 1]])]
@@ -354,6 +354,61 @@ def test_base_config_and_platforms(write):
     }
     flat = write({"base_config": "base.yaml", "stages": [{"stage_id": 1, "tensor_parallel_size": 1}]})
     assert chosen(resolve({"deploy_config": flat}), 1)["tensor_parallel_size"] == 1
+
+
+def test_lightx2v_for_z_image(write):
+    config = {
+        "infer_steps": 9,
+        "aspect_ratio": "16:9",
+        "enable_cfg": False,
+        "patch_size": 2,
+        "attn_type": "flash_attn3",
+    }
+    deployment = resolve({"deploy_config": write(config, "config.json")}, writes=False)
+    assert deployment.sampling["denoise"] == {"num_inference_steps": 9, "aspect_ratio": "16:9", "guidance_scale": 0}
+    assert warned(deployment, "patch_size", "no effect")
+    config = {"request_defaults": {"aspect_ratio": "4:3"}, "strength": 0.5, "dit_quantized": True}
+    config |= {"dit_quantized_ckpt": "a/b/c.safetensors", "lora_configs": [{"path": "a", "strength": 2}, {"path": "b"}]}
+    deployment = resolve({"deploy_config": write(config, "config.json")}, writes=False)
+    assert chosen(deployment) == {"quantization": "fp8", "weights": ("a/b/c.safetensors",)}
+    expected = {"aspect_ratio": "4:3", "strength": 0.5, "lora": ("a", "b"), "lora_scale": (2, 1)}
+    assert deployment.sampling["denoise"] == expected
+
+
+def test_a_default_is_taken_only_where_it_has_an_effect():
+    defaults = {"strength": 0.4, "control_scale": 2, "num_inference_steps": 9, "size": "64x64", "stop": "."}
+    deployment = resolve({"default_sampling_params": {"1": defaults}})
+
+    def added(**fields):
+        request = Request(prompt="a", **fields)
+        return with_defaults(request, deployment, True).model_fields_set - request.model_fields_set
+
+    assert added() == {"num_inference_steps", "height", "width"}
+    assert added(sigmas=[1], images=b".", mask=b".", control_image=b".") == {"strength", "control_scale"}
+    assert added(output="text") == {"stop"}
+    with pytest.raises(InputError, match="one for each"):
+        resolve({"lora_path": ["a", "b", "c"], "lora_scale": [1, 2]})
+
+
+def test_quantization_by_component():
+    given = {"diffusion_quantization_config": '{"transformer": {"method": "fp8"}, "vae": null}'}
+    deployment = resolve(given, writes=False)
+    assert (chosen(deployment), deployment.warnings) == ({"quantization": "fp8"}, [])
+    assert warned(resolve(given), "the AR phase too")
+    assert warned(resolve({"quantization_config": {"vae": "fp8"}}), "quantization_config.vae", "no effect")
+
+
+def test_a_deployment_knows_whether_it_is_for_images(write):
+    path = write({"stages": [{"stage_id": 0, "model_stage": "dit", "hf_config_name": "thinker"}]})
+    assert resolve({"deploy_config": path}).for_images
+    assert resolve({"mode": "text-to-image"}).for_images
+    for given in ({}, {"deploy_config": EXAMPLES / "one-gpu.yaml"}, {"mode": "image-to-text"}):
+        assert not resolve(given).for_images
+
+
+def test_only_a_near_name_is_suggested():
+    with pytest.raises(InputError, match=r"'generator' is unknown; the names are listed in docs/usage\.md$"):
+        Request(prompt="a", generator=1)
 
 
 def test_lightx2v(write):

@@ -20,7 +20,7 @@ from diptych.compat.request_parser import ParamsByStage, read_request
 from diptych.config.options import Phase
 from diptych.engine.api import Engine, core_of
 from diptych.engine.stream import Stream
-from diptych.errors import EngineClosedError, InputError
+from diptych.errors import EngineClosedError
 from diptych.request import Request
 from diptych.result import Result, TextDelta
 
@@ -175,10 +175,8 @@ class Omni:
 
 
 def _pop_default_lora(options: dict[str, Any]) -> dict[str, Any]:
-    """Remove the LoRA from the options, and return it as defaults for the requests that name none."""
+    """Remove the LoRAs from the options, and return them as defaults for the requests that name none."""
     path = options.pop("lora_path", None)
-    if isinstance(path, list | tuple):
-        if len(path) > 1:
-            raise InputError(f"lora_path has {len(path)} LoRAs, but a request takes one; merge them first.")
-        path = path[0] if path else None
+    if isinstance(path, list | tuple) and len(path) == 1:
+        (path,) = path
     return {"lora": path, "lora_scale": options.pop("lora_scale", None)} if path else {}

@@ -106,8 +106,8 @@ class OmniDiffusionSamplingParams(Params):
     latents: Any = None
     output_type: str | None = None
     quality: str | None = None
-    lora_request: LoRARequest | None = None
-    lora_scale: float | None = None
+    lora_request: LoRARequest | list[LoRARequest] | None = None
+    lora_scale: float | list[float] | None = None
     extra_args: dict[str, Any] = field(default_factory=dict)
 
 

@@ -12,16 +12,13 @@ from diptych.compat.params import LoRARequest, OmniDiffusionSamplingParams, Samp
 from diptych.config.dialects import request_aliases
 from diptych.errors import InputError
 from diptych.models.hunyuan_image3.model import HunyuanImage3
-from diptych.request import Request
+from diptych.request import Request, Tag, fields_tagged
 from diptych.runtime.model import Model
 
 Warn = Callable[[str], None]
 
-_PROCESSOR_ALIASES = {"target_h": "height", "target_w": "width"}
-_UNSUPPORTED = {
-    **dict.fromkeys(("sigmas", "timesteps"), "set the schedule with num_inference_steps and flow_shift"),
-    "latents": "the noise comes from the seed",
-}
+_IMAGE_KINDS = {"image": "images", "img2img": "images", "mask_image": "mask"}  # of `multi_modal_data`
+_IMAGE_KINDS |= {name: name for name in fields_tagged(Tag.IMAGE)}
 
 
 class ParamsByStage(NamedTuple):
@@ -63,15 +60,12 @@ def read_request(
     if own.get("modalities", defaults.get("modalities")) == ["text"]:
         layers.reverse()
 
-    merged: dict[str, Any] = {}
-    for origin, values in [*layers, ("the prompt", own)]:
-        extras = {"extra_args": values.pop("extra_args", None)}
-        for where, group in ((origin, values), (f"the extra_args of {origin}", extras)):
-            for name, value in _to_plain_fields(request_aliases.flatten(group), warn).items():
-                if name in merged and isinstance(value, str | int | float) and merged[name] != value:
-                    warn(f"{name} is {value!r}, from {where}; the {merged[name]!r} given elsewhere has no effect.")
-                merged[name] = value
+    merged = request_aliases.merge_stages(
+        [*layers, ("the prompt", own)], warn, lambda fields: _to_plain_fields(fields, warn)
+    )
     unset = {name: value for name, value in defaults.items() if name != "modalities" or "output" not in merged}
+    if "lora" in merged:
+        unset.pop("lora_scale", None)  # that scale was meant for the default LoRA
     fields = request_aliases.translate(unset | merged, warn)
     if isinstance(model, HunyuanImage3):
         fields = unwrap(fields, model.request_parser._system_prompts, warn)
@@ -89,13 +83,18 @@ def _prompt_fields(prompt: object, model: Model, warn: Warn) -> dict[str, Any]:
     given = {"prompt": prompt} if isinstance(prompt, str) else prompt
     fields = {name: value for name, value in given.items() if value is not None}
     for kind, data in _pop_dict(fields, "multi_modal_data").items():
-        if kind not in ("image", "img2img") or "images" in fields:
-            raise InputError(f"multi_modal_data has {kind!r}; these models read only images, all under 'image'.")
-        fields["images"] = data
+        name = _IMAGE_KINDS.get(kind)
+        if name is None or name in fields:
+            raise InputError(
+                f"multi_modal_data has {kind!r}; these models read only images, each kind once: 'image', "
+                "'mask_image' and 'control_image'."
+            )
+        is_wrapped = name != "images" and isinstance(data, list | tuple) and len(data) == 1
+        fields[name] = data[0] if is_wrapped else data
     if not isinstance(fields.get("images", []), list | tuple):
         fields["images"] = [fields["images"]]
     if processor := _pop_dict(fields, "mm_processor_kwargs"):
-        fields["extra_params"] = {_PROCESSOR_ALIASES.get(name, name): value for name, value in processor.items()}
+        fields["extra_params"] = processor
     if (ids := fields.pop("prompt_token_ids", None)) is not None:
         text = _decode(ids, model)
         if str(fields.get("prompt", "")) not in text:
@@ -121,33 +120,34 @@ def _decode(ids: Any, model: Model) -> str:
 
 def _to_plain_fields(fields: dict[str, Any], warn: Warn) -> dict[str, Any]:
     """Translate or remove the objects and names that only Python callers can give."""
-    for name in ("output_kind", "guidance_scale_provided"):  # `Omni` reads the first; the second says nothing new
-        fields.pop(name, None)
-    for name, instead in _UNSUPPORTED.items():
-        if name in fields:
-            raise InputError(f"{name} cannot be used: {instead}.")
-    for name, reason in request_aliases.WITHOUT_EFFECT_IN_STAGES.items():
-        if fields.pop(name, None):
-            warn(f"{name} has no effect: {reason}.")
+    if "timesteps" in fields:
+        raise InputError(
+            "timesteps cannot be used: set the schedule with sigmas, or num_inference_steps and flow_shift."
+        )
     kind = fields.pop("output_type", "pil")
     if kind in ("latent", "latents"):
         fields["return_latents"] = True
     elif kind != "pil":
         raise InputError(f"output_type is {kind!r}, but it should be 'pil' or 'latent'.")
     if (lora := fields.pop("lora_request", None)) is not None:
-        if not isinstance(lora, LoRARequest):
-            raise InputError(f"lora_request is {reprlib.repr(lora)}, but it should be a LoRARequest.")
-        fields["lora"] = lora.lora_path
+        loras = lora if isinstance(lora, list | tuple) else [lora]
+        if not all(isinstance(each, LoRARequest) for each in loras):
+            raise InputError(
+                f"lora_request is {reprlib.repr(lora)}, but it should be a LoRARequest, or a list of them."
+            )
+        fields["lora"] = [each.lora_path for each in loras] if loras is lora else lora.lora_path
     if "generator" in fields:
-        seed = _seed_of(fields.pop("generator"), warn)
+        seed, device = _seed_and_device(fields.pop("generator"), warn)
+        if device == "cpu" and torch.cuda.is_available():  # as in diffusers, the noise is drawn where the generator is
+            fields.setdefault("generator_device", device)
         if fields.get("seed", seed) != seed:
             warn(f"seed {fields['seed']} has no effect: the generator's is {seed}.")
         fields["seed"] = seed
     return fields
 
 
-def _seed_of(given: Any, warn: Warn) -> int:
-    """Return the seed of a torch.Generator, or of a list of them with consecutive seeds."""
+def _seed_and_device(given: Any, warn: Warn) -> tuple[int, str]:
+    """Return the seed and the device type of a torch.Generator, or of a list of them with consecutive seeds."""
     generators = list(given) if isinstance(given, list | tuple) else [given]
     if not generators or not all(isinstance(generator, torch.Generator) for generator in generators):
         raise InputError(f"generator is {reprlib.repr(given)}, but it should be a torch.Generator.")
@@ -157,4 +157,4 @@ def _seed_of(given: Any, warn: Warn) -> int:
             raise InputError("Image i uses seed + i; give one generator, or ones with consecutive seeds.")
         if not generator.get_state().equal(torch.Generator(generator.device).manual_seed(first + number).get_state()):
             warn("Only the generator's seed counts, not what has been drawn from it.")
-    return first
+    return first, generators[0].device.type

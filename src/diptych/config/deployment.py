@@ -31,3 +31,4 @@ class Deployment:
     settings: Mapping[Phase, Mapping[str, ResolvedOption]]  # every option and sampling default of each phase that runs
     sampling: Mapping[Phase, Mapping[str, Any]]  # defaults for request fields
     warnings: Sequence[str]
+    for_images: bool = False  # whether its mode or its file says that it is meant to generate images

@@ -74,6 +74,7 @@ class LayerStack:
 
     layers: list[ConfigLayer]
     stages: Mapping[str, Phase | None]  # each stage id's phase; None is the whole model
+    diffusion_only: bool = False  # whether a file lists a diffusion stage and no other
 
 
 def positive_int(entry: ConfigEntry) -> int:

@@ -103,7 +103,20 @@ def merge_sampling(layers: Sequence[ConfigLayer], log: WarningLog) -> dict[Phase
         else:
             log.warn(f"{ar['seed']} applies only to text: an image request has one seed, which is {denoise['seed']}.")
     _keep_one_size(denoise, log)
+    _check_lora_scales(denoise)
+    if "sigmas" in denoise and "num_inference_steps" in denoise:
+        lost, winner = sorted((denoise["num_inference_steps"], denoise["sigmas"]), key=lambda entry: entry.priority)
+        del denoise["sigmas" if lost is denoise["sigmas"] else "num_inference_steps"]
+        log.warn(f"{lost} has no effect: {winner} sets the number of steps.")
     return {"ar": ar, "denoise": denoise}
+
+
+def _check_lora_scales(defaults: ConfigEntries) -> None:
+    """Refuse a default list of scales that does not match the default LoRAs."""
+    scales, loras = defaults.get("lora_scale"), defaults.get("lora")
+    count = len(loras.value) if loras and isinstance(loras.value, tuple) else 1
+    if scales and isinstance(scales.value, tuple) and len(scales.value) not in (1, count):
+        raise InputError(f"{scales} does not match {loras or 'any default LoRA'}; give one scale, or one for each.")
 
 
 def _keep_one_size(defaults: ConfigEntries, log: WarningLog) -> None:

@@ -48,7 +48,9 @@ def resolve(given: Mapping[str, Any], writes: bool = True) -> Deployment:
             settings[phase] = _settings(phase, running[phase], own)
     warn_of_slow_values(running, log)
     defaults = {phase: {name: entry.value for name, entry in sampling[phase].items()} for phase in running}
-    return Deployment(placed, settings, defaults, log.warnings())
+    mode = placed[0].options.mode
+    for_images = sources.diffusion_only if mode is None else mode not in _TEXT_MODES
+    return Deployment(placed, settings, defaults, log.warnings(), for_images)
 
 
 def _choose_stages(sources: LayerStack, log: WarningLog) -> dict[Phase | None, ConfigEntries]:

@@ -15,6 +15,7 @@ AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 AR_FIELDS = frozenset(fields_tagged(Tag.AR))
 _SAMPLING, _SYSTEM, _SIZE = (frozenset(fields_tagged(tag)) for tag in (Tag.SAMPLING, Tag.SYSTEM_PROMPT, Tag.SIZE))
+_SCHEDULE = frozenset({"num_inference_steps", "sigmas"})  # the sigmas say how many steps there are
 _CONTENT = {"output", *fields_tagged(Tag.INPUT, Tag.PRECOMPUTED)}  # these cannot have defaults
 _IGNORED = request_aliases.WITHOUT_EFFECT_IN_DEFAULTS
 ACCEPTED_KEYS = {
@@ -45,6 +46,8 @@ def read_defaults(section: ConfigSection, log: WarningLog) -> dict[str, tuple[st
                 placeholders: dict[str, Any] = {"prompt": "-"}
                 if fields.keys() & {"height", "width"}:
                     placeholders |= {"height": 1, "width": 1}
+                if isinstance(scales := fields.get("lora_scale"), list | tuple):
+                    placeholders["lora"] = ["-"] * len(scales)
                 checked = Request.model_validate(placeholders | fields)
             except InvalidFieldsError as error:
                 raise error_at(source, error.details()) from None
@@ -73,7 +76,7 @@ def with_defaults(
 
     given = {name for name in request.model_fields_set if getattr(request, name) is not None}
     dropped = {*given, *unused}
-    for group in (_SIZE, _SYSTEM):
+    for group in (_SIZE, _SYSTEM, _SCHEDULE):
         if given & group:
             dropped |= group
     if "lora" in given and "lora" in defaults:
@@ -84,10 +87,16 @@ def with_defaults(
         dropped |= _SYSTEM
     if not has_ar_phase:
         dropped |= AR_FIELDS
-    if not wants_image:
+    if wants_image:
+        dropped.add("stop")
+    else:
         dropped.add("drop_think")
         if defaults.get("bot_task") == "image":
             dropped.add("bot_task")
+    if request.mask is not None:
+        dropped |= _SIZE  # the result has its source's size
+    if request.control_image is None:
+        dropped.add("control_scale")
     task = request.bot_task or defaults.get("bot_task")
     precomputed = request.reasoning is not None or request.prior_token_ids is not None
     if precomputed or (wants_image and task in ("image", "auto")):  # no token is sampled
@@ -96,6 +105,6 @@ def with_defaults(
         dropped.add("drop_think")
     parts = [part for message in request.messages or () for part in message["content"]]
     if not request.images and not any(part["type"] == "image" for part in parts):
-        dropped.add("infer_align_image_size")
+        dropped |= {"infer_align_image_size", "strength"}
     added = {name: value for name, value in defaults.items() if name not in dropped}
     return request.model_copy(update=added) if added else request

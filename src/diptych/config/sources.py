@@ -27,7 +27,8 @@ def collect_layers(given: Mapping[str, Any], has_ar_phase: bool, log: WarningLog
         raise InputError("Give either stage_configs_path (it overrides other options) or deploy_config, not both.")
     if path := config.stage_configs_path or config.deploy_config:
         platform = "cpu" if str(given.get("device")) == "cpu" else "cuda"
-        file = _read_file(path, STAGE_CONFIGS if config.stage_configs_path else DEPLOY_CONFIG, platform, log)
+        priority = STAGE_CONFIGS if config.stage_configs_path else DEPLOY_CONFIG
+        file = _read_file(path, priority, platform, has_ar_phase, log)
     else:
         file = LayerStack([], {"0": "ar", "1": "denoise"} if has_ar_phase else {"0": None})
 
@@ -50,15 +51,19 @@ def collect_layers(given: Mapping[str, Any], has_ar_phase: bool, log: WarningLog
 
     # At equal priority, a layer for one phase beats a layer for both.
     layers.sort(key=lambda layer: (layer.priority, layer.phase is not None))
-    return LayerStack(layers, file.stages)
+    for layer in layers:
+        entry = layer.options.get("quantization")
+        if has_ar_phase and layer.phase is None and entry and ".transformer" in entry.key and entry.value != "none":
+            log.warn(f"{entry} applies to the AR phase too. To keep it from that, give it in stage_overrides.")
+    return LayerStack(layers, file.stages, file.diffusion_only)
 
 
-def _read_file(path: Path, priority: float, platform: str, log: WarningLog) -> LayerStack:
+def _read_file(path: Path, priority: float, platform: str, has_ar_phase: bool, log: WarningLog) -> LayerStack:
     """Read a config file in the dialect that its keys and its suffix indicate."""
     document = read_document(path)
     has_vllm_omni_keys = any(key in document for key in vllm_omni.TOP_KEYS)
     if not has_vllm_omni_keys and (path.suffix.lower() == ".json" or lightx2v.recognizes(document)):
-        return lightx2v.read(document, priority, log)
+        return lightx2v.read(document, priority, has_ar_phase, log)
     return vllm_omni.read(document, path.expanduser(), priority, platform, log)
 
 

@@ -10,13 +10,27 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from diptych.errors import InputError
 
 _MAX_PROBLEMS = 4
+_MAX_CHOICES = 16
+_NEAR = 0.75  # difflib's similarity; two swapped letters out of four still reach it
+REFERENCE = "docs/usage.md"  # it lists the request fields and the options
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """Return a hint for a misspelled name: the nearest known name, or else a list of them all."""
+def suggest(name: str, known: Iterable[str], listed_in: str | None = None) -> str:
+    """Return a hint for a misspelled name: a known name that is near, or else all of them.
+
+    If there are many, the hint points to `listed_in` instead.
+    """
     names = sorted(known)
-    near = difflib.get_close_matches(name, names, n=1)
-    return f"did you mean {near[0]!r}?" if near else f"the choices are {', '.join(names)}"
+    if near := nearest(name, names):
+        return f"did you mean {near!r}?"
+    if listed_in and len(names) > _MAX_CHOICES:
+        return f"the names are listed in {listed_in}"
+    return f"the choices are {', '.join(names)}"
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """Return the known name that `name` is probably a misspelling of, or None."""
+    return next(iter(difflib.get_close_matches(name, list(known), n=1, cutoff=_NEAR)), None)
 
 
 class Problem(NamedTuple):
@@ -60,7 +74,7 @@ def _problems(error: ValidationError, known: Iterable[str]) -> list[Problem]:
     for detail in error.errors()[:_MAX_PROBLEMS]:
         path = tuple(map(str, detail["loc"]))
         if detail["type"] == "extra_forbidden":
-            problems.append(Problem(path, f"is unknown; {suggest('.'.join(path), known)}", unknown=True))
+            problems.append(Problem(path, f"is unknown; {suggest('.'.join(path), known, REFERENCE)}", unknown=True))
         elif detail["type"] == "missing":
             problems.append(Problem(path, "is missing"))
         else:

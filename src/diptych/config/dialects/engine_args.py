@@ -4,7 +4,6 @@ The table of vLLM-Omni's names is in `vllm_omni_args`. Options, stage overrides 
 """
 
 import contextlib
-import difflib
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,9 +14,11 @@ from diptych.config.documents import ConfigSection, error_at
 from diptych.config.layer import ConfigLayer, positive_int
 from diptych.config.options import CONFIG_FILE_OPTIONS, Options
 from diptych.errors import InputError
-from diptych.utils.validation import suggest
+from diptych.utils.validation import REFERENCE, nearest, suggest
 
 _OFFLOAD_MODES: Mapping[Any, str] = {"module": "enable_cpu_offload", "layer": "enable_layerwise_offload"}
+_DENOISER_COMPONENTS = ("transformer", "default")
+_OTHER_COMPONENTS = ("vae", "text_encoder", "language_model", "vision_language_encoder")
 
 
 def read_engine_args(layer: ConfigLayer, section: ConfigSection, skip: Collection[str] = ()) -> ConfigLayer:
@@ -71,8 +72,8 @@ def _unknown_key(key: str, source: str, also_known: Collection[str]) -> InputErr
     if key in sampling.ACCEPTED_KEYS and source != "option":
         return error_at(source, f"{key!r} is unknown; it belongs under default_sampling_params")
     ours = [*Options.model_fields, *also_known]
-    nearest = difflib.get_close_matches(key, [*ours, *KEYS], n=1)  # vLLM-Omni's names are suggested but never listed
-    return error_at(source, f"{key!r} is unknown; {suggest(key, nearest or ours)}")
+    near = nearest(key, [*ours, *KEYS])  # vLLM-Omni's names are suggested but never listed
+    return error_at(source, f"{key!r} is unknown; {suggest(key, [near] if near else ours, REFERENCE)}")
 
 
 def _read_vllm_omni_key(layer: ConfigLayer, key: str, value: Any, source: str) -> None:
@@ -98,6 +99,9 @@ def _read_quantization_config(layer: ConfigLayer, key: str, value: Any, source: 
         set_translated(layer, "quantization", key, value, source)
         return
     section = value if isinstance(value, ConfigSection) else ConfigSection(value, source)
+    if section.keys() & {*_DENOISER_COMPONENTS, *_OTHER_COMPONENTS}:
+        _read_quantization_by_component(layer, key, section)
+        return
     section.check_keys(("method", "quant_method", "ignored_layers", "activation_scheme"))
     for name, content in section.items():
         if name != "activation_scheme":
@@ -105,6 +109,16 @@ def _read_quantization_config(layer: ConfigLayer, key: str, value: Any, source: 
             set_translated(layer, option, f"{key}.{name}", content, section.source_of(name))
         elif content not in (None, "dynamic"):
             raise error_at(section.source_of(name), f"{name} is {content!r}, but only 'dynamic' scales are supported.")
+
+
+def _read_quantization_by_component(layer: ConfigLayer, key: str, section: ConfigSection) -> None:
+    """Read a config for each component, as in {"transformer": {"method": "fp8"}, "vae": null}."""
+    section.check_keys((*_DENOISER_COMPONENTS, *_OTHER_COMPONENTS))
+    if name := next((name for name in _DENOISER_COMPONENTS if name in section), None):
+        _read_quantization_config(layer, f"{key}.{name}", section[name] or "none", section.source_of(name))
+    for other in _OTHER_COMPONENTS:
+        if section.get(other) not in (None, "none"):
+            layer.log.no_effect(f"{key}.{other}", section.source_of(other))
 
 
 def _read_offload_config(layer: ConfigLayer, key: str, value: Any, source: str) -> None:

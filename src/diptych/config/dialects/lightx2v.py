@@ -1,4 +1,4 @@
-"""Reads LightX2V's JSON config for HunyuanImage. It describes one process group that runs both phases."""
+"""Reads LightX2V's JSON configs for HunyuanImage and Z-Image. Each describes one process group with the whole model."""
 
 import re
 from typing import Any
@@ -19,6 +19,7 @@ _SAMPLING = {
     **dict.fromkeys(("infer_align_image_size", "align_image_size"), "infer_align_image_size"),
     **{name: name for name in ("bot_task", "use_system_prompt", "system_prompt", "max_new_tokens")},
     **dict.fromkeys(("text_seed", "seed"), "seed"),
+    **{name: name for name in ("aspect_ratio", "negative_prompt", "strength")},
     "target_height": "height",
     "target_width": "width",
     "text_top_k": "top_k",
@@ -27,7 +28,8 @@ _SAMPLING = {
 }
 _SIZES = ("hunyuan_image_size", "image_size", "size")
 _OTHERS = [*_SIZES, "enable_cfg", "text_do_sample", "parallel", "pipeline_parallel", "enable_ar_cuda_graph"]
-_OTHERS += ["dit_quantized", "dit_quant_scheme", "use_taylor_cache", "cpu_offload"]
+_OTHERS += ["dit_quantized", "dit_quant_scheme", "dit_quantized_ckpt", "use_taylor_cache", "cpu_offload"]
+_OTHERS += ["request_defaults", "lora_configs"]
 
 
 def _prefixed(prefix: str, names: str) -> list[str]:
@@ -38,6 +40,9 @@ _TAYLOR = [f"taylor_cache_{name}" for name in TaylorConfig.model_fields]
 _IGNORED = [
     *_prefixed("", "attn_impl denoise_attn_impl moe_impl text_stream_output text_sampling_impl hunyuan_cfg_mode"),
     *_prefixed("", "offload_granularity guidance_rescale use_meanflow reproduce rewrite sys_deepseek_prompt"),
+    *_prefixed("", "attn_type rope_type resize_mode batchsize patch_size num_channels_latents vae_scale_factor"),
+    *_prefixed("", "num_layers n_refiner_layers attention_out_dim attention_dim_head transformer_in_channels"),
+    *_prefixed("qwen3_", "quantized quant_scheme quantized_ckpt"),
     *_prefixed("enable_", "kv_cache text_kv_cache ar_custom_all_reduce auto_image_size"),
     *_prefixed("flashinfer_", "tune_max_num_tokens tuning_buckets multi_micro multi_micro_backend"),
     *_prefixed("flashinfer_autotune_", "mode cache cache_by_phase round_up"),
@@ -59,13 +64,16 @@ def recognizes(document: ConfigSection) -> bool:
     return bool(document.keys() & (_LIGHTX2V_KEYS - KEYS.keys() - Options.model_fields.keys()))
 
 
-def read(document: ConfigSection, priority: float, log: WarningLog) -> LayerStack:
+def read(document: ConfigSection, priority: float, has_ar_phase: bool, log: WarningLog) -> LayerStack:
     """Return the document as one layer, for a single stage."""
     layer = read_engine_args(ConfigLayer(None, priority, log), document, skip=_LIGHTX2V_KEYS)
     for key in document:
         if key in _IGNORED:
             log.no_effect(key, document.source_of(key))
-    _read_sampling(document, layer)
+    document.section("request_defaults").check_keys({*_SAMPLING, *_SIZES})
+    for section in (document, document.section("request_defaults")):
+        _read_sampling(section, layer, has_ar_phase)
+    _read_loras(document, layer)
     _read_parallel(document.section("parallel"), layer)
     for section in (document, document.section("parallel")):
         if _boolean(section, "pipeline_parallel"):
@@ -80,8 +88,11 @@ def read(document: ConfigSection, priority: float, log: WarningLog) -> LayerStac
         set_translated(
             layer, "quantization", "dit_quant_scheme", scheme.partition("-")[0], document.source_of("dit_quantized")
         )
-    elif document.get("dit_quant_scheme"):
-        log.no_effect("dit_quant_scheme", document.source)
+        layer.set("weights", "dit_quantized_ckpt", document.get("dit_quantized_ckpt"), document.source)
+    else:
+        for key in ("dit_quant_scheme", "dit_quantized_ckpt"):
+            if document.get(key):
+                log.no_effect(key, document.source)
     if _boolean(document, "cpu_offload"):
         layer.set("enable_layerwise_offload", "cpu_offload", True, document.source_of("cpu_offload"))
     taylor = {key: document[key] for key in _TAYLOR if key in document}
@@ -102,7 +113,19 @@ def _boolean(section: ConfigSection, key: str) -> bool | None:
     return None if value is None else str(value).lower() in ("true", "1")
 
 
-def _read_sampling(document: ConfigSection, layer: ConfigLayer) -> None:
+def _read_loras(document: ConfigSection, layer: ConfigLayer) -> None:
+    """Read `lora_configs`, a list of paths with their strengths, as the default LoRAs."""
+    if loras := document.sections("lora_configs"):
+        for lora in loras:
+            lora.check_keys(("path", "strength"))
+        fields = {
+            "lora": [lora.get("path") for lora in loras],
+            "lora_scale": [lora.get("strength", 1) for lora in loras],
+        }
+        layer.read_sampling(ConfigSection(fields, document.source_of("lora_configs")))
+
+
+def _read_sampling(document: ConfigSection, layer: ConfigLayer, has_ar_phase: bool) -> None:
     """Read the keys that are defaults for request fields. LightX2V gives a size with the height first."""
 
     def set_default(name: str, key: str, value: Any) -> None:
@@ -128,7 +151,7 @@ def _read_sampling(document: ConfigSection, layer: ConfigLayer) -> None:
             set_default("height", key, sides[1])
             set_default("width", key, sides[3])
     if _boolean(document, "enable_cfg") is False:
-        set_default("guidance_scale", "enable_cfg", 1)
+        set_default("guidance_scale", "enable_cfg", 1 if has_ar_phase else 0)  # Z-Image guides at any scale above 0
     if _boolean(document, "text_do_sample") is False:
         set_default("temperature", "text_do_sample", 0)
 

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from diptych.errors import InputError
@@ -18,9 +18,12 @@ ALIASES = {
     "lora_path": "lora",
     "mask_image": "mask",
     "controlnet_conditioning_scale": "control_scale",
+    "target_h": "height",
+    "target_w": "width",
 }
 
 NESTED_KEYS = ("extra_body", "extra_args", "extra_params")
+_SCALAR = str | int | float
 _FOR_OTHER_MODELS = "it is for other models"
 
 WITHOUT_EFFECT = {
@@ -35,7 +38,7 @@ WITHOUT_EFFECT = {
 }
 # These are ignored only in a stage's sampling parameters. The server has its own rules for them.
 WITHOUT_EFFECT_IN_STAGES = {
-    **dict.fromkeys(("stop", "min_tokens", "ignore_eos"), "the task decides where decoding ends"),
+    **dict.fromkeys(("min_tokens", "ignore_eos"), "the task decides where decoding ends"),
     "min_p": "use top_p or top_k",
     "logprobs": "a result has only the text and its ids",
     "quality": _FOR_OTHER_MODELS,
@@ -82,11 +85,41 @@ def translate(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str
         if not modalities or not isinstance(modalities, list) or any(m not in ("image", "text") for m in modalities):
             raise InputError(f"modalities is {reprlib.repr(modalities)}, but it should list 'image' or 'text'.")
         _put(fields, "output", "image" if "image" in modalities else "text")
+    if isinstance(seed := fields.get("seed"), int | str) and seed in (-1, "-1"):  # many front ends' word for random
+        del fields["seed"]
     if fields.get("bot_task") in ("none", "vanilla"):
         if fields["bot_task"] == "vanilla" and "system_prompt" not in fields:
             fields.setdefault("use_system_prompt", "en_vanilla")
         fields["bot_task"] = "auto" if fields.get("output") == "text" else "image"
     return fields
+
+
+def merge_stages(
+    layers: Iterable[tuple[str, Mapping[str, Any]]],
+    warn: Callable[[str], None],
+    convert: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> dict[str, Any]:
+    """Merge the sampling parameters of several stages, each given with its name. A later one wins, with a warning.
+
+    A stage's `extra_args` win over its other fields. `convert` is applied to each group of fields before it is merged.
+    """
+    merged: dict[str, Any] = {}
+    for origin, values in layers:
+        own = {name: value for name, value in values.items() if name != "extra_args"}
+        extras = {"extra_args": values.get("extra_args")}
+        for where, group in ((origin, own), (f"the extra_args of {origin}", extras)):
+            fields = flatten(group)
+            for name in ("output_kind", "guidance_scale_provided"):  # neither says anything about the result
+                fields.pop(name, None)
+            for name, reason in WITHOUT_EFFECT_IN_STAGES.items():
+                if fields.pop(name, None):
+                    warn(f"{name} has no effect: {reason}.")
+            for name, value in convert(fields).items():
+                if isinstance(value, _SCALAR) and isinstance(merged.get(name), _SCALAR) and merged[name] != value:
+                    new, old = reprlib.repr(value), reprlib.repr(merged[name])
+                    warn(f"{name} is {new}, from {where}; the {old} given elsewhere has no effect.")
+                merged[name] = value
+    return merged
 
 
 def _put(fields: dict[str, Any], name: str, value: Any) -> None:

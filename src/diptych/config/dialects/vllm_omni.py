@@ -63,7 +63,7 @@ def read(document: ConfigSection, path: Path, priority: float, platform: str, lo
                     log.no_effect(name, source)
                 else:
                     _read_connector(document, name, source, layer)
-    return LayerStack(layers, phases)
+    return LayerStack(layers, phases, diffusion_only=list(phases.values()) == [None])
 
 
 def _with_base(document: ConfigSection, chain: list[Path]) -> ConfigSection:

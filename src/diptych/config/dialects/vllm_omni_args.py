@@ -102,6 +102,7 @@ _WITHOUT_EFFECT = {
     **_ignored(str, "diffusion_compile_granularity diffusion_kv_mode"),
     **_ignored(str, "diffusion_kv_cache_skip_steps diffusion_kv_cache_skip_layers"),
     **_ignored(str, "model_class_name task_type model_runner model_arch model_subdir tokenizer_subdir"),
+    **_ignored(str, "hf_config_name"),
     **_ignored(str, "worker_cls worker_type scheduler_cls custom_process_input_func"),
     **_ignored(str, "engine_output_type engine_input_source final_output_type output_modalities"),
     **_ignored(str, "omni_master_address omni_replica_address log_file"),

@@ -30,8 +30,9 @@ _SERVER_LOGS: dict[str, type] = {
 REQUEST_FLAGS: Mapping[str, type] = {
     **dict.fromkeys(("steps", "num_images_per_prompt", "num_outputs_per_prompt", "max_tokens"), int),
     **dict.fromkeys(("cfg_scale", "true_cfg_scale", "guidance_scale_2", "timesteps_shift"), float),
-    **dict.fromkeys(("sys_type", "lora_path", "cfg_schedule", "color_format"), str),
+    **dict.fromkeys(("sys_type", "lora_path", "mask_image", "cfg_schedule", "color_format"), str),
     **dict.fromkeys(("layers", "resolution"), int),
+    "controlnet_conditioning_scale": float,
     **dict.fromkeys(("extra_body", "extra_args"), dict),
     "use_norm": bool,
 }
