@@ -1,69 +1,24 @@
 """The `diptych` command. Nothing in this package imports torch before the input has been checked."""
 
-import contextlib
-import importlib.metadata
-import io
-import logging
-import os
 import sys
-from typing import Annotated
+from typing import Any
 
-import typer
-
-from diptych.cli.bench import bench
-from diptych.cli.generate import generate
-from diptych.cli.help import GroupedCommand
-from diptych.cli.logs import StderrHandler
-from diptych.cli.plan import plan
-from diptych.cli.quantize import quantize
-from diptych.cli.serve import serve
-from diptych.config.torchrun import is_follower
-from diptych.errors import DiptychError
-
-app = typer.Typer(
-    help="Run image models that decode autoregressively and then denoise: HunyuanImage-3.0, GLM-Image and Z-Image.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (generate, serve, plan, quantize, bench):
-    app.command(cls=GroupedCommand)(command)
-
-
-def _print_version(requested: bool) -> None:
-    if not requested:
-        return
-    try:
-        print(f"diptych {importlib.metadata.version('diptych')}")
-    except importlib.metadata.PackageNotFoundError:
-        print("diptych (run from its source, without being installed)")
-    raise typer.Exit
-
-
-@app.callback()
-def _global_options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Declare the flags that come before a command's name."""
+_INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 
 def main() -> None:
-    """Run the command in `sys.argv`. An error of ours is printed as one line, with exit status 1."""
-    for stream in (sys.stdout, sys.stderr):  # an unprintable character must not fail a finished request
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    log, handler = logging.getLogger("diptych"), StderrHandler()
-    log.setLevel(logging.ERROR if is_follower() else logging.INFO)
-    log.addHandler(handler)
-    with contextlib.ExitStack() as stack:
-        stack.callback(log.removeHandler, handler)
-        try:
-            app(prog_name="diptych", obj=handler)
-        except DiptychError as error:
-            log.error("%s", error)
-            sys.exit(1)
+    """Run the command in `sys.argv`. The commands are imported only here, so that Ctrl-C is quiet from the start."""
+    try:
+        from diptych.cli.application import run
+
+        run()
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "app":
+        from diptych.cli.application import app
+
+        return app
+    raise AttributeError(f"module 'diptych.cli' has no attribute {name!r}")

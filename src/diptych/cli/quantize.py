@@ -59,7 +59,8 @@ def quantize(
     from diptych.runtime.model import build_on_meta
 
     # Treat these signals like Ctrl-C, so that the partial copy is removed. One that nohup ignores stays ignored.
-    signals = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]  # Windows has one
+    signals = [number for number in endings if signal.getsignal(number) != signal.SIG_IGN]
     previous_handlers = {number: signal.signal(number, signal.default_int_handler) for number in signals}
     try:
         with explained(f"writing {output}"):
