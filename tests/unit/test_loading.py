@@ -76,7 +76,7 @@ def test_a_missing_or_truncated_file_is_named(name, keep, copy):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, "of type 'llama'"),
+        ({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "of type 'llama'"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"moe_topk": [2]}, "moe_topk has 1 entries for 3 layers"),
@@ -88,6 +88,14 @@ def test_a_config_of_another_model_is_refused(changes, message, copy):
     edit_json(copy / "config.json", **changes)
     with pytest.raises(CheckpointError, match=message):
         Engine(copy, device="cpu")
+
+
+def test_a_matrix_of_zeros_is_named(copy, caplog):
+    edit_tensor(copy, "lm_head.weight", torch.zeros(576, 64, dtype=torch.bfloat16))
+    Engine(copy, device="cpu").close()
+    (warning,) = [message for message in caplog.messages if "only zeros" in message]
+    assert "short: lm_head.weight. Download" in warning
+    assert ".safetensors" in warning
 
 
 def test_shards_must_lie_in_the_folder(copy):

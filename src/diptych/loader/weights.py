@@ -3,6 +3,7 @@
 Loading is strict: every tensor of the checkpoint must have a `WeightLoader`, and every loader a tensor.
 """
 
+import logging
 import re
 import zlib
 from collections import deque
@@ -18,6 +19,8 @@ from diptych.errors import CheckpointError
 from diptych.layers.weight_loader import ShardSpec, WeightLoader
 from diptych.loader.stored import StoredWeight, Tensors
 from diptych.utils.progress import progress_bar
+
+log = logging.getLogger("diptych")
 
 _READERS = 8
 
@@ -68,14 +71,28 @@ def _some(names: list[str]) -> str:
 
 def read_weights(entries: Iterable[tuple[StoredWeight, ShardSpec | None]], device: torch.device) -> Iterator[Tensors]:
     """Yield the file's tensors for each weight or its shard, on `device` and in order. Threads read a few ahead."""
+    largest_bytes: list[tuple[StoredWeight, Tensor]] = []  # on the device, so that reading never waits for one
+
+    def read(weight: StoredWeight, shard: ShardSpec | None) -> Tensors:
+        tensors = weight.read(device, shard)
+        if len(weight.shape) > 1 and (values := tensors["values"]).numel():
+            largest_bytes.append((weight, values.reshape(-1).view(torch.uint8).amax()))
+        return tensors
+
     with ThreadPoolExecutor(_READERS, "diptych-read") as readers:
         ahead: deque[Future[Tensors]] = deque()
         for weight, shard in entries:
-            ahead.append(readers.submit(weight.read, device, shard))
+            ahead.append(readers.submit(read, weight, shard))
             if len(ahead) > _READERS:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+    if empty := [weight for weight, largest in largest_bytes if not largest]:
+        log.warning(
+            "These matrices hold only zeros, as after a download that was cut short: %s. Download %s again, unless "
+            "the model was made so.",
+            _some(sorted(weight.name for weight in empty)), _some(sorted({str(weight.path) for weight in empty})),
+        )  # fmt: skip
 
 
 @torch.no_grad()

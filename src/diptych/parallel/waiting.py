@@ -36,3 +36,5 @@ class _WaitForPeers(Wait):
 
 FOR_PEERS: Wait = _WaitForPeers()
 FOR_DEVICE = Wait()
+FOR_DOWNLOAD = Wait()  # the hub's client has time limits of its own, so this counts as progress
+FOR_CONNECTIONS = Wait()  # NCCL's start takes a minute on some hosts

@@ -1,0 +1,163 @@
+"""Downloads, from a mock of the hub on loopback."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from diptych import CheckpointError
+from diptych.engine.executor.messages import decode, encode
+from diptych.loader import hub
+from diptych.parallel import waiting
+
+REPOSITORY, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40
+FILES = {"config.json": b"{}", "vae/config.json": b"[]", "model[1].safetensors": b"weights"}
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits, self.head = {OLD: FILES, NEW: FILES | {"config.json": b'{"new": 1}'}}, OLD
+        self.paths, self.marked, self.silent, self.ended = [], [], False, threading.Event()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, path = self.server, self.path.partition("?")[0].replace("%5B", "[").replace("%5D", "]")
+        if REPOSITORY not in path:
+            return self.reply(404, b"{}")
+        server.paths.append(path)
+        server.marked.append(waiting.FOR_DOWNLOAD.active)
+        if server.silent:
+            return server.ended.wait()
+        if path.startswith("/api/"):
+            commit = path.rpartition("/")[2].replace("main", server.head)
+            files = server.commits[commit].items()
+            siblings = [{"rfilename": name, "size": len(data), "blobId": blob(data)} for name, data in files]
+            return self.reply(200, json.dumps({"id": REPOSITORY, "sha": commit, "siblings": siblings}).encode())
+        commit, name = path.partition("/resolve/")[2].split("/", 1)
+        data = server.commits[commit][name]
+        return self.reply(200, data, {"X-Repo-Commit": commit, "ETag": f'"{blob(data)}"'})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def blob(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def new_process(monkeypatch):
+    def forget():
+        for name, value in {"_resolved": {}, "_pinned": set(), "_silence": None}.items():
+            monkeypatch.setattr(hub, name, value)
+
+    forget()
+    return forget
+
+
+@pytest.fixture
+def mock(monkeypatch, tmp_path, new_process):
+    def only_loopback(host, *arguments, resolve=socket.getaddrinfo, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"The hub's client went past the mock, to {host}.")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with MockHub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        settings = {"ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
+        settings |= {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = settings["ENDPOINT"] + "/{repo_id}/resolve/{revision}/{filename}"
+        settings["HF_HUB_ETAG_TIMEOUT"] = 60
+        for name, value in settings.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        yield server
+        server.ended.set()
+        server.shutdown()
+
+
+def test_only_matching_files_are_fetched_and_they_then_work_offline(mock, new_process, monkeypatch):
+    folder = hub.download_snapshot(REPOSITORY, ["*.json", "system_prompt.py"], None)
+    assert sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*")) == ["config.json", "vae/config.json"]
+    assert hub.download_file(REPOSITORY, "model[1].safetensors", folder.name).read_bytes() == b"weights"
+    assert sum(path.startswith("/api/") for path in mock.paths) == 1
+    assert all(mock.marked)  # which a worker's heartbeat reports as progress
+    with pytest.raises(CheckpointError, match="neither in that repository nor in the cache"):
+        hub.download_file(REPOSITORY, "other.safetensors", None)
+    with pytest.raises(CheckpointError, match="someone/other is no folder, and could not be fetched"):
+        hub.download_snapshot("someone/other", ["*.json"], None)
+    new_process()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert hub.download_snapshot(REPOSITORY, ["*.json"], None) == folder
+
+
+def test_a_silent_hub_is_asked_once_and_the_cache_is_used(mock, new_process, monkeypatch, caplog):
+    folder = hub.download_snapshot(REPOSITORY, ["*"], None)
+    new_process()
+    mock.silent, mock.paths = True, []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 0.2)
+    assert hub.download_snapshot(REPOSITORY, ["*.json", "system_prompt.py"], None) == folder
+    assert hub.download_file(REPOSITORY, "model[1].safetensors", None).parent == folder
+    assert caplog.text.count("cached commit aaaaaaaa") == 1
+    with pytest.raises(CheckpointError, match=r"could not be fetched.*Timeout"):
+        hub.download_snapshot("someone/other", ["*.json"], None)
+    resolved = hub.resolved_snapshots()
+    new_process()
+    hub.pin_snapshots(resolved)
+    assert hub.download_snapshot(REPOSITORY, ["*.json", "system_prompt.py"], None) == folder
+    assert len(mock.paths) <= 1
+
+
+def test_a_worker_fetches_its_parents_commit_after_the_hub_has_moved_on(mock, new_process, tmp_path):
+    hub.download_snapshot(REPOSITORY, ["*.json"], None)
+    message = encode(hub.resolved_snapshots())
+    mock.head = NEW
+    assert hub.download_snapshot(REPOSITORY, ["*.json"], None).name == NEW  # as a later engine does
+    new_process()
+    shutil.rmtree(tmp_path / "hub")
+    hub.pin_snapshots(decode(message, list[hub.Snapshot]))
+    assert hub.download_file(REPOSITORY, "config.json", None).read_bytes() == b"{}"
+
+
+def test_room_is_checked_first_for_what_the_cache_lacks(mock, monkeypatch):
+    hub.download_snapshot(REPOSITORY, ["*"], None)
+    mock.head, usage = NEW, shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=9))
+    with pytest.raises(CheckpointError, match=r"needs 1e-08 GB.* 9e-09 GB free.*HF_HOME"):
+        hub.download_snapshot(REPOSITORY, ["*"], None)
+    assert not any(f"resolve/{NEW}" in path for path in mock.paths)
+
+
+def test_a_disk_that_fills_meanwhile_is_named(mock, monkeypatch):
+    def fail(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
+    with pytest.raises(CheckpointError, match=r"is full.*HF_HOME"):
+        hub.download_snapshot(REPOSITORY, ["*"], None)
+
+
+def test_modelscope_is_not_ignored_in_silence(mock, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
+    hub._warn_of_modelscope.cache_clear()
+    hub.download_file(REPOSITORY, "config.json", None)
+    assert "HF_ENDPOINT" in caplog.text
