@@ -1,5 +1,6 @@
 """The exceptions that Diptych raises. Every message says what was wrong and what would work."""
 
+import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,17 +48,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     torch = sys.modules.get("torch")  # this module must not import torch, and if nothing has, the error is not torch's
     if torch is not None and isinstance(error, torch.OutOfMemoryError):
         return True
-    return isinstance(error, MemoryError) or _is_untyped_allocation_failure(error)
+    return _is_out_of_host_memory(error) or _says(error, "out of memory")
 
 
-def _is_untyped_allocation_failure(error: BaseException) -> bool:
-    """Return whether the text of a plain RuntimeError reports a failed allocation.
+def _is_out_of_host_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError) or _says(error, "DefaultCPUAllocator", "can't allocate memory", "bad_alloc")
 
-    Only torch's CUDA caching allocator has an exception type for this. Its CPU allocator, the CUDA runtime and the
-    libraries above it give nothing but text, so this is the one place that reads a message.
+
+def _says(error: BaseException, *phrases: str) -> bool:
+    """Return whether the text of a plain RuntimeError has one of the phrases.
+
+    Only torch's CUDA caching allocator has an exception type for a failed allocation. Its CPU allocator, the CUDA
+    runtime and the libraries above it give nothing but text, so this is the one place that reads a message.
     """
-    summary = _first_line(error)
-    return isinstance(error, RuntimeError) and ("out of memory" in summary or "can't allocate memory" in summary)
+    return isinstance(error, RuntimeError) and any(phrase in _first_line(error) for phrase in phrases)
 
 
 def explain(error: Exception, doing: str) -> DiptychError:
@@ -66,8 +72,13 @@ def explain(error: Exception, doing: str) -> DiptychError:
         return error
     detail = _first_line(error)
     wrapped: DiptychError
-    if is_out_of_memory(error):
-        without_statistics = detail.partition(". GPU")[0] or "MemoryError"
+    if _is_out_of_host_memory(error):
+        wrapped = OutOfMemoryError(
+            f"The host ran out of memory while {doing}. Free some RAM or raise the container's limit, send fewer or "
+            f"smaller images, or run fewer requests at once. ({detail or 'MemoryError'})"
+        )
+    elif is_out_of_memory(error):
+        without_statistics = detail.partition(". GPU")[0]
         wrapped = OutOfMemoryError(
             f"Ran out of memory while {doing}. Free some on the device, lower kv_cache_memory_bytes, choose "
             f"a smaller quantization, or send fewer input images. ({without_statistics})"

@@ -219,6 +219,17 @@ def test_a_rank_that_waits_for_its_partner_is_not_blamed():
     assert "rank 1" in watched(99, lambda n: loading | {"waiting": True}, lambda n: loading)[1]
 
 
+def test_a_hang_in_a_collective_names_what_to_try_and_a_slow_start_of_nccl_is_none():
+    def connecting(n):
+        return {"state": "starting", "connecting": True, "waiting": True, "asleep": True}
+
+    assert watched(290, connecting, connecting) is None
+    for stuck in (connecting, lambda n: {"waiting": True}):
+        message = watched(400, stuck, stuck)[1]
+        assert all(word in message for word in ("P2P", "NCCL_DEBUG", "/dev/shm", "doctor --gpus 2"))
+    assert "NCCL" not in watched(99, lambda n: {"asleep": True})[1]
+
+
 def test_an_error_in_a_collective_waits_for_its_cause():
     def disconnected(n):
         return {

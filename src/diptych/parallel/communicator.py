@@ -86,18 +86,27 @@ class TorchCommunicator(Communicator):
         self.captures = self.captures_small_all_reduce = dist.get_backend(process_group) == "nccl"
         self._symmetric_buffer: Tensor | None = None
 
-    def try_symmetric_memory(self, device: torch.device) -> str | None:
+    def try_symmetric_memory(self, device: torch.device, on_all_ranks: Callable[[bool], bool]) -> str | None:
         """Make small all-reduces one kernel that reads the peers' memory. Return the reason if that is not possible.
 
-        All ranks of the group must call this, and either all of them switch or none does.
+        All ranks must call this, and either all of them switch or none does. They agree through `on_all_ranks` after
+        each step, since one that went on alone would wait forever.
         """
         size = self._MAX_ONE_SHOT_BYTES if self.captures else self._MAX_DECODE_BYTES
         buffer, reason = None, None
         try:
-            buffer = _symmetric_buffer(size, device, self._process_group)
+            buffer = _symmetric_buffer(size, device)
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
-        if self._all_reduce(torch.tensor([float(buffer is None)], device=device)).item():
+        if on_all_ranks(reason is None):
+            assert buffer is not None
+            try:
+                _share(buffer, self._process_group)
+            except RuntimeError as error:
+                reason = str(error).partition("\n")[0]
+        else:
+            reason = reason or "another rank cannot use it"
+        if not on_all_ranks(reason is None):
             return reason or "another rank cannot use it"
         self._symmetric_buffer = buffer
         self.captures_small_all_reduce = True
@@ -134,8 +143,8 @@ class TorchCommunicator(Communicator):
         return wait
 
 
-def _symmetric_buffer(size: int, device: torch.device, process_group: dist.ProcessGroup) -> Tensor:
-    """Return `size` bytes of bfloat16 that the group's ranks map into each other's address space.
+def _symmetric_buffer(size: int, device: torch.device) -> Tensor:
+    """Return `size` bytes of bfloat16 that ranks can map into each other's address space.
 
     Symmetric memory is a private API of torch. Raise RuntimeError if this version lacks any of it that is used here or
     in `_one_shot_all_reduce`, or if the hardware does not support it.
@@ -148,10 +157,15 @@ def _symmetric_buffer(size: int, device: torch.device, process_group: dist.Proce
     required = [(symmetric, "empty"), (symmetric, "rendezvous"), (torch.ops.symm_mem, "one_shot_all_reduce_copy")]
     if not all(hasattr(owner, name) for owner, name in required):
         raise RuntimeError(missing)
-    buffer = symmetric.empty(size // 2, dtype=torch.bfloat16, device=device)
+    return symmetric.empty(size // 2, dtype=torch.bfloat16, device=device)
+
+
+def _share(buffer: Tensor, process_group: dist.ProcessGroup) -> None:
+    """Map each rank's `_symmetric_buffer` into the other ranks of its group."""
+    from torch.distributed import _symmetric_memory as symmetric
+
     with waiting.FOR_PEERS:
         symmetric.rendezvous(buffer, process_group)
-    return buffer
 
 
 def _one_shot_all_reduce(buffer: Tensor, x: Tensor, process_group: dist.ProcessGroup) -> Tensor:

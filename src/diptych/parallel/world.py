@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from diptych.parallel import waiting
+from diptych.parallel import peers, waiting
 from diptych.parallel.communicator import Communicator, TorchCommunicator, Traffic
 from diptych.parallel.layout import Degrees, Layout
+from diptych.parallel.warm_up import warm_up
 
 
 class World:
@@ -23,6 +24,8 @@ class World:
         self.rank = rank
         self.traffic = Traffic()
         self.ranks_per_device = 1  # the largest number of ranks that share a device
+        self.nccl_bytes = 0  # what NCCL has allocated on this rank's GPU
+        self._communicators: dict[str, Communicator] = {}  # groups with the same members share one
 
     def layouts(self) -> tuple[Layout, Layout]:
         """Return this rank's layouts for denoising and for decoding."""
@@ -32,13 +35,15 @@ class World:
         """Return each value's minimum over the ranks."""
         return list(values)
 
-    def enable_fast_all_reduce(self, communicator: Communicator, device: torch.device) -> str | None:
+    def enable_fast_all_reduce(
+        self, communicator: Communicator, device: torch.device, allowed: bool = True
+    ) -> str | None:
         """Switch a communicator to symmetric memory for decoding. Return the reason if it has to do without."""
         return None
 
     def _connect(self, groups: list[list[int]]) -> Communicator:
         own = next(members for members in groups if self.rank in members)
-        return Communicator(own.index(self.rank), len(own), self.traffic)
+        return self._communicators.setdefault(str(groups), Communicator(own.index(self.rank), len(own), self.traffic))
 
 
 class ProcessWorld(World):
@@ -50,13 +55,22 @@ class ProcessWorld(World):
     def __init__(self, degrees: Degrees, device: torch.device) -> None:
         super().__init__(degrees, dist.get_rank())
         host = socket.gethostname()
-        device_id = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else host
         self._hosts = self._all_gather_hash(host)
-        device_ids = self._all_gather_hash(str(device_id))
-        self.ranks_per_device = max(map(device_ids.count, device_ids))
+        self._device_ids = self._all_gather_hash(peers.gpu_id(device.index) if device.type == "cuda" else host)
+        self.ranks_per_device = max(map(self._device_ids.count, self._device_ids))
         self._backend = "nccl" if device.type == "cuda" and self.ranks_per_device == 1 else "gloo"
         self._device = device
-        self._communicators: dict[str, Communicator] = {}
+
+    def layouts(self) -> tuple[Layout, Layout]:
+        """Return this rank's layouts, with NCCL's buffers allocated, so that the memory plan sees what is left."""
+        if self._backend != "nccl" or self.degrees.ranks == 1 or self._communicators:
+            return super().layouts()
+        with waiting.FOR_CONNECTIONS:
+            before = self._free_bytes()
+            layouts = super().layouts()
+            warm_up(layouts, self._device)
+            self.nccl_bytes = max(before - self._free_bytes(), 0)
+        return layouts
 
     def all_reduce_min(self, values: Sequence[int]) -> list[int]:
         minima = torch.tensor(values, dtype=torch.int64)
@@ -73,15 +87,33 @@ class ProcessWorld(World):
             dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
         return buffer
 
-    def enable_fast_all_reduce(self, communicator: Communicator, device: torch.device) -> str | None:
+    def enable_fast_all_reduce(
+        self, communicator: Communicator, device: torch.device, allowed: bool = True
+    ) -> str | None:
         assert isinstance(communicator, TorchCommunicator)
-        if any(host != self._hosts[rank - rank % communicator.size] for rank, host in enumerate(self._hosts)):
-            return "its ranks are on several hosts"
-        return communicator.try_symmetric_memory(device)
+        obstacle = self._symmetric_memory_obstacle(communicator.size, device) if allowed else peers.TURNED_OFF
+        (first,) = self.all_reduce_min([peers.OBSTACLES.index(obstacle) if obstacle else len(peers.OBSTACLES)])
+        if first < len(peers.OBSTACLES):
+            return peers.OBSTACLES[first]
+        with waiting.FOR_CONNECTIONS:
+            return communicator.try_symmetric_memory(device, lambda holds: self.all_reduce_min([int(holds)]) == [1])
+
+    def _symmetric_memory_obstacle(self, size: int, device: torch.device) -> str | None:
+        """Return what this rank has against symmetric memory in its group of `size` consecutive ranks."""
+        first = self.rank - self.rank % size
+        visible = {_hash(peers.gpu_id(index)): index for index in range(torch.cuda.device_count())}
+        gpus = [visible.get(device_id) for device_id in self._device_ids[first : first + size]]
+        return peers.find_obstacle(device.index, gpus, len(set(self._hosts[first : first + size])) == 1)
+
+    def _free_bytes(self) -> int:
+        with waiting.FOR_DEVICE:
+            torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self._device)[0]
 
     def _all_gather_hash(self, name: str) -> list[int]:
         """Return a hash of each rank's `name`."""
-        own = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+        own = _hash(name)
         return self.all_reduce_min([own if rank == self.rank else 2**56 for rank in range(self.degrees.ranks)])
 
     def _connect(self, groups: list[list[int]]) -> Communicator:
@@ -89,11 +121,9 @@ class ProcessWorld(World):
         if key not in self._communicators:
             with waiting.FOR_PEERS:
                 process_group, _ = dist.new_subgroups_by_enumeration(groups, backend=self._backend)
-            communicator = TorchCommunicator(process_group, self.traffic)
-            self._communicators[key] = communicator
-            # NCCL allocates its buffers in the first calls, which must therefore come before the memory plan.
-            zeros = communicator.all_reduce(torch.zeros(communicator.size, device=self._device))
-            ones = [1] * communicator.size
-            wait = communicator.all_to_all(zeros, ones, ones)
-            wait()
+            self._communicators[key] = TorchCommunicator(process_group, self.traffic)
         return self._communicators[key]
+
+
+def _hash(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])

@@ -18,6 +18,7 @@ from diptych.engine.planning.hardware import on_device
 from diptych.engine.planning.placement import Placement, StagePlacement, choose_connector, count_ranks, with_shares
 from diptych.engine.startup import find_weights, start
 from diptych.errors import InputError
+from diptych.loader.hub import resolved_snapshots
 from diptych.parallel.world import World
 
 log = logging.getLogger("diptych")
@@ -52,20 +53,24 @@ def _start_in_this_process(placement: Placement) -> UniProcExecutor:
 def _replica_factory(placement: Placement) -> Callable[[int], Executor[PackedRequest]]:
     """Check what can be checked before any process starts, and return a function that starts a replica's workers."""
     if not sys.platform.startswith("linux"):
-        raise InputError("Worker processes need Linux: run on one device, and without the server.")
+        raise InputError(
+            "The server and several devices need worker processes, which need Linux; on Windows, use WSL 2. "
+            "`diptych generate` and `Engine` run here on one device."
+        )
     checkpoint, model = placement.checkpoint, placement.model
     options = placement.stages[0].options
     for stage in placement.stages:
         pack_options(stage.options)
     make_launcher = _launcher_factory(placement.stages)
     find_weights(checkpoint, model, options)
+    snapshots = resolved_snapshots()  # now, so that a replica that restarts loads the same commits
     stages = with_shares(placement.stages)
     connector = {"connector": choose_connector(stages)} if len(stages) > 1 else {}
 
     def launch_stage(stage: StagePlacement, replica: int) -> MultiprocExecutor:
         stage_options = stage.options.model_copy(update=connector)
         launcher = make_launcher(stage.devices[replica])
-        return MultiprocExecutor(checkpoint.name, model, stage_options, stage.degrees, stage.phase, launcher)
+        return MultiprocExecutor(checkpoint.name, model, stage_options, stage.degrees, stage.phase, launcher, snapshots)
 
     def launch_replica(replica: int) -> Executor[PackedRequest]:
         if len(stages) == 1:

@@ -10,8 +10,15 @@ from diptych.errors import DiptychError
 # The timeout is this much longer where a long wait can be legitimate: while a rank starts or compiles, and while all
 # ranks are in the same piece of work.
 _PATIENCE = 10
+_CONNECTING_PATIENCE = 50  # and this much longer while NCCL starts
 _ROOT_CAUSE_SECONDS = 2.0  # after an error in a collective, how long to wait for the rank that caused it to report
 _SIGTERM_SECONDS = 1.0  # after a worker gets SIGTERM, how long to wait for this process to get it too
+
+COLLECTIVE_ADVICE = (
+    "Collectives hang or fail where peer-to-peer (P2P) access between GPUs is broken: try NCCL_P2P_DISABLE=1, or "
+    "--disable-custom-all-reduce. A container needs 1 GiB of /dev/shm, and several hosts may need NCCL_SOCKET_IFNAME "
+    "and GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO shows what NCCL does."
+)
 
 DRAINING = threading.Event()
 """Set once this process has been told to stop and is finishing its requests. Its workers may have been told too."""
@@ -45,10 +52,14 @@ class Watchdog:
                 return None
             prefix = f"Rank {rank} stopped the engine. "
             error = statuses[rank].error
+            if statuses[rank].failed_in_collective and statuses[rank].progress == (0, 0) and error:  # while starting
+                return DiptychError(f"{prefix}{error.message} {COLLECTIVE_ADVICE}")
             return error.to_error(prefix) if error else DiptychError(prefix)
 
-        limit = self._timeout
-        if any(status.compiling or status.state == "starting" for status in statuses.values()):
+        limit, longest = self._timeout, _PATIENCE * self._timeout
+        if any(status.connecting for status in statuses.values()):
+            limit = longest = _CONNECTING_PATIENCE * self._timeout
+        elif any(status.compiling or status.state == "starting" for status in statuses.values()):
             limit *= _PATIENCE  # one rank's legitimate delay holds up all the others
 
         stalled = True
@@ -58,24 +69,27 @@ class Watchdog:
             before = previous.get(rank, status)
             silent = status.heartbeat == before.heartbeat and status.state != "stopped"
             if duration("silent", silent, rank) > limit:
-                return _hang_error(f"Rank {rank} has not answered for {limit:g} s", status)
+                return _hang_error(f"Rank {rank} has not answered for {limit:g} s", rank, statuses)
             if (status.progress, status.activity) != (before.progress, before.activity):
                 stalled = False
 
         suspect = min(statuses, key=lambda rank: (statuses[rank].waiting, statuses[rank].progress))
         diverged = len({status.progress for status in statuses.values()}) > 1
         if duration("behind", stalled and diverged) > limit:
-            return _hang_error(f"Rank {suspect} has kept the others waiting for {limit:g} s", statuses[suspect])
+            return _hang_error(f"Rank {suspect} has kept the others waiting for {limit:g} s", suspect, statuses)
         if duration("asleep", stalled and all(status.asleep for status in statuses.values())) > limit:
-            return _hang_error(f"Rank {suspect} has done nothing for {limit:g} s", statuses[suspect])
-        longest = _PATIENCE * self._timeout
+            return _hang_error(f"Rank {suspect} has done nothing for {limit:g} s", suspect, statuses)
         if duration("stalled", stalled) > longest:
             summary = f"No rank has made progress for {longest:g} s. The likely cause is rank {suspect}"
-            return _hang_error(summary, statuses[suspect])
+            return _hang_error(summary, suspect, statuses)
         return None
 
 
-def _hang_error(summary: str, status: WorkerStatus) -> DiptychError:
+def _hang_error(summary: str, rank: int, statuses: Mapping[int, WorkerStatus]) -> DiptychError:
+    status = statuses[rank]
+    advice = "If this machine is only slow, raise rank_timeout."
+    if len(statuses) > 1 and (status.waiting or status.connecting):  # even the suspect waits, so no data is moving
+        advice = f"{COLLECTIVE_ADVICE} `diptych doctor --gpus {len(statuses)}` tests each collective. {advice}"
     if status.location:
         summary += f", last seen at {status.location}"
-    return DiptychError(f"{summary}, so all ranks were stopped. If this machine is only slow, raise rank_timeout.")
+    return DiptychError(f"{summary}, so all ranks were stopped. {advice}")

@@ -73,7 +73,9 @@ class Heartbeat:
             used_cpu = cpu_seconds != before
             progress = self._progress()
             position, location = _position_of(self._loop_thread)
-            loading = _bytes_read() if self.lockstep is None else 0
+            loading = None
+            if self.lockstep is None:
+                loading = time.monotonic() if waiting.FOR_DOWNLOAD.active else _bytes_read()
             # Triton builds its driver's C module before it calls any hook, and that shows as a child process.
             compiling = self._last_compilation == progress[0] or (not used_cpu and _has_children(self._loop_task))
             self.update(
@@ -81,6 +83,7 @@ class Heartbeat:
                 activity=hash((position, loading)),
                 location=location,
                 compiling=compiling,
+                connecting=waiting.FOR_CONNECTIONS.active,
                 waiting=waiting.FOR_PEERS.active or waiting.FOR_DEVICE.active,
                 asleep=not used_cpu and not waiting.FOR_DEVICE.active,
                 got_sigterm=self.got_sigterm,

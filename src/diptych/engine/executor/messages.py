@@ -14,6 +14,7 @@ from diptych import errors
 from diptych.config.options import Phase
 from diptych.engine.step_loop import LoopStats
 from diptych.errors import DiptychError
+from diptych.loader.hub import Snapshot
 from diptych.parallel import Degrees
 from diptych.runtime.kv_transfer import HandoffMetadata, TransferDone
 
@@ -102,6 +103,7 @@ class WorkerConfig(Struct, frozen=True):
     rank: int
     store: StoreAddress
     reports: bool  # whether to send events and log records; all ranks have the same, so the parent needs one's
+    snapshots: list[Snapshot] = []  # the hub's commits that the parent has resolved
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -177,6 +179,7 @@ class WorkerStatus(Struct, frozen=True, tag=True):
     activity: int = 0  # an opaque value that changes while the loop's thread advances between collectives
     location: str = ""  # of that thread in the source; only for error messages
     compiling: bool = False
+    connecting: bool = False  # NCCL is starting
     waiting: bool = False  # for other ranks or for its GPU
     asleep: bool = False  # since the last heartbeat, that thread has neither used the CPU nor waited for the GPU
     got_sigterm: bool = False

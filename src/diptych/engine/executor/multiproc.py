@@ -13,7 +13,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diptych.config.options import Options, Phase
@@ -36,13 +36,14 @@ from diptych.engine.executor.messages import (
     decode,
     encode,
 )
-from diptych.engine.executor.protocol import copy_error
+from diptych.engine.executor.protocol import copy_error, require_same_process
 from diptych.engine.executor.rendezvous import Rendezvous
 from diptych.engine.executor.serialization import WorkerEvent, pack_options, prepare_for_workers, unpack_event
 from diptych.engine.executor.worker_handle import WorkerHandle
 from diptych.engine.planning.hardware import on_device
 from diptych.engine.step_loop import Submission
 from diptych.errors import DiptychError, EngineClosedError, InputError, explain
+from diptych.loader.hub import Snapshot
 from diptych.parallel import Degrees
 from diptych.request import Request
 from diptych.result import Result
@@ -59,7 +60,14 @@ class MultiprocExecutor:
     """An `Executor` over one group of ranks. The constructor returns at once, and a thread starts the workers."""
 
     def __init__(
-        self, name: str, model: Model, options: Options, degrees: Degrees, phase: Phase | None, launcher: Launcher
+        self,
+        name: str,
+        model: Model,
+        options: Options,
+        degrees: Degrees,
+        phase: Phase | None,
+        launcher: Launcher,
+        snapshots: Sequence[Snapshot] = (),
     ) -> None:
         self.model = model
         self.fatal_error: DiptychError | None = None
@@ -70,6 +78,8 @@ class MultiprocExecutor:
         self._degrees = degrees
         self._phase = phase
         self._launcher = launcher
+        self._snapshots = list(snapshots)
+        self._pid = os.getpid()
         self._torchrun = find_launch()
         self._own_ranks = [self._torchrun.rank] if self._torchrun else list(range(degrees.ranks))
         self._own_statuses = dict.fromkeys(self._own_ranks, WorkerStatus())
@@ -99,6 +109,7 @@ class MultiprocExecutor:
         return self.statuses[0].load_seconds
 
     def prepare(self, request: Request) -> PackedRequest:
+        require_same_process(self._pid)
         return prepare_for_workers(self.model, request)
 
     def submit(self, submission: Submission[PackedRequest]) -> None:
@@ -229,6 +240,7 @@ class MultiprocExecutor:
             rank=rank,
             store=rendezvous.address,
             reports=rank == self._own_ranks[0],
+            snapshots=self._snapshots,
         )
         first_message = encode(config)
         worker = self._launcher.start(rank, functools.partial(self._receive, rank))
@@ -247,7 +259,7 @@ class MultiprocExecutor:
             last_check = now
             idle_release.update(busy=bool(self._unfinished) or self._next_id != seen_requests)
             seen_requests = self._next_id
-            for rank in list(self._disconnected):
+            for rank in [rank for rank in list(self._disconnected) if self._own_statuses[rank].state != "failed"]:
                 death = DiptychError(self.workers[rank].cause_of_death())
                 self._own_statuses[rank] = WorkerStatus(state="failed", error=ErrorData.of(death))
             try:

@@ -1,5 +1,6 @@
 """The interface between an engine and whatever runs its step loop."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -64,6 +65,15 @@ class Executor(Protocol[Prepared]):
 
     def close(self) -> None:
         """Stop, wait until that is done, and free the weights."""
+
+
+def require_same_process(pid: int) -> None:
+    """Refuse a request from a fork of the process `pid`. No thread survives a fork, so nothing would answer it."""
+    if os.getpid() != pid:
+        raise DiptychError(
+            "This engine was created before a fork, as multiprocessing makes by default, and cannot be used after it. "
+            "Share the engine among threads, or create one in each process, with the start method 'spawn'."
+        )
 
 
 def copy_error(error: DiptychError, prefix: str = "") -> DiptychError:

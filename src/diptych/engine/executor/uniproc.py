@@ -1,6 +1,8 @@
 """The executor for one device: a thread of the caller's process runs the step loop."""
 
 import atexit
+import ctypes
+import os
 import queue
 import threading
 from collections.abc import Mapping
@@ -8,11 +10,12 @@ from typing import Any, Literal
 
 from diptych.engine.executor.inputs import with_lazy_images
 from diptych.engine.executor.messages import WorkerStatus
-from diptych.engine.executor.protocol import copy_error
+from diptych.engine.executor.protocol import copy_error, require_same_process
 from diptych.engine.startup import LoadedModel
 from diptych.engine.step_loop import StepLoop, Submission
-from diptych.errors import DiptychError, EngineClosedError, explain
+from diptych.errors import DeviceLostError, DiptychError, EngineClosedError, explain
 from diptych.request import Request
+from diptych.runtime.device import require_live_context
 from diptych.runtime.model import Model, Program
 
 _Command = tuple[Literal["submit", "cancel"], Submission[Program]] | None  # None stops the loop
@@ -26,6 +29,7 @@ class UniProcExecutor:
         self.settings: dict[str, Any] = loaded.settings
         self.load_seconds = loaded.load_seconds
         self.statuses: Mapping[int, WorkerStatus] = {}
+        self._pid = os.getpid()
         self._loaded_model: LoadedModel | None = loaded
         # A SimpleQueue is reentrant. Streams cancel from their finalizers, which may run at any point.
         self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()
@@ -47,6 +51,7 @@ class UniProcExecutor:
         return self.loaded.model
 
     def prepare(self, request: Request) -> Program:
+        require_same_process(self._pid)
         return self.loaded.prepare(with_lazy_images(request))
 
     def submit(self, submission: Submission[Program]) -> None:
@@ -74,7 +79,7 @@ class UniProcExecutor:
     def close(self) -> None:
         self._stop_and_wait()
         loaded, self._loaded_model = self._loaded_model, None
-        if loaded is not None:
+        if loaded is not None and not isinstance(self.fatal_error, DeviceLostError):
             loaded.free()
 
     def _stop_and_wait(self) -> None:
@@ -87,8 +92,11 @@ class UniProcExecutor:
             with loop.torch_context():
                 while self._apply_commands(loop):
                     loop.tick()
-        except Exception as error:  # a bug in the loop itself; no caller may be left waiting
-            fatal_error = explain(error, "running the step loop, which has stopped")
+        except Exception as error:  # a dead GPU, or a bug in the loop itself; no caller may be left waiting
+            fatal_error = _explain_end(loop, error)
+            if isinstance(fatal_error, DeviceLostError):
+                # Freeing pinned memory or a graph calls CUDA, and a destructor that fails aborts the program.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._loaded_model, error)))
         finally:
             with self._lock:
                 self.fatal_error = fatal_error
@@ -97,7 +105,10 @@ class UniProcExecutor:
                     case "submit", submission:
                         submission.send(fatal_error)
             for submission in loop.submissions:
-                loop.end(submission, fatal_error)
+                if isinstance(fatal_error, DeviceLostError):
+                    submission.send(fatal_error)
+                else:
+                    loop.end(submission, fatal_error)
             atexit.unregister(self._stop_and_wait)
 
     def _apply_commands(self, loop: StepLoop) -> bool:
@@ -111,3 +122,13 @@ class UniProcExecutor:
                 case "cancel", submission:
                     loop.end(submission)
         return True
+
+
+def _explain_end(loop: StepLoop, error: Exception) -> DiptychError:
+    """Return why the loop has ended. A dead CUDA context may first show anywhere, such as in a cancellation."""
+    if loop.pool.storage.is_cuda and not isinstance(error, DeviceLostError):
+        try:
+            require_live_context(loop.pool.storage.device)
+        except DeviceLostError as lost:
+            return lost
+    return explain(error, "running the step loop, which has stopped")

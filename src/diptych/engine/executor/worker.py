@@ -18,6 +18,7 @@ import torch.distributed as dist
 from diptych.config.options import Options
 from diptych.engine.executor.channel import Channel
 from diptych.engine.executor.heartbeat import Heartbeat
+from diptych.engine.executor.interface import gloo_interface
 from diptych.engine.executor.lockstep import Lockstep
 from diptych.engine.executor.messages import (
     ErrorData,
@@ -34,6 +35,7 @@ from diptych.engine.executor.serialization import WorkerEvent, pack_event, plain
 from diptych.engine.planning.hardware import choose_device
 from diptych.engine.startup import start
 from diptych.errors import explain
+from diptych.loader.hub import pin_snapshots
 from diptych.models import open_family
 from diptych.parallel import waiting
 from diptych.parallel.world import ProcessWorld
@@ -65,6 +67,8 @@ class Worker:
         self._inbox = inbox
         self._publish = status_publisher(config.store, config.rank)
         self._heartbeat = Heartbeat(config.rank, config.options.get("device"), self._send_status)
+        # Its traceback keeps all tensors alive. In a dead CUDA context, freeing one could abort the process.
+        self._failure: Exception | None = None
 
     def run(self) -> None:
         """Serve until told to stop or until something fails, and report which of the two happened."""
@@ -74,6 +78,7 @@ class Worker:
             self._serve()
             self._heartbeat.update(state="stopped")
         except Exception as cause:
+            self._failure = cause
             error = explain(cause, "running the step loop" if self._heartbeat.lockstep else "loading the model")
             in_collective = isinstance(error.__cause__, waiting.CommunicationError)
             self._heartbeat.update(state="failed", error=ErrorData.of(error), failed_in_collective=in_collective)
@@ -85,13 +90,14 @@ class Worker:
         if device.type == "cuda":
             torch.cuda.set_device(device)
             self._heartbeat.watch_compilation()
+        pin_snapshots(config.snapshots)
         with waiting.FOR_PEERS:
+            store, ranks = open_store(config.store), config.degrees.ranks
+            store.set_timeout(_COLLECTIVE_TIMEOUT)
+            if config.store.port and (interface := gloo_interface(store, config.store.location, config.rank, ranks)):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             dist.init_process_group(
-                "gloo",
-                store=open_store(config.store),
-                rank=config.rank,
-                world_size=config.degrees.ranks,
-                timeout=_COLLECTIVE_TIMEOUT,
+                "gloo", store=store, rank=config.rank, world_size=ranks, timeout=_COLLECTIVE_TIMEOUT
             )
         world = ProcessWorld(config.degrees, device)
         if device.type == "cuda" and world.ranks_per_device > 1:
@@ -139,5 +145,6 @@ def main(descriptor: int) -> None:
     config: WorkerConfig = decode(inbox.get(), WorkerConfig)
     log.setLevel(logging.INFO)
     log.addHandler(_LogForwarder(channel) if config.reports else logging.NullHandler())
-    Worker(config, channel, inbox).run()
+    worker = Worker(config, channel, inbox)
+    worker.run()
     threading.Event().wait()

@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from diptych.config.options import Options
@@ -46,7 +46,7 @@ def capability_of(device: torch.device) -> Capability | None:
 
 def host_bytes() -> int:
     """Return the host's memory, or a container's limit if that is lower."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits = [psutil.virtual_memory().total]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
@@ -101,10 +101,12 @@ def choose_build_config(options: Options, device: torch.device, world: World | N
         raise InputError(f"diffusion_kv_cache_dtype='fp8' cannot be used: {reason}. Leave it out.")
     graphs, communicator = kernels.tuned and not options.enforce_eager, ar_layout.tensor.communicator
     needs_all_reduce = kernels.tuned and communicator.size > 1
-    if world and needs_all_reduce and (reason := world.enable_fast_all_reduce(communicator, device)):
+    allowed = not options.disable_custom_all_reduce
+    if world and needs_all_reduce and (reason := world.enable_fast_all_reduce(communicator, device, allowed)):
         graphs &= communicator.captures_small_all_reduce
         way = "NCCL" if communicator.captures_small_all_reduce else "gloo, without CUDA graphs"
-        log.warning("Decoding's all-reduce runs on %s, which is slower than symmetric memory: %s.", way, reason)
+        level = logging.WARNING if allowed else logging.INFO
+        log.log(level, "Decoding's all-reduce runs on %s, which is slower than symmetric memory: %s.", way, reason)
     return replace(build_config, kernels=kernels, cuda_graphs=graphs)
 
 

@@ -205,10 +205,18 @@ def with_shares(placed: Sequence[StagePlacement]) -> list[StagePlacement]:
     They load at the same time, so none can go by the free memory.
     """
     users = Counter(gpu for stage in placed for gpu in _gpus_in_use(stage))
+    left, undecided = dict.fromkeys(users, 0.96), users.copy()  # for the stages that name no share
+    for stage in placed:
+        if given := stage.options.gpu_memory_utilization:
+            for gpu in _gpus_in_use(stage):
+                left[gpu] -= given
+                undecided[gpu] -= 1
     shares, found = defaultdict[object, float](float), []
     for stage in placed:
         if (most := max((users[gpu] for gpu in _gpus_in_use(stage)), default=1)) > 1:
-            share = stage.options.gpu_memory_utilization or 0.96 / most
+            share = stage.options.gpu_memory_utilization
+            share = share or min(round(left[gpu] / undecided[gpu], 6) for gpu in _gpus_in_use(stage))
+            share = share if share > 0 else 0.96 / most  # nothing is left, which is refused below
             stage = stage._replace(options=stage.options.model_copy(update={"gpu_memory_utilization": share}))
             for gpu in _gpus_in_use(stage):
                 shares[gpu] += share

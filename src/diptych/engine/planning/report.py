@@ -13,6 +13,7 @@ from diptych.engine.planning.memory import CONTEXT_BYTES, GIB, MemoryPlan, activ
 from diptych.engine.planning.placement import StagePlacement, check_devices, choose_connector, place_stages, with_shares
 from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.build_config import BuildConfig
+from diptych.parallel.warm_up import estimated_nccl_bytes
 from diptych.parallel.world import World
 from diptych.quant import Capability
 from diptych.request import Request
@@ -86,6 +87,9 @@ def _fit(
     build_config = dataclasses.replace(build_config, cuda_graphs=machine.on_gpu and not options.enforce_eager)
     world.ranks_per_device = stage.degrees.ranks if options.names_a_gpu or not machine.on_gpu else 1
     free = machine.bytes - machine.on_gpu * world.ranks_per_device * CONTEXT_BYTES
+    if machine.on_gpu and world.ranks_per_device == 1:
+        world.nccl_bytes = estimated_nccl_bytes([layout, ar_layout])
+        free -= world.nccl_bytes
     return plan_memory(build, build_config, options, machine, world, free, tokens, announce)
 
 
