@@ -6,7 +6,10 @@ import io
 import json
 import os
 import re
+import resource
 import signal
+import socket
+import ssl
 import threading
 from pathlib import Path
 
@@ -36,15 +39,22 @@ def events(response):
 class Server:
     """Runs `diptych serve` on a free loopback port, and has clients for it."""
 
-    def __init__(self, *flags, key=None, env=None):
-        flags = [*flags, *(["--api-key", key] if key else [])]
+    def __init__(self, *flags, key=None, env=None, certificate=None, max_files=None):
+        flags = [
+            *flags,
+            *(["--api-key", key] if key else []),
+            *(["--ssl-certfile", certificate] if certificate else []),
+        ]
         self.process = python("-m", "diptych", "serve", "--port", 0, "--device", "cpu", *flags, env=env, wait=False)
+        if max_files:  # as `ulimit -n` would, long before the server reads it
+            resource.prlimit(self.process.pid, resource.RLIMIT_NOFILE, (max_files, max_files))
         self.log = []
         self._reader = threading.Thread(target=lambda: [self.log.append(line) for line in self.process.stderr])
         self._reader.start()
-        self.url = self._until(lambda: re.search(r"Listening on (http://[\d.:]+)", "".join(self.log)))[1]
+        self.url = self._until(lambda: re.search(r"Listening on (https?://[\d.:]+)", "".join(self.log)))[1]
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+        verify = ssl.create_default_context(cafile=certificate)
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False, verify=verify)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
 
     def _until(self, condition):
@@ -66,6 +76,17 @@ class Server:
     def wait_until_idle(self):
         names = "requests_in_flight", "queue_running", "queue_waiting", "kv_pages_used"
         self._until(lambda: not any(self.metric(f"diptych_{name}") for name in names))
+
+    def connect(self):
+        """Return a new connection, on which nothing has been sent."""
+        return socket.create_connection((self.http.base_url.host, self.http.base_url.port), timeout=60)
+
+    def stalled_upload(self, route, sent=b"{", length=9000):
+        """Return a connection on which only the start of a request's body has been sent."""
+        connection, key = self.connect(), self.http.headers.get("authorization", "none")
+        head = f"POST {route} HTTP/1.1\r\nHost: test\r\nAuthorization: {key}\r\nContent-Length: {length}\r\n\r\n"
+        connection.sendall(head.encode() + sent)
+        return connection
 
     def workers(self):
         found = []

@@ -24,7 +24,7 @@ GROWTH = 1.1  # of memory, from the first round's end to the last's; the worker 
 GENERATIONS, CHAT = "/v1/images/generations", "/v1/chat/completions"
 PROMPTS = ("a red circle", "two blue squares", "a green triangle", "a small yellow circle left of a purple square")
 QUESTIONS = ("what can you draw?", "how many sides does a triangle have?", "how many sides does a square have?")
-BAD = ({"prompt": ""}, {"n": 99}, {"size": "1x"}, {"images": ["AAAA"]}, {"seed": -1}, {"guidance_scale": "much"})
+BAD = ({"prompt": ""}, {"n": 99}, {"size": "1x"}, {"images": ["AAAA"]}, {"seed": -2}, {"guidance_scale": "much"})
 KINDS = {"image": 12, "edit": 3, "answer": 45, "bad": 20, "disconnect": 20}
 
 

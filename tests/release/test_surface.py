@@ -64,7 +64,7 @@ def breaks(released, current, path=""):
                 yield from breaks(value, current[name], here)
     elif isinstance(released, list) and isinstance(current, list):
         yield from (f"{path} no longer has {old!r}" for old in released if old not in current)
-    elif released != current:
+    elif released != current and not (path.startswith("default limits") and current > released):  # a limit may rise
         yield f"{path} was {released!r} and is {current!r}"
 
 
@@ -281,7 +281,7 @@ def describe_replies(http):
         "chat text, streamed": http.post(chat, json=TEXT | turns | usage),
         "chat image": http.post(chat, json=one_step | turns | {"modalities": ["image"]}),
         "chat image, streamed": http.post(chat, json=IMAGE | turns | previews),
-        "bad value": http.post(generations, json=IMAGE | {"seed": -1}),
+        "bad value": http.post(generations, json=IMAGE | {"seed": -2}),
         "over a limit": http.post(generations, json=IMAGE | {"n": 64}),
         "another model": http.post(generations, json=IMAGE | {"model": "other"}),
         "another model's card": http.get("/v1/models/other"),

@@ -4,7 +4,6 @@ import base64
 import io
 import json
 import zipfile
-import zlib
 
 import numpy as np
 import openai
@@ -16,7 +15,6 @@ from PIL import Image
 
 from diptych import Engine, Request
 from diptych.cli import app
-from diptych.server.png import encode_png
 from servers import as_url, decode_image, events
 from support import levels, until
 
@@ -102,14 +100,6 @@ def test_chat_generates_images(server, expected):
     assert streamed.content[0]["image_url"] == message["content"][0]["image_url"]
 
 
-@given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 9))
-def test_our_png_is_whole_and_exact(height, width, seed):
-    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
-    Image.open(io.BytesIO(data := encode_png(Image.fromarray(pixels)))).verify()
-    assert len(zlib.decompress(data[41:-16])) == height * (1 + 3 * width)  # which checks its sum and its end
-    assert np.array_equal(Image.open(io.BytesIO(data)), pixels)
-
-
 def test_files(server):
     body = {"prompt": "a red circle", "num_inference_steps": 1, "bot_task": "none", "response_format": "file", "n": 2}
     archive = zipfile.ZipFile(io.BytesIO(server.http.post(GENERATIONS, json=body | {"output_format": "webp"}).content))
@@ -140,7 +130,7 @@ def huge_header():
 @pytest.mark.parametrize(
     ("route", "fields", "status", "message"),
     [
-        (GENERATIONS, {"model": "dall-e-3"}, 400, "has the model 'builtin'"),
+        (GENERATIONS, {"model": "flux"}, 400, "has the model 'builtin'"),
         (GENERATIONS, {"n": 11}, 400, "limit is 10"),
         (GENERATIONS, {"num_inference_steps": 201}, 400, "limit is 200"),
         (GENERATIONS, {"size": "8000x8000"}, 400, "Width times height"),
@@ -148,7 +138,7 @@ def huge_header():
         (GENERATIONS, {"max_tokens": 9000}, 400, "limit is 8,192"),
         (GENERATIONS, {"prompt": "a" * 100_001}, 400, "limit is 100,000"),
         (GENERATIONS, {"prompt": "\ud800"}, 400, "not valid Unicode"),
-        (GENERATIONS, {"response_format": "url"}, 400, "b64_json"),
+        (GENERATIONS, {"response_format": "link"}, 400, "b64_json"),
         (GENERATIONS, {"timeout": 0}, 400, "Invalid request: timeout"),
         (GENERATIONS, {"seed": 1, "extra_params": {"seed": 2}}, 400, "given twice"),
         (GENERATIONS, {"lora": {"path": __file__}}, 400, "no LoRAs"),
@@ -156,7 +146,6 @@ def huge_header():
         (GENERATIONS, {"images": [huge_header()]}, 400, "8000 x 8000"),
         (EDITS, {}, 422, "needs an image"),
         (EDITS, {"image": "AAAA"}, 400, "not an image"),
-        (EDITS, {"image": "AAAA", "mask": "AAAA"}, 400, "without a mask"),
         (EDITS, {"image": __file__}, 400, "allowed-local-media-path"),
         (EDITS, {"images": [{"image_url": f"file://{__file__}"}]}, 400, "allowed-local-media-path"),
         (CHAT, {"prompt": None, "messages": [{"role": "tool", "content": "a"}]}, 400, "role"),

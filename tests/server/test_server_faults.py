@@ -5,7 +5,9 @@ import functools
 import http.server
 import json
 import os
+import shlex
 import signal
+import subprocess
 import threading
 
 import httpx
@@ -21,6 +23,7 @@ from diptych.server.media import read_image
 from diptych.server.settings import Settings
 from servers import Server, as_url, decode_image, events
 from support import alive, levels, python, small_request, until
+from system_packages import require_program
 
 GENERATIONS = "/v1/images/generations"
 SMALL = {"prompt": "a fox", "size": "80x48", "num_inference_steps": 2, "seed": 1}
@@ -33,8 +36,8 @@ def small(pipelines, tmp_path_factory):
     folder, pipeline = pipelines("z_image")
     lora = loras.save(loras.for_every_layer(folder), tmp_path_factory.mktemp("lora"))
     flags = ["--max-num-seqs", 1, "--max-queue", 1, "--max-body-bytes", 10_000, "--rank-timeout", 2, "--json-logs"]
-    flags += ["--lora-modules", f"style={lora}"]
-    with Server(folder, *flags, "--warmup-timeout", 0.01, "--drain-timeout", 3, key="secret") as server:
+    flags += ["--lora-modules", f"style={lora}", "--request-memory-bytes", 100 * 2**20]
+    with Server(folder, *flags, "--warmup-timeout", 0.01, "--drain-timeout", 3, key="secret", max_files=128) as server:
         assert server.http.get("/health/live").status_code == 200
         server.expected = pipeline(
             "a fox", 48, 80, 2, guidance_scale=0.0, generator=torch.Generator().manual_seed(1)
@@ -102,6 +105,34 @@ def test_a_full_queue_answers_429(small):
     small.wait_until_idle()
 
 
+def test_requests_that_do_not_fit_in_memory_together_get_429(small):
+    large = ENDLESS | {"size": "768x768"}  # its ten images will take 68 MiB, and requests have 75 in all
+    with small.http.stream("POST", GENERATIONS, json=large):
+        assert small.http.post(GENERATIONS, json=large).json()["error"]["code"] == "memory_full"
+        assert small.http.post(GENERATIONS, json=SMALL | {"timeout": 0.01}).status_code == 408  # it was accepted
+    small.wait_until_idle()
+    assert small.metric("diptych_request_memory_bytes") == 0
+
+
+def test_stalled_uploads_hold_no_place_in_the_queue(small):
+    with contextlib.ExitStack() as stack:
+        for _ in range(4):
+            stack.enter_context(small.stalled_upload(GENERATIONS))
+        until(lambda: small.metric("diptych_uploads") == 4)
+        assert generates_expected_image(small)
+    until(lambda: small.metric("diptych_uploads") == 0)
+
+
+def test_more_idle_connections_than_file_descriptors(small):
+    with contextlib.ExitStack() as stack:
+        first, *_ = [stack.enter_context(small.connect()) for _ in range(140)]
+        assert httpx.get(f"{small.url}/health", trust_env=False, timeout=60).status_code == 200
+        assert first.recv(1) == b""  # it was closed
+        assert generates_expected_image(small)
+    assert sum("connections are open" in line for line in small.log) == 1
+    assert not any("Traceback" in line for line in small.log)
+
+
 @pytest.mark.parametrize(("sent", "message"), [(signal.SIGKILL, "SIGKILL"), (signal.SIGSTOP, "has not answered")])
 def test_a_failed_worker_is_replaced(sent, message, small):
     (worker,) = small.workers()
@@ -133,9 +164,15 @@ def test_sigterm_drains_and_leaves_nothing(small):
     assert not any(map(alive, workers))
 
 
-def test_glm_image_on_two_ranks(pipelines):
+def test_glm_image_on_two_ranks_over_tls(pipelines, tmp_path):
     folder, pipeline = pipelines("glm_image")
-    with Server(folder, "--gpus", 2, "--no-warmup") as server:
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    arguments = shlex.split("req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1")
+    subprocess.run([require_program("openssl", "openssl"), *arguments, "-keyout", key, "-out", certificate], check=True)
+    with Server(folder, "--gpus", 2, "--no-warmup", "--ssl-keyfile", key, certificate=certificate) as server:
+        assert server.url.startswith("https://")
+        with pytest.raises(httpx.TransportError):
+            httpx.get(server.url.replace("https", "http"), trust_env=False)
         source, fields = tiny_pipelines.random_image(96, 64, 1), {"prompt": "join 'them'", "num_inference_steps": 2}
         expected = pipeline(**fields, image=[source], height=96, width=160, generator=torch.Generator().manual_seed(1))
         body = fields | {"url": as_url(source), "size": "160x96", "seed": 1}
@@ -151,10 +188,10 @@ def test_only_the_allowed_folder_is_read(tmp_path):
     (folder / "link.png").symlink_to(secret)
     settings = Settings(allowed_local_media_path=str(folder))
     for name in ("a b.png", str(folder / "a b.png"), (folder / "a b.png").as_uri()):
-        assert read_image(name, 1, settings) == b"in"
+        assert read_image(name, "Image 1", settings) == b"in"
     for name in ("../opened.png", str(secret), secret.as_uri(), "link.png", "a\0.png", "."):
         with pytest.raises(InputError):
-            read_image(name, 1, settings)
+            read_image(name, "Image 1", settings)
 
 
 def test_only_allowed_hosts_are_fetched_from():
@@ -172,13 +209,13 @@ def test_only_allowed_hosts_are_fetched_from():
         threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
         address = f"127.0.0.1:{host.server_port}"
         read = functools.partial(
-            read_image, number=1, settings=Settings(allowed_media_domains=address, max_body_bytes=9)
+            read_image, label="Image 1", settings=Settings(allowed_media_domains=address, max_body_bytes=9)
         )
         assert read(f"http://{address}/a") == b"/a"
         for url, message in [("/away", "outside"), ("/very-long-body", "larger")]:
             with pytest.raises(InputError, match=message):
                 read(f"http://{address}{url}")
         with pytest.raises(InputError, match="outside"):
-            read_image(f"http://{address}/port", 1, Settings(allowed_media_domains="127.0.0.1"))
+            read_image(f"http://{address}/port", "Image 1", Settings(allowed_media_domains="127.0.0.1"))
         host.shutdown()
     assert asked == ["/a", "/away", "/very-long-body"]

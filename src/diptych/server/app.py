@@ -1,33 +1,36 @@
 """The FastAPI application, with all its routes."""
 
-import time
+import importlib.metadata
 from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
-from diptych.errors import UnavailableError
 from diptych.server.chat import ChatReply
 from diptych.server.errors import HttpError, json_response
 from diptych.server.guard import Guard
+from diptych.server.image_store import FILES
 from diptych.server.images import EditReply, GenerationReply
 from diptych.server.metrics import CHAT, EDITS, GENERATIONS, Metrics
+from diptych.server.model_cards import model_cards
 from diptych.server.openapi import describe
 from diptych.server.running import run
-from diptych.server.settings import Limits
 from diptych.server.state import ServerState
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; connect-src 'self' data: blob:; frame-ancestors 'none'"
+_EXPOSED_HEADERS = ("X-Request-Id", "X-Seed", "X-Warnings", "Retry-After", "Content-Disposition")
 
 
-def make_app(state: ServerState) -> FastAPI:
+def make_app(state: ServerState) -> ASGIApp:
     app = FastAPI(title="Diptych", version="1", redoc_url=None)
-    metrics, started = Metrics(state), int(time.time())
+    metrics = Metrics(state)
     app.add_middleware(Guard, state=state, metrics=metrics)
     app.mount("/page", StaticFiles(directory=_PAGE))
 
@@ -50,35 +53,38 @@ def make_app(state: ServerState) -> FastAPI:
 
     @app.post(CHAT, openapi_extra=describe(CHAT))
     async def chat(http: Request) -> Response:
-        """Answer in text, or generate images if given `modalities: ["image"]` or any image setting."""
+        """Answer in text, or generate images if given `modalities: ["image"]` or any image setting.
+
+        A server whose model or deployment is for images generates them by default.
+        """
         return await run(http, CHAT, ChatReply, state, metrics)
 
-    def model_card() -> dict[str, Any]:
-        if state.service is None:
-            raise UnavailableError("The server is loading. Try again when /health answers 200.")
-        model = state.service.model
-        return {
-            "id": state.name,
-            "object": "model",
-            "created": started,
-            "owned_by": "diptych",
-            "limits": state.settings.model_dump(include=set(Limits.model_fields)),
-            "adapters": list(state.settings.loras),
-            "family": model.capabilities.family,
-            "outputs": state.service.outputs,
-            "reads_images": model.capabilities.reads_images,
-        }
+    @app.get(FILES + "/{name}", response_class=Response)
+    async def stored_image(name: str) -> Response:
+        """Return an image from a reply with `response_format="url"`. It needs no API key."""
+        if (file := state.store.get(name)) is None:
+            raise HttpError(404, "image_not_found", "This image has expired, or this server never had it.")
+        return Response(file, media_type=f"image/{name.partition('.')[2]}", headers={"Cache-Control": "private"})
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """List the served model, with its capabilities and the server's limits."""
-        return {"object": "list", "data": [model_card()]}
+        """List the served model and its LoRAs, with its capabilities and the server's limits."""
+        return {"object": "list", "data": model_cards(state)}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        if name != state.name:
-            raise HttpError(404, "model_not_found", f"This server has the model {state.name!r}, not {name!r}.")
-        return model_card()
+        for card in model_cards(state):
+            if card["id"] == name:
+                return card
+        raise state.model_not_found(name, 404)
+
+    @app.get("/version")
+    async def version() -> dict[str, str]:
+        """Return Diptych's version."""
+        try:
+            return {"version": importlib.metadata.version("diptych")}
+        except importlib.metadata.PackageNotFoundError:  # it runs from its source
+            return {"version": "unknown"}
 
     @app.get("/health", responses={503: {"description": "The server is not accepting requests."}})
     async def health() -> Response:
@@ -102,5 +108,9 @@ def make_app(state: ServerState) -> FastAPI:
     async def page() -> Response:
         return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
+    if state.settings.root_path:
+        app.servers = [{"url": state.settings.root_path}]
     app.openapi().setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    return app
+    if not (origins := state.settings.allowed_origins):
+        return app
+    return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS)

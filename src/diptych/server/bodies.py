@@ -5,24 +5,34 @@ import json
 import re
 from typing import Any
 
-from starlette.datastructures import UploadFile
+from starlette.datastructures import Headers, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.types import Message, Scope
 
 from diptych.errors import InputError
 from diptych.request import Tag, fields_tagged
+from diptych.server.limits import check_json
 from diptych.server.settings import Settings
 
-_JSON_FIELDS = ("messages", *fields_tagged(Tag.TENSOR), "lora", "extra_body", "extra_args", "extra_params")
+_JSON_FIELDS = ("messages", *fields_tagged(Tag.TENSOR), "extra_body", "extra_args", "extra_params")
+_JSON_FIELDS += ("sampling_params_list",)
+_MAYBE_JSON_FIELDS = ("lora", "lora_scale", "sigmas", "modalities", "stop")  # JSON only if it is a list or an object
 _MAX_FORM_FIELDS = 20_000  # OpenAI's client sends a list item by item
+_PIECE_BYTES = 2**18
 
 
-async def read_body(request: Request, settings: Settings) -> dict[str, Any]:
-    data = await request.body()
-    is_form = request.headers.get("content-type", "").lower().startswith(("multipart/", "application/x-www-form"))
-    if is_form and not data.lstrip().startswith(b"{"):  # curl labels JSON as a form unless told otherwise
-        return await _read_form(request, settings)
-    body = await asyncio.to_thread(_parse_json, data, "The body")
+async def read_body(data: bytes, scope: Scope, settings: Settings) -> dict[str, Any]:
+    content_type = Headers(scope=scope).get("content-type", "").lower()
+    is_form = content_type.startswith(("multipart/", "application/x-www-form"))
+    if is_form and not re.match(rb"\s*\{", data):  # curl labels JSON as a form unless told otherwise
+        return await _read_form(data, scope, settings)
+    return await asyncio.to_thread(_read_json, data, settings)
+
+
+def _read_json(data: bytes, settings: Settings) -> dict[str, Any]:
+    check_json([data], settings)
+    body = _parse_json(data, "The body")
     if not isinstance(body, dict):
         raise InputError('The body should be a JSON object, such as {"prompt": "a red fox"}.')
     return body
@@ -35,10 +45,20 @@ def _parse_json(text: str | bytes, name: str) -> Any:
         raise InputError(f"{name} is not valid JSON: {error}.") from None
 
 
-async def _read_form(request: Request, settings: Settings) -> dict[str, Any]:
+async def _read_form(data: bytes, scope: Scope, settings: Settings) -> dict[str, Any]:
+    pieces = iter(range(0, len(data), _PIECE_BYTES))
+
+    async def receive() -> Message:
+        await asyncio.sleep(0)  # the form is parsed on the event loop, so others get a turn between its pieces
+        start = next(pieces, len(data))
+        return {"type": "http.request", "body": data[start : start + _PIECE_BYTES], "more_body": start < len(data)}
+
     body: dict[str, Any] = {}
     try:
+        request = Request(scope, receive)
         async with request.form(max_fields=_MAX_FORM_FIELDS, max_part_size=settings.max_body_bytes) as form:
+            texts = (value for _, value in form.multi_items() if isinstance(value, str))
+            check_json((text.encode(errors="replace") for text in texts), settings)
             for name, value in form.multi_items():
                 _add_form_field(body, name, await value.read() if isinstance(value, UploadFile) else value)
     except (HTTPException, ValueError, LookupError) as error:
@@ -52,8 +72,11 @@ def _add_form_field(body: dict[str, Any], key: str, value: str | bytes) -> None:
     if not found:
         raise InputError(f"The form's field {key!r} is nested too deeply; send its value as JSON text.")
     name, inner = found.groups()
-    if isinstance(value, str) and name in _JSON_FIELDS and not inner and (name != "lora" or value.startswith("{")):
-        value = _parse_json(value, name)
+    if isinstance(value, str) and not inner:
+        if name in _JSON_FIELDS:
+            value = _parse_json(value, name)
+        elif name in _MAYBE_JSON_FIELDS and value.startswith(("{", "[")):
+            value = value if name == "stop" and not value.startswith('["') else _parse_json(value, name)
     container: Any = None
     if inner:
         container = {}

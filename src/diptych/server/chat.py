@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fastapi import Response
-from PIL import Image
 
 from diptych.result import Event, Preview, Progress, Result, TextDelta
 from diptych.server.errors import json_response
-from diptych.server.replies import Json, Reply, token_counts
+from diptych.server.replies import Json, Reply, to_base64, token_counts
 
 
 @dataclass
 class ChatReply(Reply):
-    """A chat completion, whose content is the answer's text or a list of images."""
+    """A chat completion, with an answer in text or with images."""
 
     HAS_EVENT_NAMES = False
 
@@ -24,7 +23,7 @@ class ChatReply(Reply):
     def response(self, result: Result) -> Response:
         message: Json = {"role": "assistant", "content": self._until_stop(result.text)}
         if result.images:
-            message |= {"content": self._image_content(result), "reasoning_content": result.text or None}
+            message |= self._image_fields(result) | {"reasoning_content": result.text or None}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": self._finish_reason(result)}
         return json_response(
             self._envelope("chat.completion", [choice]) | self._usage(result) | self.extra_fields(result)
@@ -45,11 +44,12 @@ class ChatReply(Reply):
             case Progress(step, total):
                 yield self._chunk({}) | {"progress": {"step": step, "total": total}}
             case Preview(image, image_index, index):
-                preview = {"index": image_index, "partial_image_index": index, "url": self._url(image)}
+                url = self._data_url(self.encode(image))
+                preview = {"index": image_index, "partial_image_index": index, "url": url}
                 yield self._chunk({}) | {"partial_image": preview}
             case Result():
                 if event.images:
-                    yield self._chunk({"content": self._image_content(event)})
+                    yield self._chunk(self._image_fields(event))
                 else:
                     yield from self._answer_chunks(None)
                 yield self._chunk({}, self._finish_reason(event)) | self.extra_fields(event)
@@ -70,15 +70,20 @@ class ChatReply(Reply):
         at_limit = len(result.token_ids) == result.settings.get("max_new_tokens")
         return "length" if at_limit and not result.images and self._until_stop(result.text) == result.text else "stop"
 
-    def _url(self, image: Image.Image) -> str:
-        return f"data:image/{self.parsed.options.output_format};base64,{self.base64(image)}"
+    def _data_url(self, file: bytes) -> str:
+        return f"data:image/{self.parsed.options.output_format};base64,{to_base64(file)}"
 
-    def _image_content(self, result: Result) -> list[Json]:
-        return [
-            {"type": "image_url", "image_url": {"url": self._url(image)}, "index": number, "seed": result.seed + number}
-            | {"stage_durations": result.timings}
-            for number, image in enumerate(result.images)
+    def _image_fields(self, result: Result) -> Json:
+        """Return the fields of a message or a delta that hold the images."""
+        options = self.parsed.options
+        urls = self.stored_urls(result) if options.response_format == "url" else map(self._data_url, self.files(result))
+        parts = [
+            {"type": "image_url", "image_url": {"url": url}, "index": number, "seed": result.seed + number}
+            for number, url in enumerate(urls)
         ]
+        if options.chat_image_format == "images":
+            return {"content": "", "images": parts}
+        return {"content": [part | {"stage_durations": result.timings} for part in parts]}
 
     def _usage(self, result: Result) -> Json:
         prompt, output = token_counts(result)
@@ -88,5 +93,5 @@ class ChatReply(Reply):
         return self._envelope("chat.completion.chunk", [{"index": 0, "delta": delta, "finish_reason": finish_reason}])
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        envelope = {"id": f"chatcmpl-{self.id}", "object": kind, "created": self.created, "model": self.model}
-        return envelope | {"choices": choices}
+        envelope = {"id": f"chatcmpl-{self.id}", "object": kind, "created": self.created}
+        return envelope | {"model": self.parsed.model, "choices": choices}

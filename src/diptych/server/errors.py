@@ -1,6 +1,7 @@
 """Maps exceptions to HTTP statuses and to error bodies in OpenAI's format."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import Response
@@ -33,14 +34,14 @@ class HttpError(DiptychError):
                 return cls(status, code, str(error))
         return cls(500, "internal_error", str(error))
 
-    @property
-    def body(self) -> dict[str, Any]:
+    def body(self, redact: Callable[[str], str] = str) -> dict[str, Any]:
+        """Return the error as JSON. `redact` removes from its message what only the log may show."""
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status)
         kind = kind or ("invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+        return {"error": {"message": redact(str(self)), "type": kind, "param": None, "code": self.code}}
 
-    def response(self) -> Response:
-        response = json_response(self.body, self.status)
+    def response(self, redact: Callable[[str], str] = str) -> Response:
+        response = json_response(self.body(redact), self.status)
         if self.status in (429, 503):
             response.headers["Retry-After"] = str(_RETRY_SECONDS)
         elif self.status == 401:

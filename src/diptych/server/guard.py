@@ -1,11 +1,11 @@
 """The middleware that every request passes through."""
 
 import asyncio
-import contextlib
 import logging
 import re
 import secrets
 import time
+import traceback
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -14,26 +14,34 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from diptych.errors import explain
 from diptych.server.errors import HttpError
+from diptych.server.image_store import FILE_PATH
 from diptych.server.metrics import Metrics
 from diptych.server.state import ServerState
 
 log = logging.getLogger("diptych")
 
 _CLIENT_DISCONNECTED = 499  # the status in logs and metrics, as in nginx
-_UPLOAD_PAUSE_SECONDS = 20  # the longest silence within an upload
+_SEND_BYTES, _SEND_SECONDS = 2**18, 60  # a client must read that much of a reply within that time
 _DEADLINE_GRACE_SECONDS = 10  # after the deadline, for the client to read the error
 
 
-@dataclass
+@dataclass(eq=False)
 class RequestContext:
     """What the middleware records about a request. A route finds it in `request.state.context`."""
 
     id: str
+    route: str  # the path without --root-path
+    body: bytes = b""  # until the route takes it
     arrived: float = field(default_factory=time.monotonic)
     status: int = 0  # of the outcome; a stream can fail after it has sent 200
     error: str = ""
     reply_started: bool = False
     reply_finished: bool = False
+
+    def take_body(self) -> bytes:
+        """Return the body, and forget it, so that it is freed once it has been parsed."""
+        body, self.body = self.body, b""
+        return body
 
     def fail(self, error: HttpError) -> HttpError:
         """Record an error as the outcome, and return it."""
@@ -50,23 +58,31 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
+        with scope["state"]["connection"].in_use():
+            return await self._serve(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, root = Headers(scope=scope), self._state.settings.root_path
+        # A proxy may or may not have removed the root path.
+        route = scope["path"].removeprefix(root) if f"{scope['path']}/".startswith(f"{root}/") else scope["path"]
         client_id = headers.get("x-request-id", "")
         is_usable = re.fullmatch(r"[\w.:-]{1,128}", client_id, re.ASCII)
-        context = RequestContext(client_id if is_usable else secrets.token_hex(12))
-        scope["state"] = {"context": context}
+        context = RequestContext(client_id if is_usable else secrets.token_hex(12), route)
+        scope.update(path=root + route, root_path=root, state={"context": context})
 
         async def reply(message: Message) -> None:
             if message["type"] == "http.response.start":
                 context.status, context.reply_started = message["status"], True
-                MutableHeaders(scope=message).update({"X-Request-Id": context.id, "X-Content-Type-Options": "nosniff"})
-            await send(message)
+                sent = MutableHeaders(scope=message)
+                sent.update({"X-Request-Id": context.id, "X-Content-Type-Options": "nosniff"})
+                sent.setdefault("Cache-Control", "no-cache")  # or a browser would mix the page's files of two versions
+            await _send_in_pieces(send, message)
             context.reply_finished = message["type"] == "http.response.body" and not message.get("more_body")
 
         try:
-            self._check_sender(scope, headers)
-            if scope["method"] == "POST" and scope["path"].startswith("/v1/"):
-                await self._serve_generation(scope, headers, receive, reply)
+            self._check_sender(scope["method"], route, headers)
+            if scope["method"] == "POST" and route.startswith("/v1/"):
+                await self._serve_generation(scope, context, receive, reply)
             else:
                 await self._app(scope, receive, reply)
         except ClientDisconnect:
@@ -76,57 +92,54 @@ class Guard:
             error = context.fail(HttpError.of(explain(failure, "serving the request")))
             if error.status == 500:
                 log.exception("Request %s failed.", context.id)
+            _clear_frames(failure)
             if not context.reply_started:
-                await error.response()(scope, receive, reply)
+                await error.response(self._state.adapters.hide_paths)(scope, receive, reply)
+        context.take_body()
         if scope["method"] == "POST":
-            self._record(scope, context)
-        return None
+            self._record(context)
 
-    def _check_sender(self, scope: Scope, headers: Headers) -> None:
-        """Refuse a request without the API key, or one that another site's page made a browser send."""
-        key = self._state.settings.api_key
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        if key and scope["path"].startswith("/v1/"):  # noqa: SIM102
-            if scheme.lower() != "bearer" or not secrets.compare_digest(token.encode("latin-1"), key.encode()):
+    def _check_sender(self, method: str, route: str, headers: Headers) -> None:
+        """Refuse a request without the API key, or one from another site's page unless that site is allowed."""
+        settings = self._state.settings
+        is_stored_image = method == "GET" and FILE_PATH.fullmatch(route)  # an <img> can send no key; its name is one
+        if settings.api_keys and route.startswith("/v1/") and not is_stored_image:
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            matches = [secrets.compare_digest(token.encode("latin-1"), key.encode()) for key in settings.api_keys]
+            if scheme.lower() != "bearer" or not any(matches):
                 raise HttpError(401, "invalid_api_key", "Send this server's key as 'Authorization: Bearer KEY'.")
-        if scope["method"] == "POST" and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            raise HttpError(403, "cross_site", "Pages of other sites cannot use this server; open its own at /.")
+        is_allowed = {"*", headers.get("origin")} & {*settings.allowed_origins}
+        if method == "POST" and headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_allowed:
+            raise HttpError(403, "cross_site", "Pages of other sites cannot use this server without --allowed-origins.")
 
-    async def _serve_generation(self, scope: Scope, headers: Headers, receive: Receive, reply: Send) -> None:
-        """Run a request that uses the engine, counting it against the queue's capacity."""
+    async def _serve_generation(self, scope: Scope, context: RequestContext, receive: Receive, reply: Send) -> None:
+        """Read a request that uses the engine, and run it, counting it against the queue's capacity and the memory."""
+        state = self._state
+        self._check_queue()  # so that a client need not upload what would be refused
+        context.body = await state.uploads.read(Request(scope, receive))
+        self._check_queue()
+        state.in_flight += 1
+        try:
+            state.memory.claim(context, 2 * len(context.body))  # it is copied once while it is parsed
+            async with asyncio.timeout(state.settings.request_timeout + _DEADLINE_GRACE_SECONDS):
+                await self._run_until_disconnect(scope, receive, reply)
+        except TimeoutError:
+            raise HttpError(408, "timeout", "The client stopped reading.") from None
+        finally:
+            state.memory.release(context)
+            state.in_flight -= 1
+            state.last_active = time.monotonic()
+
+    def _check_queue(self) -> None:
         state = self._state
         state.require_ready()
-        self._check_length(int(headers.get("content-length", 0)))
         if state.in_flight >= state.capacity:
             message = f"The server has {state.in_flight} requests in flight, which is its limit. Try again shortly."
             raise HttpError(429, "queue_full", message)
-        state.in_flight += 1
-        try:
-            async with asyncio.timeout(state.settings.request_timeout + _DEADLINE_GRACE_SECONDS):
-                await self._run_until_disconnect(scope, await self._read_body(scope, receive), receive, reply)
-        except TimeoutError:
-            raise HttpError(408, "timeout", "The client stopped sending or reading.") from None
-        finally:
-            state.in_flight -= 1
 
-    async def _read_body(self, scope: Scope, receive: Receive) -> bytes:
-        body = bytearray()
-        async with contextlib.aclosing(Request(scope, receive).stream()) as chunks:
-            while chunk := await asyncio.wait_for(anext(chunks), _UPLOAD_PAUSE_SECONDS):
-                body += chunk
-                self._check_length(len(body))
-        return bytes(body)
-
-    def _check_length(self, length: int) -> None:
-        limit = self._state.settings.max_body_bytes
-        if length > limit:
-            raise HttpError(413, "too_large", f"The request is larger than the limit of {limit:,} bytes.")
-
-    async def _run_until_disconnect(self, scope: Scope, body: bytes, receive: Receive, reply: Send) -> None:
+    async def _run_until_disconnect(self, scope: Scope, receive: Receive, reply: Send) -> None:
         """Run the route, and cancel it if the client disconnects first."""
-        unread = asyncio.Queue[Message]()
-        unread.put_nowait({"type": "http.request", "body": body})
-        route = asyncio.ensure_future(self._app(scope, unread.get, reply))
+        route = asyncio.ensure_future(self._app(scope, asyncio.Queue[Message]().get, reply))
         disconnect = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
         try:
             await asyncio.wait([route, disconnect], return_when=asyncio.FIRST_COMPLETED)
@@ -138,10 +151,29 @@ class Guard:
             raise ClientDisconnect
         route.result()
 
-    def _record(self, scope: Scope, context: RequestContext) -> None:
+    def _record(self, context: RequestContext) -> None:
         """Count a finished request in the metrics, and log it."""
-        path, seconds = scope["path"], time.monotonic() - context.arrived
+        path, seconds = context.route, time.monotonic() - context.arrived
         self._metrics.count_request(path, context.status, seconds)
         facts = {"request_id": context.id, "path": path, "status": context.status, "seconds": round(seconds, 3)}
         line = f"{context.id} POST {path} {context.status} in {seconds:.2f} s. {context.error}".strip()
         log.info("%s", repr(line)[1:-1], extra={"facts": facts})  # escaped, so a client cannot forge a log line
+
+
+async def _send_in_pieces(send: Send, message: Message) -> None:
+    """Send a large body no faster than the client reads, so that its request stays counted while it holds memory."""
+    body = message.get("body", b"")
+    for start in range(0, max(len(body), 1), _SEND_BYTES):
+        piece = message
+        if len(body) > _SEND_BYTES:
+            more = start + _SEND_BYTES < len(body) or message.get("more_body", False)
+            piece = {**message, "body": body[start : start + _SEND_BYTES], "more_body": more}
+        async with asyncio.timeout(_SEND_SECONDS):
+            await send(piece)
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Drop the locals of an error's frames. They hold the request's images, in cycles that are seldom collected."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

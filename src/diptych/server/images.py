@@ -10,7 +10,7 @@ from PIL import Image
 
 from diptych.result import Event, Preview, Progress, Result, TextDelta, revised_prompt
 from diptych.server.errors import json_response
-from diptych.server.replies import Json, Reply, size_of, token_counts
+from diptych.server.replies import Json, Reply, size_of, to_base64, token_counts
 
 
 class GenerationReply(Reply):
@@ -23,10 +23,15 @@ class GenerationReply(Reply):
     def response(self, result: Result) -> Response:
         if self.parsed.options.response_format == "file":
             return self._file(result)
-        return json_response({"created": self.created, "model": self.model, **self._body(result)})
+        return json_response({"created": self.created, "model": self.parsed.model, **self._body(result)})
 
     def chunks(self, event: Event) -> Iterator[Json]:
-        common = {"object": self.OBJECT, "model": self.model, "created": self.created, "created_at": self.created}
+        common = {
+            "object": self.OBJECT,
+            "model": self.parsed.model,
+            "created": self.created,
+            "created_at": self.created,
+        }
         return (common | fields for fields in self._fields(event))
 
     def _fields(self, event: Event) -> Iterator[Json]:
@@ -36,8 +41,8 @@ class GenerationReply(Reply):
             case Progress(step, total):
                 yield {"type": "progress", "step": step, "total": total}
             case Preview(image, image_index, index):
-                fields = {"type": f"{self.KIND}.partial_image", "b64_json": self.base64(image), "index": image_index}
-                yield fields | {"partial_image_index": index} | self._image_format(image)
+                fields = {"type": f"{self.KIND}.partial_image", "b64_json": to_base64(self.encode(image))}
+                yield fields | {"index": image_index, "partial_image_index": index} | self._image_format(image)
             case Result():
                 yield from self._final_events(self._body(event))
 
@@ -55,12 +60,17 @@ class GenerationReply(Reply):
     def _body(self, result: Result) -> Json:
         revised = revised_prompt(result)
         prompt, output = token_counts(result)
+        images: list[Json]
+        if self.parsed.options.response_format == "url":
+            images = [{"b64_json": None, "url": url} for url in self.stored_urls(result)]
+        else:
+            images = [{"b64_json": to_base64(file), "url": None} for file in self.files(result)]
         data = [
-            {"b64_json": self.base64(image), "url": None, "revised_prompt": revised, "seed": result.seed + number}
-            for number, image in enumerate(result.images)
+            image | {"revised_prompt": revised, "seed": result.seed + number} for number, image in enumerate(images)
         ]
         usage: Json = {"input_tokens": prompt, "output_tokens": output, "total_tokens": prompt + output}
-        usage["input_tokens_details"] = {"text_tokens": prompt, "image_tokens": 0}
+        from_images = int(result.timings.get("input_image_tokens", 0))
+        usage["input_tokens_details"] = {"text_tokens": prompt - from_images, "image_tokens": from_images}
         body = {"data": data, "usage": usage, "cot_output": result.text or None, "metrics": result.timings}
         if result.images:
             body |= self._image_format(result.images[0])
@@ -70,13 +80,14 @@ class GenerationReply(Reply):
         """Return the image itself, or a zip archive of several."""
         kind = self.parsed.options.output_format
         headers = {"X-Seed": str(result.seed), "X-Warnings": json.dumps(self.parsed.warnings + result.warnings)}
+        suffix = kind if len(result.images) == 1 else "zip"
+        headers["Content-Disposition"] = f'attachment; filename="diptych-{result.seed}.{suffix}"'
         if len(result.images) == 1:
-            return Response(self.encode(result.images[0]), headers=headers, media_type=f"image/{kind}")
-        file = io.BytesIO()
-        with zipfile.ZipFile(file, "w") as archive:
-            for number, image in enumerate(result.images):
-                archive.writestr(f"image_{number}.{kind}", self.encode(image))
-        return Response(file.getvalue(), headers=headers, media_type="application/zip")
+            return Response(next(self.files(result)), headers=headers, media_type=f"image/{kind}")
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for number, file in enumerate(self.files(result)):
+                archive.writestr(f"image_{number}.{kind}", file)
+        return Response(buffer.getvalue(), headers=headers, media_type="application/zip")
 
 
 class EditReply(GenerationReply):

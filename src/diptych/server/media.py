@@ -16,11 +16,11 @@ from diptych.server.settings import Settings
 _FETCH_SECONDS = 15
 
 
-def read_image(source: bytes | str, number: int, settings: Settings) -> bytes:
+def read_image(source: bytes | str, label: str, settings: Settings) -> bytes:
     """Return an image file's bytes from an upload, base64, a path, or a data:, file: or http(s): URL."""
     if isinstance(source, bytes):
         return source
-    name = f"Image {number} ({reprlib.repr(source)})"
+    name = f"{label} ({reprlib.repr(source)})"
     scheme = source[:8].partition(":")[0].lower()
     try:
         if scheme in ("http", "https"):

@@ -32,6 +32,7 @@ class Metrics(Collector):
             "diptych_phase_seconds", "A request's time in each phase.", ["phase"], registry=registry, buckets=_BUCKETS
         )
         self._tokens = Counter("diptych_tokens", "Tokens prefilled, reused and decoded.", ["kind"], registry=registry)
+        self._images = Counter("diptych_images", "Generated images, without previews.", registry=registry)
 
     def count_request(self, path: str, status: int, seconds: float) -> None:
         route = path if path in ROUTES else "other"
@@ -40,6 +41,7 @@ class Metrics(Collector):
             self._latency.labels(route).observe(seconds)
 
     def count_result(self, result: Result) -> None:
+        self._images.inc(len(result.images))
         self._tokens.labels("written").inc(len(result.token_ids))
         for name, value in result.timings.items():
             kind, _, unit = name.rpartition("_")
@@ -52,11 +54,18 @@ class Metrics(Collector):
         state = self._state
         yield GaugeMetricFamily("diptych_ready", "1 while the server accepts requests.", state.accepts_requests)
         yield GaugeMetricFamily(
-            "diptych_requests_in_flight", "Requests between their arrival and their last byte.", state.in_flight
+            "diptych_requests_in_flight",
+            "Requests between the end of their upload and their last byte.",
+            state.in_flight,
         )
         yield GaugeMetricFamily(
             "diptych_queue_capacity", "Requests in flight beyond this number get 429.", state.capacity
         )
+        yield GaugeMetricFamily("diptych_uploads", "Requests whose body is still arriving.", len(state.uploads))
+        yield GaugeMetricFamily(
+            "diptych_request_memory_bytes", "Host memory set aside for the requests in flight.", state.memory.claimed
+        )
+        yield GaugeMetricFamily("diptych_image_store_bytes", "The size of the images behind URLs.", state.store.size)
         if state.service is None:
             return
         restarts = sum(replica.restarts for replica in state.service.replicas)

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from diptych.request import Request
+from diptych.request import Request, Tag, fields_tagged
 from diptych.server.metrics import CHAT, EDITS, GENERATIONS
-from diptych.server.request_parser import ReplyOptions
+from diptych.server.reply_options import ReplyOptions
 
 _STRING = {"type": "string"}
 _IMAGE = _STRING | {"description": "A data: URL or base64; or a path or URL that the operator has allowed."}
-_NUMBERS = {"type": "array", "items": {"type": "number"}}
 _EXAMPLES: dict[str, dict[str, Any]] = {
     GENERATIONS: {"prompt": "a red circle", "seed": 7, "num_inference_steps": 8},
     CHAT: {"messages": [{"role": "user", "content": "what can you draw?"}]},
@@ -26,14 +25,23 @@ def _fields() -> dict[str, Any]:
     image = _object({"type": {"const": "image_url"}, "image_url": _object({"url": _IMAGE}, "url")}, "type", "image_url")
     content = {"anyOf": [_STRING, {"type": "array", "items": {"anyOf": [text, image]}}]}
     message = _object({"role": {"enum": ["system", "user", "assistant"]}, "content": content}, "role", "content")
+    shape = {"type": "array", "items": {"type": "integer"}}
+    packed_tensor = _object({"shape": shape, "dtype": {"const": "float32"}, "b64": _STRING}, "shape", "dtype", "b64")
     overrides: dict[str, dict[str, Any]] = {
         "messages": {"type": "array", "items": message},
         "images": {"type": "array", "items": _IMAGE},
+        **dict.fromkeys(fields_tagged(Tag.IMAGE), _IMAGE),
+        **{name: {"anyOf": [{"type": "array"}, packed_tensor]} for name in fields_tagged(Tag.TENSOR)},
         "prior_token_ids": {"type": "array", "items": {"type": "integer"}},
-        "prompt_embeds": {"type": "array", "items": _NUMBERS},
-        "lora": _STRING,
+        "lora": {"anyOf": [_STRING, {"type": "array", "items": _STRING}]},
     }
     fields |= {name: schema | {"description": fields[name]["description"]} for name, schema in overrides.items()}
+    fields["lora"]["description"] = "The name of a LoRA that /v1/models lists, or several."
+    fields["seed"] = {
+        "type": "integer",
+        "minimum": -1,
+        "description": "The seed; by default, and with -1, a random one.",
+    }
     return fields | {
         "size": _STRING | {"pattern": r"^(auto|[0-9]+x[0-9]+)$", "description": "Width x height, as in 1024x768."},
         "modalities": {
@@ -50,8 +58,8 @@ def describe(route: str) -> dict[str, Any]:
     content: dict[str, Any] = {"application/json": {"schema": _object(fields, required)}}
     if route == EDITS:
         flat = {name: schema for name, schema in fields.items() if schema.get("type") not in ("array", "object")}
-        upload = {"image": _STRING | {"format": "binary"}}
-        content = {"multipart/form-data": {"schema": _object(upload | flat, required, "image")}} | content
+        uploads = dict.fromkeys(("image", *fields_tagged(Tag.IMAGE)), _STRING | {"format": "binary"})
+        content = {"multipart/form-data": {"schema": _object(flat | uploads, required, "image")}} | content
     else:
         content["application/json"]["example"] = _EXAMPLES[route]
     error = _object({"error": _object(dict.fromkeys(("message", "type", "code"), _STRING), "message")}, "error")

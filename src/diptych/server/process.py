@@ -1,8 +1,10 @@
 """A server's life cycle: it listens at once, loads the model in the background, and drains when told to stop."""
 
+import asyncio
 import ipaddress
 import logging
 import socket
+import ssl
 import threading
 import time
 from types import FrameType
@@ -15,9 +17,11 @@ from diptych.errors import DiptychError, explain
 from diptych.request import Request
 from diptych.runtime.lora_manager import check_lora
 from diptych.server.app import make_app
+from diptych.server.connections import KEEP_ALIVE_SECONDS, Acceptor, connection_limit
 from diptych.server.service import Service
 from diptych.server.settings import Settings
 from diptych.server.state import ServerState
+from diptych.utils.host_memory import IdleRelease
 
 log = logging.getLogger("diptych")
 
@@ -27,14 +31,23 @@ _LAST_REPLIES_SECONDS = 5
 class _Server(uvicorn.Server):
     """A uvicorn server that keeps answering while it drains, and exits if the engine fails for good."""
 
-    def __init__(self, state: ServerState) -> None:
+    def __init__(self, state: ServerState, listener: socket.socket) -> None:
         options: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-        # Longer than clients keep an idle connection, or they would send on one that is closing.
-        options |= {"timeout_keep_alive": 75, "timeout_graceful_shutdown": _LAST_REPLIES_SECONDS}
+        options |= {"timeout_keep_alive": KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": _LAST_REPLIES_SECONDS}
+        options |= {name: value for name, value in state.settings if name.startswith("ssl_") and value}
         super().__init__(uvicorn.Config(make_app(state), **options))
+        self._acceptor = Acceptor(self, listener, state.settings.max_connections)
+        self._idle_release = IdleRelease()
         self.failure: DiptychError | None = None
         self._state = state
         self._drain_deadline = 0.0
+
+    async def main_loop(self) -> None:
+        accepting = asyncio.create_task(self._acceptor.run())
+        try:
+            await super().main_loop()
+        finally:
+            accepting.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Begin to drain. A second signal ends the wait."""
@@ -46,8 +59,12 @@ class _Server(uvicorn.Server):
         DRAINING.set()
 
     async def on_tick(self, counter: int) -> bool:
-        """Return True when the server should exit."""
+        """Return True when the server should exit. It is called ten times a second."""
         state = self._state
+        self._idle_release.update(bool(state.in_flight) or time.monotonic() < state.last_active + 1)
+        if counter % 10 == 0:
+            self._acceptor.close_idle()
+            state.store.prune()
         drained = state.draining and (not state.in_flight or time.monotonic() > self._drain_deadline)
         if self.failure or drained:
             if state.service is not None:
@@ -61,7 +78,7 @@ class _Server(uvicorn.Server):
         try:
             service = Service(model, options, settings.warmup_timeout if settings.warmup else 0)
             state.service = service
-            for path in settings.loras.values():
+            for path in state.adapters.sources.values():
                 check_lora(service.model, Request(prompt="-", lora=path))
             service.executor.wait_until_started()
             log.info("Ready: %s at %s", state.name, url)
@@ -75,15 +92,22 @@ class _Server(uvicorn.Server):
 def serve(listener: socket.socket, model: str | None, options: dict[str, Any], settings: Settings) -> None:
     """Serve on a listening socket until a signal arrives. Raise if the model cannot be loaded or the engine fails."""
     host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    if not ipaddress.ip_address(host).is_loopback and settings.api_key is None:
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    url = f"{'https' if settings.ssl_certfile else 'http'}://{address}"
+    if (
+        not ipaddress.ip_address(host).is_loopback
+        and not settings.api_keys
+        and settings.ssl_cert_reqs != ssl.CERT_REQUIRED
+    ):
         log.warning("Anyone who can reach %s can use this server; set --api-key.", url)
-    state = ServerState(settings, settings.served_model_name or model or "builtin")
-    server = _Server(state)
+    state = ServerState(
+        settings.model_copy(update={"max_connections": connection_limit(settings.max_connections)}), model
+    )
+    server = _Server(state, listener)
     log.info("Listening on %s", url)
     threading.Thread(target=server.load, args=(model, options, url), name="diptych-load", daemon=True).start()
     try:
-        server.run([listener])
+        server.run([])  # uvicorn listens on no socket: the acceptor hands it each connection
     finally:
         state.draining = True
         if state.service is not None:

@@ -1,7 +1,6 @@
 """What the replies of all routes have in common."""
 
 import base64
-import io
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,9 +9,10 @@ from typing import Any, ClassVar
 from fastapi import Response
 from PIL import Image
 
-from diptych.result import Event, Result, revised_prompt
-from diptych.server.png import encode_png
+from diptych.result import Event, Result, record_of, revised_prompt
+from diptych.server.image_store import FILES, ImageStore
 from diptych.server.request_parser import ParsedRequest
+from diptych.utils.image_files import encode_image
 
 Json = dict[str, Any]
 
@@ -23,7 +23,8 @@ class Reply:
 
     parsed: ParsedRequest
     id: str
-    model: str
+    store: ImageStore
+    base_url: str
     created: int = field(default_factory=lambda: int(time.time()))
 
     HAS_EVENT_NAMES: ClassVar[bool]  # whether its server-sent events have an `event:` line
@@ -36,25 +37,33 @@ class Reply:
         """Yield the chunks that a stream sends for an event."""
         raise NotImplementedError
 
-    def encode(self, image: Image.Image) -> bytes:
+    def encode(self, image: Image.Image, record: Json | None = None) -> bytes:
         """Return an image as a file in the requested format."""
-        options, file = self.parsed.options, io.BytesIO()
-        if options.output_format == "png":
-            return encode_png(image)
-        image.save(file, options.output_format, quality=options.output_compression)
-        return file.getvalue()
+        options = self.parsed.options
+        return encode_image(image, options.output_format, quality=options.output_compression, record=record)
 
-    def base64(self, image: Image.Image) -> str:
-        return base64.b64encode(self.encode(image)).decode()
+    def files(self, result: Result) -> Iterator[bytes]:
+        """Yield the files of a result's images, with their records if the request asks for them."""
+        for number, image in enumerate(result.images):
+            yield self.encode(image, record_of(result, number) if self.parsed.options.embed_record else None)
+
+    def stored_urls(self, result: Result) -> list[str]:
+        """Put a result's images into the store, and return their URLs."""
+        names = self.store.add(list(self.files(result)), self.parsed.options.output_format)
+        return [f"{self.base_url}{FILES}/{name}" for name in names]
 
     def extra_fields(self, result: Result) -> Json:
         """Return the fields that Diptych adds to OpenAI's."""
         fields: Json = {name: getattr(result, name) for name in ("seed", "settings", "timings", "text", "token_ids")}
         fields |= {"revised_prompt": revised_prompt(result), "warnings": self.parsed.warnings + result.warnings}
         if result.latents is not None:
-            values = base64.b64encode(result.latents.numpy().tobytes()).decode()
+            values = to_base64(result.latents.numpy().tobytes())
             fields["latents"] = {"shape": list(result.latents.shape), "dtype": "float32", "b64": values}
         return fields
+
+
+def to_base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
 def size_of(image: Image.Image) -> str:
@@ -62,5 +71,7 @@ def size_of(image: Image.Image) -> str:
 
 
 def token_counts(result: Result) -> tuple[int, int]:
-    """Return the number of prompt tokens, over all phases and CFG branches, and the number of decoded tokens."""
-    return int(result.timings["prefill_tokens"] + result.timings["reused_tokens"]), len(result.token_ids)
+    """Return the number of tokens that were read, and the number of text and image tokens that were generated."""
+    timings = result.timings
+    prompt = timings.get("prompt_tokens", timings["prefill_tokens"] + timings["reused_tokens"])
+    return int(prompt), len(result.token_ids) + int(timings.get("image_tokens", 0))

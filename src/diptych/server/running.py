@@ -2,32 +2,46 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import json
+import re
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from diptych.errors import DiptychError, UnavailableError
+from diptych.request import Tag, fields_tagged
 from diptych.result import Event, Preview, Result
 from diptych.server.bodies import read_body
 from diptych.server.errors import HttpError
 from diptych.server.guard import RequestContext
 from diptych.server.metrics import Metrics
+from diptych.server.redaction import without_paths
 from diptych.server.replies import Json, Reply
-from diptych.server.request_parser import parse_request
+from diptych.server.request_parser import ParsedRequest, parse_request
 from diptych.server.state import ServerState
 
 _KEEP_ALIVE_SECONDS = 10
+_LARGE_BODY_BYTES = 2**20
+_LARGE_CLAIM_BYTES = 2**26
+_WITHOUT_INPUTS = dict.fromkeys(fields_tagged(Tag.INPUT, Tag.PRECOMPUTED))  # a reply needs none of them
+
+Value = TypeVar("Value")
 
 
 async def run(http: Request, route: str, reply_class: type[Reply], state: ServerState, metrics: Metrics) -> Response:
     """Parse a request, run it within its deadline, and return its reply or a stream of server-sent events."""
     context = http.state.context
     service = state.require_ready()
-    parsed = await asyncio.to_thread(parse_request, await read_body(http, state.settings), route, state)
-    accepted = await service.core.open_async_stream(parsed.request)  # bad input fails before the reply begins
+    parsed = await _in_turn(_parse(http, route, state), len(context.body) > _LARGE_BODY_BYTES, state)
+    has_large_inputs = state.memory.claimed_by(context) > _LARGE_CLAIM_BYTES
+    # Bad input fails here, before the reply begins.
+    accepted = await _in_turn(service.core.open_async_stream(parsed.request), has_large_inputs, state)
+    parsed = dataclasses.replace(parsed, request=parsed.request.model_copy(update=_WITHOUT_INPUTS))
     seconds = min(state.settings.request_timeout, parsed.options.timeout or float("inf"))
 
     async def events() -> AsyncGenerator[Event, None]:
@@ -46,32 +60,74 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
                     raise UnavailableError(f"The server is stopping. {error}") from None
                 if isinstance(event, Result):
                     metrics.count_result(event)
+                    event = without_paths(event, parsed.loras, state)
                 yield event
 
-    reply = reply_class(parsed, context.id, state.name)
+    reply = reply_class(parsed, context.id, state.store, _base_url(http, state))
     if parsed.options.stream:
-        return EventStream(events(), reply, context)
+        return EventStream(events(), reply, context, state)
     (result,) = [event async for event in events() if isinstance(event, Result)]
     return await asyncio.to_thread(reply.response, result)
+
+
+async def _parse(http: Request, route: str, state: ServerState) -> ParsedRequest:
+    context = http.state.context
+    body = await read_body(context.take_body(), http.scope, state.settings)
+    return await asyncio.to_thread(parse_request, body, route, state, functools.partial(state.memory.claim, context))
+
+
+async def _in_turn(work: Coroutine[Any, Any, Value], is_large: bool, state: ServerState) -> Value:
+    """Do work that runs in threads. If it is large, few others do such work meanwhile.
+
+    A thread cannot be cancelled, so a cancelled request keeps its turn and its memory until the work has ended.
+    """
+    with contextlib.closing(work):  # it may never start
+        async with state.large_requests if is_large else contextlib.nullcontext():
+            task = asyncio.create_task(work)
+            try:
+                return await asyncio.shield(task)
+            finally:
+                await asyncio.gather(task, return_exceptions=True)
+
+
+def _base_url(http: Request, state: ServerState) -> str:
+    """Return the server's URL as the client knows it. A forged header affects only its sender's reply."""
+    if state.settings.public_url:
+        return state.settings.public_url
+
+    def header(name: str, pattern: str) -> str | None:
+        value = http.headers.get(name, "").partition(",")[0].strip()  # the first proxy's entry
+        return value if re.fullmatch(pattern, value, re.ASCII) else None
+
+    scheme = header("x-forwarded-proto", "https?") or http.url.scheme
+    host = header("x-forwarded-host", r"[\w.:\[\]-]+") or http.url.netloc
+    prefix = state.settings.root_path or header("x-forwarded-prefix", r"/[\w./~-]*") or ""
+    return f"{scheme}://{host}{prefix.rstrip('/')}"
 
 
 class EventStream(Response):
     """A reply of server-sent events. However it ends, it closes the engine's events, which cancels the request."""
 
-    def __init__(self, events: AsyncGenerator[Event, None], reply: Reply, context: RequestContext) -> None:
-        self._events, self._reply, self._context = events, reply, context
+    def __init__(
+        self, events: AsyncGenerator[Event, None], reply: Reply, context: RequestContext, state: ServerState
+    ) -> None:
+        self._events, self._reply, self._context, self._state = events, reply, context, state
         self.background, self.media_type = None, "text/event-stream"
         self.status_code = 200
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        writing = asyncio.Lock()  # a large event is sent in pieces, and nothing may come between them
+
         async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            async with writing:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         async def keep_alive() -> None:
-            while True:
-                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-                await write(": still here\n\n")
+            with contextlib.suppress(TimeoutError):  # the next event finds out too that the client does not read
+                while True:
+                    await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                    await write(": still here\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         keep_alive_task = asyncio.create_task(keep_alive())
@@ -83,7 +139,9 @@ class EventStream(Response):
                     await write(self._format_event(event))
         except DiptychError as error:
             failure = self._context.fail(HttpError.of(error))
-            await write(self._format_chunk({"type": "error", "object": "error"} | failure.body))
+            await write(
+                self._format_chunk({"type": "error", "object": "error"} | failure.body(self._state.adapters.hide_paths))
+            )
         finally:
             keep_alive_task.cancel()
             await self._events.aclose()

@@ -1,12 +1,18 @@
 """The server's settings. Each field is a flag of `diptych serve`."""
 
 import os
-from typing import Any
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from diptych.utils.images import MAX_PIXELS
 from diptych.utils.validation import Checked
+
+ChatImageFormat = Literal["content", "images"]
+Word = Annotated[str, Field(min_length=1)]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(/.+)?")
 
 
 class Limits(Checked):
@@ -18,7 +24,7 @@ class Limits(Checked):
     max_images: int = Field(default=8, ge=0)
     """The most input images in a request."""
 
-    max_image_pixels: int = Field(default=50_000_000, ge=1, le=MAX_PIXELS)
+    max_image_pixels: int = Field(default=52_000_000, ge=1, le=MAX_PIXELS)
     """The most pixels in an input image."""
 
     max_generated_image_size: int = Field(default=4096 * 4096, ge=1)
@@ -46,14 +52,20 @@ class Settings(Limits):
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on, by default 8000; 0 takes a free one."""
 
-    api_key: str | None = Field(default=None, min_length=1, repr=False)
-    """The key that clients must send as a bearer token. By default $DIPTYCH_API_KEY."""
+    api_key: Word | tuple[Word, ...] | None = Field(default=None, repr=False)
+    """The key that clients must send as a bearer token, or several. By default $DIPTYCH_API_KEY."""
 
-    served_model_name: str | None = None
-    """The model's name in the API. By default the name that it was loaded by."""
+    served_model_name: str | tuple[Word, ...] | None = None
+    """The model's name in the API, or several. By default the name that it was loaded by."""
 
     max_queue: int = Field(default=32, ge=0)
     """How many requests may wait beyond those that run; more get 429."""
+
+    max_connections: int = Field(default=1024, ge=4)
+    """The most open connections, by default 1,024 or half of `ulimit -n`. At the limit, idle ones are closed."""
+
+    request_memory_bytes: int = Field(default=2 * 2**30, ge=1)
+    """The host memory for the files and pixels of all requests together, by default 2 GiB; more get 429."""
 
     request_timeout: float = Field(default=1800, gt=0, le=1e6)
     """The seconds from a request's arrival to its deadline."""
@@ -70,6 +82,39 @@ class Settings(Limits):
     json_logs: bool = False
     """Log one JSON object per line."""
 
+    chat_image_format: ChatImageFormat = "content"
+    """Where a chat reply has its images: in content, as in vLLM-Omni, or in images, for LiteLLM and Open WebUI."""
+
+    image_store_bytes: int = Field(default=256 * 2**20, ge=1)
+    """The memory for the images of response_format="url", by default 256 MiB. The oldest give way."""
+
+    image_store_seconds: float = Field(default=3600, gt=0)
+    """How long the URL of an image works, by default an hour."""
+
+    root_path: str = ""
+    """The path under which a proxy offers this server, such as /images."""
+
+    public_url: str | None = None
+    """The server's address in the URLs of images. By default it comes from each request's headers."""
+
+    allowed_origins: tuple[str, ...] = ()
+    """The sites whose pages may call this server (CORS), such as https://chat.example.com, or * for all."""
+
+    ssl_certfile: str | None = None
+    """The PEM file of the certificate with which to serve HTTPS."""
+
+    ssl_keyfile: str | None = None
+    """The PEM file of its private key, unless the certificate's file holds that too."""
+
+    ssl_ca_certs: str | None = None
+    """The PEM file of the authorities that sign clients' certificates."""
+
+    ssl_cert_reqs: int = Field(default=0, ge=0, le=2)
+    """Whether clients show a certificate: 0 never (the default), 1 optionally, 2 always."""
+
+    ssl_ciphers: str | None = None
+    """The ciphers for TLS 1.2, in OpenSSL's notation."""
+
     allowed_local_media_path: str | None = None
     """A folder whose images requests may name."""
 
@@ -79,9 +124,38 @@ class Settings(Limits):
     allowed_media_domains: str | None = None
     """The hosts from which images may be fetched, as comma-separated HOST, or HOST:PORT for a non-default port."""
 
+    @field_validator("root_path")
+    @classmethod
+    def _check_root_path(cls, path: str) -> str:
+        if not re.fullmatch(r"[\w./~-]*", path, re.ASCII):
+            raise ValueError("it should be a path such as /images")
+        return f"/{path.strip('/')}".rstrip("/")
+
+    @field_validator("public_url")
+    @classmethod
+    def _check_public_url(cls, url: str) -> str:
+        if not re.fullmatch(r"https?://[^\s?#/][^\s?#]*", url):
+            raise ValueError("it should be a URL such as https://example.com/images")
+        return url.rstrip("/")
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _check_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"\*|[\w+.-]+://[^\s/*]+/?", origin) for origin in origins):
+            raise ValueError("each should be * or a scheme with a host, such as https://chat.example.com")
+        return tuple(origin.rstrip("/").lower() for origin in origins)
+
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return _as_tuple(self.api_key)
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        return _as_tuple(self.served_model_name)
+
     @property
     def loras(self) -> dict[str, str]:
-        """The path of each LoRA in `lora_modules`, by its name."""
+        """The path or hub id of each LoRA in `lora_modules`, by its name."""
         pairs = [entry.strip().partition("=") for entry in (self.lora_modules or "").split(",") if entry.strip()]
         found: dict[str, str] = {}
         for name, _, path in pairs:
@@ -91,5 +165,14 @@ class Settings(Limits):
 
     def model_post_init(self, context: Any) -> None:
         for name, path in self.loras.items():
-            if not os.path.exists(os.path.expanduser(path)):
+            if not os.path.exists(os.path.expanduser(path)) and not _HUB_ID.fullmatch(path):
                 raise ValueError(f"lora_modules should be NAME=PATH, but the path of {name!r} does not exist")
+            if name in self.served_names:
+                raise ValueError(f"{name!r} names both the model and a LoRA; rename one")
+        needs_certificate = self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers
+        if needs_certificate and not self.ssl_certfile:
+            raise ValueError("TLS needs --ssl-certfile too")
+
+
+def _as_tuple(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return value if isinstance(value, tuple) else (value,) if value else ()

@@ -1,21 +1,40 @@
 """The state that the routes of one server share."""
 
-from dataclasses import dataclass
+import asyncio
+import reprlib
+import time
 
 from diptych.errors import UnavailableError
+from diptych.server.adapters import Adapters
+from diptych.server.errors import HttpError
+from diptych.server.image_store import ImageStore
+from diptych.server.memory import MemoryBudget
 from diptych.server.service import Service
 from diptych.server.settings import Settings
+from diptych.server.uploads import Uploads
+
+_LARGE_REQUESTS_AT_ONCE = 2
 
 
-@dataclass
 class ServerState:
-    """A server's settings, its engine, and its count of requests in flight."""
+    """A server's settings, its engine, and what it counts to keep its load bounded."""
 
-    settings: Settings
-    name: str  # of the model
-    service: Service | None = None  # None until the model's files have been found
-    in_flight: int = 0
-    draining: bool = False
+    def __init__(self, settings: Settings, model: str | None) -> None:
+        self.settings = settings
+        self.names = settings.served_names or (model or "builtin",)
+        self.name = self.names[0]
+        self.adapters = Adapters(settings.loras)
+        self.service: Service | None = None  # None until the model's files have been found
+        self.started = int(time.time())
+        self.draining = False
+        self.in_flight = 0  # requests whose body has arrived
+        self.last_active = 0.0  # when the last of them ended
+
+        upload_bytes = settings.request_memory_bytes // 4
+        self.uploads = Uploads(settings.max_body_bytes, settings.max_connections // 2, upload_bytes)
+        self.memory = MemoryBudget(settings.request_memory_bytes - upload_bytes)
+        self.large_requests = asyncio.Semaphore(_LARGE_REQUESTS_AT_ONCE)  # held while one is parsed or decoded
+        self.store = ImageStore(settings.image_store_bytes, settings.image_store_seconds)
 
     @property
     def status(self) -> str:
@@ -37,6 +56,10 @@ class ServerState:
     def capacity(self) -> int:
         """The most requests that may be in flight, running or queued."""
         return (self.service.core.max_concurrency if self.service else 0) + self.settings.max_queue
+
+    def model_not_found(self, asked: str, status: int) -> HttpError:
+        names = ", ".join(map(repr, (*self.names, *self.adapters.sources)))
+        return HttpError(status, "model_not_found", f"This server has the model {names}, not {reprlib.repr(asked)}.")
 
     def require_ready(self) -> Service:
         """Return the service, or raise `UnavailableError` if it accepts no requests now."""

@@ -61,7 +61,7 @@ def flatten(given: Mapping[str, Any]) -> dict[str, Any]:
         if value is None:
             continue
         if name not in NESTED_KEYS:
-            _put(found, ALIASES.get(name, name), value)
+            put(found, ALIASES.get(name, name), value)
         elif isinstance(value, Mapping):
             pending += value.items()
         else:
@@ -84,7 +84,7 @@ def translate(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str
     if (modalities := fields.pop("modalities", None)) is not None:
         if not modalities or not isinstance(modalities, list) or any(m not in ("image", "text") for m in modalities):
             raise InputError(f"modalities is {reprlib.repr(modalities)}, but it should list 'image' or 'text'.")
-        _put(fields, "output", "image" if "image" in modalities else "text")
+        put(fields, "output", "image" if "image" in modalities else "text")
     if isinstance(seed := fields.get("seed"), int | str) and seed in (-1, "-1"):  # many front ends' word for random
         del fields["seed"]
     if fields.get("bot_task") in ("none", "vanilla"):
@@ -122,6 +122,7 @@ def merge_stages(
     return merged
 
 
-def _put(fields: dict[str, Any], name: str, value: Any) -> None:
+def put(fields: dict[str, Any], name: str, value: Any) -> None:
+    """Set a field, or raise `InputError` if it already has another value."""
     if fields.setdefault(name, value) is not value and fields[name] != value:
         raise InputError(f"{name} is given twice, as {reprlib.repr(fields[name])} and {reprlib.repr(value)}; keep one.")

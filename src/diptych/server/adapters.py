@@ -1,0 +1,58 @@
+"""The LoRAs that a server offers. Clients know them only by name, and can reach no other file or repository."""
+
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from diptych.errors import InputError
+
+_NAME_KEYS = ("name", "adapter", "path", "local_path")
+
+
+class Adapters:
+    """Translates between the names in `--lora-modules` and the paths or hub ids behind them."""
+
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self._given = given
+        self.sources = {name: _absolute(source) for name, source in given.items()}
+
+    def resolve(self, value: Any, warn: Callable[[str], None]) -> tuple[list[str], dict[str, Any]]:
+        """Return the names that a request's `lora` asks for, and the request fields that select them.
+
+        `value` is a name, an object in vLLM-Omni's form, or a list of either.
+        """
+        is_list = isinstance(value, list)
+        found = [self._resolve_one(item, warn) for item in (value if is_list else [value]) if item != ""]
+        names, scales = [name for name, _ in found], [scale for _, scale in found]
+        if len(set(names)) < len(names):
+            raise InputError("lora names an adapter twice; name it once, with the sum of its scales.")
+        sources = [self.sources[name] for name in names]
+        fields: dict[str, Any] = {"lora": sources if len(sources) > 1 else "".join(sources)}
+        if any(scale is not None for scale in scales):
+            fields["lora_scale"] = [1 if scale is None else scale for scale in scales] if scales[1:] else scales[0]
+        return names, fields
+
+    def hide_paths(self, text: str) -> str:
+        """Return a message with each adapter's name in place of its path."""
+        for name, source in sorted(self.sources.items(), key=lambda item: -len(item[1])):
+            text = text.replace(source, name)
+        return text
+
+    def _resolve_one(self, value: Any, warn: Callable[[str], None]) -> tuple[str, Any]:
+        """Return an adapter's name, and its scale or None. A path counts only if the operator gave that very path."""
+        entries = {key.removeprefix("lora_"): item for key, item in value.items()} if isinstance(value, dict) else {}
+        if unknown := sorted(entries.keys() - {*_NAME_KEYS, "scale", "int_id"}):
+            warn(f"In lora, {reprlib.repr(unknown)} will have no effect: a LoRA has a name and a scale.")
+        for candidate in [entries.get(key) for key in _NAME_KEYS] if entries else [value]:
+            by_name = [name for name in self._given if candidate == name]
+            if names := by_name or [name for name, source in self._given.items() if candidate == source]:
+                return names[0], entries.get("scale")
+        choices = f"these LoRAs: {', '.join(self._given)}" if self._given else "no LoRAs; see --lora-modules"
+        raise InputError(f"lora is {reprlib.repr(value)}, but this server has {choices}.")
+
+
+def _absolute(source: str) -> str:
+    """Return a local path as workers report it, and a hub id as it is."""
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) else source

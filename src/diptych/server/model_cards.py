@@ -1,0 +1,28 @@
+"""The entries of /v1/models: one for each served name, and one for each LoRA."""
+
+from typing import Any
+
+from diptych.errors import UnavailableError
+from diptych.server.settings import Limits
+from diptych.server.state import ServerState
+
+
+def model_cards(state: ServerState) -> list[dict[str, Any]]:
+    """Return the entries, starting with that of the model under its first name."""
+    if state.service is None:
+        raise UnavailableError("The server is loading. Try again when /health answers 200.")
+    capabilities = state.service.model.capabilities
+    card = {
+        "object": "model",
+        "created": state.started,
+        "owned_by": "diptych",
+        "parent": None,
+        "limits": state.settings.model_dump(include=set(Limits.model_fields)),
+        "adapters": list(state.adapters.sources),
+        "family": capabilities.family,
+        "outputs": state.service.outputs,
+        "reads_images": capabilities.reads_images,
+        "request_fields": sorted(capabilities.request_fields),
+    }
+    adapters = [{"id": name} | card | {"parent": state.name} for name in state.adapters.sources]
+    return [*({"id": name} | card for name in state.names), *adapters]
