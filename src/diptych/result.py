@@ -1,10 +1,17 @@
 """`Result`, and the other events that a request's stream yields."""
 
+import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
+
+from diptych.errors import InputError
+from diptych.utils.files import write_atomically, write_new
+from diptych.utils.image_files import IMAGE_FORMATS, encode_image
+from diptych.utils.output_names import OutputFile, OutputNames, latents_path, later_names
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -71,8 +78,46 @@ class Result:
     _inputs: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """What the record of an image needs from the request. `EngineCore` fills it in."""
 
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write the files that `diptych generate -o PATH` would, and return the paths of the images or of the answer.
+
+        `path` is a .png, .jpg, .webp or .txt file, a folder, or a template over `{sample}`, `{seed}` and `settings`.
+        """
+
+        def value_of(key: str, sample: int) -> object:
+            values = self.settings | {"sample": sample, "seed": self.seed + sample}
+            if key not in values:
+                raise InputError(f"{{{key}}} in the output should be sample, seed, or a key of the result's settings.")
+            return values[key]
+
+        count = len(self.images) or 1
+        files = OutputNames(os.fspath(path), count).next_files("image" if self.images else "text", count, value_of)
+        if len(set(files)) < count:
+            raise InputError(f"The {count} images would get one name; put {{sample}} in the output.")
+        return [write_output(self, number, file) for number, file in enumerate(files)]
+
 
 Event = TextDelta | Progress | Preview | Result
+
+
+def write_output(result: Result, number: int, file: OutputFile) -> Path:
+    """Write a result's answer, or its image `number` and any latents beside that. Return the path that was used."""
+    path = file.path
+    if result.images:
+        data = encode_image(result.images[number], IMAGE_FORMATS[path.suffix.lower()], record=record_of(result, number))
+    else:
+        data = f"{result.text}\n".encode()
+    if file.overwrite:
+        write_atomically(path, data)
+    else:
+        path = write_new(data, path, later_names(path))
+    if result.latents is not None:
+        from safetensors.numpy import save
+
+        write_atomically(
+            latents_path(path), save({"latents": result.latents[number : number + 1].contiguous().numpy()})
+        )
+    return path
 
 
 def record_of(result: Result, number: int) -> dict[str, Any]:

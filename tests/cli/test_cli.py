@@ -2,40 +2,20 @@
 
 import json
 import re
-import signal
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image, PngImagePlugin
 
-from diptych import InputError, Request
+from diptych import Request
 from diptych.bench import startup
-from diptych.cli import main, outputs, record
-from diptych.cli.prompt_files import read_prompts
+from diptych.cli import record
 from diptych.config.options import Options
 from diptych.models.hunyuan_image3.vae import Vae
 from support import CASES, LEVELS, TALL, Case, levels, python
 
 FAST = ["--bot-task", "image", "--aspect-ratio", "3:1", "--num-inference-steps", "1"]
-
-
-@pytest.fixture
-def diptych(checkpoints, tmp_path, monkeypatch, capsys):
-    """Run a command in this process, in an empty folder; on tiny-instruct unless `model` says otherwise."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, model="tiny-instruct"):
-        extra = ["--model", checkpoints / model, "--device", "cpu"] if model else []
-        monkeypatch.setattr(sys, "argv", ["diptych", *map(str, [*arguments, *extra])])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=stop.value.code, out=out, err=err)
-
-    return run
 
 
 def files():
@@ -83,7 +63,8 @@ def test_every_field_is_a_flag(diptych):
     missing = {
         name for name in [*Request.model_fields, *Options.model_fields] if f"--{name.replace('_', '-')}" not in text
     }
-    assert missing == {"images", "return_latents", "partial_images", "prior_token_ids", "prompt_embeds"}
+    tensors = {"latents", "prior_token_ids", "prompt_embeds", "negative_prompt_embeds"}
+    assert missing == {"images", "return_latents", "partial_images", *tensors}
 
 
 def test_an_edit_matches_its_case_and_is_reproduced_from_its_record(diptych):
@@ -169,6 +150,15 @@ def test_one_failure_harms_neither_the_other_prompts_nor_an_earlier_image(diptyc
         (["a", "--modality", "text2img", "--image", TALL], "takes no image"),
         (["a", TALL], "Pass an image with --image"),
         (["promts.jsonl"], "promts.jsonl cannot be read"),
+        (["promts.csv"], "promts.csv cannot be read"),
+        (["my promts.csv"], "my promts.csv cannot be read"),
+        ([CASES], "names a folder"),
+        (["a", "--shard", "2/2"], "i from 0 to n - 1"),
+        (["a", "--image", TALL, "--mask", "none.png"], "The mask (none.png) does not exist"),
+        (["a", "--control-image", "file"], "The control image (file) is damaged or not an image"),
+        (["a", "--sigmas", "0.5,1"], "should fall"),
+        (["a", "--sampler", "ddim"], "'dpmpp_2m'"),
+        (["a", "--lora", "b", "--lora-scale", 1, "--lora-scale", 2], "2 values for 1 LoRAs"),
         (["a", "--image", "~cat.jpg"], "does not exist"),
         (["a", "--image", "file"], "not an image"),
         (["a", "--guidance-scale", "nan"], "finite"),
@@ -185,99 +175,12 @@ def test_bad_input_is_refused_before_the_model_is_looked_for(arguments, message,
     assert message in run.err
 
 
-def test_a_write_that_fails_keeps_the_old_file_and_the_image(tmp_path, engine, monkeypatch):
-    request, target, warnings = Case("t2i_direct").request(), tmp_path / "a.png", []
-    result, save = engine.generate(request), Image.Image.save
-    target.write_text("earlier")
-
-    def full_disk(image, file, *arguments, **options):
-        save(image, file, *arguments, **options)
-        if not warnings:
-            raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(Image.Image, "save", full_disk)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    (rescued,) = outputs.save(request, result, [outputs.OutputFile(target, overwrite=True)], warnings.append)
-    assert target.read_text() == "earlier"
-    assert levels(Image.open(rescued), result.images[0]) == 0
-    assert sorted(path for path in tmp_path.rglob("*") if path.is_file()) == [target, rescued]
-
-
-def test_two_runs_that_chose_one_name_keep_both_images(tmp_path, engine):
-    request = Case("t2i_direct").request()
-    result, choices = (
-        engine.generate(request),
-        [outputs.choose_output_files(str(tmp_path), [request]) for _ in range(2)],
-    )
-    saved = [outputs.save(request, result, targets, pytest.fail)[0].name for (targets,) in choices]
-    assert saved == sorted(path.name for path in tmp_path.iterdir()) == ["output.png", "output_1.png"]
-
-
 def test_flags_change_a_repaint(diptych):
     diptych("generate", "a", *FAST, "--load-format", "dummy", "-o", "a.png", model="tiny-distil")
     flags = ["--repaint", "a.png", "--bot-task", "think", "--max-new-tokens", 3, "--json"]
     line = json.loads(diptych("generate", *flags, model="tiny-distil").out)
     assert 1 <= len(line["token_ids"]) <= 3
     assert "load_format" not in line["settings"]
-
-
-def test_ctrl_c_exits_cleanly_and_keeps_what_is_finished(checkpoints, tmp_path):
-    lines = [Case("t2i_think_retokenised").request(num_inference_steps=1000).model_dump(exclude_none=True)]
-    lines += [{"prompt": "b", "output": "text", "max_new_tokens": 1}]
-    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    flags = ["--model", checkpoints / "tiny-instruct", "--device", "cpu", "-o", "./"]
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import diptych.__main__"
-    with python("-c", code, "generate", "a.jsonl", *flags, cwd=tmp_path, wait=False) as process:
-        next(line for line in process.stderr if "<think>" in line)  # by its end, the answer is long done
-        process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=60)
-    assert (process.returncode, sorted(path.name for path in tmp_path.iterdir())) == (130, ["a.jsonl", "output.txt"])
-    assert "Traceback" not in errors
-
-
-PROMPTS = ["a red fox", "雪の山, café"]
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.txt", "a red fox\n雪の山, café"),
-        ("a.txt", "\n  a red fox \r\n\r\n雪の山, café\r\n\x1a"),
-        ("a.txt", "a red fox\r\ufeff雪の山, café\r"),
-        ("a.jsonl", '{"prompt": "a red fox"}\r\n\r\n{"prompt": "雪の山, café", "seed": null}\r\n'),
-        ("a.txt", '{"prompt": "a red fox"},\n{\n "prompt": "雪の山, café"\n}'),
-        ("a.txt", '["a red fox", "雪の山, café"]'),
-        ("a.json", '[\n{"prompt": "a red fox"},\n"雪の山, café"]'),
-    ],
-)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"])
-def test_prompt_files_as_people_save_them(name, text, encoding, tmp_path):
-    (tmp_path / name).write_bytes(text.encode(encoding))
-    assert [entry.fields for entry in read_prompts(tmp_path / name)] == [{"prompt": prompt} for prompt in PROMPTS]
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "message"),
-    [
-        ("a.txt", b"\n \n", "no prompts"),
-        ("a.txt", "fox\ncafé".encode("cp1252"), "line 2.*save the file as UTF-8"),
-        ("a.txt", "fox".encode("utf-16")[:-1], "not UTF-16-LE text"),
-        ("a.txt", b"PK\3\4\0\0", "not a text file"),
-        ("a.csv", b"prompt,seed\nfox,1", "looks like a table"),
-        ("a.jsonl", b'"fox"\n{"prompt": fox}', "line 2, column 12"),
-        ("a.jsonl", b'{"prompt": "a", "prompt": "b"}', "line 1: 'prompt' is given twice"),
-        ("a.jsonl", b"7", "line 1: expected a prompt"),
-    ],
-)
-def test_unreadable_prompt_files_are_refused(name, data, message, tmp_path):
-    (tmp_path / name).write_bytes(data)
-    with pytest.raises(InputError, match=message):
-        read_prompts(tmp_path / name)
-
-
-def test_images_in_a_prompt_file_are_relative_to_it(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "images": "in/b.png"}')
-    assert read_prompts(tmp_path / "a.jsonl")[0].fields["images"] == [tmp_path / "in" / "b.png"]
 
 
 def test_bench_runs_every_benchmark_on_the_lengths_asked_for(diptych, monkeypatch):

@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 from pydantic import create_model
 
 from diptych import Request
-from diptych.cli import app, main, record
+from diptych.cli import app, main
 from diptych.cli.flags import given_values, with_flags
 from diptych.config.dialects.vllm_omni_args import VLLM_OMNI_ARGS
 from diptych.config.options import Options
@@ -83,8 +83,23 @@ def test_the_text_to_image_command(separator, diptych):
 
 
 def test_a_second_lora_does_not_replace_the_first(diptych):
-    assert "takes one LoRA" in diptych("generate fox --lora a --lora b", code=1).err
+    run = diptych("generate fox --lora a --lora-scale 0.5 --lora b --lora-scale -1")
+    assert run.requests == [Request(prompt="fox", lora=["a", "b"], lora_scale=[0.5, -1])]
     assert "two LoRAs named 'a'" in diptych("serve --lora-modules a=. --lora-modules a=..", code=1).err
+
+
+@pytest.mark.parametrize("sigmas", ["1,0.5,0.25", "1, 0.5, 0.25, 0", "[1, 0.5, 0.25]"])
+def test_the_flags_that_control_an_image(sigmas, diptych):
+    line = "generate fox --strength 0.4 --sampler unipc --control-scale 0.5 --controlnet union --stop a,b --stop c"
+    run = diptych(line, "--image", WIDE, "--mask", TALL, "--control-image", SQUARE, "--sigmas", sigmas)
+    fields = {"images": [WIDE], "mask": str(TALL), "control_image": str(SQUARE), "control_scale": 0.5}
+    fields |= {"strength": 0.4, "sampler": "unipc", "sigmas": [1, 0.5, 0.25], "stop": ["a,b", "c"]}
+    assert (run.requests, run.options) == ([Request(prompt="fox", **fields)], {"controlnet": "union"})
+
+
+def test_a_prompt_may_look_like_a_file(diptych):
+    run = diptych("generate --prompt promts.csv --prompt .")
+    assert [request.prompt for request in run.requests] == ["promts.csv", "."]
 
 
 def test_the_hunyuan_command(diptych):
@@ -160,6 +175,6 @@ def test_repainting_recalls_nothing_of_the_deployment(diptych):
     settings = {"model": "builtin", "device": "cpu", "dtype": "float32", "gpus": 4, "data_parallel_size": 2}
     settings |= {"deploy_config": "gone.yaml", "devices": [2, 3], "connector": "nixl", "mode": "image-editing"}
     info = PngImagePlugin.PngInfo()
-    info.add_itxt(record.KEY, json.dumps({"version": 1, "prompt": "fox", "images": [], "settings": settings}))
+    info.add_itxt("diptych", json.dumps({"version": 1, "prompt": "fox", "images": [], "settings": settings}))
     Image.new("RGB", (8, 8)).save("old.png", pnginfo=info)
     assert diptych("generate --repaint old.png").options == {"device": "cpu", "dtype": "float32"}

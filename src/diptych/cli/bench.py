@@ -1,5 +1,6 @@
 """`diptych bench`: checks the flags, runs one kind of benchmark and prints its report."""
 
+import io
 import json
 import logging
 import re
@@ -11,11 +12,12 @@ from rich.console import Console
 from rich.table import Table
 
 from diptych.cli.flags import checked_options, given_values, with_flags
-from diptych.cli.outputs import check_writable, write_atomically
+from diptych.cli.outputs import check_writable
 from diptych.config.dialects.vllm_omni_args import VLLM_OMNI_ARGS
 from diptych.config.options import DEPLOYMENT_OPTIONS, Options
 from diptych.config.torchrun import is_follower
 from diptych.errors import InputError, explained
+from diptych.utils.files import write_atomically
 from diptych.utils.validation import suggest
 
 BENCHMARKS = (
@@ -190,7 +192,8 @@ def _bench_quality(
     report, table, contact_sheet = measure_quality(model, options, samples, asked)
     _print_report(report | {"sheet": str(sheet)}, table)
     if not is_follower():
-        write_atomically(sheet, True, lambda file: contact_sheet.save(file, "PNG"))
+        contact_sheet.save(file := io.BytesIO(), "PNG")
+        write_atomically(sheet, file.getvalue())
 
 
 def _bench_server(url: str, concurrency: str, repeats: int, reasoning_tokens: int) -> None:

@@ -21,14 +21,14 @@ from diptych.config.dialects.vllm_omni_flags import REQUEST_FLAGS, SCRIPT_FLAGS,
 from diptych.config.options import Options
 from diptych.config.torchrun import find_launch
 from diptych.errors import InputError
-from diptych.request import Request
+from diptych.request import Request, Tag
 from diptych.server.settings import Settings
 
 Command = Callable[..., None]
 
-# If a flag is repeated, its last value counts. Whoever repeats one of these expects all values to count, and is told.
-_SINGLE_USE = ("lora", "lora_path")
-_REPEATABLE = {"weights": "FILE", "ignored_layers": "NAMES"}  # all values of these count; each has its metavar
+# If a flag is repeated, its last value counts. Of these, all values count; each has its metavar.
+_ONE_OR_MORE = {"lora": "PATH", "lora_path": "PATH", "lora_scale": "FLOAT"}  # a single value is not put in a list
+_REPEATABLE = {"weights": "FILE", "ignored_layers": "NAMES", "stop": "TEXT", **_ONE_OR_MORE}
 
 
 class ScriptFlags(BaseModel):
@@ -89,7 +89,7 @@ def given_values(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, 
 def _flags(model: type[BaseModel]) -> Iterator[Flag]:
     """Yield the visible and the hidden flags of `model`. A hidden flag's parameter is named `<Model>__<name>`."""
     for name, field in model.model_fields.items():
-        value_type = _bare_type(field.annotation)
+        value_type = Path if Tag.IMAGE in field.metadata else _bare_type(field.annotation)
         shown, *others = _spellings(name)
         yield Flag(name, name, [shown], value_type, field.description, panel_of(model, name), hidden=False)
         others += SHORT_FLAGS.get(name, [])
@@ -132,10 +132,8 @@ def _parameter(flag: Flag) -> inspect.Parameter:
         names = [f"{name}/--no-{name[2:]}" if name.startswith("--") else name for name in names]
         if flag.hidden:
             names.append(f" /--no_{flag.name}")  # the space declares a further spelling of the off switch alone
-    if flag.name in _SINGLE_USE:
-        cli_type, metavar = list[str], "PATH"  # a list, so that `_parse` sees every repeat
     if flag.name in _REPEATABLE:
-        cli_type, metavar = list[str], _REPEATABLE[flag.name]
+        cli_type, metavar = list[float] if cli_type is float else list[str], _REPEATABLE[flag.name]
     option = typer.Option(
         *names, help=flag.help, metavar=metavar, show_default=False, hidden=flag.hidden, rich_help_panel=flag.panel
     )
@@ -145,12 +143,8 @@ def _parameter(flag: Flag) -> inspect.Parameter:
 
 def _parse(flag: Flag, text: Any) -> Any:
     """Finish what Typer leaves undone: split a list, or decode JSON."""
-    if flag.name in _SINGLE_USE:
-        if len(set(text)) > 1:
-            raise InputError(f"{flag.spellings[0]} is given {len(text)} times, but a request takes one LoRA.")
-        return text[0]
     if flag.name in _REPEATABLE:
-        return text
+        return text[0] if flag.name in _ONE_OR_MORE and len(text) == 1 else text
     _, metavar = _cli_type(flag.value_type)
     if metavar not in ("JSON", "LIST"):
         return text

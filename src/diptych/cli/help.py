@@ -10,6 +10,7 @@ from diptych.server.settings import Limits, Settings
 
 COMMON = "Common options"
 INPUT_OUTPUT = "More on input and output"
+BATCH_RUNS = "Runs over many rows"
 DENOISING = "Denoising"
 AR_PHASE = "AR phase (reasoning and text answers)"
 LORA = "LoRA"
@@ -23,7 +24,16 @@ _COMMON_FIELDS = {
     *("device", "quantization", "gpus"),
 }
 # These come last and in this order. Before them come the common options, and the panels that only one command has.
-_SHARED_PANELS = (INPUT_OUTPUT, DENOISING, AR_PHASE, SERVER, REQUEST_LIMITS, LORA, *(topic.value for topic in Topic))
+_SHARED_PANELS = (
+    INPUT_OUTPUT,
+    BATCH_RUNS,
+    DENOISING,
+    AR_PHASE,
+    SERVER,
+    REQUEST_LIMITS,
+    LORA,
+    *(topic.value for topic in Topic),
+)
 
 
 def panel_of(model: type, name: str) -> str | None:

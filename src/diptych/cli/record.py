@@ -1,75 +1,167 @@
-"""The record in a PNG of how it was generated. docs/formats.md describes it, and old records must stay readable."""
+"""Reads the record in a PNG, for `--repaint` and `--resume`. docs/formats.md describes its versions."""
 
 import json
+import logging
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, PngImagePlugin
+from PIL import PngImagePlugin
 
-from diptych.cli.prompt_files import image_parts
-from diptych.config.options import DEPLOYMENT_OPTIONS, Options, Topic, options_about
+from diptych.cli.rows import with_message_images
+from diptych.config import resolve
+from diptych.config.options import APPROXIMATION_OPTIONS, DEPLOYMENT_OPTIONS, Options, Topic, options_about
 from diptych.errors import InputError
-from diptych.request import Request
-from diptych.result import Result
+from diptych.request import Request, Tag, fields_tagged
+from diptych.result import RECORD_VERSION
+from diptych.utils.files import checksum
+from diptych.utils.image_files import RECORD_KEY
 
-KEY, VERSION = "diptych", 1
+log = logging.getLogger("diptych")
 
 # The options that can change an image. Any layout or deployment reproduces it, so those are not restored.
 _RESTORED_OPTIONS = Options.model_fields.keys() - {*DEPLOYMENT_OPTIONS, *options_about(Topic.PARALLELISM)}
+_DECODING_FIELDS = ("max_new_tokens", *fields_tagged(Tag.SAMPLING))
+_PORTABLE_FIELDS = ("seed", "strength", *fields_tagged(Tag.INPUT, Tag.SIZE))  # they mean the same in every family
+_FILE_FLAGS = {"images": "--image", "mask": "--mask", "control_image": "--control-image", "messages": "--messages"}
 
 
-def make_png_info(request: Request, result: Result, number: int) -> PngImagePlugin.PngInfo:
-    """Return the PNG metadata of the result's image `number`, which describes it as a request for that image alone."""
-    from diptych.models import capabilities_of  # here, so that reading a record does not import torch
-
-    seed = result.seed + number
-    record: dict[str, Any] = {
-        "version": VERSION,
-        **({"prompt": request.prompt} if request.messages is None else {"messages": request.messages}),
-        "images": request.images,
-        "reasoning": result.text,
-        "seed": seed,
-        "settings": result.settings | {"seed": seed, "n": 1},
-    }
-    if capabilities_of(result.settings["family"]).ar_output == "image_tokens":
-        # The shift that was asked for is recorded, not the one used, so that by default it follows a new size.
-        record |= {"prior_token_ids": result.token_ids, "flow_shift": request.flow_shift}
-    info = PngImagePlugin.PngInfo()
-    info.add_itxt(KEY, json.dumps(record, ensure_ascii=False, default=os.fspath).encode(errors="backslashreplace"))
-    return info
-
-
-def read_record(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the request fields that reproduce a PNG, and its options together with "model" and "family"."""
+def load_record(path: Path) -> dict[str, Any]:
+    """Return a PNG's record as it is stored. No pixel is decoded."""
+    if not os.path.exists(path):
+        raise InputError(f"{path} does not exist.")
     try:
-        with Image.open(path, formats=["PNG"]) as image:
-            record = json.loads(image.info[KEY])
-        if record["version"] > VERSION:
-            raise InputError(f"{path} has a record of version {record['version']}; upgrade Diptych to read it.")
-        settings = record["settings"]
-        fields = {name: value for name, value in (settings | record).items() if name in Request.model_fields}
+        with PngImagePlugin.PngImageFile(path) as image:
+            record = json.loads(image.info[RECORD_KEY])
+    except PermissionError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except Exception:  # Pillow has many ways of failing
+        record = None
+    match record:
+        case {"version": int(version)} if version > RECORD_VERSION:
+            raise InputError(f"{path} has a record of version {version}; upgrade Diptych to read it.")
+        case {"version": int(), "images": list(), "settings": {"model": str()}}:
+            return record
+    raise _no_record(path)
+
+
+def _no_record(path: Path) -> InputError:
+    return InputError(f"{path} has no record of how it was made; use a PNG as Diptych wrote it.")
+
+
+def read_record(path: Path, given: Collection[str] = ()) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the request fields that reproduce a PNG, and its options together with "model" and "family".
+
+    `given` names the fields that the caller has values for. It is an error if the record lacks any other.
+    """
+    record = load_record(path)
+    settings = record["settings"]
+    checksums = record.get("sha256", {})
+    changed: dict[str, bool] = {}
+
+    def locate_image(recorded: str) -> str:
+        found = _locate(recorded, path)
+        if recorded in checksums and found not in changed:
+            changed[found] = checksum(found) not in (None, checksums[recorded])
+        return found
+
+    try:
+        _require_recorded(path, [name for name in record.get("unrecorded", ()) if name not in given])
+        values = (settings | record).items()
+        fields = {name: value for name, value in values if name in Request.model_fields and name not in given}
+        if "images" in fields:
+            fields["images"] = [*map(locate_image, fields["images"])]
+        if "messages" in fields:
+            fields["messages"] = with_message_images(fields["messages"], locate_image)
+        for name in fields.keys() & fields_tagged(Tag.IMAGE):
+            fields[name] = locate_image(fields[name])
+        if (lora := fields.get("lora")) is not None:
+            fields["lora"] = [_locate(each, path) for each in lora] if isinstance(lora, list) else _locate(lora, path)
+
         options = {name: settings[name] for name in ("model", *_RESTORED_OPTIONS) if name in settings}
         options["family"] = settings.get("family", "HunyuanImage-3.0")
-        options["device"] = settings["device"].partition(":")[0]  # a CPU and a GPU draw different noise
-        fields["images"] = [_locate(source, path) for source in fields["images"]]
-        for part in image_parts(fields.get("messages")):
-            part["image"] = _locate(part["image"], path)
-        if "lora" in fields:
-            fields["lora"] = _locate(fields["lora"], path)
+        if "device" in settings:
+            options["device"] = settings["device"].partition(":")[0]  # a CPU and a GPU draw different noise
         if "weights" in options:
             options["weights"] = [_locate(file, path) for file in options["weights"]]
         if settings.get("quantization_from_files"):
             del options["quantization"]
-        options["model"] = _locate(options["model"], path)
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist.") from None
-    except (OSError, KeyError, TypeError, ValueError):
-        raise InputError(f"{path} has no record of how it was made; use a PNG as Diptych wrote it.") from None
+        for name in options.keys() & {"model", "controlnet"}:
+            options[name] = _locate(options[name], path)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise _no_record(path) from None
+    for file in filter(changed.get, changed):
+        log.warning("%s has changed since %s was made from it, so the image will differ.", file, path)
     return fields, options
+
+
+def _require_recorded(path: Path, missing: list[str]) -> None:
+    if tensors := [name for name in missing if name not in _FILE_FLAGS]:
+        names = " and ".join(tensors)
+        raise InputError(f"{path} was made from {names}, which a PNG does not hold. Repeat that request instead.")
+    if missing:
+        flags = " and ".join(_FILE_FLAGS[name] for name in missing)
+        raise InputError(f"{path} was made from images that were not given as paths. Pass them with {flags}.")
 
 
 def _locate(recorded: str, png: Path) -> str:
     """Return a recorded path as it was given if it exists, and otherwise relative to the PNG if it exists there."""
     beside = png.parent / recorded
     return str(beside) if not os.path.exists(recorded) and os.path.exists(beside) else recorded
+
+
+def merge_with_record(
+    path: Path, fields: dict[str, Any], options: dict[str, Any], model: str | None
+) -> tuple[dict[str, Any], dict[str, Any], str | None]:
+    """Return the request fields, options and model for `--repaint`: those in the PNG, overridden by the flags.
+
+    Recorded values that the flags make obsolete are dropped, such as the reasoning if a new one is asked for.
+    """
+    old_fields, old_options = read_record(path, fields.keys() & _FILE_FLAGS)
+    old_model, old_family = old_options.pop("model", None), old_options.pop("family")
+    if model:
+        kept = {"device", "dtype", "quantization"}
+        family, brings_own_format = _inspect_model(
+            model,
+            {name: old_options[name] for name in kept & old_options.keys()} | options,
+            old_options.get("quantization"),
+        )
+        if family != old_family:
+            log.warning("%s is not of the family %s, so only the input, size and seed are kept.", model, old_family)
+            old_fields = {name: value for name, value in old_fields.items() if name in _PORTABLE_FIELDS}
+        else:
+            kept |= {*APPROXIMATION_OPTIONS, "ignored_layers", "controlnet"}
+        if brings_own_format:
+            kept -= {"quantization", "ignored_layers"}
+        old_options = {name: value for name, value in old_options.items() if name in kept}
+    if "weights" in options:
+        old_options.pop("quantization", None)
+    if options.get("cache_backend") not in (None, old_options.get("cache_backend")):
+        old_options.pop("cache_config", None)
+    outdated = "prior_token_ids" in old_fields and fields.keys() & {"images", *fields_tagged(Tag.SIZE)}
+    if outdated or fields.keys() & {"bot_task", *_DECODING_FIELDS}:  # the AR phase must run again
+        old_fields |= {"reasoning": None, "prior_token_ids": None}
+    else:
+        old_fields |= dict.fromkeys(_DECODING_FIELDS)
+    if "aspect_ratio" in fields:
+        old_fields |= {"height": None, "width": None}
+    if fields.keys() & {"sigmas", "num_inference_steps"}:
+        old_fields |= {"sigmas": None, "num_inference_steps": None}
+    if "lora" in fields and isinstance(old_fields.get("lora_scale"), list):
+        old_fields["lora_scale"] = None
+    if "system_prompt" in fields:
+        old_fields["use_system_prompt"] = None
+    return old_fields | fields, old_options | options, model or old_model
+
+
+def _inspect_model(model: str, options: dict[str, Any], quantization: str | None) -> tuple[str, bool]:
+    """Return a model's family, and whether its checkpoint is quantized in a way that rules out `quantization`."""
+    from diptych.models import open_family
+    from diptych.quant import runs_from
+    from diptych.runtime.model import build_on_meta
+
+    checkpoint, build = open_family(model, checked := resolve(options).stages[-1].options)
+    declared = None if checked.load_format == "dummy" else checkpoint.declared_quantization()
+    stored = declared and (declared.quantization or declared.tool)
+    return build_on_meta(build).capabilities.family, bool(stored and not runs_from(quantization, stored))

@@ -1,62 +1,66 @@
-"""Runs the requests of `diptych generate`, shows their progress, and saves their results in order."""
+"""Runs the tasks of `diptych generate`.
+
+Each request has a thread that submits it and saves its result. There are more threads than requests that the engine
+runs at once, so the engine waits neither for a file nor for a slow request. The main thread only reports.
+"""
 
 import contextlib
-import json
+import errno
 import logging
-import sys
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-from rich.progress import MofNCompleteColumn
+import queue
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from diptych.cli import outputs
-from diptych.errors import DiptychError
-from diptych.request import Request
-from diptych.result import Event, Progress, Result, TextDelta
-from diptych.utils.progress import progress_bar
+from diptych.cli.reporter import Outcome, Reporter
+from diptych.cli.tasks import Task
+from diptych.config.torchrun import find_launch
+from diptych.errors import DiptychError, UnavailableError, explained
+from diptych.result import Progress, Result, TextDelta
+from diptych.utils.output_names import latents_path
+
+if TYPE_CHECKING:
+    from diptych.engine.core import EngineCore
+    from diptych.engine.stream import Stream
 
 log = logging.getLogger("diptych")
 
+_RETRY_SECONDS = (5, 30, 120)  # while replicas restart
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 
-class Task(NamedTuple):
-    """A request, where the user wrote it, and the files for its result."""
-
-    origin: str  # starts its messages; empty if it is the only task
-    request: Request
-    output_files: list[outputs.OutputFile]
-
-    def with_origin(self, message: object) -> str:
-        return f"{self.origin}: {message}" if self.origin else str(message)
+Message = tuple[Task, TextDelta | Progress | Outcome] | None  # None says that a thread has ended
 
 
 def run_tasks(tasks: Sequence[Task], model: str | None, options: Mapping[str, Any], as_json: bool) -> bool:
-    """Start an engine, run the tasks, and return whether all succeeded. One that fails does not stop the others."""
+    """Start an engine if any task needs one, and return whether all succeeded. A failure does not stop the others."""
+    if not any(task.runs for task in tasks) and find_launch() is None:  # under torchrun, the other ranks wait for one
+        with Reporter(tasks, as_json) as reporter:
+            return reporter.succeeded
     from diptych.engine.api import Engine, core_of
 
-    succeeded = True
     with Engine(model, **options) as engine:
-        max_running = core_of(engine).max_concurrency
-        # Submit as many requests as can run at once, so that they are batched, but show and save them in order.
-        waiting = deque(tasks)
-        started: deque[tuple[Task, Iterable[Event] | DiptychError]] = deque()
+        return run_on(core_of(engine), tasks, as_json)
+
+
+def run_on(core: "EngineCore", tasks: Sequence[Task], as_json: bool) -> bool:
+    """Run the tasks on an engine. If that is interrupted, close the engine, and save and report what has finished."""
+    with _exit_on_sigterm(), Reporter(tasks, as_json) as reporter:
+        workers = _Workers(core, [task for task in tasks if task.runs])
         try:
-            while waiting or started:
-                while waiting and len(started) < max_running:
-                    task = waiting.popleft()
-                    try:
-                        started.append((task, engine.stream(task.request)))
-                    except DiptychError as error:
-                        started.append((task, error))
-                succeeded &= _finish(*started.popleft(), as_json)
-        except KeyboardInterrupt:  # save the results that were finished but still waited for their turn
-            engine.close()
-            for task, stream in started:
-                with contextlib.suppress(DiptychError):
-                    if not isinstance(stream, DiptychError):
-                        _finish(task, [event for event in stream if not isinstance(event, Progress)], as_json)
+            workers.start()
+            for task, event in workers.messages():
+                reporter.show(task, event)
+        except BaseException:
+            workers.interrupt()
+            for task, event in workers.messages():
+                if isinstance(event, Outcome) and "files" in event.facts:
+                    reporter.show(task, event)
             raise
-    return succeeded
+    if reporter.unfinished:
+        log.error("%d rows were not run. Once the cause is mended, --resume continues.", reporter.unfinished)
+    return reporter.succeeded
 
 
 def run_follower(model: str | None, options: Mapping[str, Any]) -> None:
@@ -66,56 +70,113 @@ def run_follower(model: str | None, options: Mapping[str, Any]) -> None:
     Engine(model, **options).close()
 
 
-def _finish(task: Task, stream: Iterable[Event] | DiptychError, as_json: bool) -> bool:
-    """Show a task's stream, and then save and report its result. Return whether it succeeded."""
-    is_answer = task.request.output == "text" and not as_json
-    try:
-        if isinstance(stream, DiptychError):
-            raise stream
-        result = _show_stream(stream, task.origin or "Denoising", is_answer)
-    except DiptychError as error:
-        print(f"error: {task.with_origin(error)}", file=sys.stderr)
-        if as_json:
-            print(json.dumps({"prompt": task.request.prompt, "error": str(error)}), flush=True)
-        return False
+@contextlib.contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM, which job schedulers send at a time limit, end the run as tidily as Ctrl-C does."""
 
-    files = [str(path) for path in outputs.save(task.request, result, task.output_files, result.warnings.append)]
-    for warning in result.warnings:
-        log.warning("%s", task.with_origin(warning))
-    if as_json:
-        shown = {
-            name: getattr(result, name) for name in ("text", "token_ids", "seed", "settings", "timings", "warnings")
-        }
-        print(json.dumps({"prompt": task.request.prompt, "files": files, **shown}), flush=True)
-    elif not is_answer:
-        log.info("%s", task.with_origin(f"Seed {result.seed}, {result.timings['total_seconds']:.1f} s."))
-        print(*files, sep="\n", flush=True)
-    return True
+    def stop(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
 
-
-def _show_stream(events: Iterable[Event], label: str, is_answer: bool) -> Result:
-    """Print text and progress as they arrive, and return the result.
-
-    An answer goes to standard output, because it is the command's result. Reasoning goes to standard error.
-    """
-    text_file = sys.stdout if is_answer else sys.stderr
-    line_open = is_answer
     with contextlib.ExitStack() as stack:
-        bar = None
-        for event in events:
-            if isinstance(event, TextDelta):
-                print(event.text, end="", file=text_file, flush=True)
-                line_open = True
-                continue
-            if line_open:
-                print(file=text_file, flush=True)
-                line_open = False
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield
+
+
+class _Workers:
+    """The threads that take tasks in order, run them and write their files."""
+
+    def __init__(self, core: "EngineCore", tasks: Sequence[Task]) -> None:
+        self._core = core
+        self._tasks = queue.SimpleQueue[Task]()
+        for task in tasks:
+            self._tasks.put(task)
+        self._messages = queue.SimpleQueue[Message]()
+        self._stopped = threading.Event()
+        # Preparing a request decodes its images, so only one is prepared at a time for each replica.
+        self._preparing = threading.Semaphore(max(stage.options.data_parallel_size for stage in core.deployment.stages))
+        self._count = min(len(tasks), 2 * core.max_concurrency)
+        self._alive = 0
+
+    def start(self) -> None:
+        for _ in range(self._count):
+            threading.Thread(target=self._work, name="diptych-task", daemon=True).start()
+            self._alive += 1
+
+    def messages(self) -> Iterator[tuple[Task, TextDelta | Progress | Outcome]]:
+        """Yield the tasks' events and outcomes, until all threads have ended."""
+        while self._alive > 0:
+            if (message := self._messages.get()) is None:
+                self._alive -= 1
+            else:
+                yield message
+
+    def interrupt(self) -> None:
+        """Start nothing new and end the running requests. Results that have arrived are still saved."""
+        self._stopped.set()
+        self._core.close()
+
+    def _work(self) -> None:
+        try:
+            while self._run_next():
+                pass
+        finally:
+            self._messages.put(None)
+
+    def _run_next(self) -> bool:
+        """Run a task, or return False if there is none."""
+        try:
+            with self._preparing:  # taken before the task is, so that requests are submitted in order
+                if self._stopped.is_set():
+                    return False
+                task = self._tasks.get_nowait()
+                stream = self._core.stream(task.request)
+            result = self._result_with_retries(task, stream)
+            with explained("saving the result"):
+                outcome = self._save(task, result)
+        except queue.Empty:
+            return False
+        except DiptychError as error:
+            outcome = Outcome({}, str(error))
+            if self._core.executor.fatal_error is not None:
+                self._stopped.set()
+        self._messages.put((task, outcome))
+        return True
+
+    def _result_with_retries(self, task: Task, stream: "Stream") -> Result:
+        """Wait for the result. Without the retries, all remaining rows would fail at once while replicas restart."""
+        for seconds in _RETRY_SECONDS:
+            try:
+                return self._result(task, stream)
+            except UnavailableError:
+                if self._core.executor.fatal_error is not None or self._stopped.wait(seconds):
+                    raise
+            stream = self._core.stream(task.request)
+        return self._result(task, stream)
+
+    def _result(self, task: Task, stream: "Stream") -> Result:
+        for event in stream:
             if isinstance(event, Result):
                 return event
-            if not isinstance(event, Progress):
-                continue
-            if bar is None:
-                bar = stack.enter_context(progress_bar(MofNCompleteColumn()))
-                bar.add_task(label, total=event.total)
-            bar.update(bar.task_ids[0], completed=event.step)
-    raise DiptychError("The request was cancelled.")
+            if isinstance(event, TextDelta | Progress):
+                self._messages.put((task, event))
+        raise DiptychError("The request was cancelled.")
+
+    def _save(self, task: Task, result: Result) -> Outcome:
+        try:
+            paths, failures = outputs.save(result, task.output_files)
+        except OSError as error:
+            self._stopped.set()
+            return Outcome({}, f"Neither its file nor one in the temporary folder could be written: {error}.")
+        facts: dict[str, Any] = {"files": [*map(str, paths)]}
+        if result.latents is not None:
+            facts["latents"] = [str(latents_path(path)) for path in paths]
+        for name in ("text", "token_ids", "seed", "settings", "timings", "warnings"):
+            facts[name] = getattr(result, name)
+        if any(error.errno in _DISK_IS_FULL for _, error in failures):
+            self._stopped.set()  # or the rest of the run would fill the temporary folder too
+        problems = [
+            f"{path} could not be written ({error.strerror or error}); it is in a temporary folder instead."
+            for path, error in failures
+        ]
+        return Outcome(facts, " ".join(problems) or None)
