@@ -4,6 +4,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from diptych.cli.vllm_args import rewrite_args
 from diptych.config.options import Options, Topic
 from diptych.request import Request, Tag
 from diptych.server.settings import Limits, Settings
@@ -60,6 +61,9 @@ class GroupedCommand(TyperCommand):
 
     Typer draws panels only as Rich tables, which cut long flags short on a terminal of 80 columns.
     """
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, rewrite_args(ctx, args))
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         panels: dict[str, list[tuple[str, str]]] = {"Arguments": [], COMMON: []}
