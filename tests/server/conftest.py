@@ -1,0 +1,22 @@
+"""A Z-Image server that is set up as one behind a proxy and a chat front end would be."""
+
+import pytest
+
+import loras
+from servers import Server
+
+
+@pytest.fixture(scope="session")
+def z_server(pipelines, tmp_path_factory):
+    """Its command line is one written for vLLM, with lists and with flags that have no effect here."""
+    folder = pipelines("z_image")[0]
+    paths = {
+        name: loras.save(loras.for_every_layer(folder, only), tmp_path_factory.mktemp("private"))
+        for name, only in [("ink", "attention"), ("oil", "feed_forward")]
+    }
+    flags = ["--omni", "--served-model-name", "z", "turbo", "--enable-lora", "--max-lora-rank", 64, "--seed", 0]
+    flags += ["--lora-modules", *(f"{name}={path}" for name, path in paths.items()), "--root-path", "/paint/"]
+    flags += ["--allowed-origins", '["https://chat.example"]', "--chat-image-format", "images", "--no-warmup"]
+    with Server(folder, *flags, key="secret") as server:
+        server.folder, server.loras = folder, paths
+        yield server.wait_until_ready()
