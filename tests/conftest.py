@@ -104,8 +104,8 @@ def stored_noise(monkeypatch):
     cases = {case.spec["request"].get("seed"): case for case in [*REQUEST_CASES, Case("t2i_taylor")]}
     original = Conditioning._draw
 
-    def draw(self, grid, dtype):
-        drawn, case = original(self, grid, dtype), cases.get(self._generator.initial_seed())
+    def draw(self, grid, dtype=None):
+        drawn, case = original(self, grid, dtype), cases.get(self._noise_source.seed)
         if case is None:
             return drawn
         self.draws = getattr(self, "draws", -1) + 1

@@ -16,7 +16,7 @@ def for_every_layer(model, only=""):
     for name, (shape, load, _, shard_lora, _) in (
         build_on_meta(open_family(model, Options())[1]).weight_loaders().items()
     ):
-        if shard_lora and load and only in name:
+        if shard_lora and load and only in name and len(shape) == 2:
             down, up = (torch.randn(size, generator=generator) for size in ((2, shape[1]), (shape[0], 2)))
             found[name.removesuffix(".weight")] = down * shape[1] ** -0.5, up * 0.05
     return found

@@ -8,7 +8,7 @@ import torch
 
 import loras
 from diptych import Engine, InputError
-from diptych.loader import lora_file
+from diptych.loader import lora_file, lora_sources
 from support import FAMILIES, FINAL_LATENTS, difference, relative_error, skip_vae_decoding, small_request
 
 
@@ -110,12 +110,12 @@ def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
 
 
 def test_a_lora_is_read_again_only_after_it_has_changed(z_image, pairs, tmp_path, monkeypatch):
-    reads, changes, path = [], lora_file.LoRAFile.changes, loras.save(pairs, tmp_path)
-    monkeypatch.setattr(lora_file.LoRAFile, "changes", lambda *arguments: reads.append(1) or changes(*arguments))
-    monkeypatch.setattr(lora_file, "_COARSEST_CLOCK", 1e9)
+    reads, updates, path = [], lora_file.LoRAFile.updates, loras.save(pairs, tmp_path)
+    monkeypatch.setattr(lora_file.LoRAFile, "updates", lambda *arguments: reads.append(1) or updates(*arguments))
+    monkeypatch.setattr(lora_sources, "_COARSEST_CLOCK", 1e9)
     once, twice, _ = z_image(path), z_image(path, lora_scale=2), z_image(path)
     assert len(reads) == 3  # too new to be kept
-    monkeypatch.setattr(lora_file, "_COARSEST_CLOCK", -1)
+    monkeypatch.setattr(lora_sources, "_COARSEST_CLOCK", -1)
     assert (all(torch.equal(z_image(path), once) for _ in range(3)), len(reads)) == (True, 4)
     assert torch.equal(z_image(path, lora_scale=2), twice)
     (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 4}')

@@ -234,15 +234,6 @@ def test_decoding_is_batched_continuously(engine, monkeypatch):
     assert (sizes[0], sizes.count(2), sizes[-1]) == (1, 12, 1)
 
 
-def test_denoising_is_interleaved_and_does_not_starve_text(engine):
-    loop, events = new_loop(engine), []
-    for request in (quick(num_inference_steps=30), quick(num_inference_steps=31), Case("t2t_chat").request()):
-        submit(loop, engine, request, events)
-    drain(loop)
-    assert [event.total for event in events if isinstance(event, Progress)][2:8] in ([30, 31] * 3, [31, 30] * 3)
-    assert next(event for event in events if isinstance(event, Result)).images == []
-
-
 def test_a_request_that_can_never_fit_is_refused(engine):
     loop = new_loop(engine, pages=200)
     (_, large), (_, small) = (submit(loop, engine, quick(bot_task="think", max_new_tokens=n)) for n in (500, 5))
@@ -309,7 +300,8 @@ def test_cancelling_or_failing_anywhere_harms_nothing_else(mixed, schedule, faul
             loop.tick()
             for submission, state in loop._running.items():
                 held = {page for lease in state.job._leases for page in lease.pages}
-                assert len(held) <= loop._scheduler._reserved.get(submission, 0)
+                entry = loop._scheduler._admitted.get(submission)
+                assert len(held) <= (entry.claim.pages if entry else 0)
         drain(loop)
 
     for number, (which, _, lifetime) in enumerate(schedule):

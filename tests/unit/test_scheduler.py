@@ -1,21 +1,31 @@
-"""The scheduler's admission order, and how it shares time between decoding and denoising."""
+"""The scheduler's order of admission and of denoising, and how it shares time between decoding and denoising."""
 
+from itertools import groupby
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diptych.engine.scheduler import DECODE_COST, Scheduler, cost_of
+from diptych.engine.scheduler import Claim, Scheduler
 
 
-@given(st.lists(st.tuples(st.integers(1, 100), st.integers(1, 5), st.booleans()), max_size=12))
+def start(scheduler, job, denoising=None, priority=0, batchable=True):
+    """Admit a job whose next work is a decode step or, given its tokens and its batch key, a denoising step."""
+    scheduler.request(job, claim := Claim(0, priority=priority))
+    scheduler.update(scheduler.admit(), claim, batchable, denoising)
+
+
+@given(st.lists(st.tuples(st.integers(1, 100), st.integers(1, 5), st.booleans(), st.integers(-1, 1)), max_size=12))
 def test_jobs_are_admitted_in_order_within_the_limits_and_all_finish(jobs):
     scheduler, admitted = Scheduler(pages=100, slots=3), []
-    remaining = {number: ticks for number, (_, ticks, _) in enumerate(jobs)}
-    for number, (pages, _, _) in enumerate(jobs):
-        scheduler.request(number, pages)
+    remaining = {number: job[1] for number, job in enumerate(jobs)}
+    claims = [Claim(pages, priority=priority) for pages, _, _, priority in jobs]
+    for number, claim in enumerate(claims):
+        scheduler.request(number, claim)
     while remaining:
         while (job := scheduler.admit()) is not None:
             admitted.append(job)
-            scheduler.set_decoding(job, jobs[job][2])
+            scheduler.update(job, claims[job], jobs[job][2])
         running = [job for job in admitted if job in remaining]
         assert 1 <= len(running) <= 3
         assert sum(jobs[job][0] for job in running) <= 100
@@ -27,13 +37,13 @@ def test_jobs_are_admitted_in_order_within_the_limits_and_all_finish(jobs):
             if not remaining[job]:
                 del remaining[job]
                 scheduler.remove(job)
-    assert admitted == list(range(len(jobs)))
+    assert admitted == sorted(range(len(jobs)), key=lambda number: claims[number].priority)
 
 
 def test_one_text_only_job_at_a_time_may_skip_the_queue():
     scheduler = Scheduler(pages=10, slots=1)
     for job in ("image 1", "image 2", "text 1", "text 2"):
-        scheduler.request(job, 9 if job == "image 2" else 2, text_only=job.startswith("text"))
+        scheduler.request(job, Claim(9 if job == "image 2" else 2, text_only=job.startswith("text")))
     assert list(iter(scheduler.admit, None)) == ["image 1", "text 1"]
     scheduler.remove("image 1")
     assert scheduler.admit() is None
@@ -41,12 +51,48 @@ def test_one_text_only_job_at_a_time_may_skip_the_queue():
     assert list(iter(scheduler.admit, None)) == ["image 2"]
 
 
-def test_a_denoising_step_is_worth_about_fifty_decode_steps():
-    scheduler, turns = Scheduler(pages=2, slots=2), []
-    for job in ("denoise", "decode"):
-        scheduler.request(job, 1)
-        scheduler.set_decoding(scheduler.admit(), job == "decode")
-    for _ in range(1000):
-        turns += (batch := scheduler.choose())
-        scheduler.charge(batch, cost_of(8194) if batch == ["denoise"] else DECODE_COST)
-    assert 45 < turns.count("decode") / turns.count("denoise") < 55
+def test_a_reservation_that_shrinks_makes_room():
+    scheduler = Scheduler(pages=10, slots=2)
+    scheduler.request("first", Claim(8))
+    scheduler.request("second", Claim(5))
+    assert list(iter(scheduler.admit, None)) == ["first"]
+    scheduler.update("first", Claim(5), True)
+    assert scheduler.admit() == "second"
+
+
+def test_what_jobs_share_is_reserved_once():
+    scheduler = Scheduler(pages=0, slots=9, bytes=100)
+    for job, lora in enumerate("aab"):
+        scheduler.request(job, Claim(0, 10, shared=(lora, 60)))
+    assert (list(iter(scheduler.admit, None)), scheduler.held_bytes) == ([0, 1], 80)
+
+
+def test_the_first_job_denoises_with_those_that_fit_into_its_pass():
+    scheduler = Scheduler(pages=0, slots=9, batch_tokens=100)
+    for job, denoising in enumerate([(60, "a"), (60, "a"), (10, "b"), (40, "a"), (1, "a")]):
+        start(scheduler, job, denoising)
+    for _ in range(3):
+        assert scheduler.choose() == [0, 3]
+        scheduler.charge([0, 3], 1)
+    start(scheduler, "urgent", (500, "a"), priority=-1)
+    assert scheduler.choose() == ["urgent"]
+
+
+def test_a_job_encodes_its_prompt_before_the_pass_that_it_can_join():
+    scheduler = Scheduler(pages=0, slots=2, batch_tokens=100)
+    start(scheduler, "denoising", (50, "a"))
+    start(scheduler, "encoding", (50, "a"), batchable=False)
+    assert scheduler.choose() == ["encoding"]
+
+
+@pytest.mark.parametrize(("time_slice", "longest_phase"), [(0, 50), (200, 200)])
+def test_decoding_gets_half_the_time_however_many_jobs_denoise(time_slice, longest_phase):
+    scheduler, turns = Scheduler(pages=0, slots=5, time_slice=time_slice), []
+    start(scheduler, "decode")
+    for job in range(4):
+        start(scheduler, job, (1, "a"))
+    for _ in range(5000):
+        turns.append(cost := 1 if (batch := scheduler.choose()) == ["decode"] else 50)
+        scheduler.charge(batch, cost)
+    assert 45 < turns.count(1) / turns.count(50) < 55
+    assert longest_phase <= max(sum(phase) for _, phase in groupby(turns)) <= longest_phase + 50

@@ -13,6 +13,7 @@ import torch
 
 from diptych.config.options import APPROXIMATION_OPTIONS, Options, Phase
 from diptych.engine.planning import memory
+from diptych.engine.planning.costs import estimate_costs
 from diptych.engine.planning.hardware import Machine, choose_build_config, choose_device
 from diptych.engine.step_loop import StepLoop
 from diptych.kv.pool import PagePool
@@ -27,6 +28,7 @@ from diptych.parallel.world import World
 from diptych.quant import UnquantizedMethod
 from diptych.request import Request
 from diptych.result import Result
+from diptych.runtime.capabilities import no_effect
 from diptych.runtime.handoff import TwoStageProgram
 from diptych.runtime.job import Job
 from diptych.runtime.kv_transfer import HandoffMetadata, KVTransfer
@@ -60,6 +62,8 @@ class LoadedModel(NamedTuple):
         """
         model, settings = self.model, self.settings
         warnings = [*warnings, *model.capabilities.check_request(request)]
+        if request.generator_device == "cuda" and not self.loop.pool.storage.is_cuda:
+            warnings.append(no_effect(["generator_device"], "the model runs on a CPU, and draws its noise there"))
         program = model.program(request)
         if self.kv_transfer is not None:
             assert isinstance(program, TwoStageProgram)
@@ -71,6 +75,7 @@ class LoadedModel(NamedTuple):
         program = self.lora_manager.wrap(program, request)
 
         def with_engine_settings(job: Job) -> Steps[Result]:
+            job.priority = request.priority
             result = yield from program(job)
             result.settings.update(settings)
             result.warnings[:0] = warnings
@@ -152,8 +157,9 @@ def start(
         world.all_reduce_min([0])  # a barrier: wait for the slowest rank here, and not inside a kernel
         seconds = time.perf_counter() - began
         pool = PagePool(page_shape(model, build_config.dtype), plan.pages, device)
+        costs, replicas = estimate_costs(plan, world), build_config.ar_layout.replicas
         loop = StepLoop(
-            model, pool, options, build_config.cuda_graphs, plan.spare, world.degrees.ranks == 1, offload_manager
+            model, pool, options, build_config.cuda_graphs, plan.spare, world, offload_manager, costs, replicas
         )
         if build_config.kernels.tuned and model.ar_model is not None:
             warm_up(model.ar_model, device)
@@ -166,7 +172,8 @@ def start(
     if connector is not None:
         kv_heads = model.ar_model.kv_head_numbers if model.ar_model else ()
         kv_transfer = KVTransfer(connector, world, loop.cache, kv_heads)
-    return LoadedModel(model, loop, settings, seconds, plan.peak, LoRAManager(model, build_config), kv_transfer)
+    lora_manager = LoRAManager(model, build_config, stored or ())
+    return LoadedModel(model, loop, settings, seconds, plan.peak, lora_manager, kv_transfer)
 
 
 def _result_settings(
@@ -183,7 +190,15 @@ def _result_settings(
     if plan.quant.name != plan.build_config.quant.name:
         # To repeat the result, leave the option out: it would also quantize the layers that the files spare.
         settings["quantization_from_files"] = True
-    recorded = {"load_format", "revision", "hf_overrides", "weights", "ignored_layers", *APPROXIMATION_OPTIONS}
+    recorded = {
+        "load_format",
+        "revision",
+        "hf_overrides",
+        "weights",
+        "ignored_layers",
+        "controlnet",
+        *APPROXIMATION_OPTIONS,
+    }
     settings |= options.model_dump(mode="json", include=recorded, exclude_defaults=True)
     if world.degrees.ranks > 1:
         settings |= dataclasses.asdict(world.degrees)

@@ -1,31 +1,39 @@
 """The step loop. Each tick chooses one batch of work, runs it, and resumes the programs that asked for it."""
 
+import logging
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from diptych.config.options import Options
-from diptych.engine.scheduler import DECODE_COST, Scheduler, cost_of
+from diptych.engine.planning.costs import Costs
+from diptych.engine.scheduler import Claim, Scheduler
 from diptych.errors import DiptychError, OutOfMemoryError, explain
 from diptych.kernels import MANY_TOKENS
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.parallel import waiting
+from diptych.parallel.group import Group
+from diptych.parallel.world import World
 from diptych.result import Result
 from diptych.runtime.decode_runner import DecodeRunner
+from diptych.runtime.denoise_runner import DenoiseRunner
 from diptych.runtime.device import require_live_context
+from diptych.runtime.interruption import PassInterruptedError, interrupt_when
 from diptych.runtime.job import Job
 from diptych.runtime.model import Model, Program
 from diptych.runtime.offload.manager import OffloadManager
 from diptych.runtime.precision import ExactConvolutions
 from diptych.runtime.prefill_runner import prefill
-from diptych.runtime.work import DECODE, WORK_KINDS, Compute, Decode, Hold, Prefill, Reserve, Steps, Work
+from diptych.runtime.work import DECODE, WORK_KINDS, Compute, Decode, Denoise, Hold, Prefill, Reserve, Steps, Work
+
+log = logging.getLogger("diptych")
 
 _CACHED_PREFIXES = 64
 
@@ -51,6 +59,7 @@ class _RequestState:
     job: Job
     steps: Steps[Result]
     work: Work | None = None
+    cancelled: bool = False  # set from another thread, ahead of `StepLoop.end`
 
 
 class LoopStats(NamedTuple):
@@ -64,7 +73,7 @@ class LoopStats(NamedTuple):
 
 
 class StepLoop:
-    """Runs many requests' programs on one rank. It is not thread-safe: one thread submits, ends and ticks.
+    """Runs many requests' programs on one rank. One thread submits, ends and ticks.
 
     On a single rank, any failure ends only the requests that it hit. With several ranks, a failure that the others may
     not share is raised instead, because they would wait for this rank forever.
@@ -77,23 +86,32 @@ class StepLoop:
         options: Options,
         graphs: bool,
         spare_bytes: float = math.inf,
-        single_rank: bool = True,
+        world: World | None = None,
         offload_manager: OffloadManager | None = None,
+        costs: Costs | None = None,
+        replicas: Group = Group(),
     ) -> None:
         self.pool = pool
-        self._single_rank = single_rank
+        self._world, self._costs = world or World(), costs or Costs()
+        self._single_rank = self._world.degrees.ranks == 1
         self._offload_manager = offload_manager
         self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
         self._ar_model = model.ar_model
         self._kv_reuse = options.kv_reuse
         # The scheduler has one slot beyond `max_num_seqs`, for a text-only request.
         self._decoder = model.ar_model and DecodeRunner(
-            model.ar_model, pool, self.cache, options.max_num_seqs + 1, model.max_length, graphs
+            model.ar_model, pool, self.cache, options.max_num_seqs + 1, model.max_length, graphs, replicas
         )
+        self._denoiser = DenoiseRunner()
         if offload_manager and self._decoder:
             offload_manager.on_move = self._decoder.clear_graphs
-        self._scheduler = Scheduler[Submission[Program]](pool.capacity, options.max_num_seqs, spare_bytes)
+        self._scheduler = Scheduler[Submission[Program]](
+            pool.capacity, options.max_num_seqs, spare_bytes, self._costs.batch_tokens, self._costs.time_slice
+        )
         self._running: dict[Submission[Program], _RequestState] = {}
+        self._last_denoised: list[Submission[Program]] = []
+        self._in_pass: list[_RequestState] = []  # those whose pass may be interrupted now
+        self._hooks = interrupt_when(model.networks, self._pass_is_unwanted) if self._single_rank else []
 
     @property
     def submissions(self) -> list[Submission[Program]]:
@@ -109,9 +127,17 @@ class StepLoop:
 
     def submit(self, submission: Submission[Program]) -> None:
         """Start a request's program, and run it up to its first piece of work."""
-        job = Job(self.pool, submission.send, self._kv_reuse)
+        job = Job(self.pool, submission.send, self._kv_reuse, self._world, self._costs.batch_tokens)
         self._running[submission] = _RequestState(job, submission.program(job))
         self._resume(submission, None)
+
+    def interrupt(self, submission: Submission[Program]) -> None:
+        """Announce from any thread that `end` will cancel a request, so that its pass may stop at the next block.
+
+        Several ranks always finish a pass, since they could not stop at the same block.
+        """
+        if running := self._running.get(submission):
+            running.cancelled = True
 
     def end(self, submission: Submission[Program], outcome: Result | DiptychError | None = None) -> None:
         """Release all that a request holds, and send its outcome. Without an outcome, this cancels it."""
@@ -120,6 +146,9 @@ class StepLoop:
             return
         if self._decoder and isinstance(running.work, Decode):
             self._decoder.remove(running.work)
+        if submission in self._last_denoised:
+            self._denoiser.clear()
+            self._last_denoised = []
         running.steps.close()
         running.job.release()
         self._scheduler.remove(submission)
@@ -133,6 +162,8 @@ class StepLoop:
         """Free the KV pool and the CUDA graphs. The loop cannot run afterwards."""
         self.pool.storage = torch.empty(0)
         self._decoder = None
+        for hook in self._hooks:
+            hook.remove()
         if self._offload_manager is not None:
             self._offload_manager.close()
 
@@ -155,15 +186,9 @@ class StepLoop:
         if not batch:
             return False
         work = self._running[batch[0]].work
-        assert isinstance(work, Prefill | Decode | Compute)
+        assert isinstance(work, Prefill | Decode | Denoise | Compute)
         began = time.perf_counter()
-        try:
-            self._load_offloaded_weights(work)
-            outcomes, cost = self._decode(batch) if isinstance(work, Decode) else self._compute(batch[0], work)
-        except Exception as error:
-            # A failed decode step also loses the step that was in flight, so its whole batch fails.
-            outcomes = {submission: self._explain(error, work.activity) for submission in batch}
-            cost = 0.0
+        outcomes, cost = self._run(batch)
         self._scheduler.charge(batch, cost)
         for submission in batch:
             self._running[submission].job.timings[f"{work.name}_seconds"] += time.perf_counter() - began
@@ -174,12 +199,34 @@ class StepLoop:
                 self._resume(submission, outcome)
         return True
 
-    def _load_offloaded_weights(self, work: Prefill | Decode | Compute) -> None:
-        """Move the weights that this work needs to the device, if any are offloaded."""
-        if self._offload_manager is None or work.name not in WORK_KINDS:
+    def _run(self, batch: list[Submission[Program]]) -> tuple[dict[Submission[Program], Any], float]:
+        """Run a batch's work. Return the outcomes or errors of the requests whose work is over, and the cost."""
+        works: list[Any] = [self._running[submission].work for submission in batch]
+        try:
+            self._load_offloaded_weights(works)
+            return self._decode(batch) if isinstance(works[0], Decode) else self._compute(batch, works)
+        except PassInterruptedError:
+            return {}, 0
+        except Exception as error:
+            failure = self._explain(error, works[0].activity)
+            if len(batch) == 1 or not isinstance(works[0], Denoise):
+                # A failed decode step also loses the step that was in flight, so its whole batch fails.
+                return {submission: self._explain(error, works[0].activity) for submission in batch}, 0
+        # A denoising step changes no state. So each request tries again alone, and only one that is at fault fails.
+        log.warning("A pass over %d requests is repeated for each alone. %s", len(batch), failure)
+        del failure  # its traceback holds the failed pass's tensors
+        alone = [self._run([submission]) for submission in batch]
+        return {owner: value for outcomes, _ in alone for owner, value in outcomes.items()}, sum(c for _, c in alone)
+
+    def _pass_is_unwanted(self) -> bool:
+        return bool(self._in_pass) and all(running.cancelled for running in self._in_pass)
+
+    def _load_offloaded_weights(self, works: Sequence[Prefill | Decode | Denoise | Compute]) -> None:
+        """Move the weights that a batch needs to the device, if any are offloaded."""
+        work, name = works[0], works[0].name
+        if self._offload_manager is None or name not in WORK_KINDS:
             return
-        name = work.name
-        tokens = work.tokens if isinstance(work, Compute) else 0
+        tokens = sum(each.tokens for each in works if isinstance(each, Denoise | Compute))
         if isinstance(work, Prefill):
             tokens = len(work.prefix.token_keys) - work.lease.common_prefix_length(work.prefix.token_keys)
             if tokens < MANY_TOKENS:  # a few tokens need only a few experts, as in decoding
@@ -203,23 +250,31 @@ class StepLoop:
         assert self._decoder
         owners = {work: owner for owner in batch if isinstance(work := self._running[owner].work, Decode)}
         loras = {work: self._running[owner].job.lora for work, owner in owners.items()}
-        return {owners[work]: outcome for work, outcome in self._decoder.step(loras).items()}, DECODE_COST
+        return {owners[work]: outcome for work, outcome in self._decoder.step(loras).items()}, self._costs.of(DECODE)
 
     def _compute(
-        self, submission: Submission[Program], work: Prefill | Compute
+        self, batch: list[Submission[Program]], works: list[Any]
     ) -> tuple[dict[Submission[Program], Any], float]:
-        """Run one request's prefill or other computation. Return its outcome, and the cost."""
-        job = self._running[submission].job
-        with job.lora.applied(self.pool.storage.device) if job.lora else nullcontext():
+        """Run a batch's denoising step, or one request's other work. Return the outcomes, and the cost."""
+        work, job = works[0], self._running[batch[0]].job
+        outcomes: Sequence[Any]
+        with ExitStack() as stack:
+            self._in_pass = [self._running[submission] for submission in batch]
+            stack.callback(self._in_pass.clear)
+            if job.lora:  # it is the same for the whole batch
+                stack.enter_context(job.lora.applied(self.pool.storage.device))
             if isinstance(work, Prefill):
                 assert self._ar_model
-                outcome, tokens = None, prefill(work, job, self._ar_model, self.cache)
+                outcomes, tokens = [None], prefill(work, job, self._ar_model, self.cache)
+            elif isinstance(work, Denoise):
+                self._last_denoised = batch
+                outcomes, tokens = self._denoiser.step(works), sum(each.tokens for each in works)
             else:
-                outcome, tokens = work.run(), work.tokens
+                outcomes, tokens = [work.run()], work.tokens
         if self.pool.storage.is_cuda:  # so that this work's time and errors are not attributed to the next
             with waiting.FOR_DEVICE:
                 torch.cuda.current_stream().synchronize()
-        return {submission: outcome}, cost_of(tokens)
+        return dict(zip(batch, outcomes, strict=True)), self._costs.of(work.name, tokens)
 
     def _resume(self, submission: Submission[Program], outcome: Any) -> None:
         """Send a program the outcome of its last work, and run it up to its next."""
@@ -236,12 +291,16 @@ class StepLoop:
 
     def _schedule(self, submission: Submission[Program], work: Work) -> None:
         """Tell the scheduler what a request wants to do next."""
+        job = self._running[submission].job
+        reserve = work if isinstance(work, Reserve) else job.reserved
+        shared = job.lora, job.lora.nbytes if job.lora else 0
+        claim = Claim(reserve.pages, reserve.bytes, reserve.text_only, job.priority, shared)
         if isinstance(work, Hold):
             self._scheduler.hold(submission)
         elif not isinstance(work, Reserve):
-            self._scheduler.set_decoding(submission, isinstance(work, Decode))
+            self._scheduler.update(submission, claim, isinstance(work, Decode | Denoise), job.denoising)
         elif work.pages <= self.pool.capacity:
-            self._scheduler.request(submission, work.pages, work.bytes, work.text_only)
+            self._scheduler.request(submission, claim)
         else:
             message = (
                 f"This request may need a KV cache of {work.pages} tokens, and the pool holds {self.pool.capacity}. "

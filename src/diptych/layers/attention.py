@@ -14,7 +14,14 @@ from diptych.layers.build_config import BuildConfig
 from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear
 from diptych.layers.norm import RMSNorm
 from diptych.layers.ring_attention import attend_in_ring
-from diptych.layers.weight_loader import LoadableModule, WeightLoader, child_weight_loaders, nest
+from diptych.layers.weight_loader import (
+    LoadableModule,
+    LoRAShard,
+    LoRAWeights,
+    WeightLoader,
+    child_weight_loaders,
+    nest,
+)
 
 
 def repeated_kv_heads(queries: int, kv_heads: int, parts: int) -> int:
@@ -73,7 +80,7 @@ class Attention(LoadableModule):
     ) -> Tensor:
         """Return `residual + attention(norm(x))`."""
         qkv = self.qkv_proj(x, norm)
-        weights = (self.query_layernorm.weight, self.key_layernorm.weight) if "rms" in self.style else ()
+        weights = (self.query_layernorm.fused.weight, self.key_layernorm.fused.weight) if "rms" in self.style else ()
 
         def write_kv(kv: Tensor) -> Tensor:
             """Write the new tokens' keys and values into `kv`, and return their queries."""
@@ -146,7 +153,12 @@ class UnpackedAttention(Attention):
         order = list(self.channel_order(head_dim))
 
         def gains(norm: RMSNorm) -> dict[str, WeightLoader]:
-            return {"weight": WeightLoader((head_dim,), lambda whole: norm.weight.copy_(whole[order]))}
+            def shard_lora(lora: LoRAWeights) -> list[LoRAShard]:
+                return [(norm, "weight", lora._replace(up=lora.up[order]))]
+
+            return {
+                "weight": WeightLoader((head_dim,), lambda whole: norm.weight.copy_(whole[order]), None, shard_lora)
+            }
 
         three = zip((queries, kv_heads, kv_heads), (order, order, None), *self._head_indices(), strict=True)
         parts = [

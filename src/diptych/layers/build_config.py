@@ -36,6 +36,14 @@ class BuildConfig:
         tp, split = self.layout.tensor, self.view_split
         return tp if split == 1 else Group(0, tp.size * split, finer=split)
 
+    @property
+    def batches_images(self) -> bool:
+        """Whether images may share a denoising pass.
+
+        A step cache skips blocks for each image by itself, and FP8 attention takes its scales from the whole pass.
+        """
+        return self.step_cache is None and not self.fp8_attention
+
     def for_ar_phase(self) -> "BuildConfig":
         """Return the config for a network that only prefills and decodes: its `layout` is the AR phase's."""
         return replace(self, layout=self.ar_layout)

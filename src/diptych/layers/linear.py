@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diptych.kernels.linear import Activation, activate
+from diptych.kernels.linear import Activation
 from diptych.kernels.norm import Norm
 from diptych.kv.pool import Integers
 from diptych.layers.build_config import BuildConfig
@@ -21,6 +21,7 @@ from diptych.layers.weight_loader import (
     ShardSpec,
     Source,
     WeightLoader,
+    add_updates,
 )
 from diptych.parallel import Group
 from diptych.quant.method import QuantMethod, SplitDim
@@ -84,7 +85,7 @@ class ColumnParallelLinear(_ParallelLinear):
 
     def forward(self, x: Tensor, norm: Norm, lora: LoRAByMatrix | None = None) -> Tensor:
         y = self.kernels.linear(x, self.weight.matrix, norm, None, self.bias)
-        return lora[None].add_to(y, self.kernels.normalize(x, norm)) if lora else y
+        return add_updates(lora, y, lambda: self.kernels.normalize(x, norm)) if lora else y
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         return self._weight_loaders(self.full_shape[0], ShardSpec((self.weight.held,)), ..., ...)
@@ -110,14 +111,14 @@ class ColumnParallelLinear(_ParallelLinear):
             self.weight.store(self.weight.encode(rows), ours, lambda tensor: tensor[order])
 
         def shard_lora(lora: LoRAWeights) -> list[LoRAShard]:
-            up = lora.up.new_zeros(len(self.weight.held), len(lora.down))
+            up = lora.up.new_zeros(len(self.weight.held), *lora.up.shape[1:])
             up[ours] = shard.of(lora.up)[order]
-            return [(self, None, lora._replace(up=up))]
+            return [(self, "weight" if up.ndim == 2 else "bias", lora._replace(up=up))]
 
         shape = outputs, self.full_shape[1]
         loaders = {"weight": WeightLoader(shape, load_weight, shard, shard_lora, self.weight.method)}
         if self.bias is not None:
-            loaders["bias"] = WeightLoader((outputs,), load_bias, shard)
+            loaders["bias"] = WeightLoader((outputs,), load_bias, shard, shard_lora)
         return loaders
 
 
@@ -138,7 +139,7 @@ class RowParallelLinear(_ParallelLinear):
 
         def local_term(onto: Tensor | None) -> Tensor:
             y = self.kernels.linear(x, self.weight.matrix, activation, onto, self.group.once(self.bias))
-            return lora[None].add_to(y, activate(x, activation)) if lora else y
+            return add_updates(lora, y, lambda: self.kernels.activate(x, activation)) if lora else y
 
         return self.group.all_reduce_onto(residual, local_term) if reduce_results else local_term(residual)
 
@@ -149,11 +150,13 @@ class RowParallelLinear(_ParallelLinear):
             self.weight.store(self.weight.encode(columns, functools.partial(all_reduce_amax, group=self.group)))
 
         def shard_lora(lora: LoRAWeights) -> list[LoRAShard]:
-            return [(self, None, lora._replace(down=shard.of(lora.down)))]
+            if lora.up.ndim == 1:  # like the bias itself, it is added on one rank
+                return [(self, "bias", lora)] if self.group.rank == 0 else []
+            return [(self, "weight", lora.with_columns(shard.of))]
 
         loaders = {"weight": WeightLoader(self.full_shape, load_weight, shard, shard_lora, self.weight.method)}
         if self.bias is not None:
-            loaders["bias"] = WeightLoader.of(self.bias)
+            loaders["bias"] = WeightLoader.of(self.bias)._replace(shard_lora=shard_lora)
         return loaders
 
 

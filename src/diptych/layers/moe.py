@@ -137,8 +137,8 @@ class MoE(LoadableModule):
             return [(self, ("up", n), lora._replace(up=up)) for n, up in enumerate(ups, first)]
 
         def shard_down_lora(lora: LoRAWeights) -> list[LoRAShard]:
-            downs = down_shard.of(lora.down).chunk(count, 1)
-            return [(self, ("down", n), lora._replace(down=down)) for n, down in enumerate(downs, first)]
+            parts = [ShardSpec((run,), 1) for run in down_shard.runs]
+            return [(self, ("down", n), lora.with_columns(part.of)) for n, part in enumerate(parts, first)]
 
         return {
             up_name: WeightLoader(up_shape, load_up, up_shard, shard_up_lora, self.up.method),

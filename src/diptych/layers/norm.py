@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from diptych.kernels.norm import Norm
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.spatial_shards import SpatialShards, Step
+from diptych.layers.weight_loader import LoadableModule, WeightLoader, unsharded
 
 
-class RMSNorm(nn.Module):
+class RMSNorm(LoadableModule):
     """RMS normalization.
 
     A linear layer that follows takes `fused` instead, and applies the norm in its own first kernel.
@@ -20,6 +21,7 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width, dtype=build_config.dtype))
         self.eps, self.kernels = eps, build_config.kernels
+        self.lora_update: Tensor | None = None  # to `weight`, while an adapter is applied
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Return `residual + norm(x)` for `x [tokens, width]`."""
@@ -28,11 +30,15 @@ class RMSNorm(nn.Module):
     @property
     def fused(self) -> Norm:
         """The norm as a kernel takes it."""
-        return Norm(self.weight, self.eps)
+        return Norm(self.weight if self.lora_update is None else self.weight + self.lora_update, self.eps)
 
-    def scaled(self, scale: Tensor) -> Norm:
-        """Return `fused`, followed by a factor for each channel."""
-        return Norm((self.weight * scale).to(self.weight.dtype), self.eps)
+    def scaled(self, scales: Tensor, token_types: Tensor | None) -> Norm:
+        """Return `fused`, followed by a factor for each channel. `scales` has a row for each type of token."""
+        weight = (self.fused.weight * scales).to(self.weight.dtype).contiguous()
+        return Norm(weight, self.eps, token_types=token_types)
+
+    def weight_loaders(self) -> dict[str, WeightLoader]:
+        return {"weight": WeightLoader.of(self.weight)._replace(shard_lora=unsharded(self, "weight"))}
 
 
 class GroupNormSiLU(nn.Module):

@@ -14,20 +14,35 @@ from diptych.quant import QuantMethod, UnquantizedMethod
 
 
 class LoRAWeights(NamedTuple):
-    """The low-rank update `up @ down` to one matrix."""
+    """An adapter's update to one tensor: `up @ down`, or `up` alone if it is not of low rank."""
 
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank]
+    down: Tensor | None  # [rank, inputs]
+    up: Tensor  # [outputs, rank]; without `down`, of the tensor's own shape
 
     def add_to(self, y: Tensor, x: Tensor) -> Tensor:
         """Add the update's output for `x` to the base layer's output `y`. In place, which spares two passes over it."""
-        narrow = F.linear(x.to(self.down.dtype), self.down).reshape(-1, len(self.down))
-        y.view(-1, len(self.up)).addmm_(narrow.to(y.dtype), self.up.T.to(y.dtype))
+        narrow = x if self.down is None else F.linear(x.to(self.down.dtype), self.down)
+        y.view(-1, len(self.up)).addmm_(narrow.reshape(-1, self.up.shape[1]).to(y.dtype), self.up.T.to(y.dtype))
         return y
+
+    def with_columns(self, select: Callable[[Tensor], Tensor]) -> "LoRAWeights":
+        """Return the update to some of the matrix's columns."""
+        return LoRAWeights(None, select(self.up)) if self.down is None else self._replace(down=select(self.down))
+
+    def to(self, target: torch.device | torch.dtype) -> "LoRAWeights":
+        return LoRAWeights(None if self.down is None else self.down.to(target), self.up.to(target))
 
 
 LoRAByMatrix = Mapping[Hashable, LoRAWeights]
-"""A LoRA's updates to one module, by the key of each of its matrices. A module with one matrix has the key None."""
+"""An adapter's updates to one module. A linear layer's keys are "weight" and "bias"; an MoE has one a matrix."""
+
+
+def add_updates(lora: LoRAByMatrix, y: Tensor, x: Callable[[], Tensor]) -> Tensor:
+    """Add a linear layer's updates to its output `y`, in place. `x` returns its input."""
+    if "weight" in lora:
+        lora["weight"].add_to(y, x())
+    return y.add_(lora["bias"].up) if "bias" in lora else y
+
 
 LoRAShard = tuple[nn.Module, Hashable, LoRAWeights]
 """A module, the key of one of its matrices, and the update to this rank's shard of that matrix."""
@@ -83,8 +98,13 @@ def find_weight_loaders(module: nn.Module) -> dict[str, WeightLoader]:
         return module.weight_loaders()
     loaders = {name: WeightLoader.of(parameter) for name, parameter in module.named_parameters(recurse=False)}
     if isinstance(module, nn.Linear):
-        loaders["weight"] = loaders["weight"]._replace(shard_lora=lambda lora: [(module, None, lora)])
+        loaders = {name: loader._replace(shard_lora=unsharded(module, name)) for name, loader in loaders.items()}
     return loaders | child_weight_loaders(module)
+
+
+def unsharded(module: nn.Module, key: str) -> Callable[[LoRAWeights], list[LoRAShard]]:
+    """Return the `shard_lora` of a tensor that every rank holds whole."""
+    return lambda lora: [(module, key, lora)]
 
 
 def child_weight_loaders(module: nn.Module) -> dict[str, WeightLoader]:

@@ -1,7 +1,8 @@
 """The model families, and the registry that finds a checkpoint's family.
 
 Each family is a package that knows nothing of the others. It exports `CAPABILITIES`, `MODEL_TYPE`, `PRESETS`,
-`from_checkpoint`, `from_preset` and `model_for`, which recognizes its single files.
+`from_checkpoint`, `from_preset` and `model_for`, which recognizes its single files. A family that has the option
+`controlnet` also exports `with_controlnet`.
 """
 
 import os
@@ -41,13 +42,16 @@ def open_family(
         raise InputError("weights names files, but load_format='dummy' reads none; leave one of them out.")
     checkpoint = Checkpoint(BUILT_IN if name is None else name, options.revision)
     if options.load_format == "dummy" and checkpoint.name in _PRESETS and not checkpoint.is_local:
-        build = _PRESETS[checkpoint.name].from_preset(checkpoint.name, options.hf_overrides)
+        family = _PRESETS[checkpoint.name]
+        build = family.from_preset(checkpoint.name, options.hf_overrides)
     else:
         family, files = _family_of(checkpoint), [WeightFile(file) for file in options.weights]
         for file in files:
             if family.model_for(file) is None or name is None:
                 raise _file_is_for_another_model(file, checkpoint.name)
         checkpoint, build = family.from_checkpoint(checkpoint, options.hf_overrides, files)
+    if options.controlnet and "controlnet" in family.CAPABILITIES.options:
+        build = family.with_controlnet(checkpoint, build, options.controlnet, options.load_format == "dummy")
     return checkpoint, _with_layer_choices(build, checkpoint, options)
 
 

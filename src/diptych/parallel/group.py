@@ -83,6 +83,10 @@ class Group:
         padded = self.communicator.all_gather(x)
         return torch.cat([shard[:length] for shard, length in zip(padded, lengths, strict=True)]).movedim(0, dim)
 
+    def from_first(self, x: Tensor) -> Tensor:
+        """Return the `x` of the group's first rank."""
+        return x if self.size == 1 else self.communicator.all_gather(x)[0]
+
     def shard_items(self, items: Sequence[Item]) -> Sequence[Item]:
         """Return this rank's items. If there are fewer items than ranks, every rank takes them all."""
         return items if len(items) < self.size else [items[number] for number in self.span(len(items))]

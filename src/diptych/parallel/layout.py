@@ -39,6 +39,9 @@ class Layout:
     weight_peers: Group = Group()
     """The ranks that hold the same weights while denoising, and subdivide them while decoding."""
 
+    replicas: Group = Group()
+    """While decoding: this rank and its counterparts in the other TP groups, which all take the first one's tokens."""
+
     ep_size: int = 1
     """The degree of expert parallelism: `tensor` splits the experts this many ways, and only then each expert."""
 
@@ -108,7 +111,9 @@ class Degrees:
         ar_tensor = group(ar)
         if finer > 1:
             ar_tensor = replace(ar_tensor, rank=denoise.tensor.rank * finer + denoise.weight_peers.rank, finer=finer)
-        return denoise, Layout(tensor=ar_tensor, ep_size=denoise.ep_size, kv_head_shards=ar)
+        return denoise, Layout(
+            tensor=ar_tensor, replicas=group(self.ranks // ar, ar), ep_size=denoise.ep_size, kv_head_shards=ar
+        )
 
 
 def with_shared_kv_heads(denoise: Layout, decode: Layout) -> tuple[Layout, Layout]:

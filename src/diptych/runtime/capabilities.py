@@ -23,11 +23,19 @@ ENGINE_OPTIONS = frozenset({
     "connector", "connector_config", "max_inflight", "transfer_timeout",
 })  # fmt: skip
 
+# The same for request fields: those of the step loop, of LoRAs, and of the shared denoising loop.
+SHARED_FIELDS = frozenset({
+    "prompt", "messages", "images", "output", "seed", "n", "priority", "lora", "lora_scale",
+    "height", "width", "aspect_ratio", "num_inference_steps", "guidance_scale", "cfg_truncation", "flow_shift",
+    "strength", "mask", "sampler", "sigmas", "latents", "generator_device", "return_latents", "partial_images",
+})  # fmt: skip
+
 _WHY_UNSUPPORTED = {  # completes "<family> ..."
     "ar_tensor_parallel_size": "has no AR phase",
     "kv_cache_memory_bytes": "keeps no KV cache",
     "enable_expert_parallel": "has no experts",
     "negative_prompt": "has no negative prompt",
+    **dict.fromkeys(("controlnet", "control_scale"), "has no ControlNet"),
 }
 
 
@@ -45,6 +53,7 @@ class Capabilities:
     options: Set[str]
     step_caches: Sequence[str]  # the values of `cache_backend` that work, besides "none"
     ar_output: Literal["text", "image_tokens"] | None  # what its AR phase decodes; None if it has no AR phase
+    max_images: int | None = None  # input images in a request; None if only the context's length limits them
     shares_weights: bool = False  # whether one network both decodes and denoises
 
     @property
@@ -65,8 +74,9 @@ class Capabilities:
         if request.output == "text" and not self.answers_in_text:
             raise InputError(f"{self.family} only generates images; for text use HunyuanImage-3.0-Instruct.")
         parts = [part for message in request.messages or () for part in message["content"]]
-        if not self.reads_images and (request.images or any(part["type"] == "image" for part in parts)):
-            raise InputError(f"{self.family} reads no images; to edit one use GLM-Image or HunyuanImage-3.0-Instruct.")
+        images = len(request.images) + sum(part["type"] == "image" for part in parts)
+        if self.max_images is not None and images > self.max_images:
+            raise InputError(f"The request has {images} images, and {self.family} takes at most {self.max_images}.")
         unlisted = [name for name in Request.model_fields if name not in self.request_fields]
         for name in fields_tagged(Tag.INPUT, Tag.PRECOMPUTED):
             if name in unlisted and fields_in_use(request, [name]):

@@ -54,7 +54,7 @@ class _CapturedGraph:
 
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
-    output: Tensor
+    output: Any  # a tensor, or a list of them
     last_call: int
 
 
@@ -82,8 +82,8 @@ class CudaGraphRunner(nn.Module):
         self._graphs: dict[str, _CapturedGraph] = {}
         self._memory, self._build_config = _SharedPool(), build_config
 
-    def for_request(self) -> "CudaGraphRunner":
-        """Return a runner for a function that closes over one request's tensors.
+    def for_batch(self) -> "CudaGraphRunner":
+        """Return a runner for a function that closes over one batch's tensors.
 
         Its graphs are freed with it, and share this runner's memory pool.
         """
@@ -91,7 +91,7 @@ class CudaGraphRunner(nn.Module):
         runner.enabled, runner._memory = self.enabled, self._memory
         return runner
 
-    def forward(self, function: Callable[..., Tensor], *arguments: Any, tokens: int) -> Tensor:
+    def forward(self, function: Callable[..., Any], *arguments: Any, tokens: int) -> Any:
         """Return `function(*arguments)`. `tokens` is the number of tokens that this rank computes."""
         if not self.enabled or tokens > _MAX_TOKENS * self._build_config.layout.tensor.size:
             return function(*arguments)
@@ -107,7 +107,7 @@ class CudaGraphRunner(nn.Module):
         map_tensors(lambda tensor: next(inputs).copy_(tensor), arguments)
         captured.graph.replay()
         captured.last_call = self._calls
-        return captured.output.clone()
+        return map_tensors(Tensor.clone, captured.output)
 
     def _make_room(self) -> bool:
         """Evict the least recently used graph if that is needed and allowed. Return whether another graph fits."""
@@ -117,7 +117,7 @@ class CudaGraphRunner(nn.Module):
                 del self._graphs[oldest]
         return len(self._graphs) < _MAX_GRAPHS
 
-    def _capture(self, function: Callable[..., Tensor], arguments: Any) -> _CapturedGraph:
+    def _capture(self, function: Callable[..., Any], arguments: Any) -> _CapturedGraph:
         static_arguments = map_tensors(Tensor.clone, arguments)
         inputs: list[Tensor] = []
         map_tensors(inputs.append, static_arguments)

@@ -22,6 +22,7 @@ from diptych.kv.pool import PagePool
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import PagedBatch
 from diptych.parallel import waiting
+from diptych.parallel.group import Group
 from diptych.runtime.cuda_graph import capture
 from diptych.runtime.lora import LoRA
 from diptych.runtime.model import ARModel
@@ -53,8 +54,16 @@ class DecodeRunner:
     """Generates one token for each of up to `slots` requests at every call of `step`."""
 
     def __init__(
-        self, ar_model: ARModel, pool: PagePool, cache: PrefixCache, slots: int, max_length: int, cuda_graphs: bool
+        self,
+        ar_model: ARModel,
+        pool: PagePool,
+        cache: PrefixCache,
+        slots: int,
+        max_length: int,
+        cuda_graphs: bool,
+        replicas: Group,
     ) -> None:
+        self._replicas = replicas
         self._ar_model, self._pool, self._cache = ar_model, pool, cache
         self._device = device = pool.storage.device
         # These have a row for each slot. The columns of the first four are a token's index in its sequence.
@@ -128,8 +137,7 @@ class DecodeRunner:
     def _launch(self, batch: Sequence[Decode]) -> None:
         """Start a step without waiting for it.
 
-        All requests without a LoRA share one forward pass. A request with a LoRA runs alone, and without a CUDA
-        graph.
+        Requests with the same LoRAs share a forward pass. With any LoRA, it runs without a CUDA graph.
         """
         groups: dict[LoRA | None, list[Decode]] = {}
         for work in batch:
@@ -146,6 +154,12 @@ class DecodeRunner:
             else:
                 with lora.applied(self._device) if lora else nullcontext():
                     self._run_step(len(group))
+            if self._replicas.size > 1:  # TP groups may round differently, so each could sample other tokens
+                rows, agreed = (
+                    self._batch_slots[: len(group)],
+                    self._replicas.from_first(self._output_ids[: len(group)]),
+                )
+                self._append(agreed, rows, self._num_computed[rows] + 1)
             tokens.append(self._output_ids[: len(group)].to("cpu", non_blocking=True, copy=True))
         copied = torch.cuda.current_stream().record_event() if self._output_ids.is_cuda else None
         self._in_flight = _InFlight([work for group in groups.values() for work in group], tokens, copied)
@@ -167,8 +181,7 @@ class DecodeRunner:
                 )
             else:
                 slot.tokens.append(token)
-                work.on_token(token)
-                if token in work.stop or len(slot.tokens) == len(work.draws):
+                if work.on_token(token) or token in work.stop or len(slot.tokens) == len(work.draws):
                     work.lease.commit([work.history[-1], *slot.tokens[:-1]])
                     finished[work] = slot.tokens
         for work in finished:
@@ -191,7 +204,14 @@ class DecodeRunner:
         )
         forced = self._token_ids[slots, seq_lens]
         tokens = torch.where(forced == _NOT_FORCED, sampled, forced)
-        self._output_ids[:batch_size] = tokens
+        if self._replicas.size == 1:
+            self._append(tokens, slots, seq_lens)
+        else:  # `_launch` appends those of the first TP group, outside the graph
+            self._output_ids[:batch_size] = tokens
+
+    def _append(self, tokens: Tensor, slots: Tensor, seq_lens: Tensor) -> None:
+        """Add a step's tokens to the sequences in `slots`, at the indices `seq_lens`."""
+        self._output_ids[: len(tokens)] = tokens
         tokens = tokens.clamp_min(0)  # the next step runs before the CPU sees NOT_FINITE, and needs a valid id
         self._token_ids[slots, seq_lens] = tokens
         self._seen[slots, tokens] = tokens >= 0  # True, as a tensor that is already on the device

@@ -1,13 +1,25 @@
 """The state of one running request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
+from torch import Tensor
+
+from diptych.errors import NotFiniteError
 from diptych.kv.pool import Lease, PagePool
+from diptych.parallel.world import World
 from diptych.runtime.lora import LoRA
 from diptych.runtime.work import WORK_KINDS, Reserve, Steps
 
 _SECONDS = (*WORK_KINDS, "total")
-_TOKENS = ("prefill", "reused", "phase_reused", "branch_reused", "cache_reused")
+_TOKENS = ("prompt", "input_image", "image", "prefill", "reused", "phase_reused", "branch_reused", "cache_reused")
+
+
+class Denoising(NamedTuple):
+    """What the scheduler must know of a job's denoising steps to batch them."""
+
+    tokens: int  # that the job adds to a pass
+    batch_key: Hashable  # only jobs with equal keys share a pass
 
 
 class Job:
@@ -16,15 +28,19 @@ class Job:
     The job owns all of the request's leases, so that the step loop can release them however the request ends.
     """
 
-    def __init__(self, pool: PagePool, emit: Callable[[object], None], kv_reuse: bool) -> None:
+    def __init__(
+        self, pool: PagePool, emit: Callable[[object], None], kv_reuse: bool, world: World, batch_tokens: int
+    ) -> None:
         self.emit, self.kv_reuse = emit, kv_reuse
         self.timings: dict[str, float] = {f"{name}_seconds": 0.0 for name in _SECONDS}
         self.timings |= {f"{name}_tokens": 0 for name in _TOKENS}
         self.prefills = 0  # how many have run so far
+        self.priority = 0
         self.lora: LoRA | None = None
-        self._pool = pool
+        self.denoising: Denoising | None = None
+        self.reserved = self._needed = Reserve(-1)  # even a job that needs no page must be admitted
+        self._pool, self._world, self._batch_tokens = pool, world, batch_tokens
         self._leases: list[Lease] = []
-        self._reserved = Reserve(-1)  # even a job that needs no page must be admitted
 
     def lease(self) -> Lease:
         """Return a new, empty lease, which is released when the job ends."""
@@ -37,11 +53,40 @@ class Job:
         A job that needs more than it has is preempted: it releases its pages and queues again. Since no job holds
         pages while it waits, jobs cannot deadlock.
         """
-        if pages > self._reserved.pages or bytes > self._reserved.bytes:
+        self._needed = Reserve(pages, bytes, text_only)
+        if pages > self.reserved.pages or bytes > self.reserved.bytes:
             self.release()
-            wanted = Reserve(pages, max(bytes, self._reserved.bytes), text_only)
+            wanted = Reserve(pages, max(bytes, self.reserved.bytes), text_only)
             yield wanted
-            self._reserved = wanted
+            self.reserved = wanted
+
+    def begin_denoising(self, image_tokens: int, images: int, batch_key: Hashable | None) -> int:
+        """Join the queue for denoising, and return how many of the request's `images` to denoise at a time.
+
+        The reservation shrinks to what `reserve` last asked for. A step of one image has `image_tokens`. With the
+        `batch_key` None, each image has a pass to itself.
+        """
+        together = 1 if batch_key is None else max(min(images, self._batch_tokens // image_tokens), 1)
+        self.denoising = Denoising(together * image_tokens, object() if batch_key is None else (batch_key, self.lora))
+        self.reserved = self._needed
+        return together
+
+    def on_all_ranks(self, condition: bool) -> bool:
+        """Return whether `condition` holds on every rank.
+
+        Whatever steers control flow by floating-point results must pass through here. Two process groups may round
+        the same sum differently, and ranks that then took different paths would wait for each other forever.
+        """
+        return bool(self._world.all_reduce_min([int(condition)])[0])
+
+    def require_finite(self, values: Tensor, what: str) -> Tensor:
+        """Return `values`, or raise `NotFiniteError` if any is NaN or infinite. `what` is a plural noun phrase."""
+        if not self.on_all_ranks(bool(values.isfinite().all())):
+            raise NotFiniteError(
+                f"{what} are not finite. Lower guidance_scale, use higher precision, "
+                "or check that the checkpoint is intact."
+            )
+        return values
 
     def release(self) -> None:
         """Free the pages of all the job's leases. The leases stay usable, and the reservation stands."""

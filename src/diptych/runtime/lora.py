@@ -1,38 +1,51 @@
 """Applies a request's LoRA at run time. It is never merged into the base weights, which may be quantized."""
 
-import copy
 import functools
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from diptych.layers.weight_loader import LoRAShard, LoRAWeights
+from diptych.layers.norm import RMSNorm
+from diptych.layers.weight_loader import LoRAByMatrix, LoRAWeights, add_updates
 from diptych.runtime.cuda_graph import without_cuda_graphs
 
 
 class LoRA:
-    """This rank's shards of one LoRA. `self.weights` holds them by module, and then by the module's matrix."""
+    """This rank's shards of a request's adapters, added up. `self.weights` holds them by module, and then by tensor.
 
-    def __init__(self, shards: Iterable[LoRAShard], networks: nn.Module, dtype: torch.dtype) -> None:
-        """Join the shards for one matrix, such as those of a fused QKV projection, into one LoRA of a higher rank."""
-        by_matrix: dict[tuple[nn.Module, Hashable], list[LoRAWeights]] = defaultdict(list)
-        for module, key, weights in shards:
-            by_matrix[module, key].append(weights)
-        self.weights: dict[nn.Module, dict[Hashable, LoRAWeights]] = defaultdict(dict)
-        for (module, key), pieces in by_matrix.items():
-            downs, ups = zip(*pieces, strict=True)
-            self.weights[module][key] = LoRAWeights(torch.cat(downs).to(dtype), torch.cat(ups, 1).to(dtype))
-        self._networks = networks
+    Requests with the same adapters and scales have the same object, and so share its memory and their passes.
+    """
 
-    def copy(self) -> Self:
-        """Return a copy for one request, so that the weights that it moves to the device are freed with it."""
-        lora = copy.copy(self)
-        lora.weights = {module: dict(by_key) for module, by_key in self.weights.items()}
-        return lora
+    def __init__(self, networks: nn.Module, dtype: torch.dtype) -> None:
+        self.weights: dict[nn.Module, dict[Hashable, LoRAWeights]] = {}
+        self.nbytes = 0  # a bound on its device memory, which is the same on all ranks
+        self._networks, self._dtype = networks, dtype
+        self._on_device: dict[nn.Module, dict[Hashable, LoRAWeights]] = {}
+        self._users = 0
+
+    def add(self, module: nn.Module, key: Hashable, update: LoRAWeights) -> None:
+        """Add an update. Several to one matrix, as to a fused QKV projection, join to one of a higher rank."""
+        by_key = self.weights.setdefault(module, {})
+        if (earlier := by_key.get(key)) is not None:
+            if earlier.down is None or update.down is None:
+                update = LoRAWeights(None, _multiplied_out(earlier) + _multiplied_out(update))
+            else:
+                update = LoRAWeights(torch.cat([earlier.down, update.down]), torch.cat([earlier.up, update.up], 1))
+        by_key[key] = update.to(self._dtype)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep the copy that `applied` makes on the device until the last request leaves this context."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._on_device = {}
 
     def applies_to(self, network: Any) -> bool:
         """Return whether the LoRA has weights for any module of `network`."""
@@ -41,21 +54,31 @@ class LoRA:
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
         """Apply the LoRA with hooks, for one piece of work. CUDA graphs are off, since they hold the base model."""
+        if not self._on_device:
+            self._on_device = {
+                module: {key: update.to(device) for key, update in by_key.items()}
+                for module, by_key in self.weights.items()
+            }
         with ExitStack() as stack:
             stack.enter_context(without_cuda_graphs(self._networks))
-            for module, by_key in self.weights.items():
-                by_key |= {key: LoRAWeights(down.to(device), up.to(device)) for key, (down, up) in by_key.items()}
-                if isinstance(module, nn.Linear):
-                    hook = module.register_forward_hook(functools.partial(_add_to_output, by_key[None]))
+            for module, by_key in self._on_device.items():
+                if isinstance(module, RMSNorm):  # it is never called, but fused into the next layer's kernel
+                    module.lora_update = by_key["weight"].up
+                    stack.callback(setattr, module, "lora_update", None)
+                elif isinstance(module, nn.Linear):
+                    stack.enter_context(module.register_forward_hook(functools.partial(_add_to_output, by_key)))
                 else:  # our own layers take a `lora` argument
                     pass_lora = functools.partial(_pass_as_argument, by_key)
-                    hook = module.register_forward_pre_hook(pass_lora, with_kwargs=True)
-                stack.enter_context(hook)
+                    stack.enter_context(module.register_forward_pre_hook(pass_lora, with_kwargs=True))
             yield
 
 
-def _add_to_output(weights: LoRAWeights, module: nn.Module, arguments: tuple[Tensor], y: Tensor) -> Tensor:
-    return weights.add_to(y, arguments[0])
+def _multiplied_out(update: LoRAWeights) -> Tensor:
+    return update.up.float() if update.down is None else update.up.float() @ update.down.float()
+
+
+def _add_to_output(lora: LoRAByMatrix, module: nn.Module, arguments: tuple[Tensor], y: Tensor) -> Tensor:
+    return add_updates(lora, y, lambda: arguments[0])
 
 
 def _pass_as_argument(lora: object, module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:

@@ -1,13 +1,23 @@
-"""Loads the LoRA that a request names, and wraps the request's program so that it runs with it."""
+"""Loads the adapters that a request names, and wraps the request's program so that it runs with them."""
 
 import functools
 import os
+import threading
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from diptych.errors import InputError
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.moe import MoE
-from diptych.loader.lora_file import LoRAFile, version_of
+from diptych.layers.weight_loader import LoRAWeights
+from diptych.loader.lora_file import LoRAFile
+from diptych.loader.lora_sources import find_lora, is_on_hub, version_of
+from diptych.loader.lora_updates import read_floats
+from diptych.loader.stored import StoredWeight
 from diptych.request import Request, loras_of
 from diptych.result import Result
 from diptych.runtime.capabilities import no_effect
@@ -17,47 +27,52 @@ from diptych.runtime.model import Model, Program
 from diptych.runtime.work import Steps
 
 _CACHED_LORAS = 4
+_FUSED_PROJECTIONS = 3  # the most that share a matrix, to whose rows each one's low-rank update is padded
 
 
 def check_lora(model: Model, request: Request) -> None:
     """Raise if the request names a LoRA file that is unreadable or does not fit the model."""
-    if request.lora:
-        LoRAFile(request.lora, model.weight_loaders())
+    for source, _ in loras_of(request):
+        LoRAFile(find_lora(source), model.weight_loaders())
 
 
 def loras_for_workers(request: Request) -> str | tuple[str, ...]:
     """Return the request's `lora` with absolute paths, since workers stay in the directory that they started in."""
-    paths = tuple(os.path.abspath(os.path.expanduser(source)) for source, _ in loras_of(request))
-    return paths if isinstance(request.lora, tuple) else paths[0]
+    names = [
+        source if is_on_hub(source) else os.path.abspath(os.path.expanduser(source)) for source, _ in loras_of(request)
+    ]
+    return tuple(names) if isinstance(request.lora, tuple) else names[0]
 
 
 class LoRAManager:
-    """Reads LoRAs outside the step loop, and caches the last few on the host, since reading one can take a second."""
+    """Reads adapters outside the step loop, and caches the last few on the host, since reading can take a second."""
 
-    def __init__(self, model: Model, build_config: BuildConfig) -> None:
-        self._model = model
-        self._build_config = build_config
-        # `version` is only part of the key, so that a file that has changed is read again.
-        self._read_cached = functools.lru_cache(_CACHED_LORAS)(lambda source, scale, version: self._read(source, scale))
+    def __init__(self, model: Model, build_config: BuildConfig, stored: Iterable[StoredWeight] = ()) -> None:
+        self._model, self._build_config = model, build_config
+        self._stored = {weight.name: weight for weight in stored}
+        # `versions` is only part of the key, so that a file that has changed is read again.
+        self._read_cached = functools.lru_cache(_CACHED_LORAS)(lambda adapters, versions: self._read(adapters))
+        # By content, which all ranks see alike. They may disagree on versions, but must batch the same requests.
+        self._loaded: weakref.WeakValueDictionary[Hashable, LoRA] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
 
     def wrap(self, program: Program, request: Request) -> Program:
-        """Return the program with the request's LoRA applied. Its matrices are on the device only while that runs."""
-        source = request.lora
-        scale = 1.0 if request.lora_scale is None else request.lora_scale
-        lora: LoRA | None = None
-        warnings: list[str] = []
-        if source:
-            version = version_of(source)
-            lora, warnings = self._read_cached(source, scale, version) if version else self._read(source, scale)
-        elif request.lora_scale is not None:
-            warnings = [no_effect(["lora_scale"], "there is no lora")]
+        """Return the program with the request's adapters applied. They are on the device only while one runs."""
+        named = loras_of(request)
+        if not named:
+            return program if request.lora_scale is None else functools.partial(_warn_of_scale, program)
+        adapters = tuple((find_lora(source), scale) for source, scale in named)
+        versions = tuple(version_of(path) for path, _ in adapters)
+        with self._lock:
+            lora, warnings = self._read_cached(adapters, versions) if all(versions) else self._read(adapters)
 
         def with_lora(job: Job) -> Steps[Result]:
-            job.lora = lora.copy() if lora else None
-            result = yield from program(job)
+            job.lora = lora
+            with lora.in_use():
+                result = yield from program(job)
             result.warnings.extend(warnings)
-            if lora:
-                result.settings.update({"lora": str(source), "lora_scale": scale})
+            sources, scales = map(list, zip(*named, strict=True)) if len(named) > 1 else named[0]
+            result.settings.update({"lora": sources, "lora_scale": scales})
             return result
 
         return with_lora
@@ -65,23 +80,40 @@ class LoRAManager:
     def clear(self) -> None:
         self._read_cached.cache_clear()
 
-    def _read(self, source: str | os.PathLike[str], scale: float) -> tuple[LoRA, list[str]]:
-        """Read a LoRA file and shard it for every layout of this rank. Return it with any warnings."""
+    def _read(self, adapters: Sequence[tuple[Path, float]]) -> tuple[LoRA, list[str]]:
+        """Read adapters and shard them for every layout of this rank. Return their sum, and any warnings."""
         model, build_config = self._model, self._build_config
         trees = [model.weight_loaders(), *model.view_weight_loaders()]
-        file = LoRAFile(source, trees[0])
-        with torch.inference_mode(False):
-            shards = [
-                shard
-                for name, delta in file.updates(scale)
-                for tree in trees
-                if name in tree and (shard_lora := tree[name].shard_lora) and tree[name].load
-                for shard in shard_lora(delta)
-            ]
-            lora = LoRA(shards, model.networks, build_config.dtype)
-        warnings = file.warnings
+        files = [(LoRAFile(path, trees[0]), scale) for path, scale in adapters]
+        content = tuple((file.digest(), scale) for file, scale in files)
+        if (lora := self._loaded.get(content)) is None:
+            lora = LoRA(model.networks, build_config.dtype)
+            with torch.inference_mode(False):
+                for file, scale in files:
+                    for name, update in file.updates(scale, self._base_weight):
+                        lora.nbytes += len(trees) * _most_values(update) * build_config.dtype.itemsize
+                        for loader in (tree[name] for tree in trees if name in tree):
+                            for shard in loader.shard_lora(update) if loader.shard_lora and loader.load else ():
+                                lora.add(*shard)
+            self._loaded[content] = lora
+        warnings = [warning for file, _ in files for warning in file.warnings]
         if build_config.kernels.tuned and any(isinstance(module, MoE) for module in lora.weights):
             warnings.append("This LoRA targets experts, which then run one by one: several times slower.")
         if build_config.cuda_graphs and model.ar_model and lora.applies_to(model.ar_model):
             warnings.append("With this LoRA, decoding runs without CUDA graphs: several times slower.")
         return lora, warnings
+
+    def _base_weight(self, name: str) -> Tensor:
+        if name not in self._stored:
+            raise InputError("A DoRA rescales the checkpoint's weights, but load_format='dummy' reads none.")
+        return read_floats(self._stored[name])
+
+
+def _most_values(update: LoRAWeights) -> int:
+    return update.up.numel() if update.down is None else update.down.numel() + _FUSED_PROJECTIONS * update.up.numel()
+
+
+def _warn_of_scale(program: Program, job: Job) -> Steps[Result]:
+    result = yield from program(job)
+    result.warnings.append(no_effect(["lora_scale"], "there is no lora"))
+    return result

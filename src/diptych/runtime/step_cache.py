@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from diptych.config.step_cache import ResidualConfig, TaylorConfig
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.sequence_parallel import SequenceShard
 from diptych.parallel import Group
+from diptych.runtime.job import Job
 
 _LOW_BAND = 0.1  # where the low band ends, as a fraction of the highest frequency
 
@@ -35,7 +36,8 @@ class TaylorCache:
         """
         self._step += 1
         gap = self._step - self._last_computed
-        if self._first_skippable <= self._step < self._end_skippable and gap < self._config.interval:
+        may_skip = self._first_skippable <= self._step < self._end_skippable and gap < self._config.interval
+        if may_skip and self._differences:
             self._on_skip()
             return self._extrapolate(gap)
         hidden = compute()
@@ -46,6 +48,10 @@ class TaylorCache:
                 new.append((new[-1] - old) / gap)
             self._differences, self._dtype = new, hidden.dtype
         return hidden
+
+    def drop_unconditional_branch(self) -> None:
+        """Start the series again from the next step, which is computed in full, because guidance has ended."""
+        self._differences = []
 
     def _extrapolate(self, gap: int) -> Tensor:
         """Sum the series for `gap` steps after the last computed one.
@@ -71,13 +77,19 @@ class ResidualCache:
     If that residual is close to the one at the last fully computed step, the other blocks' residual is reused.
     """
 
-    def __init__(self, config: ResidualConfig, cfg_group: Group, on_skip: Callable[[], None]) -> None:
-        self._config, self._cfg_group, self._on_skip = config, cfg_group, on_skip
+    def __init__(
+        self,
+        config: ResidualConfig,
+        cfg_group: Group,
+        on_skip: Callable[[], None],
+        on_all_ranks: Callable[[bool], bool],
+    ) -> None:
+        self._config, self._cfg_group, self._on_skip, self._on_all_ranks = config, cfg_group, on_skip, on_all_ranks
         self._steps = self._skipped = self._consecutive_skips = 0
         self._residuals: tuple[Tensor, Tensor] | None = None  # of the first block, and of the others together
 
     def run(
-        self, blocks: Iterable[nn.Module], x: Tensor, arguments: tuple[Any, ...], seq_shard: SequenceShard
+        self, blocks: Iterable[Callable[..., Tensor]], x: Tensor, arguments: tuple[Any, ...], seq_shard: SequenceShard
     ) -> Tensor:
         """Run the first block, and the others unless they can be skipped."""
         first, *others = blocks
@@ -97,8 +109,8 @@ class ResidualCache:
         self._residuals, self._consecutive_skips = (residual, x - hidden), 0
         return x
 
-    def invalidate(self) -> None:
-        """Make the next step run all blocks, because the guidance branches have changed. The limits keep counting."""
+    def drop_unconditional_branch(self) -> None:
+        """Make the next step run all blocks, because guidance has ended. The limits keep counting."""
         self._residuals = None
 
     def _may_skip(self) -> bool:
@@ -112,29 +124,29 @@ class ResidualCache:
     def _is_similar(self, new: Tensor, old: Tensor, seq_shard: SequenceShard) -> bool:
         """Return whether the relative L1 distance is below the threshold.
 
-        It is summed over all tokens of all branches, so that every rank and every layout decides alike.
+        It is summed over all tokens of all branches, so that every layout decides alike.
         """
         unpadded = max(seq_shard.tokens - seq_shard.sequence.rank * seq_shard.local_tokens, 0)
         sums = torch.stack([values[:unpadded].abs().sum(dtype=torch.float32) for values in (new - old, old)])
         distance, norm = self._cfg_group.all_reduce(seq_shard.sequence.all_reduce(sums)).tolist()
-        return distance < self._config.threshold * norm
+        return self._on_all_ranks(distance < self._config.threshold * norm)
 
 
 StepCache = TaylorCache | ResidualCache
 
 
-def make_step_cache(build_config: BuildConfig, steps: int, timings: dict[str, float]) -> StepCache | None:
-    """Return a new cache for one image, or None if step caching is off. It counts its skips in `timings`."""
+def make_step_cache(build_config: BuildConfig, job: Job, steps: int) -> StepCache | None:
+    """Return a new cache for one image, or None if step caching is off. It counts its skips in the job's timings."""
 
     def count_skip() -> None:
-        timings["cached_steps"] += 1
+        job.timings["cached_steps"] += 1
 
     if build_config.step_cache is None:
         return None
-    timings.setdefault("cached_steps", 0)
+    job.timings.setdefault("cached_steps", 0)
     if isinstance(build_config.step_cache, TaylorConfig):
         return TaylorCache(build_config.step_cache, steps, count_skip)
-    return ResidualCache(build_config.step_cache, build_config.layout.cfg, count_skip)
+    return ResidualCache(build_config.step_cache, build_config.layout.cfg, count_skip, job.on_all_ranks)
 
 
 def step_cache_bytes(build_config: BuildConfig, tokens: int, width: int) -> int:
@@ -143,7 +155,7 @@ def step_cache_bytes(build_config: BuildConfig, tokens: int, width: int) -> int:
 
 
 def run_blocks(
-    blocks: Iterable[nn.Module],
+    blocks: Iterable[Callable[..., Tensor]],
     x: Tensor,
     arguments: tuple[Any, ...],
     cache: StepCache | None,

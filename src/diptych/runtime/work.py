@@ -6,7 +6,7 @@ may be closed at any `yield`, so whatever needs releasing belongs to its `Job`.
 
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -71,11 +71,44 @@ class Decode:
     stop: Collection[int]
     forced: Sequence[int] = ()  # these take the place of the first sampled tokens
     allowed: Sequence[int] | None = None  # the only tokens that may be sampled; None allows all
-    on_token: Callable[[int], None] = lambda token: None
+    on_token: Callable[[int], bool] = lambda token: False  # called with each token; True ends the work there
     positions: Integers | None = None  # [draws, axes] of each step's input token; by default its index
 
     name: ClassVar = DECODE
     activity: ClassVar = "decoding tokens"
+
+
+class Denoiser(Protocol):
+    """A network that runs one denoising step for several images in one forward pass."""
+
+    def denoise_inputs(self, images: Sequence[Sequence[Any]]) -> Any:
+        """Prepare what stays the same from step to step, given each image's guidance branches."""
+
+    def predict(self, latents: Sequence[Tensor], scalars: Tensor, inputs: Any, cache: Any) -> Sequence[Tensor]:
+        """Return each image's velocities, `[branches, C, H, W]`. `scalars` has a row for each image, on the device."""
+
+
+class ImageStep(NamedTuple):
+    """One image at one denoising step."""
+
+    latents: Tensor  # [1, C, H, W]
+    scalars: Sequence[float]  # its timestep, and any other number that the family's network is conditioned on
+    branches: Sequence[Any]  # the family's conditioning for each guidance branch; the same objects at every step
+    cache: Any = None  # its step cache; an image that has one never shares a pass
+
+
+@dataclass(frozen=True, eq=False)
+class Denoise:
+    """Runs one denoising step for some of a request's images. The outcome is each image's velocities.
+
+    Images of other requests may join the pass, whatever their size and step, if their `Job.denoising` allows it.
+    """
+
+    denoiser: Denoiser
+    images: Sequence[ImageStep]
+    tokens: int  # of all its images and branches
+    name: ClassVar = DENOISE
+    activity: ClassVar = "denoising"
 
 
 @dataclass(frozen=True)
@@ -95,12 +128,6 @@ class Encode(Compute):
     name, activity = ENCODE, "encoding the input"
 
 
-class Denoise(Compute):
-    """Runs one denoising step, or prepares the inputs that all steps share."""
-
-    name, activity = DENOISE, "denoising"
-
-
 class DecodeImage(Compute):
     """Turns latents into an image with the VAE."""
 
@@ -113,7 +140,7 @@ class Transfer(Compute):
     name, activity = "handoff", "passing the handoff between stages"
 
 
-Work = Reserve | Hold | Prefill | Decode | Compute
+Work = Reserve | Hold | Prefill | Decode | Denoise | Compute
 
 Outcome = TypeVar("Outcome")
 Steps = Generator[Work, Any, Outcome]

@@ -129,7 +129,8 @@ def _first_step(
         embedders = [name for name, _ in networks.named_children() if name.endswith("_emb")]
         for name in ("backbone.wte", "to_tokens", *embedders):
             stack.enter_context(_materialized(model, name, stored, device))
-        timesteps = 1000 * shifted_sigmas(parsed.steps, parsed.flow_shift)[:2].to(device)
+        timesteps = (1000 * shifted_sigmas(parsed.controls.steps, parsed.flow_shift)[:2]).tolist()
+        scalars = torch.tensor([*timesteps, 1000 * parsed.guidance], device=device)
         text_embeds = networks.backbone.embed(torch.tensor(prefix.ids, device=device))
-        x = torch.cat([text_embeds, networks.embed_noisy(noise.to(device), timesteps, parsed.guidance)])
+        x = torch.cat([text_embeds, networks.embed_noisy(noise.to(device), scalars)])
     return x, SpanBatch.pack([Row(whole.positions(), whole.spans)], device)

@@ -1,10 +1,11 @@
 """The memory plan: the quantization, which weights are offloaded to the host, and the size of the KV pool."""
 
+import bisect
 import dataclasses
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from diptych.parallel.world import World
 from diptych.quant import SMALLEST, QuantConfig, QuantMethod, UnquantizedMethod, fallback_configs
 from diptych.runtime.model import Model, build_on_meta, page_shape
 from diptych.runtime.offload.policy import OffloadPolicy, OffloadUnit, choose_resident
-from diptych.runtime.work import WORK_KINDS
+from diptych.runtime.work import DENOISE, WORK_KINDS
 
 log = logging.getLogger("diptych")
 
@@ -30,6 +31,7 @@ CONTEXT_BYTES = int(0.6 * GIB)  # the CUDA context of each process
 _LARGEST_DEFAULT_POOL = 12 * GIB
 _UNCOUNTED = 3 * GIB // 2  # kept free on a full device, for kernel code, workspaces and fragmentation
 _HELD_BY_REQUESTS = 2 * GIB  # the most that requests may hold outside the pool, for which offloaded weights make way
+_MOST_BATCH_TOKENS = 2**16
 _USABLE_OF_HOST = 0.9
 _LEAST_CONTEXT_SHARE = 0.6  # for HunyuanImage, enough to edit one image
 
@@ -45,8 +47,12 @@ class MemoryPlan:
     pool: int
     peak: int
     spare: int  # for requests to hold outside the pool
+    most_tokens: int  # of a denoising pass whose activations fit
     offloaded_units: Sequence[OffloadUnit] = ()
     policy: OffloadPolicy = OffloadPolicy()  # noqa: RUF009
+    streamed_bytes: Mapping[str, int] = dataclasses.field(
+        default_factory=dict
+    )  # on the host, by the work that uses them
 
     @property
     def quant(self) -> QuantConfig | QuantMethod:
@@ -240,7 +246,8 @@ class _Planner:
         useful = max(self.options.max_num_seqs * self.model.default_pages_per_seq, self.model.max_length) * self._page
         pool = min(self.available - fixed, useful, _LARGEST_DEFAULT_POOL)
         pool = self._least_pool if self.options.kv_cache_memory_bytes else pool
-        return self._plan(pool, fixed + pool, self.available - fixed - pool)
+        most_tokens = self._most_tokens(activation_bytes(self.model, self.tokens))
+        return self._plan(pool, fixed + pool, self.available - fixed - pool, most_tokens)
 
     def offloaded(self, policy: OffloadPolicy) -> MemoryPlan | _Need:
         """Plan with some weights on the host.
@@ -272,7 +279,18 @@ class _Planner:
         if least > self.available or on_host > _USABLE_OF_HOST * self.machine.host_bytes:
             host = math.ceil(on_host / _USABLE_OF_HOST)
             return _Need(self._precision, least if least > self.available else None, host)
-        return self._plan(self._least_pool, peak, min(self.available - least, _HELD_BY_REQUESTS), offloaded, policy)
+        spare = min(self.available - least, _HELD_BY_REQUESTS)
+        most_tokens = self._most_tokens(room - spare - choose_resident(units, sizes, DENOISE, 0, policy).bytes)
+        streamed = {
+            work: sum(sizes[n] for n, unit in enumerate(units) if work in unit.work_kinds and n not in resident)
+            for work, (resident, _) in zip(WORK_KINDS, choices(room), strict=True)
+        }
+        return self._plan(self._least_pool, peak, spare, most_tokens, offloaded, policy, streamed)
+
+    def _most_tokens(self, room: int) -> int:
+        """Return the most tokens of a denoising pass whose activations fit in `room`, or in those of a usual pass."""
+        room = max(room, self.model.activation_bytes(DENOISE, self.tokens))
+        return bisect.bisect(range(_MOST_BATCH_TOKENS), room, key=lambda n: self.model.activation_bytes(DENOISE, n)) - 1
 
     def _ranks_on_host(self) -> int:
         """Return how many ranks share this host's memory.

@@ -83,17 +83,17 @@ class RequestParser:
             )
         return height, width
 
-    def prompt_embeds(self, width: int, max_tokens: int) -> Tensor | None:
-        """Return a checked copy of the request's `prompt_embeds` as `[tokens, width]`, or None if it has none."""
-        if self.request.prompt_embeds is None:
+    def embeds(self, name: str, width: int, max_tokens: int) -> Tensor | None:
+        """Return a checked copy of a field such as `prompt_embeds` as `[tokens, width]`, or None if it is not set."""
+        if getattr(self.request, name) is None:
             return None
-        values = as_tensor(self.request.prompt_embeds, "prompt_embeds")
+        values = as_tensor(getattr(self.request, name), name)
         embeds = values[0] if values.ndim == 3 and len(values) == 1 else values
         if embeds.ndim != 2 or embeds.shape[1] != width or not 0 < len(embeds) <= max_tokens:
             raise InputError(
-                f"prompt_embeds has the shape {list(values.shape)}, but {self.family} takes [tokens, {width}], "
+                f"{name} has the shape {list(values.shape)}, but {self.family} takes [tokens, {width}], "
                 f"with 1 to {max_tokens} tokens."
             )
         if not embeds.isfinite().all():
-            raise InputError("prompt_embeds holds NaN or infinity; encode the prompt in bfloat16 or float32.")
+            raise InputError(f"{name} holds NaN or infinity; encode the prompt in bfloat16 or float32.")
         return embeds

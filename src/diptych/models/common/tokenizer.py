@@ -91,10 +91,16 @@ class Tokenizer:
 
 
 class IncrementalDetokenizer:
-    """Decodes tokens as they are generated, and calls `on_text` with text that no later token can change."""
+    """Decodes tokens as they are generated, and calls `on_text` with text that no later token can change.
 
-    def __init__(self, tokenizer: Tokenizer, on_text: Callable[[str], None], initial_text: str = "") -> None:
-        self._tokenizer, self._on_text = tokenizer, on_text
+    The text ends before the first of the `stop` strings, and `stopped` is then true.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, on_text: Callable[[str], None], initial_text: str = "", stop: Sequence[str] = ()
+    ) -> None:
+        self._tokenizer, self._on_text, self._stop = tokenizer, on_text, stop
+        self.stopped = False
         self._ids: list[int] = []
         self._num_decoded = 0  # how many of the ids `_raw` covers
         self._raw, self._emitted = initial_text, ""
@@ -109,11 +115,16 @@ class IncrementalDetokenizer:
 
     def finish(self) -> str:
         """Emit whatever was held back, and return the whole text."""
-        self._emit(self._raw + self._tokenizer.decode(self._ids[self._num_decoded :]))
+        self._emit(self._raw + self._tokenizer.decode(self._ids[self._num_decoded :]), is_final=True)
         return self._emitted
 
-    def _emit(self, raw: str) -> None:
-        text = self._tokenizer.clean_up_spaces(raw)
+    def _emit(self, raw: str, is_final: bool = False) -> None:
+        text, start = self._tokenizer.clean_up_spaces(raw), len(self._emitted)
+        if found := [index for stop in self._stop if (index := text.find(stop, start)) >= 0]:
+            text, self.stopped = text[: min(found)], True
+        elif self._stop and not is_final:  # hold back what may turn out to be the start of a stop string
+            open_ends = (at for at in range(start, len(text)) if any(s.startswith(text[at:]) for s in self._stop))
+            text = text[: next(open_ends, len(text))]
         if len(text) > len(self._emitted):
             self._on_text(text[len(self._emitted) :])
             self._emitted = text

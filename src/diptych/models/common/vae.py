@@ -14,14 +14,6 @@ from torch import Tensor, nn
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.norm import GroupNormSiLU
 from diptych.layers.spatial_shards import SpatialShards, strip_bytes
-from diptych.layers.weight_loader import (
-    LoadableModule,
-    WeightLoader,
-    child_weight_loaders,
-    find_weight_loaders,
-    nest,
-    unused,
-)
 from diptych.models.common.config import ConfigModel
 
 _EPS = 1e-6
@@ -178,20 +170,17 @@ class Decoder(nn.Module):
         return x.convolve(self.conv_norm_out.normalizer(x), self.conv_out).all_gather()
 
 
-class Autoencoder(LoadableModule):
+class Autoencoder(nn.Module):
     """The whole VAE. Pixels are in -1..1, and each latent stands for 8 x 8 of them.
 
-    It runs in the model's dtype, since float16 can overflow. Without `with_encoder`, the checkpoint's encoder is
-    checked but not loaded.
+    It runs in the model's dtype, since float16 can overflow.
     """
 
-    def __init__(self, config: AutoencoderConfig, build_config: BuildConfig, with_encoder: bool) -> None:
+    def __init__(self, config: AutoencoderConfig, build_config: BuildConfig) -> None:
         super().__init__()
         self.config, self.dtype, channels = config, build_config.dtype, config.latent_channels
         self.build_config = build_config
-        encoder = Encoder(config, build_config)
-        self._unused_loaders = {} if with_encoder else unused(nest({"encoder": find_weight_loaders(encoder)}))
-        self.encoder = encoder if with_encoder else nn.Identity()
+        self.encoder = Encoder(config, build_config)
         self.quant_conv = nn.Conv2d(2 * channels, 2 * channels, 1) if config.use_quant_conv else nn.Identity()
         self.post_quant_conv = nn.Conv2d(channels, channels, 1) if config.use_post_quant_conv else nn.Identity()
         self.decoder = Decoder(config, build_config)
@@ -199,20 +188,18 @@ class Autoencoder(LoadableModule):
         if build_config.kernels.tuned:  # the memory format of cuDNN's fastest convolutions
             nn.utils.convert_conv2d_weight_memory_format(self, torch.channels_last)
 
-    def weight_loaders(self) -> dict[str, WeightLoader]:
-        return self._unused_loaders | child_weight_loaders(self)
-
     def activation_bytes(self, pixels: int) -> int:
         """Estimate the peak memory of encoding or decoding an image with this many pixels."""
         largest = pixels * self.config.block_out_channels[1] * self.dtype.itemsize
         return strip_bytes(int(_LIVE_TENSORS * largest), self.build_config)
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        """Return the mode of the posterior, without scaling or shifting it."""
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the posterior's mean and log variance, which are not scaled or shifted yet."""
         shards = SpatialShards.for_vae(
             pixels.to(self.dtype), self.build_config, pixels.shape[2] // 8, pixels.shape[2:].numel()
         )
-        return self.quant_conv(self.encoder(shards)).chunk(2, 1)[0]
+        mean, log_variance = self.quant_conv(self.encoder(shards)).float().chunk(2, 1)
+        return mean, log_variance.clamp(-30, 20)
 
     def decode(self, latents: Tensor) -> Tensor:
         """Return the pixels for latents whose scaling and shift have been undone."""

@@ -38,20 +38,22 @@ class GuidanceBranch(NamedTuple):
     """What one branch of classifier-free guidance is conditioned on."""
 
     glyphs: Tensor  # [tokens, text width], from the glyph encoder
+    grid: Grid
     codes: Tensor | None  # [rows / 2, columns / 2]; None for the unconditional branch
-    input_pages: Integers | None = None  # the KV pages of the input images that it attends to
+    kv_cache: Tensor | None = None  # of the request's input images; the same for all branches of a pass
+    input_pages: Integers | None = None  # those of its pages that this branch attends to
 
 
 class DenoiseInputs(NamedTuple):
-    """Everything that a denoising step takes besides the latents and the timestep, for this rank's branches."""
+    """Everything that a pass takes besides the latents and the timesteps, for this rank's branches."""
 
     embeddings: Tensor  # [tokens, width]: the projected glyphs and codes
-    token_types: Tensor  # `_IMAGE` or `_TEXT`, for each token that this rank computes
-    image_indices: Tensor  # [branches, rows * columns]: where the image's tokens are in `embeddings`
-    size_emb: Tensor  # the embedding of the image's size, which is added to that of the timestep
+    token_types: Tensor  # for each token that this rank computes: twice its image's number, plus `_IMAGE` or `_TEXT`
+    image_indices: Sequence[Tensor]  # for each image, `[branches, rows * columns]`: its tokens in `embeddings`
+    size_emb: Tensor  # for each image, the embedding of its size, which is added to that of its timestep
     rope_angles: RopeAngles
     batch: PassBatch
-    total_branches: int  # on all ranks
+    total_branches: Sequence[int]  # of each image, on all ranks
     graph_runner: CudaGraphRunner
 
 
@@ -96,7 +98,8 @@ class TransformerBlock(nn.Module):
         self.down = RowParallelLinear(4 * width, width, build_config, down_method, bias=True)
 
     def forward(self, x: Tensor, time_emb: Tensor, inputs: DenoiseInputs) -> Tensor:
-        attention_params, mlp_params = self.modulation(time_emb).view(2, 3, 2, -1)
+        by_image = self.modulation(time_emb).unflatten(1, (2, 3, 2, -1))
+        attention_params, mlp_params = by_image.movedim(0, 2).flatten(2, 3).contiguous()
         norm, gate = _adaln(attention_params, inputs.token_types)
         x = self.kernels.normalize(self.attn1(x, norm, inputs.rope_angles, inputs.batch), gate, residual=x)
         norm, gate = _adaln(mlp_params, inputs.token_types)
@@ -104,7 +107,7 @@ class TransformerBlock(nn.Module):
 
 
 class GlmDiT(nn.Module):
-    """Predicts the flow-matching velocity of latents."""
+    """Implements `runtime.work.Denoiser`."""
 
     def __init__(self, config: DiTConfig, build_config: BuildConfig) -> None:
         super().__init__()
@@ -148,70 +151,74 @@ class GlmDiT(nn.Module):
         return torch.empty(self.config.num_layers, pages, *self._kv_shape, dtype=self.dtype, device=self.device)
 
     def denoise_inputs(
-        self,
-        branches: Sequence[GuidanceBranch],
-        grid: Grid,
-        kv_cache: Tensor | None,
-        store_pages: Integers | None = None,
+        self, images: Sequence[Sequence[GuidanceBranch]], store_pages: Integers | None = None
     ) -> DenoiseInputs:
-        """Prepare what all steps share. With `store_pages`, a pass writes its tokens' KV to those pages."""
-        image_positions = grid_positions(*grid)
-        table = self.prior_token_embedding.weight
+        """With `store_pages`, a pass writes its tokens' KV to those pages."""
         rows, embeddings, types = [], [], []
-        for glyphs, codes, input_pages in self.layout.cfg.shard_items(branches):
-            if codes is None:  # the embeddings are zero, but the projector's biases still count
-                prior = self.prior_projector(table.new_zeros(1, table.shape[1])).expand(len(image_positions), -1)
-            else:  # each code covers 2 x 2 tokens
-                coarse = self.prior_projector(table[codes.to(self.device)])
-                prior = coarse.repeat_interleave(2, 0).repeat_interleave(2, 1).flatten(0, 1)
-            embeddings += [self.glyph_projector(glyphs.to(table)), prior]
-            types.append(np.repeat([_TEXT, _IMAGE], [len(glyphs), len(image_positions)]))
-            positions = np.pad(image_positions, ((len(glyphs), 0), (0, 0)))  # text is at 0, where RoPE does nothing
-            start = 0 if input_pages is None else len(input_pages)
-            rows.append(Row(positions, [(start, start + len(positions))], input_pages))
-        batch = shard_rows(rows, self.layout, self.device, kv_cache, store_pages)
-        token_types = np.concatenate(types)
-        image_indices = np.flatnonzero(token_types == _IMAGE).reshape(len(rows), -1)
-        crop_and_size = torch.tensor([0, 0, 16 * grid[0], 16 * grid[1]], device=self.device)
+        for number, branches in enumerate(images):
+            for glyphs, grid, codes, _, input_pages in self.layout.cfg.shard_items(branches):
+                image_positions = grid_positions(*grid)
+                glyph_tokens = self.glyph_projector(glyphs.to(self.device, self.dtype))
+                embeddings += [glyph_tokens, self._embed_codes(codes, len(image_positions))]
+                types.append(2 * number + np.repeat([_TEXT, _IMAGE], [len(glyphs), len(image_positions)]))
+                positions = np.pad(image_positions, ((len(glyphs), 0), (0, 0)))  # text is at 0, and is not rotated
+                start = 0 if input_pages is None else len(input_pages)
+                rows.append(Row(positions, [(start, start + len(positions))], input_pages))
+
+        batch = shard_rows(rows, self.layout, self.device, images[0][0].kv_cache, store_pages)
+        token_types, grids = np.concatenate(types), [branches[0].grid for branches in images]
+        image_indices = [
+            np.flatnonzero(token_types == 2 * number + _IMAGE).reshape(-1, math.prod(grid))
+            for number, grid in enumerate(grids)
+        ]
+        crops_and_sizes = torch.tensor([[0, 0, 16 * grid[0], 16 * grid[1]] for grid in grids], device=self.device)
+        size_features = sinusoids(crops_and_sizes.flatten(), self.config.condition_dim).view(len(grids), -1)
         return DenoiseInputs(
             embeddings=torch.cat(embeddings),
             token_types=batch.seq_shard.split(torch.from_numpy(token_types).to(self.device)),
-            image_indices=torch.from_numpy(image_indices).to(self.device),
-            size_emb=self.condition_embedder(
-                sinusoids(crop_and_size, self.config.condition_dim).flatten().to(self.dtype)
-            ),
+            image_indices=[torch.from_numpy(indices).to(self.device) for indices in image_indices],
+            size_emb=self.condition_embedder(size_features.to(self.dtype)),
             rope_angles=axial_rope(batch.positions, [self.config.attention_head_dim // 4] * 2, 10000.0),
             batch=batch,
-            total_branches=len(branches),
-            graph_runner=self.graph_runner.for_request(),
+            total_branches=[len(branches) for branches in images],
+            graph_runner=self.graph_runner.for_batch(),
         )
 
-    def forward(
-        self, latents: Tensor, timestep: float, inputs: DenoiseInputs, cache: StepCache | None = None
-    ) -> Tensor:
-        """Return each branch's velocity, `[branches, C, H, W]`, for latents `[1, C, H, W]`."""
-        run = functools.partial(self._forward_local, inputs=inputs, cache=cache)
-        timesteps = torch.full((1,), timestep, device=self.device)
+    def predict(
+        self, latents: Sequence[Tensor], scalars: Tensor, inputs: DenoiseInputs, cache: StepCache | None = None
+    ) -> list[Tensor]:
+        """An image's only scalar is its timestep."""
+        run = functools.partial(self._predict_local, inputs=inputs, cache=cache)
         if inputs.batch.store_pages is not None:  # an input image passes once, so no CUDA graph would be replayed
-            return run(latents, timesteps)
-        velocities = inputs.graph_runner(run, latents, timesteps, tokens=inputs.batch.seq_shard.local_tokens)
-        return self.layout.cfg.gather_items(velocities, inputs.total_branches)
+            return run(latents, scalars)
+        local = inputs.graph_runner(run, latents, scalars, tokens=inputs.batch.seq_shard.local_tokens)
+        return [self.layout.cfg.gather_items(x, count) for x, count in zip(local, inputs.total_branches, strict=True)]
 
-    def _forward_local(
-        self, latents: Tensor, timestep: Tensor, inputs: DenoiseInputs, cache: StepCache | None
-    ) -> Tensor:
-        """Return the velocities of this rank's branches."""
+    def _predict_local(
+        self, latents: Sequence[Tensor], scalars: Tensor, inputs: DenoiseInputs, cache: StepCache | None
+    ) -> list[Tensor]:
+        """Return the velocities of this rank's branches of each image."""
         seq_shard = inputs.batch.seq_shard
-        features = sinusoids(timestep, self.config.time_embed_dim)
-        time_emb = F.silu(self.timestep_embedder(features[0].to(self.dtype)) + inputs.size_emb)
-
-        patches = F.pixel_unshuffle(latents.to(self.dtype), 2)[0]  # [4 * C, rows, columns]
+        features = sinusoids(scalars[:, 0], self.config.time_embed_dim)
+        time_emb = F.silu(self.timestep_embedder(features.to(self.dtype)) + inputs.size_emb)
+        patches = [F.pixel_unshuffle(image.to(self.dtype), 2)[0] for image in latents]  # [4 * C, rows, columns]
         x = inputs.embeddings.clone()
-        x[inputs.image_indices] += self.image_projector(patches.flatten(1).T)
+        for indices, own in zip(inputs.image_indices, patches, strict=True):
+            x[indices] += self.image_projector(own.flatten(1).T)
         x = seq_shard.split(x)
         x = run_blocks(self.transformer_blocks, x, (time_emb, inputs), cache, seq_shard)
 
-        scale, shift = self.final_modulation(time_emb).chunk(2)
-        output = self.proj_out(self.kernels.normalize(x, Norm(1 + scale, _EPS, "layer", shift)))
-        output = seq_shard.all_gather(output)[inputs.image_indices]
-        return F.pixel_shuffle(output.mT.unflatten(2, patches.shape[1:]), 2)
+        scale, shift = (part.contiguous() for part in self.final_modulation(time_emb).chunk(2, 1))
+        final_norm = Norm(1 + scale, _EPS, "layer", shift, inputs.token_types // 2)
+        output = seq_shard.all_gather(self.proj_out(self.kernels.normalize(x, final_norm)))
+        return [
+            F.pixel_shuffle(output[indices].mT.unflatten(2, own.shape[1:]), 2)
+            for indices, own in zip(inputs.image_indices, patches, strict=True)
+        ]
+
+    def _embed_codes(self, codes: Tensor | None, tokens: int) -> Tensor:
+        table = self.prior_token_embedding.weight
+        if codes is None:  # the embeddings are zero, but the projector's biases still count
+            return self.prior_projector(table.new_zeros(1, table.shape[1])).expand(tokens, -1)
+        coarse = self.prior_projector(table[codes.to(self.device)])  # each code covers 2 x 2 tokens
+        return coarse.repeat_interleave(2, 0).repeat_interleave(2, 1).flatten(0, 1)

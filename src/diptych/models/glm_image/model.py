@@ -10,6 +10,7 @@ from torch import nn
 from diptych.errors import InputError
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight_loader import WeightLoader
+from diptych.models.common.controls import Controls
 from diptych.models.common.diffusers import random_weight
 from diptych.models.common.diffusion import DiffusionParams
 from diptych.models.common.grid import Grid
@@ -82,21 +83,30 @@ class GlmImage:
         default_size = (DEFAULT_SIDE, DEFAULT_SIDE)
         if images:  # an edit keeps the size of its first input image
             default_size = images[0].pixels.shape[2], images[0].pixels.shape[3]
-        height, width = parser.size(PIXELS_PER_CODE, default_size)
+        controls = Controls.parse(request, parser.images, _DEFAULT_STEPS, parser.warnings.append)
+        height, width = default_size if controls.keeps_source_size else parser.size(PIXELS_PER_CODE, default_size)
         shift = self._default_shift(height * width / 256)
-        params = DiffusionParams.resolve(parser, (height, width), _DEFAULT_STEPS, _DEFAULT_GUIDANCE, shift)
+        channels = config.transformer.in_channels
+        params = DiffusionParams.resolve(parser, controls, (height, width), channels, _DEFAULT_GUIDANCE, shift)
+        if not is_guided(params.guidance):
+            parser.warn_if_set(["negative_prompt_embeds", "cfg_truncation"], "guidance is off")
         if params.guidance < 1:
             parser.warnings.append(
                 f"guidance_scale {params.guidance:g} turns guidance off, as any value up to 1 does in GLM-Image."
             )
 
-        embeds = parser.prompt_embeds(config.transformer.text_embed_dim, _MAX_GLYPH_TOKENS)
+        embeds, negative_embeds = (
+            parser.embeds(name, config.transformer.text_embed_dim, _MAX_GLYPH_TOKENS)
+            for name in ("prompt_embeds", "negative_prompt_embeds")
+        )
         prior = self._parse_prior(parser, images, (height // PIXELS_PER_CODE, width // PIXELS_PER_CODE))
         glyphs = self._parse_glyphs(parser) if embeds is None else embeds
         sampling = SamplingParams(
             *(or_default(getattr(request, name), getattr(config.generation, name)) for name in SamplingParams._fields)
         )
-        return GlmImageProgram(config, self.networks, params, images, prior, sampling, glyphs)
+        negative_glyphs = glyph_ids("", []) if negative_embeds is None else negative_embeds
+        all_glyphs = [glyphs, negative_glyphs] if is_guided(params.guidance) else [glyphs]
+        return GlmImageProgram(config, self.networks, params, images, prior, sampling, all_glyphs)
 
     def _default_shift(self, image_tokens: float) -> float:
         """Return the timestep shift, which grows with the square root of the image's area."""

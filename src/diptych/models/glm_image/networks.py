@@ -44,7 +44,7 @@ class Networks(nn.Module):
         self.code_encoder = CodeEncoder(config.vision_language_encoder, build_config.dtype)
         self.glyph_encoder = GlyphEncoder(config.text_encoder, build_config.dtype)
         self.dit = GlmDiT(config.transformer, build_config)
-        self.vae = Autoencoder(config.vae, build_config, with_encoder=True)
+        self.vae = Autoencoder(config.vae, build_config)
         self._unused_loaders: dict[str, WeightLoader] = {}
 
     def keep_only_phase(self, phase: Phase | None) -> None:
@@ -74,7 +74,7 @@ class Networks(nn.Module):
     def encode_pixels(self, pixels: Tensor) -> Tensor:
         """Encode pixels with the VAE, and normalize the latents for the DiT."""
         mean, std = self._latent_statistics()
-        return (self.vae.encode(pixels.to(mean.device)) - mean) / std
+        return (self.vae.encode(pixels.to(mean.device))[0] - mean) / std
 
     def decode_latents(self, latents: Tensor) -> Tensor:
         """Undo the latents' normalization, and decode them with the VAE."""

@@ -11,19 +11,20 @@ import torch
 from torch import Tensor
 
 from diptych.kv.pool import NULL_PAGE, Integers
-from diptych.models.common.diffusion import DiffusionParams, draw_noise, generate_images
+from diptych.models.common.diffusion import PIXELS_PER_LATENT, DiffusionParams, generate_images
+from diptych.models.common.source_image import to_pixels
 from diptych.models.glm_image.config import Config
-from diptych.models.glm_image.dit import DenoiseInputs, GuidanceBranch
+from diptych.models.glm_image.dit import GuidanceBranch
 from diptych.models.glm_image.networks import Networks
 from diptych.models.glm_image.preprocess import InputImage
-from diptych.models.glm_image.prompt import ARPrompt, glyph_ids
+from diptych.models.glm_image.prompt import ARPrompt
 from diptych.result import Result
-from diptych.runtime.flow_matching import VelocityFn, apply_cfg, shift_sigmas
+from diptych.runtime.flow_matching import DenoisingLoop, ImageTask, apply_cfg, shift_sigmas
 from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
 from diptych.runtime.sampler import SamplingParams
 from diptych.runtime.step_cache import make_step_cache, step_cache_bytes
-from diptych.runtime.work import Decode, Encode, Prefill, Prefix, Steps
+from diptych.runtime.work import PIXELS_PER_COST, Decode, Encode, Prefill, Prefix, Steps
 
 _TOKENS_PER_CODE = 4  # a code covers 2 x 2 of the DiT's tokens
 
@@ -43,11 +44,15 @@ class GlmImageProgram(TwoStageProgram):
     input_images: Sequence[InputImage]
     prior: ARPrompt | list[int]  # the prompt to generate the codes from, or the request's `prior_token_ids`
     sampling: SamplingParams
-    glyphs: list[list[int]] | Tensor  # the ids of the quoted texts, or the request's `prompt_embeds`
+    glyphs: Sequence[list[list[int]] | Tensor]  # for each guidance branch: the quoted texts' ids, or their embeddings
 
     def run_ar_phase(self, job: Job) -> Steps[Handoff]:
         pages = len(self.prior.positions) if isinstance(self.prior, ARPrompt) else 0
         yield from job.reserve(pages, self._denoising_bytes())
+        job.timings["input_image_tokens"] = sum(math.prod(image.grid) for image in self.input_images)
+        job.timings["prompt_tokens"] = (
+            len(self.prior.ids) if isinstance(self.prior, ARPrompt) else job.timings["input_image_tokens"]
+        )
         input_codes = []
         for image in self.input_images:
             encode = functools.partial(self.networks.code_encoder, image.vision_pixels)
@@ -64,32 +69,61 @@ class GlmImageProgram(TwoStageProgram):
         input_codes = [torch.tensor(codes) for codes in handoff.payload["input_codes"]]
         yield from job.reserve(0, self._denoising_bytes())
         yield from handoff.wait_for_transfer(job, 0)
-        kv_cache, input_pages = yield from self._cache_input_images(input_codes)
         rows, columns = params.grid
+        # Input images bring a KV cache of their own, and a pass reads only one.
+        batch_key = (object() if input_codes else dit) if dit.build_config.batches_images else None
+        together = job.begin_denoising(len(self.glyphs) * rows * columns, params.request.n, batch_key)
+
+        kv_cache, input_pages = yield from self._cache_input_images(input_codes)
         num_codes = rows * columns // _TOKENS_PER_CODE
         codes = torch.tensor(token_ids[-num_codes:]).view(rows // 2, columns // 2)  # without the preview
-        inputs = yield Encode(functools.partial(self._denoise_inputs, codes, kv_cache, input_pages), num_codes)
+        branches = yield Encode(functools.partial(self._branches, codes, kv_cache, input_pages), num_codes)
+        source = yield from self._encode_source(job)
 
-        # The DiT is given the unshifted timesteps. Only the sigmas of the Euler steps are shifted.
-        train_steps = self.config.scheduler.num_train_timesteps
-        timesteps = np.linspace(train_steps, 1, params.steps + 1)[:-1].astype(np.int64)
-        sigmas = shift_sigmas(torch.tensor([*timesteps, 0], dtype=torch.float32) / train_steps, params.shift)
+        def make_task(number: int) -> ImageTask:
+            noise = params.controls.noise_source(params.seed + number, dit.device).draw(params.latent_shape, dit.dtype)
+            return ImageTask(number, branches, noise, source, params.controls.initial_latents(number, dit.device))
 
-        def make_velocity_fn() -> VelocityFn:
-            cache = make_step_cache(dit.build_config, params.steps, job.timings)
-            return lambda x, step: apply_cfg(dit(x, float(timesteps[step] - 1), inputs, cache), params.guidance)
-
-        result = yield from generate_images(
-            job,
-            params,
-            noise_fn=functools.partial(draw_noise, dit.config.in_channels, dit.dtype, dit.device),
-            sigmas=sigmas,
-            make_velocity_fn=make_velocity_fn,
-            step_tokens=inputs.total_branches * rows * columns,
-            decode=self.networks.decode_latents,
-            family_settings=self.sampling._asdict() if isinstance(self.prior, ARPrompt) else {},
-        )
+        settings = self.sampling._asdict() if isinstance(self.prior, ARPrompt) else {}
+        if len(branches) > 1:
+            settings |= params.request.model_dump(include={"cfg_truncation"}, exclude_none=True)
+        result = yield from generate_images(job, params, self._denoising_loop(job), make_task, together, settings)
         return dataclasses.replace(result, token_ids=token_ids)
+
+    def _denoising_loop(self, job: Job) -> DenoisingLoop:
+        """The DiT is given the unshifted timesteps. Only the sigmas of the solver's steps are shifted."""
+        params, dit = self.params, self.networks.dit
+        train_steps, first = self.config.scheduler.num_train_timesteps, params.controls.first_step
+        if params.request.sigmas is None:
+            timesteps = np.linspace(train_steps, 1, params.steps + 1)[:-1].astype(np.int64).tolist()
+            unshifted = torch.tensor([*timesteps, 0], dtype=torch.float32) / train_steps
+        else:
+            timesteps = [max(round(sigma * train_steps), 1) for sigma in params.request.sigmas]
+            unshifted = torch.tensor([*params.request.sigmas, 0], dtype=torch.float32)
+        return DenoisingLoop(
+            request=params.request,
+            denoiser=dit,
+            sigmas=shift_sigmas(unshifted, params.shift)[first:],
+            scalars=[[timestep - 1] for timestep in timesteps[first:]],
+            branch_tokens=math.prod(params.grid),
+            guide=functools.partial(apply_cfg, scale=params.guidance),
+            new_cache=functools.partial(make_step_cache, dit.build_config, job),
+            mask=params.controls.latent_mask(params.height, params.width, PIXELS_PER_LATENT, dit.device),
+            pixels=params.height * params.width,
+            decode=self.networks.decode_latents,
+            finish=params.controls.finish,
+        )
+
+    def _encode_source(self, job: Job) -> Steps[Tensor | None]:
+        """Return the latents of the image that denoising starts from, if there is one."""
+        source, height, width = self.params.controls.source, self.params.height, self.params.width
+        if source is None:
+            return None
+        latents = yield Encode(
+            lambda: self.networks.encode_pixels(to_pixels(source.image, height, width)),
+            height * width // PIXELS_PER_COST,
+        )
+        return job.require_finite(latents, "The latents of an input image")
 
     def _denoising_bytes(self) -> int:
         """Return the device memory that is held between denoising steps: the input images' KV, and any step cache."""
@@ -133,20 +167,19 @@ class GlmImageProgram(TwoStageProgram):
         kv_cache = yield Encode(functools.partial(dit.new_kv_cache, len(all_pages)), 0)
 
         def store_kv(image: InputImage, codes: Tensor, pages: Integers) -> None:
-            branch = GuidanceBranch(torch.empty(0, dit.config.text_embed_dim), codes)
-            inputs = dit.denoise_inputs([branch], (2 * codes.shape[0], 2 * codes.shape[1]), kv_cache, pages)
-            dit(networks.encode_pixels(image.pixels), 0.0, inputs)
+            grid = 2 * codes.shape[0], 2 * codes.shape[1]
+            branch = GuidanceBranch(torch.empty(0, dit.config.text_embed_dim), grid, codes, kv_cache)
+            timestep = torch.zeros(1, 1, device=dit.device)
+            dit.predict([networks.encode_pixels(image.pixels)], timestep, dit.denoise_inputs([[branch]], pages))
 
         pages_by_image = np.split(all_pages, np.cumsum(lengths)[:-1])
         for image, codes, pages in zip(self.input_images, input_codes, pages_by_image, strict=True):
             yield Encode(functools.partial(store_kv, image, codes, pages), 2 * len(pages))
         return kv_cache, all_pages
 
-    def _denoise_inputs(self, codes: Tensor, kv_cache: Tensor | None, input_pages: Integers | None) -> DenoiseInputs:
-        """Encode the glyphs, and prepare the guidance branches. Only the conditional one sees the input images."""
-        glyph_encoder = self.networks.glyph_encoder
-        glyphs = self.glyphs if isinstance(self.glyphs, Tensor) else glyph_encoder(self.glyphs)
-        branches = [GuidanceBranch(glyphs, codes, input_pages)]
-        if is_guided(self.params.guidance):
-            branches.append(GuidanceBranch(glyph_encoder(glyph_ids("", [])), None))
-        return self.networks.dit.denoise_inputs(branches, self.params.grid, kv_cache)
+    def _branches(self, codes: Tensor, kv_cache: Tensor | None, input_pages: Integers | None) -> list[GuidanceBranch]:
+        """Encode the glyphs, and return the guidance branches. Only the conditional one sees the input images."""
+        grid, encoder = self.params.grid, self.networks.glyph_encoder
+        glyphs, *negative = (given if isinstance(given, Tensor) else encoder(given) for given in self.glyphs)
+        unconditional = [GuidanceBranch(own, grid, None, kv_cache) for own in negative]
+        return [GuidanceBranch(glyphs, grid, codes, kv_cache, input_pages), *unconditional]

@@ -22,6 +22,7 @@ class AROutput(NamedTuple):
     text: str
     ids: list[int]
     bucket: Bucket | None  # None if the image's size has not been chosen yet
+    stopped: bool = False  # whether one of the request's `stop` strings ended the text
 
 
 @dataclass(frozen=True)
@@ -80,19 +81,23 @@ class ARPhase:
         generator = random.Random(parsed.seed)
         draws = [generator.random() for _ in range(parsed.max_new_tokens)]
         before_ratio = {template.ratio_prompt.ids[-1]} if chooses_size else set()
-        detokenizer = IncrementalDetokenizer(template.tokenizer, on_text, rules.opening_tag)
+        stop = parsed.request.stop if parsed.request.output == "text" else ()
+        detokenizer = IncrementalDetokenizer(template.tokenizer, on_text, rules.opening_tag, stop)
         text_ended = False
 
-        def on_token(token: int) -> None:
+        def on_token(token: int) -> bool:
             nonlocal text_ended
             if not text_ended and token not in rules.hidden_tokens:
                 detokenizer.add(token)
-            text_ended = text_ended or token == rules.closing_token
+            text_ended = text_ended or token == rules.closing_token or detokenizer.stopped
+            return detokenizer.stopped
 
         # The prompt's last token is the input of the first decode step.
         yield Prefill(self.lease, self.conditioning.prefix(prompt, len(prompt) - 1))
         ids: list[int] = []
-        while len(ids) < parsed.max_new_tokens and not (ids and ids[-1] in rules.stop_tokens):
+        while (
+            len(ids) < parsed.max_new_tokens and not (ids and ids[-1] in rules.stop_tokens) and not detokenizer.stopped
+        ):
             history = [*prompt.ids, *ids]
             if ids and ids[-1] in before_ratio:
                 ids += yield replace(self._decode_ratio(history), forced=script[len(ids) :], on_token=on_token)
@@ -113,7 +118,7 @@ class ARPhase:
             cause = "the model's context is full" if parsed.fills_context else "max_new_tokens sets that limit"
             parsed.warnings.append(f"The {what} was cut off after {parsed.max_new_tokens} tokens; {cause}.")
         bucket = template.bucket_by_token.get(ids[-1]) if chooses_size else parsed.bucket
-        return AROutput(detokenizer.finish(), ids, bucket)
+        return AROutput(detokenizer.finish(), ids, bucket, detokenizer.stopped)
 
     def choose_size(self, reasoning: str) -> Steps[int]:
         """Decode only the ratio token, after a reasoning that is empty, supplied by the request, or cut off."""

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diptych.models.common.controls import NoiseSource
 from diptych.models.hunyuan_image3.networks import Networks
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import TokenSequence
-from diptych.runtime.flow_matching import require_finite
+from diptych.runtime.job import Job
 from diptych.runtime.work import Encode, Prefix, Steps
 
 _TENSOR_NAMES = ("mean", "log variance", "vision")
@@ -35,13 +36,13 @@ def as_tensors(images: Sequence[EncodedImage]) -> dict[str, Tensor]:
 
 
 def encode_images(
-    networks: Networks, inputs: Sequence[InputImage], precomputed: Mapping[str, Tensor] | None = None
+    job: Job, networks: Networks, inputs: Sequence[InputImage], precomputed: Mapping[str, Tensor] | None = None
 ) -> Steps[list[EncodedImage]]:
     """Run the VAE and the vision tower on each image, unless `precomputed` has the results from `as_tensors`."""
 
     def encode(image: InputImage) -> EncodedImage:
         posterior = networks.vae.encode(image.pixels().to(networks.device))
-        require_finite(posterior[0], "The latents of an input image")
+        job.require_finite(posterior[0], "The latents of an input image")
         patches = image.patches(networks.backbone.config.vit_processor.max_num_patches)
         return EncodedImage(image, posterior, networks.vision(patches.to(networks.device), image.vision_grid)[0])
 
@@ -62,10 +63,9 @@ class Conditioning:
     noise. Both phases use the same samples, which is what lets denoising reuse the AR phase's KV.
     """
 
-    def __init__(self, networks: Networks, images: Sequence[EncodedImage], seed: int) -> None:
-        self._networks, self._images = networks, images
-        self._generator = torch.Generator(networks.device).manual_seed(seed)
-        self._posterior_noises = [self._draw(image.source.bucket.grid, networks.vae.dtype) for image in images]
+    def __init__(self, networks: Networks, images: Sequence[EncodedImage], noise_source: NoiseSource) -> None:
+        self._networks, self._images, self._noise_source = networks, images, noise_source
+        self._posterior_noises = [self._draw(image.source.bucket.grid) for image in images]
         self._token_keys = [
             image.source.token_key(noise) for image, noise in zip(images, self._posterior_noises, strict=True)
         ]
@@ -92,6 +92,6 @@ class Conditioning:
 
         return Prefix(token_keys, tokens.positions()[:length], tokens.spans, embed)
 
-    def _draw(self, grid: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    def _draw(self, grid: tuple[int, int], dtype: torch.dtype | None = None) -> Tensor:
         channels = self._networks.backbone.config.vae.latent_channels
-        return torch.randn(1, channels, *grid, generator=self._generator, device=self._networks.device, dtype=dtype)
+        return self._noise_source.draw((1, channels, *grid), self._networks.vae.dtype, dtype)

@@ -63,12 +63,14 @@ class HunyuanImage3:
             return strip_bytes(_LIVE_VAE_TENSORS * largest_tensor, build_config) + graph_bytes
         moe = next(module for module in self.networks.modules() if isinstance(module, MoE))
         values_per_token = (moe.top_k + moe.shared) * (moe.width + moe.inner) + _LIVE_TENSORS * moe.width
-        guided_step_tokens = 2 * (len(self.template.timestep_tokens) + image_tokens)
+        branches = 1 if config.cfg_distilled else 2
+        step_tokens = branches * (len(self.template.timestep_tokens) + image_tokens)
         workspace = moe.up.method.workspace_bytes(moe.up.shape)
-        return max(tokens, guided_step_tokens) * values_per_token * build_config.dtype.itemsize + workspace
+        return max(tokens, step_tokens) * values_per_token * build_config.dtype.itemsize + workspace
 
     def step_tokens(self, request: Request) -> int:
-        return 2 * (self.request_parser.parse(request).bucket or self.template.square).tokens
+        branches = 1 if self.config.cfg_distilled else 2
+        return branches * (self.request_parser.parse(request).bucket or self.template.square).tokens
 
     def offload_units(self) -> list[OffloadUnit]:
         return self.networks.offload_units()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple, cast
 
 import torch
@@ -24,16 +25,24 @@ from diptych.runtime.step_cache import StepCache, TaylorCache
 from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL
 
 
+class GuidanceBranch(NamedTuple):
+    """One branch of classifier-free guidance: the image's tokens, and the KV of the prefix that they attend to."""
+
+    row: Row
+    pool: Tensor | None  # the KV pool's storage
+
+
 class DenoiseInputs(NamedTuple):
-    """Everything that a denoising step takes besides the latents and the timestep."""
+    """Everything that a pass takes besides the latents and the scalars."""
 
     batch: PassBatch  # of this rank's branches
-    total_branches: int  # on all ranks
+    local_branches: Sequence[int]  # of each image
+    total_branches: Sequence[int]  # the same, on all ranks
     graph_runner: CudaGraphRunner
 
 
 class Networks(nn.Module):
-    """The module that owns all weights.
+    """The module that owns all weights. It implements `runtime.work.Denoiser`.
 
     `backbone` has the parallel layout of denoising. If the AR phase has another, `ar_model` is a second module tree
     whose weights are views of the same storage.
@@ -98,11 +107,14 @@ class Networks(nn.Module):
             OffloadUnit(self.vae.decoder, (DECODE_IMAGE,)),
         ]
 
-    def denoise_inputs(self, branches: Sequence[Row], pool: Tensor) -> DenoiseInputs:
-        """Prepare what all steps share. `pool` is the KV pool's storage, which holds each branch's prefix."""
-        rows, pool = reshard_prefix_kv(branches, pool, self.layout, self.backbone.page_shape.kv_heads)
-        batch = shard_rows(self.layout.cfg.shard_items(rows), self.layout, self.device, pool)
-        return DenoiseInputs(batch, len(rows), self.graph_runner.for_request())
+    def denoise_inputs(self, images: Sequence[Sequence[GuidanceBranch]]) -> DenoiseInputs:
+        rows: Sequence[Row] = [branch.row for branches in images for branch in branches]
+        if (pool := images[0][0].pool) is not None:
+            rows, pool = reshard_prefix_kv(rows, pool, self.layout, self.backbone.page_shape.kv_heads)
+        remaining, totals = iter(rows), [len(branches) for branches in images]
+        local = [self.layout.cfg.shard_items(list(islice(remaining, count))) for count in totals]
+        batch = shard_rows([row for own in local for row in own], self.layout, self.device, pool)
+        return DenoiseInputs(batch, [len(own) for own in local], totals, self.graph_runner.for_batch())
 
     def resharded_kv_bytes(self, pages: int) -> int:
         """Return the most memory outside the pool that `denoise_inputs` holds on any rank, for so many pages."""
@@ -121,44 +133,48 @@ class Networks(nn.Module):
         zero = latents.new_zeros(1)
         return torch.cat([self.timestep_emb(zero), self.to_tokens(latents, zero)[0]])
 
-    def velocities(
-        self, latents: Tensor, sigmas: Tensor, guidance: float, inputs: DenoiseInputs, cache: StepCache | None = None
-    ) -> Tensor:
-        """Return each guidance branch's velocity, `[branches, Z, rows, columns]`, for latents `[1, Z, rows, columns]`.
+    def predict(
+        self, latents: Sequence[Tensor], scalars: Tensor, inputs: DenoiseInputs, cache: StepCache | None = None
+    ) -> list[Tensor]:
+        """An image's scalars are the timesteps of this step and of the next, and 1000 times its guidance scale.
 
-        `sigmas` holds the noise levels of this step and the next. The image's tokens attend to the prefix KV in the
-        pool, but their own KV is never stored.
+        The images' tokens attend to the prefix KV in the pool, but their own KV is never stored.
         """
-        timesteps = (1000 * sigmas).to(latents.device)
         seq_shard = inputs.batch.seq_shard
         # This network has many small kernels, so a CUDA graph pays for passes that are twice as long as a dense one's.
         graph_tokens = seq_shard.local_tokens // 2
 
-        def run_backbone(latents: Tensor, timesteps: Tensor) -> Tensor:
-            embedded = self.embed_noisy(latents, timesteps, guidance)
-            x = seq_shard.split(embedded.repeat(seq_shard.tokens // len(embedded), 1))  # once for each branch
-            return seq_shard.all_gather(self.backbone(x, inputs.batch, cache)).unflatten(0, (-1, len(embedded)))
+        def run_backbone(latents: Sequence[Tensor], scalars: Tensor) -> list[Tensor]:
+            """Return each image's hidden states, `[branches, tokens, width]`."""
+            embedded = [self.embed_noisy(x, own) for x, own in zip(latents, scalars, strict=True)]
+            images = list(zip(embedded, inputs.local_branches, strict=True))
+            x = seq_shard.split(torch.cat([tokens for tokens, branches in images for _ in range(branches)]))
+            hidden = seq_shard.all_gather(self.backbone(x, inputs.batch, cache))
+            parts = hidden.split([len(tokens) * branches for tokens, branches in images])
+            return [part.unflatten(0, (branches, -1)) for part, (_, branches) in zip(parts, images, strict=True)]
 
-        def run_image_head(hidden: Tensor, timesteps: Tensor) -> Tensor:
-            rows, columns = latents.shape[2:]
-            return self.to_velocity(hidden[:, -rows * columns :].unflatten(1, (rows, columns)), timesteps[:1])
+        def run_image_head(hidden: Sequence[Tensor], scalars: Tensor) -> list[Tensor]:
+            return [
+                self.to_velocity(states[:, -x.shape[2:].numel() :].unflatten(1, x.shape[2:]), own[:1])
+                for states, x, own in zip(hidden, latents, scalars, strict=True)
+            ]
 
-        def run_both(latents: Tensor, timesteps: Tensor) -> Tensor:
-            return run_image_head(run_backbone(latents, timesteps), timesteps)
+        def run_both(latents: Sequence[Tensor], scalars: Tensor) -> list[Tensor]:
+            return run_image_head(run_backbone(latents, scalars), scalars)
 
         if isinstance(cache, TaylorCache):  # it may skip the backbone, but never the head
-            hidden = cache(lambda: inputs.graph_runner(run_backbone, latents, timesteps, tokens=graph_tokens))
-            velocities = run_image_head(hidden, timesteps)
+            hidden = cache(lambda: inputs.graph_runner(run_backbone, latents, scalars, tokens=graph_tokens)[0])
+            local = run_image_head([hidden], scalars)
         else:
-            velocities = inputs.graph_runner(run_both, latents, timesteps, tokens=graph_tokens)
-        return self.layout.cfg.gather_items(velocities, inputs.total_branches)
+            local = inputs.graph_runner(run_both, latents, scalars, tokens=graph_tokens)
+        return [self.layout.cfg.gather_items(x, count) for x, count in zip(local, inputs.total_branches, strict=True)]
 
-    def embed_noisy(self, latents: Tensor, timesteps: Tensor, guidance: float) -> Tensor:
+    def embed_noisy(self, latents: Tensor, scalars: Tensor) -> Tensor:
         """Return the embeddings that a denoising step runs, from the `<timestep>` token to the last latent."""
-        timestep, next_timestep = timesteps.split(1)
+        timestep, next_timestep, guidance = scalars.split(1)
         embeddings = [self.timestep_emb(timestep)]
         if self.guidance_emb is not None:  # the model was distilled with this number rounded to bfloat16
-            embeddings.append(self.guidance_emb(timestep.new_full((1,), 1000 * guidance).bfloat16()))
+            embeddings.append(self.guidance_emb(guidance.bfloat16()))
         if self.timestep_r_emb is not None:
             embeddings.append(self.timestep_r_emb(next_timestep))
         return torch.cat([*embeddings, self.to_tokens(latents, timestep)[0]])

@@ -7,6 +7,7 @@ phase then prefills whatever KV is still missing, denoises, and decodes the late
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from PIL import Image
@@ -14,20 +15,28 @@ from torch import Tensor
 
 from diptych.kv.pool import Lease
 from diptych.layers.batch import Row
+from diptych.models.common.source_image import to_pixels
 from diptych.models.hunyuan_image3.ar_phase import AROutput, ARPhase
 from diptych.models.hunyuan_image3.buckets import Bucket
-from diptych.models.hunyuan_image3.conditioning import Conditioning, as_tensors, encode_images
-from diptych.models.hunyuan_image3.networks import Networks
+from diptych.models.hunyuan_image3.conditioning import Conditioning, EncodedImage, as_tensors, encode_images
+from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN
+from diptych.models.hunyuan_image3.networks import GuidanceBranch, Networks
 from diptych.models.hunyuan_image3.preprocess import restore_aspect_ratio
 from diptych.models.hunyuan_image3.request_parser import HunyuanRequestParser, ParsedRequest
 from diptych.models.hunyuan_image3.sequence import TokenSequence
 from diptych.models.hunyuan_image3.template import ChatTemplate, first_complete_tag, without_thought
 from diptych.result import Result, TextDelta
-from diptych.runtime.flow_matching import ImageTask, apply_cfg, denoise_image, shifted_sigmas, to_image
+from diptych.runtime.flow_matching import (
+    DenoisingLoop,
+    ImageTask,
+    apply_cfg,
+    shift_sigmas,
+    shifted_sigmas,
+)
 from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
 from diptych.runtime.step_cache import make_step_cache, step_cache_bytes
-from diptych.runtime.work import Denoise, Prefill, Steps
+from diptych.runtime.work import Encode, Prefill, Steps
 
 _TAG_ROOM = 8  # pages for the tags that open a reasoning, wrap it, and lead up to the image
 
@@ -46,12 +55,15 @@ class HunyuanProgram(TwoStageProgram):
         supplied_reasoning = self.template.reasoning(request.reasoning or "")
         max_length = len(parsed.prompt) + len(supplied_reasoning) + parsed.max_new_tokens + _TAG_ROOM
         yield from self._reserve(job, parsed.prompt, max_length)
-        input_images = yield from encode_images(self.networks, parsed.input_images)
-        conditioning = Conditioning(self.networks, input_images, parsed.seed)
+        job.timings["prompt_tokens"] = len(parsed.prompt) + len(supplied_reasoning)
+        job.timings["input_image_tokens"] = sum(stop - start for start, stop in parsed.prompt.spans)
+        input_images = yield from encode_images(job, self.networks, parsed.input_images)
+        conditioning = self._conditioning(input_images, 0)
         lease = job.lease()
         ar_phase = ARPhase(parsed, self.template, self.request_parser.max_length, conditioning, lease)
         output = yield from self._generate_text(job, ar_phase)
         if request.output == "text":
+            job.timings |= {"stopped": 1} if output.stopped else {}
             return self._result(job, output, [], [])
         reasoning = self._truncate_to_fit(output)
         if output.bucket is None:
@@ -66,15 +78,40 @@ class HunyuanProgram(TwoStageProgram):
         prefix = self._denoising_prefix(payload["reasoning"], bucket)
         yield from self._reserve(job, prefix, len(prefix))
         yield from handoff.wait_for_transfer(job, len(prefix))
-        input_images = yield from encode_images(self.networks, parsed.input_images, handoff.tensors)
         lease = job.lease() if handoff.lease is None else handoff.lease
-        all_latents, images = [], []
-        for index in range(parsed.request.n):
-            conditioning = Conditioning(self.networks, input_images, parsed.seed + index)
-            latents, image = yield from self._generate_image(job, prefix, bucket, conditioning, lease, index)
-            all_latents.append(latents)
-            images.append(image)
-        return self._result(job, AROutput(payload["text"], payload["ids"], bucket), all_latents, images)
+        lease.truncate(len(prefix))  # what lies beyond cannot be reused, and the reservation is about to shrink
+
+        # Each seed samples the input images anew, and so has a prefix of its own. Without any, all images share one.
+        networks, n = self.networks, parsed.request.n
+        image_tokens = (1 + parsed.guided) * len(self.template.image_tokens(bucket))
+        batch_key = networks if networks.build_config.batches_images else None
+        together = job.begin_denoising(image_tokens, 1 if parsed.input_images else n, batch_key)
+
+        input_images = yield from encode_images(job, networks, parsed.input_images, handoff.tensors)
+        source = yield from self._encode_source(job, bucket)
+        loop, leases, finished = self._denoising_loop(job, bucket), [lease, job.lease()][: 1 + parsed.guided], []
+        for first in range(0, n, together):
+            conditionings = {number: self._conditioning(input_images, number) for number in range(n)[first:][:together]}
+            if first == 0 or input_images:
+                branches = yield from self._prefill_branches(prefix, bucket, conditionings[first], leases)
+            tasks = [
+                ImageTask(
+                    number,
+                    branches,
+                    own.initial_noise(bucket.grid),
+                    source,
+                    parsed.controls.initial_latents(number, networks.device),
+                )
+                for number, own in conditionings.items()
+            ]
+            finished += yield from loop.run(job, tasks)
+        job.timings["image_tokens"] = n * bucket.tokens
+        latents, images = zip(*finished, strict=True)
+        return self._result(job, AROutput(payload["text"], payload["ids"], bucket), latents, images)
+
+    def _conditioning(self, input_images: Sequence[EncodedImage], number: int) -> Conditioning:
+        noise_source = self.parsed.controls.noise_source(self.parsed.seed + number, self.networks.device)
+        return Conditioning(self.networks, input_images, noise_source)
 
     def _reserve(self, job: Job, tokens: TokenSequence, length: int) -> Steps[None]:
         """Reserve memory for a sequence that starts with `tokens` and grows to `length`, in every guidance branch."""
@@ -138,43 +175,56 @@ class HunyuanProgram(TwoStageProgram):
         self.request_parser.check_length(len(tokens), self.template.image_length(bucket))
         return tokens + self.template.image_header(bucket)
 
-    def _generate_image(
-        self, job: Job, prefix: TokenSequence, bucket: Bucket, conditioning: Conditioning, lease: Lease, index: int
-    ) -> Steps[tuple[Tensor, Image.Image]]:
-        """Prefill each guidance branch, and denoise the request's image number `index`. Return its latents too."""
-        parsed, networks = self.parsed, self.networks
-        branches = [lease]
-        yield Prefill(lease, conditioning.prefix(prefix))
-        if parsed.guided:
-            branches.append(job.lease())
-            yield Prefill(
-                branches[1], conditioning.prefix(prefix.unconditional(self.template.cfg_token)), sibling=lease
-            )
-
+    def _prefill_branches(
+        self, prefix: TokenSequence, bucket: Bucket, conditioning: Conditioning, leases: Sequence[Lease]
+    ) -> Steps[list[GuidanceBranch]]:
+        """Make each guidance branch's lease hold the KV of its prefix, and return the branches."""
+        for lease in leases[1:]:
+            lease.release()
+        yield Prefill(leases[0], conditioning.prefix(prefix))
+        for lease in leases[1:]:
+            yield Prefill(lease, conditioning.prefix(prefix.unconditional(self.template.cfg_token)), sibling=leases[0])
         sequence = prefix + self.template.image_tokens(bucket)
-        rows = [Row(sequence.positions()[len(prefix) :], sequence.spans, branch.pages) for branch in branches]
-        inputs = yield Denoise(functools.partial(networks.denoise_inputs, rows, lease.pool.storage), 0)
-        sigmas = shifted_sigmas(parsed.steps, parsed.flow_shift)
-        cache = make_step_cache(networks.build_config, parsed.steps, job.timings)
+        positions = sequence.positions()[len(prefix) :]
+        return [GuidanceBranch(Row(positions, sequence.spans, lease.pages), lease.pool.storage) for lease in leases]
 
-        def velocity(x: Tensor, step: int) -> Tensor:
-            velocities = networks.velocities(x, sigmas[step : step + 2], parsed.guidance, inputs, cache)
-            return apply_cfg(velocities, parsed.guidance)
+    def _encode_source(self, job: Job, bucket: Bucket) -> Steps[Tensor | None]:
+        """Return the latents of the image that denoising starts from, if there is one."""
+        source, networks = self.parsed.controls.source, self.networks
+        if source is None:
+            return None
 
-        step_tokens = sum(len(row.positions) for row in rows)
-        decode = functools.partial(self._decode_latents, bucket=bucket)
-        task = ImageTask(parsed.request, index, step_tokens, bucket.height * bucket.width, decode)
-        latents, image = yield from denoise_image(job, task, conditioning.initial_noise(bucket.grid), sigmas, velocity)
-        for branch in branches[1:]:
-            branch.release()
-        return latents, image
+        def encode() -> Tensor:
+            mean, _ = networks.vae.encode(to_pixels(source.image, bucket.height, bucket.width).to(networks.device))
+            return mean * networks.vae.scaling_factor
 
-    def _decode_latents(self, latents: Tensor, bucket: Bucket) -> Image.Image:
-        image = to_image(self.networks.vae.decode(latents)[0])
-        if self.parsed.request.infer_align_image_size:
+        return job.require_finite((yield Encode(encode, 2 * bucket.tokens)), "The latents of an input image")
+
+    def _denoising_loop(self, job: Job, bucket: Bucket) -> DenoisingLoop:
+        parsed, networks, controls = self.parsed, self.networks, self.parsed.controls
+        sigmas = shifted_sigmas(controls.steps, parsed.flow_shift)
+        if parsed.request.sigmas is not None:
+            sigmas = shift_sigmas(torch.tensor([*parsed.request.sigmas, 0], dtype=torch.float32), parsed.flow_shift)
+        sigmas = sigmas[controls.first_step :]
+        return DenoisingLoop(
+            request=parsed.request,
+            denoiser=networks,
+            sigmas=sigmas,
+            scalars=[(*timesteps, 1000 * parsed.guidance) for timesteps in pairwise((1000 * sigmas).tolist())],
+            branch_tokens=len(self.template.image_tokens(bucket)),
+            guide=functools.partial(apply_cfg, scale=parsed.guidance),
+            new_cache=functools.partial(make_step_cache, networks.build_config, job),
+            mask=controls.latent_mask(bucket.height, bucket.width, PIXELS_PER_TOKEN, networks.device),
+            pixels=bucket.height * bucket.width,
+            decode=networks.vae.decode,
+            finish=functools.partial(self._finish, bucket=bucket),
+        )
+
+    def _finish(self, image: Image.Image, bucket: Bucket) -> Image.Image:
+        if self.parsed.request.infer_align_image_size and self.parsed.request.mask is None:
             base_size = self.networks.backbone.config.image_base_size
             return restore_aspect_ratio(image, bucket, self.parsed.input_images, base_size)
-        return image
+        return self.parsed.controls.finish(image)
 
     def _result(self, job: Job, output: AROutput, latents: Sequence[Tensor], images: Sequence[Image.Image]) -> Result:
         parsed = self.parsed

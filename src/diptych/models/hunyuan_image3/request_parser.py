@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from diptych.errors import InputError
+from diptych.models.common.controls import Controls
 from diptych.models.common.request_parser import or_default
 from diptych.models.hunyuan_image3.buckets import Bucket, nearest_bucket
 from diptych.models.hunyuan_image3.capabilities import CAPABILITIES
@@ -13,12 +14,11 @@ from diptych.models.hunyuan_image3.config import Config, GenerationConfig
 from diptych.models.hunyuan_image3.preprocess import InputImage
 from diptych.models.hunyuan_image3.sequence import TokenSequence
 from diptych.models.hunyuan_image3.template import ChatTemplate, MessagePart
-from diptych.request import Request, Tag, fields_in_use, fields_tagged, parse_aspect_ratio
+from diptych.request import Request, Tag, fields_in_use, fields_tagged, parse_aspect_ratio, with_images
 from diptych.runtime.capabilities import no_effect
 from diptych.runtime.sampler import SamplingParams
-from diptych.utils.images import open_image
+from diptych.utils.images import ImageSource, open_image
 
-MAX_IMAGES = 3
 REASONING_TASKS = ("think", "recaption", "think_recaption")
 
 # The system prompt that use_system_prompt="dynamic" selects for each bot_task.
@@ -41,7 +41,7 @@ class ParsedRequest:
     fills_context: bool  # whether the context's length has lowered max_new_tokens
     sampling: SamplingParams
     bucket: Bucket | None  # None leaves the size to the model
-    steps: int
+    controls: Controls
     guidance: float
     guided: bool  # whether an unconditional branch runs
     flow_shift: float
@@ -56,9 +56,12 @@ class ParsedRequest:
             used |= {"infer_align_image_size": bool(request.infer_align_image_size)}
         if self.max_new_tokens:
             used |= {"max_new_tokens": self.max_new_tokens, **self.sampling._asdict()}
+        if request.stop and request.output == "text":
+            used |= {"stop": list(request.stop)}
         if bucket is not None:
             used |= {"height": bucket.height, "width": bucket.width, "n": request.n}
-            used |= {"num_inference_steps": self.steps, "guidance_scale": self.guidance}
+            used |= self.controls.settings() | {"guidance_scale": self.guidance}
+            used |= {"cfg_truncation": request.cfg_truncation if self.guided else None}
             used |= {"flow_shift": self.flow_shift, "drop_think": self.drop_think_prompt is not None}
         return {name: value for name, value in used.items() if value is not None}
 
@@ -101,7 +104,8 @@ class HunyuanRequestParser:
             if request.system_prompt or has_system_turn:
                 warnings.append("With drop_think, your system prompt guides the reasoning, and en_recaption the image.")
 
-        bucket = self._bucket(request, warnings) if generates_image else None
+        controls = self._controls(request, warnings)
+        bucket = self._bucket(request, controls, input_images, warnings) if generates_image else None
         input_length = max(len(prompt), len(drop_think_prompt or ())) + len(template.reasoning(request.reasoning or ""))
         output_length = template.image_length(bucket or template.square) if generates_image else 0
         if generates_text:
@@ -117,6 +121,8 @@ class HunyuanRequestParser:
             )
 
         guidance = or_default(request.guidance_scale, defaults.diff_guidance_scale)
+        if generates_image and request.cfg_truncation is not None and not self.uses_cfg(guidance):
+            warnings.append(no_effect(["cfg_truncation"], "there is no unconditional guidance branch"))
         self._warn_of_ignored_fields(request, task, generates_text, bool(input_images), warnings)
         return ParsedRequest(
             request=request,
@@ -135,7 +141,7 @@ class HunyuanRequestParser:
                 or_default(request.repetition_penalty, defaults.repetition_penalty),
             ),
             bucket=bucket,
-            steps=or_default(request.num_inference_steps, defaults.diff_infer_steps),
+            controls=controls,
             guidance=guidance,
             guided=generates_image and self.uses_cfg(guidance),
             flow_shift=or_default(request.flow_shift, defaults.flow_shift),
@@ -159,9 +165,6 @@ class HunyuanRequestParser:
         attached = [{"type": "image", "image": source} for source in request.images]
         messages[-1] = {"role": "user", "content": [*attached, *messages[-1]["content"]]}
         items = [(message["role"], item) for message in messages for item in message["content"]]
-        num_images = sum(item["type"] == "image" for _, item in items)
-        if num_images > MAX_IMAGES:
-            raise InputError(f"The request has {num_images} images, and HunyuanImage-3.0 takes at most {MAX_IMAGES}.")
         texts = [request.system_prompt, request.reasoning, *(item.get("text") for _, item in items)]
         characters = sum(len(text) for text in texts if text)
         if characters > 64 * self.max_length:  # it cannot fit, and tokenizing it would take long
@@ -233,8 +236,35 @@ class HunyuanRequestParser:
             raise InputError(f"The checkpoint's system_prompt.py has no {name}; use_system_prompt can be {choices}.")
         return self._system_prompts[name]
 
-    def _bucket(self, request: Request, warnings: list[str]) -> Bucket | None:
-        """Return the bucket that is nearest to the requested size, or None if the model is to choose."""
+    def _controls(self, request: Request, warnings: list[str]) -> Controls:
+        steps = self._defaults.diff_infer_steps
+        if request.output == "text":
+            return Controls(request, steps, 1.0, None, None)
+        if self._config.use_meanflow and request.sampler not in (None, "euler"):
+            warnings.append(
+                f"This model predicts the mean velocity over a step, which only euler uses as it was trained to; "
+                f"{request.sampler} is likely to give a worse image."
+            )
+        sources: list[ImageSource] = []
+        with_images(dict(request), sources.append)
+        # The warnings from opening the first image are there already.
+        return Controls.parse(request, sources, steps, lambda text: None if text in warnings else warnings.append(text))
+
+    def _bucket(
+        self, request: Request, controls: Controls, input_images: list[InputImage], warnings: list[str]
+    ) -> Bucket | None:
+        """Return the bucket to denoise in, or None if the model is to choose."""
+        bucket = None if controls.keeps_source_size else self._requested_bucket(request, warnings)
+        if bucket is None and controls.source is not None:
+            bucket = input_images[0].bucket
+        if bucket is not None:
+            controls.check_latents(self._config.vae.latent_channels, *bucket.grid)
+        elif controls.latents is not None:
+            raise InputError("latents fix the image's size; give its height and width too.")
+        return bucket
+
+    def _requested_bucket(self, request: Request, warnings: list[str]) -> Bucket | None:
+        """Return the bucket that is nearest to the requested size, or None if there is no such request."""
         if request.height is not None and request.width is not None:
             bucket = nearest_bucket(self._template.buckets, request.height, request.width)
             requested = f"{request.width} x {request.height}"
@@ -262,12 +292,16 @@ class HunyuanRequestParser:
 
         if request.infer_align_image_size and not has_images:
             warn_if_any(["infer_align_image_size"], "there is no image")
+        if request.stop and request.output == "image":
+            warn_if_any(["stop"], "it ends only a text answer")
         # Without text, any max_new_tokens is honored, and so is greedy sampling, which is how the size is picked.
         if not generates_text and request.temperature != 0:
             named = [name for name in SamplingParams._fields if getattr(request, name) is not None]
             warn_if_any(named, "this request generates no text")
         if request.output == "text":
-            supported = [name for name in fields_tagged(Tag.IMAGE_ONLY) if name in CAPABILITIES.request_fields]
+            supported = [
+                name for name in (*fields_tagged(Tag.IMAGE_ONLY), "latents") if name in CAPABILITIES.request_fields
+            ]
             warn_if_any(fields_in_use(request, supported), "this request generates no image")
         elif request.guidance_scale is not None and request.guidance_scale < 1 and not self._config.cfg_distilled:
             warnings.append(f"guidance_scale {request.guidance_scale:g} turns guidance off, as any value up to 1 does.")

@@ -7,17 +7,30 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import Checkpoint
 from diptych.loader.diffusers_checkpoint import DiffusersCheckpoint
 from diptych.loader.weight_file import WeightFile, assign_parts
 from diptych.models.common.tokenizer import Tokenizer
+from diptych.models.z_image import controlnet_files
 from diptych.models.z_image.capabilities import CAPABILITIES
 from diptych.models.z_image.config import PRESETS, Config
+from diptych.models.z_image.controlnet import ControlNetConfig
 from diptych.models.z_image.model import SPECIAL_TOKENS, ZImage
 from diptych.models.z_image.single_files import model_for, read_parts, text_encoder_config
 
-__all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "Config", "from_checkpoint", "from_preset", "model_for"]
+__all__ = [
+    "CAPABILITIES",
+    "MODEL_TYPE",
+    "PRESETS",
+    "Config",
+    "from_checkpoint",
+    "from_preset",
+    "model_for",
+    "with_controlnet",
+]
 
 MODEL_TYPE = "ZImagePipeline"
 
@@ -41,3 +54,17 @@ def from_checkpoint(
 def from_preset(name: str, overrides: Mapping[str, Any]) -> Callable[[BuildConfig], ZImage]:
     """Return a function that builds a model of the published dimensions, without any of its files."""
     return functools.partial(ZImage, Config.read(PRESETS[name], overrides), Tokenizer.byte_level(SPECIAL_TOKENS))
+
+
+def with_controlnet(
+    checkpoint: Checkpoint, build: Callable[[BuildConfig], ZImage], name: str, dummy: bool
+) -> Callable[[BuildConfig], ZImage]:
+    """Return `build` for the model with a ControlNet, whose weights become a further part of `checkpoint`."""
+    if dummy and name in controlnet_files.PRESETS:
+        config = ControlNetConfig.read(controlnet_files.PRESETS[name])
+    else:
+        with torch.device("meta"):
+            dit = build(BuildConfig()).config.transformer
+        config, weights = controlnet_files.read_controlnet(name, dit)
+        checkpoint.replaced = checkpoint.replaced | {"controlnet": weights}
+    return functools.partial(build, controlnet=config)  # type: ignore[call-arg]

@@ -1,16 +1,15 @@
 """What Z-Image supports."""
 
-from diptych.runtime.capabilities import ENGINE_OPTIONS, Capabilities
+from diptych.runtime.capabilities import ENGINE_OPTIONS, SHARED_FIELDS, Capabilities
 
 CAPABILITIES = Capabilities(
     family="Z-Image",
-    request_fields={
-        "prompt", "messages", "output", "prompt_embeds",
-        "height", "width", "aspect_ratio", "num_inference_steps", "guidance_scale", "flow_shift", "seed", "n",
-        "lora", "lora_scale", "return_latents", "partial_images",
-        "negative_prompt", "cfg_normalization", "cfg_truncation",
+    request_fields=SHARED_FIELDS | {
+        "prompt_embeds", "negative_prompt", "negative_prompt_embeds", "max_sequence_length",
+        "cfg_normalization", "control_image", "control_scale",
     },
-    options=ENGINE_OPTIONS,
+    options=ENGINE_OPTIONS | {"controlnet"},
     step_caches=("residual",),
     ar_output=None,
+    max_images=1,
 )  # fmt: skip

@@ -1,28 +1,36 @@
 """Z-Image as the engine sees it, and the parsing of its requests."""
 
+import math
+
+from PIL import Image
 from torch import Tensor, nn
 
 from diptych.errors import InputError
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight_loader import WeightLoader, find_weight_loaders
+from diptych.models.common.controls import Controls
 from diptych.models.common.diffusers import random_weight
 from diptych.models.common.diffusion import DiffusionParams
 from diptych.models.common.memory import activation_bytes, guided_step_tokens
-from diptych.models.common.request_parser import RequestParser, or_default
+from diptych.models.common.request_parser import RequestParser
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.z_image.capabilities import CAPABILITIES
 from diptych.models.z_image.config import Config
+from diptych.models.z_image.controlnet import ControlNetConfig
 from diptych.models.z_image.dit import PAD_MULTIPLE, padded_length
 from diptych.models.z_image.networks import Networks
 from diptych.models.z_image.program import ZImageProgram
 from diptych.request import Request
 from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.work import DECODE_IMAGE, DENOISE, ENCODE
+from diptych.utils.images import open_image, original_size
 
 SPECIAL_TOKENS = ["<|im_start|>", "<|im_end|>"]
 
-_MAX_PROMPT_TOKENS = 512
-_GUIDANCE_FIELDS = ("negative_prompt", "cfg_normalization", "cfg_truncation")
+_DEFAULT_PROMPT_TOKENS = 512
+_DEFAULT_STRENGTH = 0.6
+_LARGEST_DEFAULT_AREA = 2048**2  # the most that Z-Image was trained on
+_GUIDANCE_FIELDS = ("negative_prompt", "negative_prompt_embeds", "cfg_normalization", "cfg_truncation")
 
 
 class ZImage:
@@ -34,11 +42,17 @@ class ZImage:
     default_pages_per_seq = 0
     random_weight = staticmethod(random_weight)
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, build_config: BuildConfig) -> None:
+    def __init__(
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        build_config: BuildConfig,
+        controlnet: ControlNetConfig | None = None,
+    ) -> None:
         tokenizer.check_fits(config.text_encoder.vocab_size)
         self.config, self.tokenizer = config, tokenizer
         self._im_start, self._im_end = (tokenizer[name] for name in SPECIAL_TOKENS)
-        self.networks = Networks(config, build_config)
+        self.networks = Networks(config, build_config, controlnet)
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
         return activation_bytes(self.networks.vae, self.config.transformer.dim, work, tokens)
@@ -51,8 +65,9 @@ class ZImage:
         encoder, dit = self.networks.text_encoder, self.networks.transformer
         return [
             *(OffloadUnit(block, (ENCODE,), streams=True) for block in (*encoder.layers, *dit.context_refiner)),
-            *(OffloadUnit(block, (DENOISE,), streams=True) for block in (*dit.noise_refiner, *dit.layers)),
+            *(OffloadUnit(block, (DENOISE,), streams=True) for block in self.networks.denoising_blocks()),
             OffloadUnit(encoder.embed_tokens, ()),  # only a few rows are read
+            OffloadUnit(self.networks.vae.encoder, (ENCODE,)),
             OffloadUnit(self.networks.vae.decoder, (DECODE_IMAGE,)),
         ]
 
@@ -71,32 +86,81 @@ class ZImage:
     def program(self, request: Request) -> ZImageProgram:
         config = self.config
         parser = RequestParser(request, CAPABILITIES.family)
+        steps, guidance = (8, 0.0) if config.is_turbo else (50, 5.0)
+        controls = Controls.parse(request, parser.images, steps, parser.warnings.append, _DEFAULT_STRENGTH)
+        control_image = self._parse_control_image(parser)
+        size = self._parse_size(parser, controls, control_image)
+        shift = self._default_shift(size[0] * size[1] // 256)
+        params = DiffusionParams.resolve(parser, controls, size, config.transformer.in_channels, guidance, shift)
+        if config.is_turbo and params.guidance == 1:
+            parser.warnings.append(
+                "guidance_scale 1 turns guidance on for Z-Image, which doubles the time, and Turbo was trained "
+                "without it. ComfyUI's cfg 1 is guidance_scale 0 here."
+            )
+
+        prompts = [self._parse_prompt(parser, parser.prompt, "prompt_embeds", ["prompt", "messages"])]
+        if self.uses_cfg(params.guidance):
+            prompts.append(
+                self._parse_prompt(parser, request.negative_prompt, "negative_prompt_embeds", ["negative_prompt"])
+            )
+        else:
+            parser.warn_if_set(_GUIDANCE_FIELDS, "guidance_scale is 0")
+        return ZImageProgram(config, self.networks, params, prompts, control_image)
+
+    def _parse_control_image(self, parser: RequestParser) -> Image.Image | None:
+        if parser.request.control_image is None:
+            parser.warn_if_set(["control_scale"], "there is no control_image")
+            return None
+        if self.networks.controlnet is None:
+            raise InputError("control_image needs a ControlNet; start the engine with the option controlnet.")
+        return open_image(parser.request.control_image, "The control image", parser.warnings.append)
+
+    def _parse_size(
+        self, parser: RequestParser, controls: Controls, control_image: Image.Image | None
+    ) -> tuple[int, int]:
+        """Return the height and width to denoise at. By default they follow the input image, or the control image."""
+        request, image = parser.request, controls.source.image if controls.source else control_image
+        _, max_rows, max_columns = self.config.transformer.axes_lens
+        if image is not None and (controls.keeps_source_size or not (request.height or request.aspect_ratio)):
+            scale = min(1, math.sqrt(_LARGEST_DEFAULT_AREA / math.prod(image.size)))
+            scale = min(scale, 16 * max_rows / image.height, 16 * max_columns / image.width)
+            height, width = (max(int(side * scale) // 16, 1) * 16 for side in (image.height, image.width))
+            if (width, height) != (given := original_size(image)) and not controls.keeps_source_size:
+                parser.warnings.append(
+                    f"The image is {given[0]} x {given[1]}, and the result {width} x {height}: its sides are multiples "
+                    "of 16, and its area is at most 2048 x 2048 unless height and width ask for more."
+                )
+            return height, width
         height, width = parser.size(16)
-        caption_positions, max_rows, max_columns = config.transformer.axes_lens
         if height > 16 * max_rows or width > 16 * max_columns:
             raise InputError(
                 f"The size is {width} x {height}, but this model's largest is {16 * max_columns} x {16 * max_rows}."
             )
-        steps, guidance = (8, 0.0) if config.is_turbo else (50, 5.0)
-        shift = self._default_shift(height * width // 256)
-        params = DiffusionParams.resolve(parser, (height, width), steps, guidance, shift)
+        return height, width
 
+    def _parse_prompt(
+        self, parser: RequestParser, text: str | None, embeds_name: str, names: list[str]
+    ) -> list[int] | Tensor:
+        """Return the request's embeddings of a prompt if it has any, and otherwise the ids of `text`.
+
+        The text is wrapped in Qwen3's chat template as one user turn. As in diffusers, truncation comes last.
+        """
         # RoPE's first axis must hold the padded caption, which starts at 1, and one more position for the image.
-        max_caption_tokens = padded_length(caption_positions - 1) - PAD_MULTIPLE
-        embeds = parser.prompt_embeds(config.transformer.cap_feat_dim, max_caption_tokens)
-        prompts: list[list[int] | Tensor] = []
-        if embeds is None:
-            prompts.append(self._tokenize(parser.prompt or "", "prompt", parser))
-        else:
-            prompts.append(embeds)
-            parser.warn_if_set(["prompt", "messages"], "prompt_embeds takes its place")
-        if self.uses_cfg(params.guidance):
-            prompts.append(self._tokenize(request.negative_prompt or "", "negative prompt", parser))
-        else:
-            parser.warn_if_set(_GUIDANCE_FIELDS, "guidance_scale is 0")
-        normalization = or_default(request.cfg_normalization, 0.0)
-        truncation = or_default(request.cfg_truncation, 1.0)
-        return ZImageProgram(config, self.networks, params, prompts, normalization, truncation)
+        most = padded_length(self.config.transformer.axes_lens[0] - 1) - PAD_MULTIPLE
+        limit = parser.request.max_sequence_length or min(_DEFAULT_PROMPT_TOKENS, most)
+        if limit > most:
+            raise InputError(f"max_sequence_length is {limit}, but this model's position table holds {most} tokens.")
+        if (embeds := parser.embeds(embeds_name, self.config.transformer.cap_feat_dim, most)) is not None:
+            parser.warn_if_set(names, f"{embeds_name} takes its place")
+            return embeds
+        encode, im_start = self.tokenizer.encode_literally, self._im_start
+        ids = [im_start, *encode(f"user\n{text or ''}"), self._im_end, *encode("\n"), im_start, *encode("assistant\n")]
+        if len(ids) > limit:
+            parser.warnings.append(
+                f"The {names[0].replace('_', ' ')} is truncated: with its template it has {len(ids)} tokens, "
+                f"and Z-Image reads {limit}. max_sequence_length can be up to {most}."
+            )
+        return ids[:limit]
 
     def _default_shift(self, image_tokens: int) -> float:
         """Return the timestep shift. With dynamic shifting, its `mu` is linear in the number of image tokens."""
@@ -104,14 +168,3 @@ class ZImage:
         token_range = max(scheduler.max_image_seq_len - scheduler.base_image_seq_len, 1)
         fraction = (image_tokens - scheduler.base_image_seq_len) / token_range
         return scheduler.shift_for(scheduler.base_shift + fraction * (scheduler.max_shift - scheduler.base_shift))
-
-    def _tokenize(self, text: str, name: str, parser: RequestParser) -> list[int]:
-        """Wrap `text` in Qwen3's chat template as one user turn. As in the publisher's code, truncation comes last."""
-        encode, im_start = self.tokenizer.encode_literally, self._im_start
-        ids = [im_start, *encode(f"user\n{text}"), self._im_end, *encode("\n"), im_start, *encode("assistant\n")]
-        if len(ids) > _MAX_PROMPT_TOKENS:
-            parser.warnings.append(
-                f"The {name} is truncated: with its template it has {len(ids)} tokens, "
-                f"and Z-Image reads {_MAX_PROMPT_TOKENS}."
-            )
-        return ids[:_MAX_PROMPT_TOKENS]

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from diptych.layers.build_config import BuildConfig
 from diptych.models.common.vae import Autoencoder
 from diptych.models.z_image.config import Config
+from diptych.models.z_image.controlnet import ControlNet, ControlNetConfig
 from diptych.models.z_image.dit import ZImageDiT
 from diptych.models.z_image.text_encoder import TextEncoder
 
@@ -12,11 +13,28 @@ from diptych.models.z_image.text_encoder import TextEncoder
 class Networks(nn.Module):
     """The module that owns all weights. Its children have the checkpoint's names, so the DiT is `transformer`."""
 
-    def __init__(self, config: Config, build_config: BuildConfig) -> None:
+    def __init__(self, config: Config, build_config: BuildConfig, controlnet: ControlNetConfig | None) -> None:
         super().__init__()
         self.text_encoder = TextEncoder(config.text_encoder, build_config)
-        self.transformer = ZImageDiT(config.transformer, build_config)
-        self.vae = Autoencoder(config.vae, build_config, with_encoder=False)
+        self.controlnet = ControlNet(controlnet, config.transformer, build_config) if controlnet else None
+        self.transformer = ZImageDiT(config.transformer, build_config, self.controlnet)
+        self.vae = Autoencoder(config.vae, build_config)
+
+    def denoising_blocks(self) -> list[nn.Module]:
+        """Return the blocks of a denoising step, in the order in which it runs them."""
+        dit, controlnet = self.transformer, self.controlnet
+        if controlnet is None:
+            return [*dit.noise_refiner, *dit.layers]
+        blocks: list[nn.Module] = [*controlnet.control_noise_refiner, *dit.noise_refiner]
+        hint_blocks = dict(zip(controlnet.config.control_layers_places, controlnet.control_layers, strict=True))
+        for number, block in enumerate(dit.layers):
+            blocks += [block, hint_blocks[number]] if number in hint_blocks else [block]
+        return blocks
+
+    def scale_latents(self, latents: Tensor) -> Tensor:
+        """Shift and scale the VAE's latents for the DiT."""
+        config = self.vae.config
+        return (latents - (config.shift_factor or 0)) * config.scaling_factor
 
     def decode_latents(self, latents: Tensor) -> Tensor:
         """Undo the latents' scaling and shift, and decode them with the VAE."""

@@ -3,19 +3,26 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
-from diptych.models.common.diffusion import DiffusionParams, draw_noise, generate_images
+from diptych.models.common.diffusion import PIXELS_PER_LATENT, DiffusionParams, generate_images
+from diptych.models.common.request_parser import or_default
+from diptych.models.common.source_image import to_pixels
 from diptych.models.z_image.config import Config
-from diptych.models.z_image.dit import DenoiseInputs
+from diptych.models.z_image.dit import GuidanceBranch, padded_length
 from diptych.models.z_image.networks import Networks
 from diptych.result import Result
-from diptych.runtime.flow_matching import VelocityFn, apply_cfg, shift_sigmas
+from diptych.runtime.flow_matching import DenoisingLoop, ImageTask, apply_cfg, shift_sigmas
 from diptych.runtime.job import Job
-from diptych.runtime.step_cache import ResidualCache, make_step_cache, step_cache_bytes
-from diptych.runtime.work import Encode, Steps
+from diptych.runtime.step_cache import make_step_cache, step_cache_bytes
+from diptych.runtime.work import PIXELS_PER_COST, Encode, Steps
+
+_DEFAULT_CONTROL_SCALE = 0.75
 
 
 def apply_normalized_cfg(predictions: Tensor, scale: float, max_norm_ratio: float) -> Tensor:
@@ -37,61 +44,90 @@ class ZImageProgram:
     config: Config
     networks: Networks
     params: DiffusionParams
-    prompts: list[list[int] | Tensor]  # token ids or `prompt_embeds`; with guidance, the negative prompt comes second
-    cfg_normalization: float
-    cfg_truncation: float  # guidance stops once 1 - sigma exceeds this
+    prompts: list[list[int] | Tensor]  # token ids or embeddings; with guidance, the negative prompt comes second
+    control_image: Image.Image | None
 
     def __call__(self, job: Job) -> Steps[Result]:
         params, dit = self.params, self.networks.transformer
-        is_guided = len(self.prompts) > 1
-        step_tokens = len(self.prompts) * math.prod(params.grid)
-        yield from job.reserve(0, step_cache_bytes(dit.build_config, step_tokens, dit.config.dim))
-        all_branches, conditional_only = yield Encode(self._encode_prompts, sum(map(len, self.prompts)))
+        request, controls, build_config = params.request, params.controls, dit.build_config
+        branch_tokens = padded_length(math.prod(params.grid)) + padded_length(max(map(len, self.prompts)))
+        image_tokens = len(self.prompts) * branch_tokens
+        yield from job.reserve(0, step_cache_bytes(build_config, image_tokens, dit.config.dim))
+        batch_key = (dit, self.control_image is None) if build_config.batches_images else None
+        together = job.begin_denoising(image_tokens, request.n, batch_key)
+
+        job.timings["prompt_tokens"] = sum(map(len, self.prompts))
+        captions = yield Encode(self._encode_prompts, sum(map(len, self.prompts)))
+        control = posterior = None
+        if self.control_image is not None:
+            control = self.networks.scale_latents((yield from self._encode_image(job, self.control_image))[0])
+        if controls.source is not None:
+            posterior = yield from self._encode_image(job, controls.source.image)
+        branches = [GuidanceBranch(caption, params.grid, control) for caption in captions]
 
         unshifted = torch.linspace(1, 1 / params.steps, params.steps, dtype=torch.float32)
-        sigmas = torch.cat([shift_sigmas(unshifted, params.shift), torch.zeros(1)])
+        if request.sigmas is not None:
+            unshifted = torch.tensor(request.sigmas, dtype=torch.float32)
+        sigmas = F.pad(shift_sigmas(unshifted, params.shift), (0, 1))[controls.first_step :]
         progress = (1000 - sigmas * self.config.scheduler.num_train_timesteps) / 1000
-        truncated = [is_guided and value > self.cfg_truncation for value in progress.tolist()]
-
-        def make_velocity_fn() -> VelocityFn:
-            cache = make_step_cache(dit.build_config, params.steps, job.timings)
-
-            def velocity(x: Tensor, step: int) -> Tensor:
-                if isinstance(cache, ResidualCache) and truncated[step] != truncated[step - 1]:
-                    cache.invalidate()
-                inputs = conditional_only if truncated[step] else all_branches
-                predictions = dit(x, progress[step : step + 1].to(x.device), inputs, cache)
-                return -apply_normalized_cfg(predictions, params.guidance, self.cfg_normalization)
-
-            return velocity
-
-        settings: dict[str, object] = {}
-        if is_guided:
-            settings = {
-                "negative_prompt": params.request.negative_prompt or "",
-                "cfg_normalization": self.cfg_normalization,
-                "cfg_truncation": self.cfg_truncation,
-            }
-        return (
-            yield from generate_images(
-                job,
-                params,
-                noise_fn=functools.partial(draw_noise, dit.config.in_channels, torch.float32, dit.x_pad_token.device),
-                sigmas=sigmas,
-                make_velocity_fn=make_velocity_fn,
-                step_tokens=step_tokens,
-                decode=self.networks.decode_latents,
-                family_settings=settings,
-            )
+        loop = DenoisingLoop(
+            request=request,
+            denoiser=dit,
+            sigmas=sigmas,
+            scalars=[(value, self._control_scale) for value in progress.tolist()],
+            branch_tokens=branch_tokens,
+            guide=lambda velocities: apply_normalized_cfg(velocities, params.guidance, request.cfg_normalization or 0),
+            new_cache=functools.partial(make_step_cache, build_config, job),
+            mask=controls.latent_mask(params.height, params.width, PIXELS_PER_LATENT, dit.x_pad_token.device),
+            pixels=params.height * params.width,
+            decode=self.networks.decode_latents,
+            finish=controls.finish,
         )
+        make_task = functools.partial(self._make_task, branches, posterior)
+        return (yield from generate_images(job, params, loop, make_task, together, self._settings()))
 
-    def _encode_prompts(self) -> tuple[DenoiseInputs, DenoiseInputs]:
-        """Return the DiT's inputs for all guidance branches, and those for the conditional branch alone."""
+    @property
+    def _control_scale(self) -> float:
+        return or_default(self.params.request.control_scale, _DEFAULT_CONTROL_SCALE)
+
+    def _encode_prompts(self) -> list[Tensor]:
         dit, text_encoder = self.networks.transformer, self.networks.text_encoder
-        captions = [
-            dit.embed_caption(text_encoder(prompt) if isinstance(prompt, list) else prompt) for prompt in self.prompts
-        ]
-        conditional_only = dit.denoise_inputs(captions[:1], self.params.grid)
-        if len(captions) == 1:
-            return conditional_only, conditional_only
-        return dit.denoise_inputs(captions, self.params.grid), conditional_only
+        return [dit.embed_caption(text_encoder(ids) if isinstance(ids, list) else ids) for ids in self.prompts]
+
+    def _encode_image(self, job: Job, image: Image.Image) -> Steps[tuple[Tensor, Tensor]]:
+        """Return the VAE's posterior for an image at the output's size."""
+        height, width, networks = self.params.height, self.params.width, self.networks
+
+        def encode() -> tuple[Tensor, Tensor]:
+            return networks.vae.encode(to_pixels(image, height, width).to(networks.transformer.x_pad_token.device))
+
+        mean, log_variance = yield Encode(encode, height * width // PIXELS_PER_COST)
+        job.timings["prompt_tokens"] += math.prod(self.params.grid)
+        job.timings["input_image_tokens"] += math.prod(self.params.grid)
+        return job.require_finite(mean, "The latents of an input image"), log_variance
+
+    def _make_task(
+        self, branches: list[GuidanceBranch], posterior: tuple[Tensor, Tensor] | None, number: int
+    ) -> ImageTask:
+        """Draw an image's noise in the order and the dtypes of diffusers' pipelines."""
+        params, pad_token = self.params, self.networks.transformer.x_pad_token
+        noise_source = params.controls.noise_source(params.seed + number, pad_token.device)
+        start = params.controls.initial_latents(number, pad_token.device)
+        if posterior is None:
+            return ImageTask(number, branches, noise_source.draw(params.latent_shape, torch.float32), None, start)
+        posterior_noise, noise = (noise_source.draw(params.latent_shape, pad_token.dtype) for _ in range(2))
+        if start is not None:
+            posterior_noise, noise = noise, posterior_noise
+        source = self.networks.scale_latents(posterior[0] + (posterior[1] / 2).exp() * posterior_noise)
+        return ImageTask(number, branches, noise, source, start)
+
+    def _settings(self) -> dict[str, Any]:
+        request = self.params.request
+        settings = request.model_dump(include={"max_sequence_length"}, exclude_none=True)
+        if self.control_image is not None:
+            settings["control_scale"] = self._control_scale
+        if len(self.prompts) > 1:
+            settings["negative_prompt"] = request.negative_prompt or ""
+            settings["cfg_normalization"] = or_default(request.cfg_normalization, 0.0)
+            settings["cfg_truncation"] = or_default(request.cfg_truncation, 1.0)
+        return settings

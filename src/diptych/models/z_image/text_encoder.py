@@ -58,7 +58,7 @@ class TextEncoder(LoadableModule):
         self._unused_loaders = unused(
             nest({f"layers.{last}": find_weight_loaders(DecoderLayer(config, last, build_config))})
         )
-        self._unused_loaders["norm.weight"] = WeightLoader((config.hidden_size,), None)
+        self._unused_loaders["norm.weight"] = WeightLoader((config.hidden_size,), None, shard_lora=lambda lora: [])
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         return child_weight_loaders(self) | self._unused_loaders

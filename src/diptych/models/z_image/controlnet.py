@@ -1,0 +1,120 @@
+"""Z-Image's Fun ControlNet Union: a second stack of blocks, whose hints are added to the outputs of the DiT's."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+import torch.nn.functional as F
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from diptych.errors import CheckpointError
+from diptych.layers.build_config import BuildConfig
+from diptych.models.common.config import ConfigFile
+from diptych.models.z_image.blocks import BlockInputs, TransformerBlock
+from diptych.models.z_image.config import DiTConfig
+
+
+class ControlNetConfig(ConfigFile):
+    """The config of diffusers' `ZImageControlNetModel`. Its width and its heads are those of the DiT."""
+
+    NAME = "The ControlNet's config.json"
+
+    control_layers_places: list[NonNegativeInt]  # the main blocks that get a hint
+    control_refiner_layers_places: list[NonNegativeInt] = []  # noqa: RUF012
+    control_in_dim: PositiveInt
+    n_refiner_layers: NonNegativeInt = 2
+    # Which blocks make the hints for the noise refiner: none in version 1, the main ones in 2.0, and its own in 2.1.
+    add_control_noise_refiner: Literal["control_layers", "control_noise_refiner"] | None = None
+
+
+class HintBlock(TransformerBlock):
+    """A block with a projection for its hint. The first of a stack also has one that mixes in the DiT's tokens."""
+
+    def __init__(self, config: DiTConfig, build_config: BuildConfig, prefix: str, first: bool) -> None:
+        super().__init__(config, build_config, prefix, modulated=True)
+        self.before_proj = nn.Linear(config.dim, config.dim, dtype=build_config.dtype) if first else None
+        self.after_proj = nn.Linear(config.dim, config.dim, dtype=build_config.dtype)
+
+    def forward(  # type: ignore[override]
+        self, control: Tensor, x: Tensor, inputs: BlockInputs, time_emb: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the control tokens for the next block, and the hint."""
+        if self.before_proj is not None:
+            control = self.before_proj(control) + x
+        control = super().forward(control, inputs, time_emb)
+        return control, self.after_proj(control)
+
+
+class ControlNet(nn.Module):
+    """The ControlNet, under the checkpoint's names. `scales` is each image's `control_scale`, as `[images, 1]`."""
+
+    def __init__(self, config: ControlNetConfig, dit: DiTConfig, build_config: BuildConfig) -> None:
+        super().__init__()
+        places = config.control_layers_places
+        if places != sorted({0, *places}) or places[-1] >= dit.n_layers or config.control_in_dim < dit.in_channels:
+            raise CheckpointError(
+                f"The ControlNet steers the blocks {places} from {config.control_in_dim} channels, but this model has "
+                f"{dit.n_layers} blocks and {dit.in_channels} channels. Use a ControlNet that was trained for it."
+            )
+        self.config = config
+
+        def hint_blocks(name: str, count: int) -> nn.ModuleList:
+            return nn.ModuleList(HintBlock(dit, build_config, f"controlnet.{name}.{n}", n == 0) for n in range(count))
+
+        embedder = nn.Linear(4 * config.control_in_dim, dit.dim, dtype=build_config.dtype)
+        self.control_all_x_embedder = nn.ModuleDict({"2-1": embedder})
+        self.control_layers = hint_blocks("control_layers", len(places))
+        self.control_noise_refiner = nn.ModuleList()
+        if config.add_control_noise_refiner == "control_noise_refiner":
+            self.control_noise_refiner = hint_blocks("control_noise_refiner", config.n_refiner_layers)
+        elif config.add_control_noise_refiner is None:
+            self.control_noise_refiner.extend(
+                TransformerBlock(dit, build_config, f"controlnet.control_noise_refiner.{n}", modulated=True)
+                for n in range(config.n_refiner_layers)
+            )
+
+    def padded(self, latents: Tensor) -> Tensor:
+        """Return a control image's latents with zeros in the channels that version 2 has for its own inpainting."""
+        return F.pad(latents, (0, 0, 0, 0, 0, self.config.control_in_dim - latents.shape[1]))
+
+    def refine(
+        self, control: Tensor, x: Tensor, refiner: nn.ModuleList, scales: Tensor, inputs: BlockInputs, time_emb: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Refine the control tokens, and the image's tokens `x` as the ControlNet sees them.
+
+        As in diffusers, the hints for the DiT's `refiner` affect only this copy of the image's tokens.
+        """
+        hints = []
+        if (name := self.config.add_control_noise_refiner) is None:
+            for block in self.control_noise_refiner:
+                control = block(control, inputs, time_emb)
+        else:
+            for block in getattr(self, name):
+                control, hint = block(control, x, inputs, time_emb)
+                hints.append(hint)
+        places = self.config.control_refiner_layers_places if hints else []
+        for steered in _with_hints(refiner, places, iter(hints), inputs.by_token(scales)):
+            x = steered(x, inputs, time_emb)
+        return control, x
+
+    def steer(
+        self, blocks: nn.ModuleList, control: Tensor, x: Tensor, scales: Tensor, inputs: BlockInputs, time_emb: Tensor
+    ) -> Iterable[Callable[..., Tensor]]:
+        """Return the DiT's main `blocks` with their hints. Each is computed when due, so a step cache skips it too."""
+
+        def hints(control: Tensor) -> Iterator[Tensor]:
+            for block in self.control_layers:
+                control, hint = block(control, x, inputs, time_emb)
+                yield hint
+
+        return _with_hints(blocks, self.config.control_layers_places, hints(control), inputs.by_token(scales))
+
+
+def _with_hints(
+    blocks: nn.ModuleList, places: list[int], hints: Iterator[Tensor], scale: Tensor
+) -> list[Callable[..., Tensor]]:
+    def run(block: nn.Module, *arguments: object) -> Tensor:
+        return block(*arguments).addcmul(next(hints), scale)
+
+    return [functools.partial(run, block) if number in places else block for number, block in enumerate(blocks)]
