@@ -18,6 +18,13 @@ def random_image(width, height, seed=0):
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
+def box_mask(width, height, box):
+    """Return a mask that is white inside `box`."""
+    mask = Image.new("L", (width, height))
+    mask.paste(255, box)
+    return mask
+
+
 def levels_apart(a, b):
     """Return the largest difference between two images' 8-bit values."""
     assert a.size == b.size
@@ -66,6 +73,26 @@ def z_image(folder):
         _randomize(dit),
     )
     return _saved(pipeline, folder)
+
+
+CONTROLNETS = {
+    "1": {"control_layers_places": [0], "control_in_dim": 16},
+    "2.0": {"control_layers_places": [0, 1], "control_in_dim": 33, "add_control_noise_refiner": "control_layers"},
+    "2.1": {
+        "control_layers_places": [0, 1],
+        "control_in_dim": 33,
+        "add_control_noise_refiner": "control_noise_refiner",
+    },
+}
+
+
+def z_image_controlnet(folder, version="2.1"):
+    """Save and return a ControlNet for the tiny Z-Image."""
+    torch.manual_seed(1)
+    sizes = {"dim": 96, "n_heads": 6, "n_kv_heads": 6, "n_refiner_layers": 1, "control_refiner_layers_places": [0]}
+    controlnet = _randomize(diffusers.ZImageControlNetModel(**sizes, **CONTROLNETS[version]))
+    controlnet.save_pretrained(folder)
+    return controlnet
 
 
 def glm_image(folder):

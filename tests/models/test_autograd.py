@@ -18,8 +18,8 @@ def test_the_plain_path_is_differentiable(engines):
     torch.manual_seed(0)
     latents = networks.vae.sample(networks.vae.encode(torch.randn(1, 3, 64, 64)), torch.randn(1, 8, 4, 4))
     row = Row(TokenSequence((0,) * 17, grids=((1, 4, 4),)).positions(), [(1, 17)])
-    inputs = DenoiseInputs(shard_rows([row], None, CPU), 1, networks.graph_runner)
-    velocity = networks.velocities(latents, torch.tensor([0.5, 0.4]), 1.0, inputs)
+    inputs = DenoiseInputs(shard_rows([row], None, CPU), [1], [1], networks.graph_runner)
+    (velocity,) = networks.predict([latents], torch.tensor([[0.5, 0.4, 1.0]]), inputs)
     text = networks.backbone(networks.backbone.embed(torch.arange(3)), SpanBatch.pack([Row(np.ones((3, 2), int))], CPU))
     vision = networks.vision(torch.randn(1, 24, 768), (4, 5))
     outputs = networks.vae.decode(velocity), networks.backbone.logits(text), vision

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from PIL import ImageChops
 
 import checkpoint
 import diptych
@@ -10,6 +11,7 @@ from diptych import Engine, Request
 from diptych.bench import eval
 from diptych.bench.quality import measure_quality
 from diptych.bench.shapes import Shape, detect_shapes, draw_shapes
+from tiny_pipelines import box_mask
 
 FOLDER = Path(diptych.__file__).parent / "models" / "builtin"
 SHAPES = [Shape("circle", "red", 70, 80, 35), Shape("triangle", "blue", 180, 170, 42)]
@@ -57,6 +59,13 @@ def test_an_edit_depends_on_its_input_image(builtin):
 def test_removing_a_shape_keeps_the_rest_in_place(builtin):
     result = builtin.generate(Request(prompt="remove the triangle", images=[draw_shapes(SHAPES)], seed=3, **FEW_STEPS))
     assert eval.matches(detect_shapes(result.images[0]), SHAPES[:1])
+
+
+def test_a_masked_edit_changes_one_shape_and_no_pixel_far_from_it(builtin):
+    source, mask = draw_shapes(SHAPES), box_mask(256, 256, (24, 32, 120, 128))
+    result = builtin.generate(Request(prompt="make the circle green", images=[source], mask=mask, seed=3, **FEW_STEPS))
+    assert eval.matches(detect_shapes(result.images[0]), [SHAPES[0]._replace(color="green"), SHAPES[1]])
+    assert ImageChops.difference(result.images[0], source).getbbox() == (16, 24, 128, 136)
 
 
 @pytest.mark.parametrize(

@@ -190,10 +190,9 @@ def test_the_processor_loads_as_it_is_published(folder, engine, tmp_path):
 
 
 @pytest.mark.parametrize(("options", "bound"), [({"dtype": "bfloat16"}, 0.03), ({"quantization": "fp8"}, 0.1)])
-def test_lower_precision_stays_near(options, bound, folder, engine, monkeypatch):
+def test_lower_precision_stays_near(options, bound, folder, engine):
     noise = torch.randn(1, 16, 12, 20, generator=torch.manual_seed(0))  # bfloat16 would draw other noise
-    monkeypatch.setattr("diptych.models.glm_image.program.draw_noise", lambda *arguments: noise)
-    fixed = request(prompt="'Hi'", prior_token_ids=range(15), return_latents=True)
+    fixed = request(prompt="'Hi'", prior_token_ids=range(15), latents=noise, return_latents=True)
     with Engine(folder, device="cpu", **options) as other:
         near, exact = (one.generate(fixed).latents for one in (other, engine))
         assert len(other.generate(request(images=INPUT_IMAGES)).token_ids) == 15

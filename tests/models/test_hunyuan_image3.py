@@ -78,7 +78,7 @@ def test_every_stage_without_reuse(case, engines, monkeypatch):
     samples = record(monkeypatch, networks.vae, "sample")
     visions = record(monkeypatch, networks.vision, "forward")
     logits = record(monkeypatch, networks.backbone, "logits")
-    velocities = record(monkeypatch, networks, "velocities")
+    velocities = record(monkeypatch, networks, "predict")
     result = engine.generate(case.request())
 
     for index in range(len(case.spec.get("cond_images", []))):
@@ -108,7 +108,7 @@ def test_every_stage_without_reuse(case, engines, monkeypatch):
             assert list(sequence.ids) == case.image["ids"][branch]
             assert [list(span) for span in sequence.spans] == case.image["full_attention_spans"]
             assert sequence.positions().T.tolist() == [case.image["rope_y"], case.image["rope_x"]]
-            for step, (_, velocity) in enumerate(velocities):
+            for step, (_, (velocity,)) in enumerate(velocities):
                 if f"velocity{step}.{branch}" in tensors:
                     assert difference(velocity[row : row + 1], tensors[f"velocity{step}.{branch}"]) <= INTERMEDIATE
         assert difference(result.latents, tensors["final_latents"]) <= FINAL_LATENTS

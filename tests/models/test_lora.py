@@ -110,8 +110,8 @@ def test_alpha_from_metadata_and_from_pefts_config(z_image, pairs, tmp_path):
 
 
 def test_a_lora_is_read_again_only_after_it_has_changed(z_image, pairs, tmp_path, monkeypatch):
-    reads, updates, path = [], lora_file.LoRAFile.updates, loras.save(pairs, tmp_path)
-    monkeypatch.setattr(lora_file.LoRAFile, "updates", lambda *arguments: reads.append(1) or updates(*arguments))
+    reads, digest, path = [], lora_file.LoRAFile.digest, loras.save(pairs, tmp_path)
+    monkeypatch.setattr(lora_file.LoRAFile, "digest", lambda file: reads.append(1) or digest(file))
     monkeypatch.setattr(lora_sources, "_COARSEST_CLOCK", 1e9)
     once, twice, _ = z_image(path), z_image(path, lora_scale=2), z_image(path)
     assert len(reads) == 3  # too new to be kept
@@ -150,10 +150,13 @@ def test_refused_settings(config, message, z_image, pairs, tmp_path):
     ("more", "message"),
     [
         ({"layers.9.attention.to_q.lora_A.weight": torch.ones(2, 96)}, r"1 of the \d+ keys .* match no .*layers\.9"),
-        ({"layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96)}, "and nothing"),
-        ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 95)}, r"takes \[rank, 96\]"),
-        ({"layers.0.attention.to_q.dora_scale": torch.ones(96)}, "is DoRA"),
-        ({"layers.0.attention.to_q.lokr_w1": torch.ones(2)}, "is LoKr"),
+        ({"layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96)}, r"has down \[2, 96\], which make no update"),
+        (
+            {"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 95)},
+            r"down \[2, 95\].* tensor of \[96, 96\]",
+        ),
+        ({"layers.0.attention.to_q.dora_scale": torch.ones(96)}, r"magnitude \[96\], which make no"),
+        ({"layers.0.attention.to_q.lokr_w1": torch.ones(2)}, r"lokr_w1 \[2\], which make no"),
         ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96) / 0}, "not finite; its training"),
         ({"base_model.model.layers.0.attention.to_q.lora_A.weight": torch.ones(2, 96).char()}, "quantized as"),
     ],

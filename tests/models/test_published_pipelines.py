@@ -80,13 +80,14 @@ def test_a_preset_generates_without_files():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("quantization", "bound"), [("none", 0.03), ("fp8", 0.1)])
 @pytest.mark.parametrize("family", ["z_image", "glm_image"])
-def test_the_tuned_path_stays_near_the_plain_one(family, quantization, bound, tmp_path, monkeypatch):
+def test_the_tuned_path_stays_near_the_plain_one(family, quantization, bound, tmp_path):
     if quantization == "fp8" and not has_fp8(torch.device("cuda")):
         pytest.skip("needs FP8 arithmetic")
     getattr(tiny_pipelines, family)(tmp_path)
     noise = torch.randn(1, 16, 12, 20, generator=torch.manual_seed(0)).cuda()
-    monkeypatch.setattr(f"diptych.models.{family}.program.draw_noise", lambda *arguments: noise)
-    request = Request(prompt="'Hi'", height=96, width=160, num_inference_steps=3, guidance_scale=2, return_latents=True)
+    request = Request(
+        prompt="'Hi'", height=96, width=160, num_inference_steps=3, guidance_scale=2, latents=noise, return_latents=True
+    )
     with Engine(tmp_path, quantization=quantization) as tuned, Engine(tmp_path, dtype="float32") as plain:
         near = tuned.generate(request)
         exact = plain.generate(request.model_copy(update={"prior_token_ids": near.token_ids or None}))
@@ -114,8 +115,9 @@ def outputs_at_real_width(name, monkeypatch, plain=False, **options):
     with engine, torch.no_grad():
         model, generator = engine._core.executor.loaded.model, torch.manual_seed(0)
         noise = torch.randn(1, 16, 128, 128, generator=generator).cuda()
-        monkeypatch.setattr(f"{model.__module__.removesuffix('.model')}.program.draw_noise", lambda *_: noise)
-        request = Request(prompt="A sign: 'Hi'", num_inference_steps=1, guidance_scale=2, return_latents=True)
+        request = Request(
+            prompt="A sign: 'Hi'", num_inference_steps=1, guidance_scale=2, latents=noise, return_latents=True
+        )
         found = {"VAE": model.networks.vae.decode(noise[..., :32, :48])}
         if name == GLM:
             codes = torch.randint(16384, (1024,), generator=generator)

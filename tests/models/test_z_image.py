@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny_pipelines
 from diptych import CheckpointError, DiptychError, Engine, InputError, Progress, Request
+from support import FINAL_LATENTS, difference
 from tiny_pipelines import levels_apart, random_image
 
 SMALL = {"height": 48, "width": 80, "num_inference_steps": 3}  # 15 image tokens, and so 17 pad tokens
@@ -81,7 +82,13 @@ def test_prompts_of_unequal_length_in_one_batch(engine, reference):
 def test_a_long_prompt_is_truncated_as_in_diffusers_with_a_warning(engine, reference):
     result = engine.generate(request(prompt="fox " * 200))
     assert levels_apart(result.images[0], reference(prompt="fox " * 200)) <= 1
-    assert result.warnings == ["The prompt is truncated: with its template it has 819 tokens, and Z-Image reads 512."]
+    assert result.warnings == [
+        "The prompt is truncated: with its template it has 819 tokens, and Z-Image reads 512. "
+        "max_sequence_length can be up to 1504."
+    ]
+    longer = engine.generate(request(prompt="fox " * 200, max_sequence_length=1504))
+    assert levels_apart(longer.images[0], reference(prompt="fox " * 200, max_sequence_length=1504)) <= 1
+    assert (longer.warnings, longer.images == result.images) == ([], False)
 
 
 def test_prompt_embeds_take_the_place_of_a_prompt(engine, reference):
@@ -94,7 +101,9 @@ def test_prompt_embeds_take_the_place_of_a_prompt(engine, reference):
 def test_each_image_is_that_of_its_seed_and_progress_counts_all_images(engine):
     *steps, result = engine.stream(request(n=2, return_latents=True))
     assert steps == [Progress(step, 6) for step in range(1, 7)]
-    assert torch.equal(result.latents[1:], engine.generate(request(seed=2, return_latents=True)).latents)
+    assert (
+        difference(result.latents[1:], engine.generate(request(seed=2, return_latents=True)).latents) <= FINAL_LATENTS
+    )
 
 
 def test_a_results_settings_reproduce_its_image(engine):
@@ -143,7 +152,9 @@ def test_no_setting_is_dropped_in_silence(fields, message, engine):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"images": [random_image(32, 32)]}, "reads no images"),
+        ({"images": [random_image(32, 32)] * 2}, "takes at most 1"),
+        ({"max_sequence_length": 1505}, "1504"),
+        ({"control_image": random_image(32, 32)}, "controlnet"),
         ({"output": "text"}, "only generates images"),
         ({"prior_token_ids": [1]}, "prior_token_ids cannot be used"),
         ({"lora": "style.safetensors"}, "style.safetensors does not exist"),

@@ -6,6 +6,7 @@ reads the tokens of the one before, so the GPU never waits. The price is one dis
 """
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -46,7 +47,7 @@ class _InFlight(NamedTuple):
     """A step that has been launched, and whose tokens have not been read yet."""
 
     batch: Sequence[Decode]
-    tokens: list[Tensor]  # on the CPU, one tensor for each forward pass; together they are in the order of `batch`
+    tokens: Tensor  # on the CPU, in the order of `batch`
     copied: torch.cuda.Event | None  # `tokens` is valid once this has happened
 
 
@@ -79,6 +80,9 @@ class DecodeRunner:
         # These have an entry for each request of the current batch.
         self._batch_slots = torch.arange(slots, device=device)
         self._output_ids = torch.zeros_like(self._batch_slots)
+        # Steps copy their tokens to these two rows in turn. A pinned tensor for each step would do too, but freeing
+        # one after a device-side assert aborts the process.
+        self._host_rows = itertools.cycle(torch.zeros(2, slots, dtype=torch.int64, pin_memory=device.type == "cuda"))
 
         self._slots: dict[Decode, _Slot] = {}
         self._last_batch_slots: list[int] = []  # what was last copied to `_batch_slots`
@@ -143,7 +147,7 @@ class DecodeRunner:
         for work in batch:
             groups.setdefault(self._slots[work].lora, []).append(work)
             self._slots[work].launched += 1
-        tokens = []
+        tokens, launched = next(self._host_rows), list[Decode]()
         for lora, group in groups.items():
             slots = [self._slots[work].index for work in group]
             if slots != self._last_batch_slots:
@@ -160,9 +164,10 @@ class DecodeRunner:
                     self._replicas.from_first(self._output_ids[: len(group)]),
                 )
                 self._append(agreed, rows, self._num_computed[rows] + 1)
-            tokens.append(self._output_ids[: len(group)].to("cpu", non_blocking=True, copy=True))
+            tokens[len(launched) :][: len(group)].copy_(self._output_ids[: len(group)], non_blocking=True)
+            launched += group
         copied = torch.cuda.current_stream().record_event() if self._output_ids.is_cuda else None
-        self._in_flight = _InFlight([work for group in groups.values() for work in group], tokens, copied)
+        self._in_flight = _InFlight(launched, tokens[: len(launched)], copied)
 
     def _collect(self, step: _InFlight) -> dict[Decode, list[int] | DiptychError]:
         """Wait for a step's tokens, report each to its work, and return the outcomes of the works that finished."""
@@ -171,7 +176,7 @@ class DecodeRunner:
             with waiting.FOR_DEVICE:
                 copied.synchronize()
         finished: dict[Decode, list[int] | DiptychError] = {}
-        for work, token in zip(batch, torch.cat(tokens).tolist(), strict=True):
+        for work, token in zip(batch, tokens.tolist(), strict=True):
             slot = self._slots.get(work)
             if slot is None:  # it finished or was cancelled after this step was launched
                 continue

@@ -130,7 +130,7 @@ def plan_memory(
     All ranks plan for the one with the least room and the one with the largest share, so that their schedulers agree.
     """
     if options.gpu_memory_utilization and machine.on_gpu:
-        free = min(free, int(options.gpu_memory_utilization * machine.bytes) - CONTEXT_BYTES)
+        free = min(free, int(options.gpu_memory_utilization * machine.bytes) - CONTEXT_BYTES - world.nccl_bytes)
     (available,) = world.all_reduce_min([max(free, 0) // world.ranks_per_device])
     policy, needs = OffloadPolicy(options.enable_cpu_offload, options.enable_layerwise_offload), list[_Need]()
     for build_config, context_share in _candidates(asked, options, machine):

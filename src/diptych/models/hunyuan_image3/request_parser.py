@@ -231,6 +231,11 @@ class HunyuanRequestParser:
         return mode, text
 
     def _named_system_prompt(self, name: str) -> str:
+        if not self._system_prompts:
+            raise InputError(
+                f"The checkpoint has no system_prompt.py, which holds {name}. Copy that file from the published model, "
+                "such as tencent/HunyuanImage-3.0-Instruct, or pass use_system_prompt='None'."
+            )
         if name not in self._system_prompts:
             choices = ", ".join([*self._system_prompts, "custom", "None"])
             raise InputError(f"The checkpoint's system_prompt.py has no {name}; use_system_prompt can be {choices}.")

@@ -1,0 +1,174 @@
+"""Denoising passes that several images share, and the order in which requests are served."""
+
+import pytest
+
+import loras
+from diptych import DiptychError, Engine, Progress, Request, Result
+from diptych.engine.step_loop import StepLoop, Submission
+from diptych.runtime.denoise_runner import DenoiseRunner
+from support import FAMILIES, FINAL_LATENTS, difference, quick, skip_vae_decoding, small_request
+from tiny_pipelines import box_mask, random_image
+
+
+class Stepper:
+    """Ticks a step loop of its own on an engine's weights, and records the number of images in each pass."""
+
+    def __init__(self, engine, monkeypatch, **costs):
+        skip_vae_decoding(engine, monkeypatch)
+        self.engine, self.passes, self.finished, step = engine, [], [], DenoiseRunner.step
+        loaded = engine._core.executor.loaded
+        costs = loaded.loop._costs._replace(**costs)
+        self.loop = StepLoop(loaded.model, loaded.loop.pool, engine._core.options, False, costs=costs)
+
+        def recorded(runner, works):
+            self.passes.append(sum(len(work.images) for work in works))
+            return step(runner, works)
+
+        monkeypatch.setattr(DenoiseRunner, "step", recorded)
+
+    def submit(self, request):
+        """Return the submission, and the list that gets its events."""
+        events = []
+        self.loop.submit(submission := Submission(self.engine._core.prepare(request), events.append))
+        return submission, events
+
+    def tick_until(self, condition=lambda: False):
+        while not condition() and self.loop.tick():
+            pass
+
+    def alone(self, request):
+        _, events = self.submit(request)
+        self.tick_until()
+        return events[-1]
+
+
+@pytest.fixture(scope="module")
+def opened(models):
+    engines = {family: Engine(models(family), device="cpu", max_num_seqs=4) for family in FAMILIES}
+    yield engines
+    for engine in engines.values():
+        engine.close()
+
+
+def z_request(**fields):
+    return small_request("z_image", **{"num_inference_steps": 4} | fields)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_requests_at_different_steps_share_a_pass_and_keep_their_results(family, opened, monkeypatch):
+    stepper = Stepper(opened[family], monkeypatch)
+    other_size = {"height": 384, "width": 128} if family.startswith("tiny") else {"height": 32, "width": 64}
+    variants = [
+        {"num_inference_steps": 6, "cfg_truncation": 0.3},
+        {"prompt": "a much longer prompt " * 3, "seed": 2, "sampler": "unipc", "num_inference_steps": 3, **other_size},
+        {"guidance_scale": 0 if family == "z_image" else 1, "seed": 3, "n": 2},
+    ]
+    skip_ar_phase = {"bot_task": "image"} if family.startswith("tiny") else {}
+    requests = [small_request(family, **skip_ar_phase).model_copy(update=fields) for fields in variants]
+    if family == "glm_image":
+        requests = [r.model_copy(update={"prior_token_ids": range(r.height * r.width // 1024)}) for r in requests]
+    expected = [stepper.alone(request) for request in requests]
+    stepper.passes.clear()
+    events = [stepper.submit(requests[0])[1]]
+    stepper.tick_until(lambda: len(stepper.passes) == 2)
+    events += [stepper.submit(request)[1] for request in requests[1:]]
+    stepper.tick_until()
+    assert stepper.passes == [1, 1, 4, 4, 2, 1]
+    for (*_, result), alone in zip(events, expected, strict=True):
+        assert difference(result.latents, alone.latents) <= FINAL_LATENTS
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_images_of_a_request_share_a_pass_as_far_as_they_fit(family, opened, monkeypatch):
+    stepper, request = Stepper(opened[family], monkeypatch), small_request(family, n=3)
+    together = stepper.alone(request)
+    assert stepper.passes == [3, 3]
+    stepper = Stepper(opened[family], monkeypatch, batch_tokens=1)
+    assert difference(stepper.alone(request).latents, together.latents) <= FINAL_LATENTS
+    assert stepper.passes == [1] * 6
+
+
+def test_edits_and_masks_share_a_pass_with_other_requests(opened, monkeypatch):
+    stepper, source = Stepper(opened["tiny-instruct"], monkeypatch), random_image(384, 128)
+    masked = quick(images=[source], mask=box_mask(384, 128, (0, 0, 99, 99)), seed=3)
+    requests = [quick(), quick(images=[source], seed=2), masked]
+    expected = [stepper.alone(request) for request in requests]
+    events = [stepper.submit(request)[1] for request in requests]
+    stepper.tick_until()
+    assert max(stepper.passes) == 3
+    for (*_, result), alone in zip(events, expected, strict=True):
+        assert difference(result.latents, alone.latents) <= FINAL_LATENTS
+
+
+def test_only_requests_with_the_same_adapters_share_a_pass(opened, models, monkeypatch, tmp_path):
+    stepper = Stepper(opened["z_image"], monkeypatch)
+    lora = loras.save(loras.for_every_layer(models("z_image")), tmp_path)
+    requests = [z_request(lora=lora), z_request(), z_request(lora=lora, seed=2), z_request(lora=lora, lora_scale=2)]
+    expected = [stepper.alone(request) for request in requests]
+    stepper.passes.clear()
+    events = [stepper.submit(request)[1] for request in requests]
+    stepper.tick_until()
+    assert stepper.passes == [2] * 4 + [1] * 8
+    for (*_, result), alone in zip(events, expected, strict=True):
+        assert difference(result.latents, alone.latents) <= FINAL_LATENTS
+
+
+def test_cancelling_or_failing_one_request_leaves_its_neighbours_alone(opened, monkeypatch):
+    stepper, dit = (
+        Stepper(opened["z_image"], monkeypatch),
+        opened["z_image"]._core.executor.loaded.model.networks.transformer,
+    )
+    expected, predict = stepper.alone(z_request()), dit.predict
+
+    def fails_for_a_square(latents, *arguments):
+        assert all(x.shape[2] != x.shape[3] for x in latents), "a square"
+        return predict(latents, *arguments)
+
+    monkeypatch.setattr(dit, "predict", fails_for_a_square)
+    requests = [z_request(seed=2), z_request(height=96), z_request(), z_request(latents=expected.latents * 3e37)]
+    (cancelled, unfinished), (_, failed), (_, kept), (_, overflowed) = map(stepper.submit, requests)
+    stepper.tick_until(lambda: len(unfinished) == 2)
+    stepper.loop.end(cancelled)
+    stepper.tick_until()
+    assert unfinished == [Progress(1, 4), Progress(2, 4)]
+    assert (isinstance(failed[-1], DiptychError), "a square" in str(failed[-1])) == (True, True)
+    assert "not finite" in str(overflowed[-1])
+    assert difference(kept[-1].latents, expected.latents) <= FINAL_LATENTS
+
+
+def test_a_pass_stops_at_the_next_block_once_all_its_requests_are_cancelled(opened, monkeypatch):
+    stepper, dit = (
+        Stepper(opened["z_image"], monkeypatch),
+        opened["z_image"]._core.executor.loaded.model.networks.transformer,
+    )
+    (first, events), (second, _) = stepper.submit(z_request()), stepper.submit(z_request())
+    cancellations = iter([first, second])
+    with dit.layers[0].register_forward_hook(lambda *_: stepper.loop.interrupt(next(cancellations))):
+        stepper.tick_until(lambda: len(stepper.passes) == 2)
+    assert events == [Progress(1, 4)]
+
+
+def test_denoising_is_first_come_first_served_within_a_priority(opened, monkeypatch):
+    stepper, order = Stepper(opened["z_image"], monkeypatch, batch_tokens=1), []
+
+    def submit(name, **fields):
+        program = stepper.engine._core.prepare(z_request(**fields))
+        stepper.loop.submit(
+            Submission(program, lambda event: order.append(name.upper() if isinstance(event, Result) else name))
+        )
+
+    submit("a"), submit("l", priority=1), submit("b")
+    stepper.tick_until(lambda: len(order) == 2)
+    submit("u", priority=-1)
+    stepper.tick_until()
+    assert "".join(order) == "aa" "uuuuU" "aaA" "bbbbB" "llllL"  # fmt: skip
+
+
+def test_an_answer_does_not_wait_for_an_image(opened, monkeypatch):
+    stepper = Stepper(opened["tiny-instruct"], monkeypatch)
+    image, steps = stepper.submit(quick(num_inference_steps=1000))
+    stepper.tick_until(lambda: steps)
+    _, answer = stepper.submit(Request(prompt="Why?", output="text", max_new_tokens=40, temperature=0))
+    stepper.tick_until(lambda: answer and isinstance(answer[-1], Result))
+    stepper.loop.end(image)
+    assert 1 < len(steps) < 45
