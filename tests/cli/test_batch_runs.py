@@ -1,5 +1,6 @@
 """Runs over many rows: names, shards, resuming, errors and interruptions."""
 
+import asyncio
 import json
 import os
 import signal
@@ -19,7 +20,7 @@ from diptych.cli.tasks import RunSettings, plan_tasks
 from diptych.engine.core import EngineCore
 from diptych.errors import UnavailableError
 from diptych.utils.progress import RunProgress
-from support import levels
+from support import levels, quick
 
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 2}
 ROWS = [{"tag": "single_object", "include": [{"class": name}], "prompt": f"a {name}"} for name in ("fox", "owl", "cow")]
@@ -77,9 +78,12 @@ def test_a_geneval_file_gives_the_same_images_however_it_is_split_or_interrupted
     for name in files():
         assert levels(Image.open(f"out/{name}"), Image.open(f"whole/{name}")) <= 1
 
-    again = generate(*flags, "--resume", "--guidance_scale", 7, model="no such model")  # nothing is left to load it for
-    assert again.code == 0
-    assert "3 of those were made with another guidance_scale" in again.err
+    again = generate(
+        *flags, "--resume", "--guidance-scale", 7, "--sampler", "unipc", "--lora", "a", model="no such model"
+    )
+    assert (again.code, "another" in resumed.err) == (0, False)  # nothing was left to load a model for
+    for name in ("guidance_scale", "sampler", "model", "LoRA"):
+        assert f"3 of those were made with another {name}" in again.err
     for key in ("index", "prompt", "row", "files", "seed", "settings"):
         assert [line[key] for line in again.lines] == [line[key] for line in whole.lines]
 
@@ -123,6 +127,14 @@ def test_result_save_writes_the_files_of_the_command_line_with_the_latents(gener
     for path, message in (("{height}.png", "one name"), ("{tag}.png", "should be sample"), ("a.txt", "end in .png")):
         with pytest.raises(InputError, match=message):
             result.save(path)
+
+
+def test_an_error_in_a_list_of_requests_gives_the_index(engine):
+    requests = [quick(), quick("fox " * 30_000)]
+    with pytest.raises(InputError, match=r"^requests\[1\]: The input is too long"):
+        engine.generate(requests)
+    with pytest.raises(InputError, match=r"^requests\[1\]: The input is too long"):
+        asyncio.run(engine.agenerate(requests))
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,7 @@ def generate(
     defaults = resolve(options).sampling
     run = RunSettings(
         fields=fields,
+        model=model,
         output=output,
         modality=modality,
         default_seed={**defaults.get("ar", {}), **defaults.get("denoise", {})}.get("seed"),

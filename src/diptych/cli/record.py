@@ -139,7 +139,10 @@ def merge_with_record(
         old_options.pop("quantization", None)
     if options.get("cache_backend") not in (None, old_options.get("cache_backend")):
         old_options.pop("cache_config", None)
-    outdated = "prior_token_ids" in old_fields and fields.keys() & {"images", *fields_tagged(Tag.SIZE)}
+    is_new_inpainting = "images" in fields if "mask" in old_fields else "mask" in fields
+    if is_new_inpainting:  # only at the source's own size are its other pixels kept
+        old_fields |= {"height": None, "width": None}
+    outdated = "prior_token_ids" in old_fields and fields.keys() & {"images", "mask", *fields_tagged(Tag.SIZE)}
     if outdated or fields.keys() & {"bot_task", *_DECODING_FIELDS}:  # the AR phase must run again
         old_fields |= {"reasoning": None, "prior_token_ids": None}
     else:

@@ -17,7 +17,7 @@ from typing import Any
 from diptych.cli import outputs, record
 from diptych.cli.rows import PromptEntry, normalize_key, with_message_images
 from diptych.errors import InputError
-from diptych.request import Request
+from diptych.request import Request, loras_of
 from diptych.utils.files import remove_leftovers
 from diptych.utils.images import open_image, open_mask
 from diptych.utils.output_names import OutputFile, OutputNames, latents_path
@@ -56,6 +56,7 @@ class RunSettings:
     """What the flags say about the run as a whole."""
 
     fields: dict[str, Any]  # of `Request`; a row's own override them
+    model: str | None = None
     output: str | None = None
     modality: str | None = None
     default_seed: int | None = None  # that of the deployment
@@ -75,7 +76,7 @@ def plan_tasks(entries: Sequence[PromptEntry], run: RunSettings) -> list[Task]:
     for task in (task for task in share if task.runs):
         with _as_error_of(task):
             if run.resume:
-                task.done = _earlier_result(task, differences)
+                task.done = _earlier_result(task, run.model, differences)
             for path, _ in task.output_files if task.runs else ():
                 check_writable(path)
                 if run.shard and names.in_folder and not run.resume and os.path.lexists(path):
@@ -183,7 +184,7 @@ def _template_value(task: Task, key: str, sample: int) -> object:
     raise InputError(f"It has no value for {{{key}}} in the output.")
 
 
-def _earlier_result(task: Task, differences: Counter[str]) -> dict[str, Any] | None:
+def _earlier_result(task: Task, model: str | None, differences: Counter[str]) -> dict[str, Any] | None:
     """Return what is known of a task whose files are all whole, or else None. Another request's PNG is an error."""
     request, paths = task.request, [path for path, _ in task.output_files]
     whole = [outputs.is_whole(path) for path in paths]
@@ -204,9 +205,22 @@ def _earlier_result(task: Task, differences: Counter[str]) -> dict[str, Any] | N
     if records:
         settings = records[0]["settings"] | {"n": request.n}
         done |= {"text": records[0].get("reasoning"), "seed": records[0].get("seed"), "settings": settings}
-        asked = {name: value for name in _COMPARED if (value := getattr(request, name)) is not None}
-        differences.update(name for name, value in asked.items() if settings.get(name, value) != value)
+        differences.update(_differences(settings, request, model))
     return done
+
+
+def _differences(settings: dict[str, Any], request: Request, model: str | None) -> list[str]:
+    """Return the names of the recorded settings that plainly differ from what is asked for now."""
+    asked = {name: value for name in _COMPARED if (value := getattr(request, name)) is not None}
+    settings = {"sampler": "euler"} | settings
+    names = [name for name, value in asked.items() if settings.get(name, value) != value]
+    if Path(settings["model"]) != Path(model or "builtin"):
+        names.append("model")
+    loras, scales = settings.get("lora"), settings.get("lora_scale")
+    recorded = [*zip(loras, scales or (), strict=False)] if isinstance(loras, list) else [(loras, scales)]
+    if loras_of(request) != (recorded if loras else []):
+        names.append("LoRA")
+    return names
 
 
 def _input_images(request: Request) -> list[Any]:
