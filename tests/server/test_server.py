@@ -86,7 +86,10 @@ def test_chat_answers(server, expected):
     assert create(**asked, max_tokens=2, extra_body={"size": None}).choices[0].finish_reason == "length"
     *chunks, usage = create(**asked, stream=True, stop=text[5:12], stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text[:5]
-    assert usage.usage.completion_tokens == len(expected["answered"].token_ids)
+    decoded = usage.usage.completion_tokens
+    assert 0 < decoded < len(expected["answered"].token_ids)  # the stop string ended decoding
+    (choice,) = create(**asked, stop=[text[5:12]], max_tokens=decoded).choices
+    assert (choice.message.content, choice.finish_reason) == (text[:5], "stop")
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's types know no list of parts in a reply

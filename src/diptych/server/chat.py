@@ -16,12 +16,10 @@ class ChatReply(Reply):
 
     HAS_EVENT_NAMES = False
 
-    _text: str = ""  # the answer so far
-    _sent: int = 0  # how many of its characters have been streamed
     _opened: bool = False  # whether the first chunk, with the role, has been sent
 
     def response(self, result: Result) -> Response:
-        message: Json = {"role": "assistant", "content": self._until_stop(result.text)}
+        message: Json = {"role": "assistant", "content": result.text}
         if result.images:
             message |= self._image_fields(result) | {"reasoning_content": result.text or None}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": self._finish_reason(result)}
@@ -37,10 +35,7 @@ class ChatReply(Reply):
             case TextDelta(text) if self.parsed.request.output == "image":
                 yield self._chunk({"reasoning_content": text})
             case TextDelta(text):
-                self._text += text
-                # The last few characters may yet become the start of a stop string.
-                held_back = max(map(len, self.parsed.options.stop), default=1) - 1
-                yield from self._answer_chunks(max(len(self._text) - held_back, 0))
+                yield self._chunk({"content": text})
             case Progress(step, total):
                 yield self._chunk({}) | {"progress": {"step": step, "total": total}}
             case Preview(image, image_index, index):
@@ -50,25 +45,13 @@ class ChatReply(Reply):
             case Result():
                 if event.images:
                     yield self._chunk(self._image_fields(event))
-                else:
-                    yield from self._answer_chunks(None)
                 yield self._chunk({}, self._finish_reason(event)) | self.extra_fields(event)
                 if self.parsed.options.stream_options.get("include_usage"):
                     yield self._envelope("chat.completion.chunk", []) | self._usage(event)
 
-    def _answer_chunks(self, end: int | None) -> Iterator[Json]:
-        """Yield a chunk with the unsent text up to `end`, if there is any."""
-        if new := self._until_stop(self._text)[self._sent : end]:
-            self._sent += len(new)
-            yield self._chunk({"content": new})
-
-    def _until_stop(self, text: str) -> str:
-        """Return the text before the first stop string."""
-        return text[: min((text.index(stop) for stop in self.parsed.options.stop if stop in text), default=None)]
-
     def _finish_reason(self, result: Result) -> str:
         at_limit = len(result.token_ids) == result.settings.get("max_new_tokens")
-        return "length" if at_limit and not result.images and self._until_stop(result.text) == result.text else "stop"
+        return "length" if at_limit and not result.images and not result.timings.get("stopped") else "stop"
 
     def _data_url(self, file: bytes) -> str:
         return f"data:image/{self.parsed.options.output_format};base64,{to_base64(file)}"

@@ -1,6 +1,6 @@
 """The fields of a request's body that shape its reply."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -21,9 +21,6 @@ class ReplyOptions(Checked):
     stream_options: dict[str, Any] = Field(default_factory=dict)
     """For chat: {"include_usage": true} adds a last chunk with token counts."""
 
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(default_factory=list, max_length=4)
-    """For chat: the answer ends before the first of these."""
-
     response_format: Literal["b64_json", "url", "file"] = "b64_json"
     """With "url", images are links that expire. With "file", the reply is the image, or a zip file of several."""
 
@@ -40,11 +37,6 @@ class ReplyOptions(Checked):
 
     timeout: float | None = Field(default=None, gt=0)
     """A deadline in seconds. It has an effect only if it is earlier than the server's own."""
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _list_stops(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
 
     @field_validator("output_format", mode="before")
     @classmethod

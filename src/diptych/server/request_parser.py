@@ -170,8 +170,6 @@ def _drop_unknown_fields(fields: dict[str, Any], warn: Warn) -> None:
 def _warn_of_unused(fields: dict[str, Any], options: ReplyOptions, route: str, warn: Warn) -> None:
     if not options.stream and fields.pop("partial_images", 0) not in (0, "0"):
         warn("partial_images has no effect without stream.")
-    if options.stop and (route != CHAT or fields.get("output") != "text"):
-        warn("stop has no effect: it applies only to text answers in chat.")
     if options.response_format == "file" and (options.stream or route == CHAT or fields.get("output") == "text"):
         raise InputError("response_format 'file' is for images from /v1/images without stream; leave it out.")
     if options.output_format == "png" and options.output_compression != 100:
