@@ -1,290 +1,261 @@
-// Text from users and models reaches the document only as text nodes and attribute values.
+// The page's state, and what each control does to it.
+//
+// An image is {id, name, blob, width, height}. A generated one also has `made`: all that is needed to make it again.
 
-const $ = (id) => document.getElementById(id);
-const copyOf = (template) => $(template).content.firstElementChild.cloneNode(true);
-const fields = $("form").elements;
+import { $, clearMessages, copyOf, forgetUrl, showMessage, urlOf } from "./dom.js";
+import { maxInputs, readInput } from "./inputs.js";
+import { paintMask } from "./mask.js";
+import { ask, generate } from "./requests.js";
+import { KeyNeeded, ServerGone, server, watchHealth } from "./server.js";
+import { offerSettings, readValues, requestFields, writeValues } from "./settings.js";
+import * as storage from "./storage.js";
+import { describe, showImage, showReasoning, showState } from "./viewer.js";
 
-const inputs = new Map(); // each input image's thumbnail, and its data: URL
-let model = null; // the entry of v1/models
+const gallery = new Map(); // each generated image and its card, by id
+let inputs = []; // the first is the one that is edited
+let mask = null; // of that one
+let reused = null; // the `identity` of the image whose settings are in the form, and the outcome of its AR phase
+let shown = null;
 let running = null; // the AbortController of the request under way
 
-// The server
+const withoutHistory = ({ made, ...image }) => image;
+const withHistory = (image) => gallery.get(image?.id)?.image ?? image;
+const saveValues = () => storage.save("values", { values: readValues(), reused, shown: shown?.id });
 
-async function call(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    sessionStorage.removeItem("key");
-    $("login").hidden = false;
-    $("key").focus();
-    throw new Error(key ? "The server refused that key." : "Enter the API key to begin.");
-  }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
+// An image's AR phase is reused for as long as the form agrees with it in these.
+function identity({ prompt, seed, shape }) {
+  return JSON.stringify([server.model?.id, prompt, seed, shape, inputs.map(({ id }) => id)]);
 }
 
-// Seeds stay in their digits, as a number holds only 53 bits.
-const exactSeed = (key, value, context) => (key === "seed" ? (context?.source ?? value) : value);
-
-async function* events(path, request) {
-  const body = JSON.stringify({ ...request, stream: true });
-  const limit = model.limits.max_body_bytes;
-  if (body.length > limit) throw new Error(`The request is over this server's ${(limit / 2 ** 20).toFixed(1)} MiB.`);
-  const response = await call(path, { method: "POST", body, signal: running.signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (;;) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection closed before the end.");
-    const lines = value.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data:"))) {
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data, exactSeed);
-      if (event.error) throw new Error(event.error.message);
-      for (const warning of event.warnings ?? []) note("warning", warning);
-      yield event;
-    }
-  }
-}
-
-async function loadModel() {
-  [model] = (await (await call("v1/models")).json()).data;
-  $("model").textContent = model.id;
-  fields.n.max = model.limits.max_n;
-  fields.num_inference_steps.max = model.limits.max_steps;
-  refresh();
-}
-
-async function watchHealth() {
-  const { status } = await fetch("health")
-    .then((response) => response.json())
-    .catch(() => ({ status: "unreachable" }));
-  $("health").textContent = status === "ready" ? "" : `The server is ${status}`;
-  const serving = status === "ready" || status === "degraded";
-  if (serving && !model && $("login").hidden) await loadModel().catch((error) => note("warning", error.message));
-  setTimeout(watchHealth, serving ? 10000 : 1000);
-}
+const repeatsAnImage = () => reused?.identity === identity(readValues());
 
 // The view
 
 function refresh() {
-  const editing = inputs.size > 0;
-  $("generate").textContent = editing ? "Edit" : "Generate";
-  $("generate").disabled = !model || Boolean(running);
-  $("ask").hidden = !model?.outputs.includes("text") || Boolean(running);
-  $("cancel").hidden = $("progress").hidden = !running;
-  $("choose").hidden = model?.reads_images === false;
-  $("prompt").placeholder = editing ? "Say what to change" : "Describe an image";
+  const { model } = server;
+  const isEditing = inputs.length > 0;
+  const isOnShow = isEditing && inputs[0].id === shown?.id;
+  const canSend = Boolean(model) && server.serving && !server.needsKey && !running;
+  offerSettings(model, isEditing);
+  $("model").textContent = model?.id ?? "";
+  $("unlock").hidden = !server.needsKey;
+  $("generate").textContent = isEditing ? "Edit" : "Generate";
+  $("generate").disabled = !canSend || !model.outputs.includes("image");
+  $("ask").hidden = !model?.outputs.includes("text");
+  $("ask").disabled = !canSend;
+  $("cancel").disabled = $("progress").hidden = !running;
+  $("choose").hidden = $("edit").hidden = !model?.reads_images || !maxInputs(model);
+  $("editing").hidden = !isEditing;
+  $("source").textContent = isOnShow ? "Editing the image on show" : "Editing this image";
+  $("badge").textContent = isOnShow && !running ? "Being edited" : "";
+  $("brush").textContent = mask ? "Change the mask" : "Paint a mask";
+  $("unmask").hidden = !mask;
+  $("repeats").hidden = !repeatsAnImage();
+  $("prompt").placeholder = isEditing ? "Describe the result, or say what to change" : "Describe an image";
   $("examples").hidden = model?.id !== "builtin";
-  $("example").textContent = editing ? "make the circle green" : "a red circle left of a blue triangle";
-  for (const view of document.querySelectorAll(".view")) view.disabled = Boolean(running);
+  $("example").textContent = isEditing ? "make the circle green" : "a red circle left of a blue triangle";
+  $("history").hidden = !gallery.size;
+  for (const [id, { card }] of gallery) card.ariaCurrent = String(id === shown?.id);
+  for (const button of document.querySelectorAll("#history button, #actions button")) button.disabled = Boolean(running);
 }
 
-function note(kind, text) {
-  if ([...$("notes").children].some((shown) => shown.textContent === text)) return;
-  $("notes").append(Object.assign(document.createElement("p"), { className: kind, textContent: text }));
-  if (kind === "error") $("notes").scrollIntoView({ block: "nearest" });
+function changed() {
+  refresh();
+  saveValues();
 }
 
-function showState(text) {
-  $("state").textContent = text;
-}
-
-function showText(heading, text) {
-  const box = $("text");
-  const following = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
-  $("heading").textContent = heading;
-  $("text-pane").hidden = !text;
-  box.textContent = text;
-  if (following) box.scrollTop = box.scrollHeight;
-}
-
-function showReasoning(text) {
-  showText("Reasoning", text.replace(/\s*(<\/?(think|recaption|answer)>\s*)+/g, "\n\n").trim());
-}
-
-function showImage(src, alt) {
-  $("viewer").hidden = false;
-  Object.assign($("image"), { src, alt, hidden: false });
-}
-
-const dataUrl = (event) => `data:image/${event.output_format};base64,${event.b64_json}`;
-
-function addToGallery(event, prompt, reasoning) {
-  const bytes = Uint8Array.from(atob(event.b64_json), (character) => character.charCodeAt(0));
-  const format = event.output_format;
-  const file = new File([bytes], `diptych-${event.seed}.${format}`, { type: `image/${format}` });
-  const url = URL.createObjectURL(file);
-  const summary = `Seed ${event.seed} · ${event.size} · ${event.timings.total_seconds.toFixed(1)} s`;
-  const show = () => {
-    showState(summary);
-    showReasoning(reasoning);
-    showImage(url, prompt);
-  };
-  const card = copyOf("card");
-  const set = (selector, properties) => Object.assign(card.querySelector(selector), properties);
-  set("img", { src: url, alt: prompt });
-  set(".caption", { textContent: prompt, title: prompt });
-  set(".download", { href: url, download: file.name });
-  set(".view", { disabled: true }).onclick = () => {
-    show();
-    $("result").scrollIntoView({ block: "nearest" });
-  };
-  set(".seed", { textContent: `Seed ${event.seed}` }).onclick = () => {
-    $("settings").open = true;
-    fields.seed.value = event.seed;
-    fields.seed.focus();
-  };
-  set(".edit", { hidden: !model.reads_images }).onclick = () => {
-    for (const item of inputs.keys()) removeInput(item);
-    addInputs([file]);
-    $("prompt").value = "";
-    $("prompt").focus();
-  };
-  $("gallery").prepend(card);
-  $("history").hidden = false;
-  show();
+function show(image) {
+  shown = withHistory(image);
+  showImage(shown);
+  showReasoning(shown?.made?.text ?? "");
+  showState(describe(shown));
+  changed();
 }
 
 // Input images
 
-function read(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} could not be read.`));
-    reader.readAsDataURL(file);
-  });
+function setInputs(images, newMask = images[0]?.id === inputs[0]?.id ? mask : null) {
+  [inputs, mask] = [images.map(withoutHistory), newMask];
+  $("inputs").replaceChildren(...inputs.map(thumbnail));
+  storage.save("inputs", { inputs, mask });
+  refresh();
 }
 
-async function addInputs(files) {
-  $("notes").replaceChildren();
-  for (const file of files) {
+function thumbnail(image, index) {
+  const item = copyOf("input");
+  const [picture, overlay, remove] = item.children;
+  Object.assign(picture, { src: urlOf(image.blob), alt: image.name, title: image.name });
+  if (mask && index === 0) Object.assign(overlay, { src: urlOf(mask), hidden: false });
+  remove.ariaLabel = `Remove ${image.name}`;
+  remove.onclick = () => {
+    setInputs(inputs.filter((other) => other !== image));
+    if (index === 0 && !running && (inputs.length || !shown?.made)) show(inputs[0]);
+  };
+  return item;
+}
+
+async function addFiles(files) {
+  clearMessages("request");
+  for (const [index, file] of files.entries()) {
+    const replaces = index === 0 && server.model && maxInputs(server.model) === 1;
     try {
-      if (model?.reads_images === false) throw new Error("This model does not read images.");
-      if (!file.type.startsWith("image/")) throw new Error(`${file.name} is not an image.`);
-      const url = await read(file);
-      const limit = model?.limits.max_images ?? Infinity;
-      if (inputs.size >= limit) throw new Error(`${file.name} was left out: the limit for images is ${limit}.`);
-      const item = copyOf("input");
-      Object.assign(item.querySelector("img"), { src: url, alt: file.name });
-      item.querySelector("button").ariaLabel = `Remove ${file.name}`;
-      item.querySelector("button").onclick = () => removeInput(item);
-      inputs.set(item, url);
-      $("inputs").append(item);
-      refresh();
+      const image = await readInput(file, replaces ? [] : inputs, server.model);
+      setInputs(replaces ? [image] : [...inputs, image]);
+      if (inputs.length === 1 && !running) show(image);
     } catch (error) {
-      note("error", error.message);
+      showMessage(error.message);
     }
   }
 }
 
-function removeInput(item) {
-  inputs.delete(item);
-  item.remove();
-  refresh();
+const continueFrom = (image) => setInputs([image, ...inputs.slice(1)]);
+
+// The gallery
+
+function addCard(image) {
+  const card = copyOf("card");
+  const set = (selector, properties) => Object.assign(card.querySelector(selector), properties);
+  const { prompt, seed } = image.made.values;
+  set("img", { src: urlOf(image.blob), alt: prompt });
+  set(".caption", { textContent: prompt, title: prompt });
+  set(".seed", { textContent: `Seed ${seed}` });
+  set(".reuse", { onclick: () => reuse(image) });
+  set(".view", {}).onclick = () => {
+    if (inputs.length && inputs[0].id === shown?.id) continueFrom(image);
+    show(image);
+    $("result").scrollIntoView({ block: "nearest" });
+  };
+  gallery.set(image.id, { image, card });
+  $("gallery").prepend(card);
+}
+
+function reuse(image) {
+  const { values, outcome } = image.made;
+  writeValues(values);
+  setInputs(image.made.inputs, image.made.mask);
+  reused = { identity: identity(values), outcome };
+  show(image);
+  $("settings").open = true;
+  $("form").scrollIntoView({ block: "nearest" });
+}
+
+function removeFromGallery(images) {
+  for (const image of images) {
+    gallery.get(image.id).card.remove();
+    gallery.delete(image.id);
+    forgetUrl(image.blob);
+  }
+  clearMessages("storage");
+  setInputs(inputs.filter((input) => !images.some(({ id }) => id === input.id)));
+  show(inputs[0] ?? [...gallery.values()].at(-1)?.image);
 }
 
 // Requests
 
-function settings() {
-  const chosen = {};
-  for (const { name, type, value } of $("settings").querySelectorAll("input")) {
-    if (!value.trim()) continue;
-    if (name !== "shape") chosen[name] = type === "number" ? Number(value) : value.trim();
-    else chosen[value.includes(":") ? "aspect_ratio" : "size"] = value.replace(/\s/g, "").replace(/[X×]/, "x");
-  }
-  return chosen;
-}
-
-async function generate(prompt, images) {
-  const request = { prompt, ...settings(), ...(images.length && { images }) };
-  let reasoning = "";
-  for await (const event of events("v1/images/generations", request)) {
-    if (event.type === "ar_delta") {
-      if (!reasoning) showState("Thinking…");
-      showReasoning((reasoning += event.delta));
-    } else if (event.type === "progress") {
-      showState(`Denoising, step ${event.step} of ${event.total}`);
-      $("progress").value = event.step / event.total;
-    } else if (event.type === "image_generation.partial_image") {
-      showImage(dataUrl(event), "Preview");
-    } else if (event.type === "image_generation.completed") {
-      addToGallery(event, prompt, reasoning);
-    }
+async function makeImages(signal) {
+  const job = { fields: requestFields(), values: readValues(), inputs, mask };
+  if (repeatsAnImage()) job.outcome = reused.outcome;
+  let source = inputs[0];
+  showImage(null);
+  for await (const image of generate(job, signal)) {
+    addCard(image);
+    storage.saveImage(image);
+    if (source && source.id === inputs[0]?.id) continueFrom((source = image));
+    show(image);
   }
 }
 
-async function ask(text, images) {
-  const content = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const { seed } = settings();
-  const request = { model: model.id, seed, modalities: ["text"], messages: [{ role: "user", content }] };
-  let answer = "";
-  $("viewer").hidden = true;
-  for await (const event of events("v1/chat/completions", request)) {
-    if (!answer) showState("Answering…");
-    showText("Answer", (answer += event.choices?.[0]?.delta?.content ?? ""));
-  }
-  showState("Answered");
+function answer(signal) {
+  const images = inputs.length ? inputs.map(withHistory) : [shown].filter(Boolean);
+  [shown] = images;
+  return ask(requestFields(), images, signal);
 }
 
 async function run(task) {
-  if (running || !model) return;
   const button = document.activeElement.closest("#generate, #ask");
   running = new AbortController();
-  $("notes").replaceChildren();
+  clearMessages("request", "server");
   $("progress").removeAttribute("value");
-  $("image").hidden = true;
-  $("viewer").hidden = false;
-  showText("", "");
-  showState("Waiting for the model…");
+  $("result").classList.add("used");
+  showReasoning("");
   refresh();
-  if (button) $("cancel").focus();
+  if (button) $("cancel").focus({ preventScroll: true });
   $("result").scrollIntoView({ block: "nearest" });
   try {
-    await task($("prompt").value, [...inputs.values()]);
+    await task(running.signal);
   } catch (error) {
-    showState(running.signal.aborted ? "Cancelled" : "Failed");
-    if (!running.signal.aborted) note("error", error.message);
+    const isCancelled = running.signal.aborted;
     running.abort();
+    if (task === makeImages) show(shown); // in place of a preview
+    showState(`${isCancelled ? "Cancelled" : "Not finished"}.${shown ? ` On show: ${describe(shown)}` : ""}`);
+    if (!isCancelled && !(error instanceof KeyNeeded)) {
+      showMessage(error.message, error instanceof ServerGone ? "server" : "request");
+    }
   }
   const returnFocus = document.activeElement === $("cancel");
   running = null;
-  refresh();
+  changed();
   if (returnFocus) (button ?? $("generate")).focus({ preventScroll: true });
 }
 
 // Events
 
+function setField(name, value) {
+  $("form").elements[name].value = value;
+  changed();
+}
+
+$("form").oninput = (event) => {
+  if (event.target === $("files")) return;
+  clearMessages("request");
+  changed();
+};
 $("form").onsubmit = (event) => {
   event.preventDefault();
-  run(event.submitter === $("ask") ? ask : generate);
+  const button = event.submitter ?? $("generate");
+  if (!button.disabled) run(button === $("ask") ? answer : makeImages);
 };
-$("settings").addEventListener("invalid", () => ($("settings").open = true), true);
 $("cancel").onclick = () => running?.abort();
+$("vary").onclick = () => setField("seed", "");
+$("automatic").onclick = () => setField("strength", "");
 $("example").onclick = () => {
-  $("prompt").value = $("example").textContent;
+  setField("prompt", $("example").textContent);
   $("prompt").focus();
 };
 $("choose").onclick = () => $("files").click();
 $("files").onchange = () => {
-  addInputs([...$("files").files]);
+  addFiles([...$("files").files]);
   $("files").value = ""; // so that the same file can be chosen again
 };
-$("login").onsubmit = (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("key", $("key").value.trim());
-  $("login").reset();
-  $("notes").replaceChildren();
-  loadModel().then(() => ($("login").hidden = true), (error) => note("error", error.message));
+$("brush").onclick = async () => {
+  const [image] = inputs;
+  const painted = await paintMask(image, mask);
+  if (inputs[0]?.id === image.id) setInputs(inputs, painted);
+};
+$("unmask").onclick = () => setInputs(inputs, null);
+$("edit").onclick = () => {
+  setInputs([shown]);
+  $("prompt").focus();
+  // The image's own prompt is selected, so that typing replaces it. One that the user has typed since is left alone.
+  if ($("prompt").value === shown.made.values.prompt) $("prompt").select();
+};
+$("reuse").onclick = () => reuse(shown);
+$("delete").onclick = () => {
+  if (!confirm("Delete this image from this browser?")) return;
+  storage.deleteImage(shown);
+  removeFromGallery([shown]);
+};
+$("clear").onclick = () => {
+  if (!confirm("Delete all images from this browser, and clear the form?")) return;
+  storage.deleteImages();
+  reused = null;
+  writeValues({});
+  setInputs([]);
+  removeFromGallery([...gallery.values()].map(({ image }) => image));
 };
 
 document.onkeydown = (event) => {
+  if (document.querySelector("dialog[open]")) return;
   if (event.key === "Escape" && !event.isComposing) running?.abort();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();
@@ -303,9 +274,20 @@ for (const type of ["drop", "paste"]) {
     document.body.classList.remove("dragging");
     if (!files.length) return;
     event.preventDefault();
-    addInputs(files);
+    addFiles(files);
   });
 }
 
+// The start
+
+refresh();
+const [form, edited, images] = await Promise.all([storage.load("values"), storage.load("inputs"), storage.loadImages()]);
+images.forEach(addCard);
+if (form) writeValues(form.values);
+if (edited) setInputs(edited.inputs, edited.mask);
+reused = form?.reused;
+const lastShown = [...inputs, ...images].find(({ id }) => id === form?.shown);
+if (lastShown) show(lastShown);
+server.onchange = refresh;
 refresh();
 watchHealth();

@@ -1,0 +1,74 @@
+// The panel with the image on show, its reasoning or an answer, and its settings.
+
+import { $, element, urlOf } from "./dom.js";
+
+const LABELS = {
+  seed: "Seed",
+  num_inference_steps: "Steps",
+  guidance_scale: "Guidance",
+  sampler: "Sampler",
+  flow_shift: "Shift",
+  strength: "Strength",
+  negative_prompt: "Negative prompt",
+  model: "Model",
+};
+
+export function showState(text) {
+  $("state").textContent = text;
+}
+
+export function showText(heading, text) {
+  const box = $("text");
+  const following = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+  $("heading").textContent = heading;
+  $("text-pane").hidden = !text;
+  box.textContent = text;
+  if (following) box.scrollTop = box.scrollHeight;
+}
+
+export function showReasoning(text) {
+  showText("Reasoning", text.replace(/\s*(<\/?(think|recaption|answer)>\s*)+/g, "\n\n").trim());
+}
+
+export function showWarnings(warnings) {
+  $("warnings").replaceChildren(...warnings.map((text) => element("p", { className: "warning", textContent: text })));
+}
+
+export function showPreview(src) {
+  showImage(null);
+  Object.assign($("image"), { src, alt: "Preview", hidden: false });
+}
+
+// Shows a generated image, an uploaded one, or with null none.
+export function showImage(image) {
+  const made = image?.made;
+  $("image").hidden = !image;
+  $("image").alt = made?.values.prompt ?? image?.name ?? "";
+  if (image) $("image").src = urlOf(image.blob);
+  $("facts").hidden = $("actions").hidden = !made;
+  showWarnings(made?.warnings ?? []);
+  if (!made) return;
+  Object.assign($("download"), { href: urlOf(image.blob), download: image.name });
+  $("said").textContent = made.values.prompt;
+  const rows = factsOf(image).filter(([, value]) => value !== undefined && value !== "");
+  const cells = ([label, value]) => [element("dt", { textContent: label }), element("dd", { textContent: value })];
+  $("used").replaceChildren(...rows.flatMap(cells));
+}
+
+function factsOf({ made, width, height }) {
+  const scales = [made.settings.lora_scale].flat();
+  const adapters = [made.settings.lora ?? []].flat().map((name, index) => `${name} × ${scales[index]}`);
+  const round = (value) => (typeof value === "number" ? Number(value.toFixed(3)) : value);
+  const inputs = made.inputs.length && `${made.inputs.length}${made.mask ? ", with a mask" : ""}`;
+  return [
+    ["Size", `${width} × ${height}`],
+    ...Object.entries(LABELS).map(([name, label]) => [label, round(made.settings[name])]),
+    ["Adapters", adapters.join(", ")],
+    ["Input images", inputs || ""],
+  ];
+}
+
+export function describe(image) {
+  if (!image) return "No image is on show";
+  return image.made ? `Seed ${image.made.settings.seed} · ${image.made.seconds.toFixed(1)} s` : image.name;
+}
