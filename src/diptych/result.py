@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,8 @@ RECORD_VERSION = 2
 # A reader of version 1 would pass over these keys and settings, and so generate another image without a word.
 _SINCE_VERSION_2 = {
     *("mask", "control_image", "unrecorded", "strength", "control_scale", "sampler", "sigmas", "generator_device"),
-    *("max_sequence_length", "controlnet", "weights", "ignored_layers"),
+    *("max_sequence_length", "controlnet", "weights", "ignored_layers", "latents", "prompt_embeds"),
+    "negative_prompt_embeds",
 }
 
 
@@ -120,6 +121,16 @@ def write_output(result: Result, number: int, file: OutputFile) -> Path:
     return path
 
 
+def with_tensor_files(result: Result, recorded: dict[str, Any]) -> Result:
+    """Return the result with further keys in its record, which name the files that its request's tensors came from."""
+    inputs = result._inputs | recorded
+    if "sha256" in recorded:
+        inputs["sha256"] = result._inputs.get("sha256", {}) | recorded["sha256"]
+    if unrecorded := [name for name in inputs.pop("unrecorded", ()) if name not in recorded]:
+        inputs["unrecorded"] = unrecorded
+    return replace(result, _inputs=inputs)
+
+
 def record_of(result: Result, number: int) -> dict[str, Any]:
     """Return the record of a result's image `number`, which describes it as a request for that image alone.
 
@@ -128,9 +139,11 @@ def record_of(result: Result, number: int) -> dict[str, Any]:
     seed = result.seed + number
     settings = result.settings | {"seed": seed, "n": 1}
     inputs = result._inputs or {"prompt": None, "images": [], "unrecorded": ["prompt"]}
-    record = inputs | {"reasoning": result.text, "seed": seed, "settings": settings}
+    record: dict[str, Any] = inputs | {"reasoning": result.text, "seed": seed, "settings": settings}
     if "prior_token_ids" in record:
         record["prior_token_ids"] = result.token_ids
+    if "latents_index" in record:
+        record["latents_index"] += number
     is_new = _SINCE_VERSION_2 & {*record, *settings} or isinstance(settings.get("lora"), list | tuple)
     return {"version": RECORD_VERSION if is_new else 1, **record}
 

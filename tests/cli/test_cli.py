@@ -63,8 +63,7 @@ def test_every_field_is_a_flag(diptych):
     missing = {
         name for name in [*Request.model_fields, *Options.model_fields] if f"--{name.replace('_', '-')}" not in text
     }
-    tensors = {"latents", "prior_token_ids", "prompt_embeds", "negative_prompt_embeds"}
-    assert missing == {"images", "return_latents", "partial_images", *tensors}
+    assert missing == {"images", "partial_images", "prior_token_ids"}
 
 
 def test_an_edit_matches_its_case_and_is_reproduced_from_its_record(diptych):

@@ -90,8 +90,11 @@ def _flags(model: type[BaseModel]) -> Iterator[Flag]:
     """Yield the visible and the hidden flags of `model`. A hidden flag's parameter is named `<Model>__<name>`."""
     for name, field in model.model_fields.items():
         value_type = Path if Tag.IMAGE in field.metadata else _bare_type(field.annotation)
+        description = field.description
+        if Tag.TENSOR in field.metadata:
+            value_type, description = Path, f"{description} Give a .safetensors file."
         shown, *others = _spellings(name)
-        yield Flag(name, name, [shown], value_type, field.description, panel_of(model, name), hidden=False)
+        yield Flag(name, name, [shown], value_type, description, panel_of(model, name), hidden=False)
         others += SHORT_FLAGS.get(name, [])
         if others:
             yield Flag(f"{model.__name__}__{name}", name, others, value_type)

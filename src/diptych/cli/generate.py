@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from diptych.cli import tensor_files
 from diptych.cli.flags import ModelFlag, ScriptFlags, checked_options, given_values, one_model, with_flags
 from diptych.cli.help import BATCH_RUNS, INPUT_OUTPUT
 from diptych.cli.prompt_files import SUFFIXES, read_prompts
@@ -30,7 +31,7 @@ Modality = Literal["text2img", "img2img", "img2text", "text2text"]
 
 @with_flags(Options)
 @with_flags(ScriptFlags)
-@with_flags(Request, skip={*fields_tagged(Tag.NO_FLAG)} - {"stop"})
+@with_flags(Request, skip={*fields_tagged(Tag.NO_FLAG)} - {"stop", "return_latents", *tensor_files.FIELDS})
 def generate(
     prompts: Annotated[
         list[str] | None,
@@ -136,7 +137,7 @@ def generate(
         if entries:
             raise InputError("--repaint takes its prompt from the PNG; leave out either it or the prompts.")
         fields, options, model = merge_with_record(repaint, fields, options, model)
-    if not entries and not fields.keys() & {"prompt", "messages"}:
+    if not entries and not fields.keys() & {"prompt", "messages", "prompt_embeds"}:
         raise InputError('Give a prompt, as in: diptych generate "a red circle"')
 
     options = checked_options(options)

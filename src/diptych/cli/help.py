@@ -51,6 +51,8 @@ def panel_of(model: type, name: str) -> str | None:
     tags = Request.model_fields[name].metadata
     if name.startswith("lora"):
         return LORA
+    if Tag.TENSOR in tags:
+        return DENOISING
     if Tag.AR in tags or Tag.PRECOMPUTED in tags:
         return AR_PHASE
     return DENOISING if Tag.IMAGE_ONLY in tags else INPUT_OUTPUT

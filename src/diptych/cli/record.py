@@ -9,6 +9,7 @@ from typing import Any
 
 from PIL import PngImagePlugin
 
+from diptych.cli import tensor_files
 from diptych.cli.rows import with_message_images
 from diptych.config import resolve
 from diptych.config.options import APPROXIMATION_OPTIONS, DEPLOYMENT_OPTIONS, Options, Topic, options_about
@@ -23,8 +24,9 @@ log = logging.getLogger("diptych")
 # The options that can change an image. Any layout or deployment reproduces it, so those are not restored.
 _RESTORED_OPTIONS = Options.model_fields.keys() - {*DEPLOYMENT_OPTIONS, *options_about(Topic.PARALLELISM)}
 _DECODING_FIELDS = ("max_new_tokens", *fields_tagged(Tag.SAMPLING))
-_PORTABLE_FIELDS = ("seed", "strength", *fields_tagged(Tag.INPUT, Tag.SIZE))  # they mean the same in every family
-_FILE_FLAGS = {"images": "--image", "mask": "--mask", "control_image": "--control-image", "messages": "--messages"}
+# These mean the same in every family.
+_PORTABLE_FIELDS = {"seed", "strength", "generator_device", *fields_tagged(Tag.INPUT, Tag.SIZE)} - {"control_image"}
+_FILE_FIELDS = ("images", "messages", *fields_tagged(Tag.IMAGE), *tensor_files.FIELDS)
 
 
 def load_record(path: Path) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def read_record(path: Path, given: Collection[str] = ()) -> tuple[dict[str, Any]
     checksums = record.get("sha256", {})
     changed: dict[str, bool] = {}
 
-    def locate_image(recorded: str) -> str:
+    def locate_input(recorded: str) -> str:
         found = _locate(recorded, path)
         if recorded in checksums and found not in changed:
             changed[found] = checksum(found) not in (None, checksums[recorded])
@@ -71,11 +73,14 @@ def read_record(path: Path, given: Collection[str] = ()) -> tuple[dict[str, Any]
         values = (settings | record).items()
         fields = {name: value for name, value in values if name in Request.model_fields and name not in given}
         if "images" in fields:
-            fields["images"] = [*map(locate_image, fields["images"])]
+            fields["images"] = [*map(locate_input, fields["images"])]
         if "messages" in fields:
-            fields["messages"] = with_message_images(fields["messages"], locate_image)
+            fields["messages"] = with_message_images(fields["messages"], locate_input)
         for name in fields.keys() & fields_tagged(Tag.IMAGE):
-            fields[name] = locate_image(fields[name])
+            fields[name] = locate_input(fields[name])
+        for name in fields.keys() & tensor_files.FIELDS:
+            index = int(record["latents_index"]) if name == "latents" else None
+            fields[name] = tensor_files.TensorFile(locate_input(fields[name]), index)
         if (lora := fields.get("lora")) is not None:
             fields["lora"] = [_locate(each, path) for each in lora] if isinstance(lora, list) else _locate(lora, path)
 
@@ -97,12 +102,11 @@ def read_record(path: Path, given: Collection[str] = ()) -> tuple[dict[str, Any]
 
 
 def _require_recorded(path: Path, missing: list[str]) -> None:
-    if tensors := [name for name in missing if name not in _FILE_FLAGS]:
-        names = " and ".join(tensors)
-        raise InputError(f"{path} was made from {names}, which a PNG does not hold. Repeat that request instead.")
+    if others := [name for name in missing if name not in _FILE_FIELDS]:
+        raise InputError(f"The record in {path} lacks its {' and '.join(others)}. Repeat that request instead.")
     if missing:
-        flags = " and ".join(_FILE_FLAGS[name] for name in missing)
-        raise InputError(f"{path} was made from images that were not given as paths. Pass them with {flags}.")
+        flags = " and ".join("--image" if name == "images" else f"--{name.replace('_', '-')}" for name in missing)
+        raise InputError(f"{path} was made from {' and '.join(missing)}, not given as files. Pass them with {flags}.")
 
 
 def _locate(recorded: str, png: Path) -> str:
@@ -118,8 +122,10 @@ def merge_with_record(
 
     Recorded values that the flags make obsolete are dropped, such as the reasoning if a new one is asked for.
     """
-    old_fields, old_options = read_record(path, fields.keys() & _FILE_FLAGS)
+    old_fields, old_options = read_record(path, fields.keys() & _FILE_FIELDS)
     old_model, old_family = old_options.pop("model", None), old_options.pop("family")
+    if old_options.get("device") == "cpu" and not options.get("device", "cpu").startswith("cpu"):
+        old_fields["generator_device"] = "cpu"  # or the seed would give other noise
     if model:
         kept = {"device", "dtype", "quantization"}
         family, brings_own_format = _inspect_model(
@@ -151,6 +157,10 @@ def merge_with_record(
         old_fields |= {"height": None, "width": None}
     if fields.keys() & {"sigmas", "num_inference_steps"}:
         old_fields |= {"sigmas": None, "num_inference_steps": None}
+    if fields.keys() & {"seed", "n", *fields_tagged(Tag.SIZE)} and old_fields.pop("latents", None):
+        log.warning("The recorded latents are not used, since another seed, size or n needs other noise.")
+    if "negative_prompt" in fields:
+        old_fields.pop("negative_prompt_embeds", None)
     if "lora" in fields and isinstance(old_fields.get("lora_scale"), list):
         old_fields["lora_scale"] = None
     if "system_prompt" in fields:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from diptych.cli import tensor_files
 from diptych.config.dialects import request_aliases
 from diptych.errors import InputError
 from diptych.request import Request, Tag, fields_tagged
@@ -29,7 +30,7 @@ _MEANT = {  # misses that no spelling gives away
     "num_steps": "num_inference_steps",
     "denoising_strength": "strength",
 }
-_IMAGE_FIELDS = fields_tagged(Tag.IMAGE)
+_FILE_FIELDS = (*fields_tagged(Tag.IMAGE), *tensor_files.FIELDS)
 _LIST_FIELDS = {"images", "messages", "lora", "lora_scale", "sigmas", "stop", *fields_tagged(Tag.TENSOR)}
 
 
@@ -110,6 +111,8 @@ class RowParser:
                     raise InputError(f"{name!r} is given twice, in two spellings; keep one.")
                 given[name] = _parse_cell(name, value) if from_table else value
             fields = request_aliases.translate(given, self._warnings.setdefault)
+            if from_table and isinstance(fields.get("lora"), list):
+                _refuse_comma_in_scale(row)
             if not fields.keys() & {"prompt", "messages", "prompt_embeds"}:
                 hint = "" if "prompt" in given else " If another key holds it, name that with --prompt-column."
                 raise InputError(f"It has no prompt.{hint}")
@@ -128,7 +131,7 @@ class RowParser:
 
         if (images := fields.get("images")) is not None:
             fields["images"] = [locate(image) for image in (images if isinstance(images, list) else [images])]
-        for name in fields.keys() & _IMAGE_FIELDS:
+        for name in fields.keys() & _FILE_FIELDS:
             fields[name] = locate(fields[name])
         if (lora := fields.get("lora")) is not None:
             fields["lora"] = [*map(locate_lora, lora)] if isinstance(lora, list) else locate_lora(lora)
@@ -164,6 +167,8 @@ def _parse_cell(name: str, cell: str) -> Any:
             return json.loads(cell)
         except (ValueError, RecursionError):
             raise InputError(f'{name} is {reprlib.repr(cell)}, but a list should be JSON, as in ["a", "b"].') from None
+    if name == "sigmas" and cell:  # as its flag takes them; decimal commas would give numbers that do not fall
+        return cell.replace(",", " ").split()
     if name in _FLOAT_FIELDS and re.fullmatch(r"-?\d+,\d+", cell):  # none of them reaches a thousand
         return cell.replace(",", ".")
     if name in _INT_FIELDS and re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", cell):
@@ -171,6 +176,16 @@ def _parse_cell(name: str, cell: str) -> Any:
     if name in _INT_FIELDS and re.fullmatch(r"\d([.,]\d+)?[eE]\+?\d+", cell):
         raise InputError(f"{name} is {cell!r}, so a spreadsheet may have rounded it; format the column as text.")
     return cell or None
+
+
+def _refuse_comma_in_scale(row: Mapping[str, str]) -> None:
+    """Beside a list of LoRAs, a cell such as 1,2 may be one scale with a decimal comma, or two scales."""
+    for key, cell in row.items():
+        if normalize_key(key) == "lora_scale" and "," in cell and "[" not in cell:
+            raise InputError(
+                f"lora_scale is {reprlib.repr(cell)}, which may be one scale or several. Write 0.5 for all LoRAs, or "
+                "[0.5, 1] for each."
+            )
 
 
 def with_message_images(messages: Any, change: Callable[[Any], Any]) -> Any:

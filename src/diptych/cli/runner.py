@@ -13,12 +13,13 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from diptych.cli import outputs
+from diptych.cli import outputs, tensor_files
 from diptych.cli.reporter import Outcome, Reporter
 from diptych.cli.tasks import Task
 from diptych.config.torchrun import find_launch
 from diptych.errors import DiptychError, UnavailableError, explained
-from diptych.result import Progress, Result, TextDelta
+from diptych.request import Request
+from diptych.result import Progress, Result, TextDelta, with_tensor_files
 from diptych.utils.output_names import latents_path
 
 if TYPE_CHECKING:
@@ -130,8 +131,9 @@ class _Workers:
                 if self._stopped.is_set():
                     return False
                 task = self._tasks.get_nowait()
-                stream = self._core.stream(task.request)
-            result = self._result_with_retries(task, stream)
+                request, recorded = tensor_files.load(task.request)
+                stream = self._core.stream(request)
+            result = with_tensor_files(self._result_with_retries(task, request, stream), recorded)
             with explained("saving the result"):
                 outcome = self._save(task, result)
         except queue.Empty:
@@ -143,7 +145,7 @@ class _Workers:
         self._messages.put((task, outcome))
         return True
 
-    def _result_with_retries(self, task: Task, stream: "Stream") -> Result:
+    def _result_with_retries(self, task: Task, request: Request, stream: "Stream") -> Result:
         """Wait for the result. Without the retries, all remaining rows would fail at once while replicas restart."""
         for seconds in _RETRY_SECONDS:
             try:
@@ -151,7 +153,7 @@ class _Workers:
             except UnavailableError:
                 if self._core.executor.fatal_error is not None or self._stopped.wait(seconds):
                     raise
-            stream = self._core.stream(task.request)
+            stream = self._core.stream(request)
         return self._result(task, stream)
 
     def _result(self, task: Task, stream: "Stream") -> Result:

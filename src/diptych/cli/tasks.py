@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from diptych.cli import outputs, record
+from diptych.cli import outputs, record, tensor_files
 from diptych.cli.rows import PromptEntry, normalize_key, with_message_images
 from diptych.errors import InputError
 from diptych.request import Request, loras_of
@@ -28,7 +28,10 @@ _SAME_ERROR_ROWS = 10  # the rows that are listed with one message; the others a
 _IMAGE_CHECKERS = 4  # threads
 _FOLDS_CASE = sys.platform in ("darwin", "win32")
 # The settings that are recorded just as they were asked for.
-_COMPARED = ("num_inference_steps", "guidance_scale", "negative_prompt", "strength", "sampler", "bot_task")
+_COMPARED = {
+    *("num_inference_steps", "guidance_scale", "negative_prompt", "bot_task", "strength", "sampler", "sigmas"),
+    *("control_scale", "cfg_truncation", "max_sequence_length"),
+}
 
 
 @dataclass(slots=True)
@@ -81,7 +84,7 @@ def plan_tasks(entries: Sequence[PromptEntry], run: RunSettings) -> list[Task]:
                 check_writable(path)
                 if run.shard and names.in_folder and not run.resume and os.path.lexists(path):
                     raise InputError(f"{path} exists. Pass --resume to keep it, or choose another folder with -o.")
-    _check_images([task for task in share if task.runs])
+    _check_input_files([task for task in share if task.runs])
 
     if bad := [task for task in (share if run.keep_going else tasks) if task.error]:
         if len(tasks) == 1 and not run.keep_going:
@@ -120,7 +123,7 @@ def _make_task(index: int, entry: PromptEntry, run: RunSettings) -> Task:
     fields, error = flags | entry.fields, entry.error
     if error is None:
         try:
-            request = Request.model_validate(fields)
+            request = Request.model_validate(fields | tensor_files.from_paths(fields))
             if run.modality and run.modality.startswith("img") != (has_images := bool(_input_images(request))):
                 raise InputError(f"--modality {run.modality} {'takes no image' if has_images else 'needs an --image'}.")
             return Task(index, entry.origin, entry.row, request)
@@ -211,8 +214,8 @@ def _earlier_result(task: Task, model: str | None, differences: Counter[str]) ->
 
 def _differences(settings: dict[str, Any], request: Request, model: str | None) -> list[str]:
     """Return the names of the recorded settings that plainly differ from what is asked for now."""
-    asked = {name: value for name in _COMPARED if (value := getattr(request, name)) is not None}
-    settings = {"sampler": "euler"} | settings
+    asked = request.model_dump(mode="json", include=_COMPARED, exclude_none=True)
+    settings = {"sampler": "euler", "sigmas": None} | settings
     names = [name for name, value in asked.items() if settings.get(name, value) != value]
     if Path(settings["model"]) != Path(model or "builtin"):
         names.append("model")
@@ -229,7 +232,7 @@ def _input_images(request: Request) -> list[Any]:
     return [*sources, *request.images]
 
 
-def _check_images(tasks: Sequence[Task]) -> None:
+def _check_input_files(tasks: Sequence[Task]) -> None:
     """Decode each input file once, so that a bad one is found now, and not after minutes of loading."""
 
     @functools.cache
@@ -250,10 +253,13 @@ def _check_images(tasks: Sequence[Task]) -> None:
             problems.append(problem(open_mask, request.mask))
         if request.control_image is not None:
             problems.append(problem(open_image, request.control_image, "The control image", ignore))
+        problems += [problem(tensor_files.check, *each) for each in tensor_files.files_of(request).items()]
         task.error = " ".join(filter(None, problems)) or None
 
     def has_files(task: Task) -> bool:
-        return bool(_input_images(task.request)) or (task.request.mask, task.request.control_image) != (None, None)
+        request = task.request
+        has_controls = (request.mask, request.control_image) != (None, None)
+        return bool(_input_images(request) or tensor_files.files_of(request)) or has_controls
 
     with ThreadPoolExecutor(_IMAGE_CHECKERS) as pool:
         list(pool.map(check, filter(has_files, tasks)))
