@@ -12,6 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from diptych import CheckpointError
+from diptych.doctor import model_files
+from diptych.doctor.messages import Task
 from diptych.engine.executor.messages import decode, encode
 from diptych.loader import hub
 from diptych.parallel import waiting
@@ -43,6 +45,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"id": REPOSITORY, "sha": commit, "siblings": siblings}).encode())
         commit, name = path.partition("/resolve/")[2].split("/", 1)
         data = server.commits[commit][name]
+        if wanted := self.headers["Range"]:
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            return self.reply(206, data[first : last + 1])
         return self.reply(200, data, {"X-Repo-Commit": commit, "ETag": f'"{blob(data)}"'})
 
     do_HEAD = do_GET
@@ -154,6 +159,14 @@ def test_a_disk_that_fills_meanwhile_is_named(mock, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
     with pytest.raises(CheckpointError, match=r"is full.*HF_HOME"):
         hub.download_snapshot(REPOSITORY, ["*"], None)
+
+
+def test_doctor_checks_a_models_tensors_without_downloading_them(mock, copy, tmp_path):
+    mock.commits[OLD] = {path.name: path.read_bytes() for path in copy.iterdir()}
+    outcomes = [check.run() for check in model_files.checks(Task(model=REPOSITORY))]
+    assert outcomes[2] == [check.run() for check in model_files.checks(Task(model=str(copy)))][2]
+    assert outcomes[3].status == "skipped"
+    assert not list((tmp_path / "hub").rglob("*.safetensors"))
 
 
 def test_modelscope_is_not_ignored_in_silence(mock, monkeypatch, caplog):

@@ -90,7 +90,8 @@ def test_a_config_of_another_model_is_refused(changes, message, copy):
         Engine(copy, device="cpu")
 
 
-def test_a_matrix_of_zeros_is_named(copy, caplog):
+def test_a_fine_tune_saved_by_transformers_loads_and_a_matrix_of_zeros_is_named(copy, caplog):
+    edit_json(copy / "config.json", model_type="Hunyuan")
     edit_tensor(copy, "lm_head.weight", torch.zeros(576, 64, dtype=torch.bfloat16))
     Engine(copy, device="cpu").close()
     (warning,) = [message for message in caplog.messages if "only zeros" in message]

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from diptych.cli.bench import bench
+from diptych.cli.doctor import doctor
 from diptych.cli.generate import generate
 from diptych.cli.help import GroupedCommand
 from diptych.cli.logs import StderrHandler
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, serve, plan, quantize, bench):
+for command in (generate, serve, plan, quantize, bench, doctor):
     app.command(cls=GroupedCommand)(command)
 
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import posixpath
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,8 +12,8 @@ from typing import Any
 from diptych.errors import CheckpointError, InputError
 from diptych.loader.formats import Declared, read_declaration, recognize_weights
 from diptych.loader.formats.layer import unsupported
-from diptych.loader.hub import download_snapshot
-from diptych.loader.safetensors_file import read_header
+from diptych.loader.hub import download_snapshot, fetch_header
+from diptych.loader.safetensors_file import Header, parse_header, read_header
 from diptych.loader.stored import StoredTensor, StoredWeight
 from diptych.loader.weight_file import SUFFIXES
 
@@ -27,8 +28,9 @@ class Checkpoint:
 
     _folders: tuple[str, ...] = ("",)  # those that hold its weights
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name, self._revision = os.fspath(name), revision
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None, headers_only: bool = False) -> None:
+        """With `headers_only`, no shard is downloaded: the weights can be checked, but not read."""
+        self.name, self._revision, self._headers_only = os.fspath(name), revision, headers_only
         self._path = Path(__file__).parents[1] / "models" / name if name == BUILT_IN else Path(os.path.expanduser(name))
         self.is_local = self._path.is_dir()
         self.parts: Sequence[str] = ("model",)
@@ -109,11 +111,12 @@ class Checkpoint:
             raise self._no_weights(path, stem)
         if outside := [shard for shard in shards if Path(shard).name != shard]:
             raise CheckpointError(f"{index_file} names {outside[0]}, but shards must lie beside it.")
-        if not self.is_local:
-            download_snapshot(self.name, [os.path.join(folder, shard) for shard in shards], self.folder.name)
+        names = [posixpath.join(folder, shard) for shard in shards]
+        if not self.is_local and not self._headers_only:
+            download_snapshot(self.name, names, self.folder.name)
 
         headers, seen = [], dict[str, StoredTensor]()
-        for header in (read_header(path / shard) for shard in shards):
+        for header in map(self._header, names):
             tensors = {name: tensor for name, tensor in header.tensors.items() if wanted(name)}
             if twice := sorted(tensors.keys() & seen.keys())[:1]:
                 raise CheckpointError(
@@ -128,6 +131,12 @@ class Checkpoint:
                 where = f"not listed in {index_file}" if missing[0] in unlisted else "missing from the shards"
                 raise CheckpointError(f"The tensor {missing[0]} is {where}. Use the unmodified files of one model.")
         return weights
+
+    def _header(self, name: str) -> Header:
+        path = self.folder / name
+        if self.is_local or not self._headers_only or path.exists():
+            return read_header(path)
+        return parse_header(fetch_header(self.name, name, self.folder.name), path, 0)
 
     def _no_weights(self, folder: Path, stem: str) -> CheckpointError:
         """Return the error for a folder that has a config, but not the weights that belong with it."""

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -67,6 +68,15 @@ def download_file(repository: str, name: str, revision: str | None) -> Path:
     if not path.is_file():
         raise CheckpointError(f"{opening}, and is neither in that repository nor in the cache. Check its name.")
     return path
+
+
+def fetch_header(repository: str, name: str, commit: str) -> dict[str, Any]:
+    """Return the header of a safetensors file on the hub, without fetching its tensors."""
+    from huggingface_hub import HfApi
+
+    with _explained(f"{repository}/{name} has not been downloaded"):
+        header = HfApi().parse_safetensors_file_metadata(repository, name, revision=commit)
+    return {name: vars(tensor) for name, tensor in header.tensors.items()} | {"__metadata__": header.metadata}
 
 
 def resolved_snapshots() -> list[Snapshot]:

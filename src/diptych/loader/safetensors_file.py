@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -37,10 +37,15 @@ def read_header(path: Path) -> Header:
             f"The file {path} is truncated or damaged ({error}); download it again. "
             "If it has only a few bytes, it is a Git LFS pointer: run `git lfs pull`."
         ) from None
+    return parse_header(entries, path, 8 + length)
+
+
+def parse_header(entries: dict[str, Any], path: Path, data_offset: int) -> Header:
+    """Return the tensors that a valid header's JSON describes. Their data starts at `data_offset` in the file."""
     metadata, tensors = entries.pop("__metadata__", None) or {}, {}
     for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["dtype"] not in DTYPES:
             raise CheckpointError(f"{name} in {path} has the type {entry['dtype']}, which cannot be loaded.")
-        offset = 8 + length + entry["data_offsets"][0]
+        offset = data_offset + entry["data_offsets"][0]
         tensors[name] = StoredTensor(name, path, offset, tuple(entry["shape"]), DTYPES[entry["dtype"]])
     return Header(tensors, metadata)

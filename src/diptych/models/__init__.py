@@ -33,14 +33,14 @@ def capabilities_of(family: str) -> Capabilities:
 
 
 def open_family(
-    name: str | os.PathLike[str] | None, options: Options
+    name: str | os.PathLike[str] | None, options: Options, headers_only: bool = False
 ) -> tuple[Checkpoint, Callable[[BuildConfig], Model]]:
     """Find a model's files and read its configuration. Return the files, and a function that builds the model."""
     if name is not None and os.fspath(name).lower().endswith(SUFFIXES) and not os.path.isdir(name):
         raise _model_is_a_file(os.fspath(name))
     if options.weights and options.load_format == "dummy":
         raise InputError("weights names files, but load_format='dummy' reads none; leave one of them out.")
-    checkpoint = Checkpoint(BUILT_IN if name is None else name, options.revision)
+    checkpoint = Checkpoint(BUILT_IN if name is None else name, options.revision, headers_only)
     if options.load_format == "dummy" and checkpoint.name in _PRESETS and not checkpoint.is_local:
         family = _PRESETS[checkpoint.name]
         build = family.from_preset(checkpoint.name, options.hf_overrides)
@@ -59,7 +59,10 @@ def _family_of(checkpoint: Checkpoint) -> ModuleType:
     if (checkpoint.folder / diffusers_checkpoint.INDEX).exists():
         model_type = checkpoint.json(diffusers_checkpoint.INDEX).get("_class_name")
     else:
-        model_type = checkpoint.json("config.json").get("model_type")
+        config = checkpoint.json("config.json")
+        model_type = config.get("model_type")
+        if config.get("architectures") == [hunyuan_image3.ARCHITECTURE]:  # transformers saves another model_type
+            return hunyuan_image3
     for family in _FAMILIES:
         if model_type == family.MODEL_TYPE:
             return family

@@ -31,6 +31,10 @@ class World:
         """Return this rank's layouts for denoising and for decoding."""
         return self.degrees.layouts(self.rank, self._connect)
 
+    def all_ranks(self) -> Communicator:
+        """Return a communicator over every rank."""
+        return self._connect([list(range(self.degrees.ranks))])
+
     def all_reduce_min(self, values: Sequence[int]) -> list[int]:
         """Return each value's minimum over the ranks."""
         return list(values)

@@ -4,10 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import torch
+
 from diptych.engine.executor.messages import ErrorData, WorkerStatus
 from diptych.engine.step_loop import Prepared, Submission
-from diptych.errors import DiptychError
+from diptych.errors import DeviceLostError, DiptychError, explain
 from diptych.request import Request
+from diptych.runtime.device import require_live_context
 from diptych.runtime.model import Model
 
 
@@ -74,6 +77,16 @@ def require_same_process(pid: int) -> None:
             "This engine was created before a fork, as multiprocessing makes by default, and cannot be used after it. "
             "Share the engine among threads, or create one in each process, with the start method 'spawn'."
         )
+
+
+def explain_end(error: Exception, device: torch.device, doing: str) -> DiptychError:
+    """Return why a step loop has ended. A dead CUDA context may first show anywhere, such as in a cancellation."""
+    if device.type == "cuda" and not isinstance(error, DeviceLostError):
+        try:
+            require_live_context(device)
+        except DeviceLostError as lost:
+            return lost
+    return explain(error, doing)
 
 
 def copy_error(error: DiptychError, prefix: str = "") -> DiptychError:

@@ -10,12 +10,11 @@ from typing import Any, Literal
 
 from diptych.engine.executor.inputs import with_lazy_images
 from diptych.engine.executor.messages import WorkerStatus
-from diptych.engine.executor.protocol import copy_error, require_same_process
+from diptych.engine.executor.protocol import copy_error, explain_end, require_same_process
 from diptych.engine.startup import LoadedModel
 from diptych.engine.step_loop import StepLoop, Submission
-from diptych.errors import DeviceLostError, DiptychError, EngineClosedError, explain
+from diptych.errors import DeviceLostError, DiptychError, EngineClosedError
 from diptych.request import Request
-from diptych.runtime.device import require_live_context
 from diptych.runtime.model import Model, Program
 
 _Command = tuple[Literal["submit", "cancel"], Submission[Program]] | None  # None stops the loop
@@ -93,7 +92,7 @@ class UniProcExecutor:
                 while self._apply_commands(loop):
                     loop.tick()
         except Exception as error:  # a dead GPU, or a bug in the loop itself; no caller may be left waiting
-            fatal_error = _explain_end(loop, error)
+            fatal_error = explain_end(error, loop.pool.storage.device, "running the step loop, which has stopped")
             if isinstance(fatal_error, DeviceLostError):
                 # Freeing pinned memory or a graph calls CUDA, and a destructor that fails aborts the program.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._loaded_model, error)))
@@ -122,13 +121,3 @@ class UniProcExecutor:
                 case "cancel", submission:
                     loop.end(submission)
         return True
-
-
-def _explain_end(loop: StepLoop, error: Exception) -> DiptychError:
-    """Return why the loop has ended. A dead CUDA context may first show anywhere, such as in a cancellation."""
-    if loop.pool.storage.is_cuda and not isinstance(error, DeviceLostError):
-        try:
-            require_live_context(loop.pool.storage.device)
-        except DeviceLostError as lost:
-            return lost
-    return explain(error, "running the step loop, which has stopped")

@@ -30,6 +30,7 @@ from diptych.engine.executor.messages import (
     encode,
     printable,
 )
+from diptych.engine.executor.protocol import explain_end
 from diptych.engine.executor.rendezvous import open_store, status_publisher
 from diptych.engine.executor.serialization import WorkerEvent, pack_event, plain_dict
 from diptych.engine.planning.hardware import choose_device
@@ -79,14 +80,19 @@ class Worker:
             self._heartbeat.update(state="stopped")
         except Exception as cause:
             self._failure = cause
-            error = explain(cause, "running the step loop" if self._heartbeat.lockstep else "loading the model")
+            if self._heartbeat.lockstep is None:
+                error = explain(cause, "loading the model")
+            elif self._config.degrees.ranks > 1:  # asking the GPU could wait forever for a collective
+                error = explain(cause, "running the step loop")
+            else:
+                error = explain_end(cause, self._device, "running the step loop")
             in_collective = isinstance(error.__cause__, waiting.CommunicationError)
             self._heartbeat.update(state="failed", error=ErrorData.of(error), failed_in_collective=in_collective)
 
     def _serve(self) -> None:
         config = self._config
         options = Options(**config.options)
-        device = choose_device(options)
+        self._device = device = choose_device(options)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             self._heartbeat.watch_compilation()

@@ -50,20 +50,13 @@ class LocalWorkerHandle:
     ) -> None:
         """Start the process, which then waits for its `WorkerConfig`.
 
-        It inherits `descriptors`, and `environment` is added to its own. `local_ranks` workers share this host's cores.
-        If `single_host`, all its peers are on this host, so its collectives listen on loopback only.
+        It inherits `descriptors`, and `environment` is added to its `worker_environment`.
         """
-        defaults = {
-            "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // local_ranks, 1)),
-            "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-        }
-        if single_host:
-            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         parent_end, child_end = socket.socketpair()
         with parent_end, child_end:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _MAIN, f"rank-{rank}", str(child_end.fileno())],
-                env=defaults | child_environment() | dict(environment or {}),
+                env=worker_environment(local_ranks, single_host) | dict(environment or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # the caller's standard output is for results
                 pass_fds=[child_end.fileno(), *descriptors],
@@ -88,6 +81,20 @@ class LocalWorkerHandle:
     def reap(self) -> None:
         self.process.wait()
         self._channel.close()
+
+
+def worker_environment(local_ranks: int, single_host: bool) -> dict[str, str]:
+    """Return the environment of one of `local_ranks` workers that share this host's cores.
+
+    If `single_host`, all its peers are on this host, so its collectives listen on loopback only.
+    """
+    defaults = {
+        "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // local_ranks, 1)),
+        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+    }
+    if single_host:
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return defaults | child_environment()
 
 
 def child_environment() -> dict[str, str]:

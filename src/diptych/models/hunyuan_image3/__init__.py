@@ -28,9 +28,10 @@ from diptych.models.hunyuan_image3.single_files import (
 )
 from diptych.models.hunyuan_image3.system_prompts import read_system_prompts
 
-__all__ = ["CAPABILITIES", "MODEL_TYPE", "PRESETS", "from_checkpoint", "from_preset", "model_for"]
+__all__ = ["ARCHITECTURE", "CAPABILITIES", "MODEL_TYPE", "PRESETS", "from_checkpoint", "from_preset", "model_for"]
 
 MODEL_TYPE = "hunyuan_image_3_moe"
+ARCHITECTURE = "HunyuanImage3ForCausalMM"
 
 
 def from_checkpoint(

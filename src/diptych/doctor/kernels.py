@@ -1,0 +1,199 @@
+"""Compares each optimized kernel with the plain PyTorch function that defines it, on this GPU."""
+
+import functools
+import typing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diptych.config.options import Options
+from diptych.doctor.messages import REPORT_IT, Check, Outcome, Task
+from diptych.engine.planning.hardware import capability_of, choose_build_config, choose_device
+from diptych.kernels import Kernels
+from diptych.kernels.attention import BlockTables, HeadNorm, HeadStyle, RopeAngles, Segment
+from diptych.kernels.matrix import Matrix
+from diptych.kernels.moe import ExpertWeights
+from diptych.kernels.norm import Norm, normalize
+from diptych.quant import has_native_kernels, select_config
+
+# The largest relative L2 errors. One rounding to bfloat16 is 0.0017, and a wrong kernel's error is near 1.
+_IN_BFLOAT16 = 0.01
+_IN_8_BITS = 0.04  # where values are quantized, those that differ by a rounding may fall a whole step apart
+_IN_FP8_ATTENTION = 0.06  # the kernel also rounds the probabilities
+
+_UNOPTIMIZED = f"Pass --dtype float32, which runs plain PyTorch. {REPORT_IT}"
+
+Call = Callable[[Kernels], Tensor | tuple[Tensor, ...]]
+"""Calls one kernel of a set on fixed inputs."""
+
+
+def checks(task: Task) -> Iterator[Check]:
+    kernels, device = select_kernels(task)
+    if kernels.tuned:
+        yield from Comparisons(kernels, device).checks(task.quantization)
+
+
+def select_kernels(task: Task) -> tuple[Kernels, torch.device]:
+    """Return the kernels and the device that an engine would use."""
+    options = Options(device=task.device)
+    if (device := choose_device(options)).type == "cuda":
+        torch.cuda.set_device(device)
+    return choose_build_config(options, device).kernels, device
+
+
+class Comparisons:
+    """Runs `kernels` and their definitions on random inputs, of `width` channels and 2 or `tokens` tokens."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        device: torch.device,
+        dtype: torch.dtype = torch.bfloat16,
+        width: int = 1024,
+        tokens: int = 300,
+    ) -> None:
+        self._kernels, self._device, self._dtype = kernels, device, dtype
+        self._width, self._tokens, self._head_dim = width, tokens, width // 8
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def checks(self, quantization: str | None) -> Iterator[Check]:
+        """Yield the checks of one weight format's matmuls, or for None those of all other kernels."""
+        if quantization is None:
+            for name, make_calls in {
+                "normalize": self._normalize,
+                "activate": self._activate,
+                "group norm": self._group_norm,
+                "RoPE and KV write": self._rope_and_cache,
+                "attention": self._attend,
+                "ring attention": self._attend_with_lse,
+                "paged attention": self._attend_paged,
+            }.items():
+                yield Check(name, functools.partial(self._compare, make_calls, _IN_BFLOAT16), _UNOPTIMIZED)
+            yield Check(
+                "attention, fp8", self._compare_fp8_attention, f"Leave out --diffusion-kv-cache-dtype. {REPORT_IT}"
+            )
+            return
+        plain = quantization == "none"
+        advice = _UNOPTIMIZED if plain else f"Use another --quantization than {quantization}. {REPORT_IT}"
+        for name, matmuls in {"linear": self._linear, "MoE": self._fused_moe}.items():
+            for kind, tokens in {"GEMV": 2, "GEMM": self._tokens}.items():
+                run = functools.partial(self._compare_matmuls, matmuls, quantization, tokens)
+                yield Check(f"{name} {kind}, {'unquantized' if plain else quantization}", run, advice)
+
+    def _compare_matmuls(self, matmuls: Callable[[str, int], list[Call]], quantization: str, tokens: int) -> Outcome:
+        if self._device.type == "cuda" and not has_native_kernels(quantization, capability_of(self._device)):
+            return Outcome("skipped", "this GPU lacks the arithmetic")
+        limit = _IN_BFLOAT16 if quantization == "none" else _IN_8_BITS
+        return self._compare(lambda: matmuls(quantization, tokens), limit)
+
+    def _compare_fp8_attention(self) -> Outcome:
+        if reason := self._kernels.why_no_fp8_attention():
+            return Outcome("skipped", reason)
+        return self._compare(lambda: self._attend(fp8=True), _IN_FP8_ATTENTION)
+
+    @torch.no_grad()
+    def _compare(self, make_calls: Callable[[], list[Call]], limit: float) -> Outcome:
+        errors = []
+        for call in make_calls():
+            outputs = [each if isinstance(each, tuple) else (each,) for each in map(call, (self._kernels, Kernels()))]
+            errors += [
+                (got.float() - due.float()).norm() / due.float().norm() for got, due in zip(*outputs, strict=True)
+            ]
+        worst = torch.stack(errors).max().item()  # NaN if any is
+        if worst <= limit:
+            return Outcome("ok", f"relative error {worst:.1e}")
+        return Outcome("failed", f"relative error {worst:.1e}, where rounding explains at most {limit}")
+
+    def _randn(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._device, dtype=dtype or self._dtype)
+
+    def _permutation(self, count: int) -> Tensor:
+        return self._randn(count, dtype=torch.float32).argsort()
+
+    def _norm(self, width: int) -> Norm:
+        return Norm(1 + 0.2 * self._randn(width), 1e-5)
+
+    def _matrix(self, quantization: str, *shape: int) -> Matrix:
+        method = select_config(quantization).method_for("routed_expert").for_shards(shape[-1])
+        values = self._randn(*shape) * shape[-1] ** -0.5
+        if values.ndim == 2:
+            return method.operand(method.quantize(values))
+        experts = [method.quantize(expert) for expert in values]
+        return method.operand({name: torch.stack([expert[name] for expert in experts]) for name in experts[0]})
+
+    def _linear(self, quantization: str, tokens: int) -> list[Call]:
+        width = self._width
+        x, weight, residual = (
+            self._randn(tokens, width),
+            self._matrix(quantization, width, width),
+            self._randn(tokens, width),
+        )
+        paired, bias = 2 * self._randn(tokens, 2 * width), self._randn(width)
+        return [
+            _call("linear", x, weight, self._norm(width)),
+            _call("linear", paired, weight, "swiglu", residual, bias),
+        ]
+
+    def _fused_moe(self, quantization: str, tokens: int) -> list[Call]:
+        width, inner, routed, top_k = self._width, self._width // 2, 4, 2
+        router, norm = self._randn(routed, width, dtype=torch.float32) * width**-0.5, self._norm(width)
+        up, down = (
+            self._matrix(quantization, routed + 1, 2 * inner, width),
+            self._matrix(quantization, routed + 1, width, inner),
+        )
+        # Only tokens whose choice of experts is clear are kept, since rounding may decide a near tie either way.
+        x = self._randn(2 * tokens, width)
+        logits = (normalize(x, norm).float() @ router.T).topk(top_k + 1).values
+        x = x[(logits[:, -2] - logits[:, -1]).topk(tokens).indices]
+        return [_call("fused_moe", x, ExpertWeights(router, up, down, top_k), norm)]
+
+    def _normalize(self) -> list[Call]:
+        x, residual = 3 + self._randn(self._tokens, self._width), self._randn(self._tokens, self._width)
+        weights, types = 1 + 0.2 * self._randn(2, self._width), self._permutation(self._tokens) % 2
+        modulated = Norm(weights, 1e-5, "layer", self._randn(2, self._width), types)
+        return [_call("normalize", x, self._norm(self._width)), _call("normalize", x, modulated, residual)]
+
+    def _activate(self) -> list[Call]:
+        return [_call("activate", 2 * self._randn(self._tokens, self._width), kind) for kind in ("swiglu", "gelu")]
+
+    def _group_norm(self) -> list[Call]:
+        x, (gain, shift) = 3 + self._randn(2, 96, 7, 5), self._randn(2, 2, 96, dtype=torch.float32)
+        return [_call("moments", x), _call("affine_silu", x, gain, shift)]
+
+    def _rope_and_cache(self) -> list[Call]:
+        tokens, dim = self._tokens, self._head_dim
+        qkv, angles = self._randn(tokens, 2 * (4 + 2) * dim), self._randn(tokens, dim // 2, dtype=torch.float32)
+        pool, slots = self._randn(tokens + 4, 2, 2, dim), self._permutation(tokens + 4)[:tokens]
+
+        def call(norm: HeadNorm, kernels: Kernels) -> tuple[Tensor, Tensor]:
+            written = pool.clone()
+            return kernels.rope_and_cache(qkv, RopeAngles(angles.cos(), angles.sin()), norm, written, slots), written
+
+        weights = self._norm(dim).weight, self._norm(dim).weight
+        norms = [HeadNorm(style, 1e-5, *(weights if "rms" in style else ())) for style in typing.get_args(HeadStyle)]
+        return [functools.partial(call, norm) for norm in norms]
+
+    def _queries_and_kv(self, queries: int, keys: int) -> tuple[Tensor, Tensor]:
+        return self._randn(queries, 8, self._head_dim), self._randn(keys, 2, 2, self._head_dim)
+
+    def _attend(self, fp8: bool = False) -> list[Call]:
+        q, kv = self._queries_and_kv(self._tokens, 2 * self._tokens)
+        segments = [
+            Segment(slice(0, 9), slice(0, self._tokens + 9), True),
+            Segment(slice(9, len(q)), slice(0, len(kv)), False),
+        ]
+        return [_call("attend", q, kv, segments, fp8)]
+
+    def _attend_with_lse(self) -> list[Call]:
+        return [_call("attend_with_lse", *self._queries_and_kv(self._tokens, self._tokens + 1))]
+
+    def _attend_paged(self) -> list[Call]:
+        q, kv = self._queries_and_kv(3, longest := 7 * self._tokens)
+        pages, rows = torch.stack([self._permutation(longest).int() for _ in q]), self._permutation(len(q))
+        return [_call("attend_paged", q, kv, BlockTables(pages, rows, rows.new_tensor([1, self._tokens, longest])))]
+
+
+def _call(name: str, *arguments: Any) -> Call:
+    return lambda kernels: getattr(kernels, name)(*arguments)

@@ -1,0 +1,84 @@
+"""Checks a model's configs, tokenizer and tensors. No weights are loaded, and of those on the hub only the headers."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from PIL import Image
+
+from diptych.config.options import Options
+from diptych.doctor.messages import REPORT_IT, Check, Outcome, Task
+from diptych.engine.executor.inputs import with_lazy_images
+from diptych.engine.startup import find_weights
+from diptych.loader.stored import StoredTensor, StoredWeight
+from diptych.models import open_family
+from diptych.models.hunyuan_image3.model import HunyuanImage3
+from diptych.request import Request
+from diptych.runtime.model import build_on_meta
+
+_ADVICE = f"If these are a published model's unmodified files, that is a bug. {REPORT_IT}"
+_SAMPLE_BYTES = 2**14
+# HunyuanImage looks these up only while it decodes. Every other special token is needed to prepare a request.
+_DECODED_TAGS = ("<|endoftext|>", "<think>", "</think>", "<recaption>", "</recaption>", "<answer>", "</answer>")
+
+
+def checks(task: Task) -> Iterator[Check]:
+    files = _ModelFiles(task)
+    yield Check("model files", files.read_configs, _ADVICE, essential=True)
+    yield Check("special tokens", files.prepare_requests, _ADVICE)
+    yield Check("tensors", files.match_tensors, _ADVICE, essential=True)
+    yield Check("contents", files.sample_contents, "Download those files again, unless the model was made so.")
+
+
+class _ModelFiles:
+    """The checks of one model, which must run in this order."""
+
+    def __init__(self, task: Task) -> None:
+        self._name, self._options = task.model, Options(revision=task.revision, weights=task.weights)
+        self._weights: list[StoredWeight] = []
+
+    def read_configs(self) -> str:
+        self._checkpoint, build = open_family(self._name, self._options, headers_only=True)
+        self._model = build_on_meta(build)
+        commit = "" if self._checkpoint.is_local else f" at commit {self._checkpoint.folder.name:.8}"
+        return f"{self._checkpoint.name}{commit} is of the family {self._model.capabilities.family}"
+
+    def prepare_requests(self) -> str | Outcome:
+        model = self._model
+        requests = {"an image": Request(prompt="a fox")}
+        if model.capabilities.answers_in_text:
+            requests["an answer"] = Request(prompt="a fox", output="text")
+        if isinstance(model, HunyuanImage3):
+            if missing := [tag for tag in _DECODED_TAGS if tag not in model.template.tokenizer]:
+                return Outcome("failed", f"tokenizer.json lacks {', '.join(missing)}")
+            requests["an edit"] = Request(prompt="a fox", images=[Image.new("RGB", (256, 256))])
+        for request in requests.values():
+            model.program(with_lazy_images(request))
+        return f"the tokenizer has those for {', '.join(requests)}"
+
+    def match_tensors(self) -> str:
+        self._weights = find_weights(self._checkpoint, self._model, self._options) or []
+        formats = Counter(
+            weight.format or str(weight.tensors["values"].dtype).removeprefix("torch.") for weight in self._weights
+        )
+        size = sum(weight.bytes for weight in self._weights) / 1e9
+        counts = ", ".join(f"{count} in {name}" for name, count in formats.most_common())
+        return f"all names and shapes match the config: {counts}, {size:.3g} GB"
+
+    def sample_contents(self) -> str | Outcome:
+        """Look for the zeros that a download leaves if it is cut short after it has made room for the whole file."""
+        paths = {weight.path for weight in self._weights}
+        local = {path for path in paths if path.exists()}
+        matrices = [weight.tensors["values"] for weight in self._weights if len(weight.shape) > 1]
+        if empty := [tensor for tensor in matrices if tensor.path in local and _seems_empty(tensor)]:
+            files = ", ".join(sorted({tensor.path.name for tensor in empty}))
+            return Outcome("warning", f"{len(empty)} matrices in {files} seem to be all zeros, such as {empty[0].name}")
+        if not local:
+            return Outcome("skipped", "no weights have been downloaded")
+        return f"no matrix is all zeros in the {len(local)} of {len(paths)} files that are on this machine"
+
+
+def _seems_empty(tensor: StoredTensor) -> bool:
+    """Return whether a tensor's middle is all zeros. Padding may rightly be zero at its ends."""
+    with tensor.path.open("rb") as file:
+        file.seek(tensor.offset + max(tensor.bytes - _SAMPLE_BYTES, 0) // 2)
+        return not any(file.read(min(tensor.bytes, _SAMPLE_BYTES)))

@@ -1,0 +1,151 @@
+"""`diptych doctor`. Suites run in this process, except for the collectives and where the supervisor is the subject."""
+
+import json
+
+import psutil
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from diptych.cli import app
+from diptych.doctor import child, diagnosis, end_to_end, model_files, supervisor, system
+from diptych.doctor.kernels import Comparisons
+from diptych.doctor.messages import Finding, Task
+from diptych.kernels import Kernels
+from diptych.parallel import peers
+
+SUITES = {"system": system, "end_to_end": end_to_end, "model_files": model_files}
+
+
+def findings(checks):
+    messages = []
+    child.run_checks(checks, messages.append)
+    return {message.name: message for message in messages if isinstance(message, Finding)}
+
+
+class InProcess:
+    def __init__(self, task):
+        self.findings = lambda: findings(SUITES[task.suite].checks(task)).values()
+        self.kill = self.close = lambda: None
+
+
+@pytest.fixture
+def doctor(monkeypatch):
+    def start(tasks, timeout, original=diagnosis._start):
+        return InProcess(*tasks) if tasks[0].suite in SUITES else original(tasks, timeout)
+
+    monkeypatch.setattr(diagnosis, "_start", start)
+    return lambda *arguments: CliRunner().invoke(app, ["doctor", *map(str, arguments)])
+
+
+def test_a_sound_machine_passes_on_two_ranks_and_no_secret_is_shown(doctor, checkpoints, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "a secret")
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    run = doctor("--device", "cpu", "--gpus", 2, "--model", checkpoints / "tiny-distil")
+    assert run.exit_code == 0, run.output
+    passed = {line[9:].partition(":")[0] for line in run.output.splitlines() if line.startswith("ok ")}
+    assert passed >= {"special tokens", "tensors", "contents", "built-in model", "built-in model on 2 ranks"}
+    assert passed >= {"commands", "all-reduce", "all-gather", "all-to-all", "ring shift", "halo exchange"}
+    assert "NCCL_DEBUG=WARN" in run.output
+    assert "secret" not in run.output
+
+
+def test_a_failure_says_what_to_try_and_sets_the_status(doctor):
+    run = doctor("--device", "cuda:99", "--gpus", 2)
+    assert run.exit_code == 1
+    assert "FAILED   device: PyTorch" in run.output
+    assert "try: Change --device" in run.output
+    assert "all-reduce" not in run.output
+
+
+@pytest.mark.parametrize(
+    ("fault", "detail"),
+    [
+        ("time.sleep(600)", "no answer in"),
+        ("print('last words', flush=True) or os._exit(3)", "ended with status 3"),
+        ("1 / 0", "on rank 1: ZeroDivisionError"),
+    ],
+)
+def test_one_ranks_hang_crash_or_error_is_blamed_on_its_check(fault, detail, monkeypatch, tmp_path):
+    program = f"""
+import os, sys, time
+from diptych.doctor.child import main
+from diptych.doctor.messages import Check
+def checks(task):
+    yield Check("first", lambda: "fine")
+    while task.rank and not os.path.exists(task.store):  # until rank 0 has reported that
+        time.sleep(0.01)
+    os.makedirs(task.store, exist_ok=True)
+    time.sleep(0.2 * task.rank)
+    yield Check("second", lambda: {fault} if task.rank else "fine", "the advice")
+    yield Check("third", lambda: time.sleep(600))
+sys.modules["diptych.doctor.collectives"] = sys.modules["__main__"]
+main()
+"""
+    monkeypatch.setattr(supervisor, "_MAIN", program)
+    run = diagnosis._start([Task("collectives", rank=rank, store=str(tmp_path / "mark")) for rank in range(2)], 120)
+    found = run.findings()
+    assert next(found) == Finding("first", "ok", "fine")
+    if "sleep" in fault:
+        run._timeout = 1
+    (second,) = found
+    run._timeout = 120
+    run.close()
+    assert (second.name, second.status) == ("second", "failed")
+    assert detail in second.detail
+    assert second.advice.startswith("the advice")
+    assert ("last words" in second.notes) == ("exit" in fault)
+    assert not any(psutil.pid_exists(process.pid) for process in run._processes)
+
+
+@pytest.mark.parametrize("name", [name for name, member in vars(Kernels).items() if isinstance(member, staticmethod)])
+@pytest.mark.parametrize("factor", [1.1, float("nan")])
+def test_each_kernel_is_compared_with_its_definition(name, factor):
+    def wrong(*arguments):
+        output = getattr(Kernels, name)(*arguments)
+        return (output[0] * factor, output[1]) if isinstance(output, tuple) else output * factor
+
+    kernels = Kernels()
+    setattr(kernels, name, wrong)
+    comparisons = Comparisons(kernels, torch.device("cpu"), torch.float32, width=32, tokens=12)
+    found = [*findings(comparisons.checks(None)).values(), *findings(comparisons.checks("int8")).values()]
+    failed = [finding for finding in found if finding.status == "failed"]
+    assert 1 <= len(failed) <= 2
+    assert all("relative error" in finding.detail and finding.advice for finding in failed)
+
+
+def test_gpus_are_listed_with_their_memory_and_peer_access(monkeypatch):
+    class Properties:
+        name, major, minor = "NVIDIA L40S", 8, 9
+
+    monkeypatch.setattr(torch, "ones", lambda count, device: torch.full([count], 1))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: Properties)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: ((44 - 30 * index) * 2**30, 45 * 2**30))
+    monkeypatch.setattr(peers, "peer_access", lambda *pair: peers.PeerAccess(2 not in pair, False))
+    assert system._gpu(0)[:2] == ("ok", "NVIDIA L40S, compute capability 8.9, 44.0 of 45.0 GiB free")
+    assert system._gpu(1).status == "warning"
+    assert system._peer_access() == "memory only (0-1); none (0-2 1-2)"
+
+
+@pytest.mark.parametrize("family", ["glm_image", "z_image"])
+def test_a_pipelines_files_pass(family, models):
+    found = findings(model_files.checks(Task(model=str(models(family)))))
+    assert [finding.status for finding in found.values()] == ["ok"] * 4
+
+
+def test_a_models_faults_are_named(copy):
+    def check():
+        return findings(model_files.checks(Task(model=str(copy))))
+
+    tokenizer, shard = copy / "tokenizer.json", min(copy.glob("*.safetensors"))
+    tokenizer.write_text(tokenizer.read_text("utf-8").replace("</recaption>", "</other>"), "utf-8")
+    data = shard.read_bytes()
+    shard.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    found = check()
+    assert found["special tokens"].detail == "tokenizer.json lacks </recaption>"
+    assert (found["tensors"].status, found["contents"].status) == ("ok", "warning")
+    assert shard.name in found["contents"].detail
+    config = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(config | {"vocab_size": 1000}))
+    assert "of the wrong shape" in check()["tensors"].detail
