@@ -45,6 +45,7 @@ class Lockstep:
         self._emit = emit
         self._pending: deque[tuple[Command, Future[Program | None]]] = deque()
         self._running: dict[int, Submission[Program]] = {}
+        self._interrupted: deque[int] = deque()  # requests whose `Cancel` has been seen ahead of its turn
         self._iterations = 0
         self._earlier_collectives = 0  # before the current iteration
         self._busy = False
@@ -58,11 +59,23 @@ class Lockstep:
     def stats(self) -> LoopStats:
         return self._loop.stats
 
+    def look_ahead(self, message: bytes) -> None:
+        """See a command as it arrives, in any thread, so that a cancellation ends the running pass at its next block.
+
+        Several ranks must wait for the command's turn, since only then do all know of it.
+        """
+        command: Command | None = decode(message, Command) if self._world.degrees.ranks == 1 else None
+        if isinstance(command, Cancel) and (submission := self._running.get(command.request_id)):
+            self._interrupted.append(command.request_id)
+            self._loop.interrupt(submission)
+
     def run(self) -> None:
         """Alternate between applying commands and ticking, until the command to stop."""
         idle_release = IdleRelease()
         with self._loop.torch_context(), ThreadPoolExecutor(1, "diptych-prepare") as preparer:
             while self._apply(self._synchronize(preparer)):
+                while self._interrupted:
+                    self._cancel(self._interrupted.popleft())
                 self._busy = self._loop.tick()
                 idle_release.update(busy=self._busy or bool(self._pending))
 

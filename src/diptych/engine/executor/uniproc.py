@@ -61,6 +61,8 @@ class UniProcExecutor:
 
     def cancel(self, submission: Submission[Program]) -> None:
         self._inbox.put(("cancel", submission))
+        if loaded := self._loaded_model:
+            loaded.loop.interrupt(submission)
 
     def wait_until_started(self) -> None:
         """Return at once: the weights were loaded before this executor was made."""

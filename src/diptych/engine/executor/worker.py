@@ -89,6 +89,11 @@ class Worker:
             in_collective = isinstance(error.__cause__, waiting.CommunicationError)
             self._heartbeat.update(state="failed", error=ErrorData.of(error), failed_in_collective=in_collective)
 
+    def look_ahead(self, message: bytes) -> None:
+        """Show the step loop a command that waits in its inbox. The channel's thread calls this."""
+        if lockstep := self._heartbeat.lockstep:
+            lockstep.look_ahead(message)
+
     def _serve(self) -> None:
         config = self._config
         options = Options(**config.options)
@@ -141,11 +146,14 @@ def main(descriptor: int) -> None:
     # The channel's closing also reveals the parent's death, but not to a process that is frozen.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    worker: Worker | None = None
 
     def receive(message: bytes | None) -> None:
         if message is None:
             os._exit(1)
         inbox.put(message)
+        if worker:
+            worker.look_ahead(message)
 
     channel = Channel(descriptor, receive)
     config: WorkerConfig = decode(inbox.get(), WorkerConfig)
