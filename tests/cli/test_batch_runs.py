@@ -181,6 +181,12 @@ def test_names_that_cannot_work_are_refused(output, rows, message, names, caplog
     assert message in f"{caplog.text}{error.value}"
 
 
+def test_a_name_that_the_locale_cannot_encode_is_refused(names, monkeypatch):
+    monkeypatch.setattr("os.fsencode", lambda name: os.fspath(name).encode("ascii"))
+    with pytest.raises(InputError, match="cannot be a file name in ascii"):
+        names("{prompt}.png", {"prompt": "a café"})
+
+
 @pytest.mark.parametrize("output", ["out/", "a.png", "{index}_{sample}.png"])
 def test_shards_share_out_the_names_of_the_whole_run(output, names):
     rows = [{"n": 2}, {}, {"n": 3}, {}]

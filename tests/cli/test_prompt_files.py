@@ -86,6 +86,7 @@ def test_a_table_on_standard_input(monkeypatch):
         ("a.txt", '"Open"\nowl', ['"Open"', "owl"], "line 1 is in quotes"),
         ("a.txt", "1\tfox\n2\towl", ["1\tfox", "2\towl"], "pass --prompt-column"),
         ("a.csv", "My prompts,\n\nprompt,seed\nfox,1", ["fox"], "the header is on line 3"),
+        ("a.csv", "```csv\nprompt,seed\nfox,1\n```\n", ["fox"], "the header is on line 2"),
         ("a.tsv", 'prompt\tseed\n"Open" on a sign\t1', ['"Open" on a sign'], "line 2 has a stray quote"),
         ("a.csv", "prompt,cfg_scale\nfox,4", ["fox"], "cfg_scale has no effect"),
     ],

@@ -93,6 +93,8 @@ def read_table(text: str, header: Header | None, parser: RowParser) -> list[Prom
         rows = list(records(body, header.separator, quoted=False))[1:]
     # Concatenated files repeat the header.
     rows = [row for row in rows if [normalize_key(cell) for cell in row.cells[:named]] != spelled]
+    if rows and rows[-1].cells == ["```"]:  # the end of a Markdown code block, as chat models write one
+        rows.pop()
     # Empty cells beyond the header are padding if every row has them. Otherwise an unquoted separator has moved cells.
     width = max(len(header.record.cells), min((len(row.cells) for row in rows), default=0))
 

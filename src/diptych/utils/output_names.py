@@ -98,7 +98,13 @@ class _Template:
             for literal, key, spec, _ in self._parts
         )
         path = Path(text)
-        if any(len(os.fsencode(name)) > _MAX_NAME_BYTES for name in path.parts):
+        try:
+            names = [*map(os.fsencode, path.parts)]
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"Its output {path} cannot be a file name in {error.encoding}. Set PYTHONUTF8=1, or use {{index}}."
+            ) from None
+        if any(len(name) > _MAX_NAME_BYTES for name in names):
             raise InputError(
                 f"A name in its output is over {_MAX_NAME_BYTES} bytes long; cut it, as in {{prompt:.50}}."
             )
