@@ -99,6 +99,12 @@ def server():
 
 
 @pytest.fixture
+def one_image_a_pass(monkeypatch):
+    """Keep new engines from batching denoising steps, for comparisons to the bit."""
+    monkeypatch.setattr("diptych.engine.planning.costs._SATURATING_TOKENS", 1)
+
+
+@pytest.fixture
 def stored_noise(monkeypatch):
     """Give a case's seed the noise stored with the case, in place of what this device would draw."""
     cases = {case.spec["request"].get("seed"): case for case in [*REQUEST_CASES, Case("t2i_taylor")]}

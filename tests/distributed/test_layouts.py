@@ -10,7 +10,7 @@ import loras
 from diptych import Engine, Request
 from ranks import run_on_ranks
 from support import FINAL_LATENTS, Case, difference, levels, quick, relative_error, skip_vae_decoding
-from tiny_pipelines import random_image
+from tiny_pipelines import box_mask, random_image, z_image_controlnet
 
 TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
 AR, EP = "ar_tensor_parallel_size", "enable_expert_parallel"
@@ -62,6 +62,8 @@ def ranks_of(options):
 # Features that must not depend on the layout: the model, the options of both, the layout, and the request.
 RESIDUAL = {"cache_backend": "residual", "cache_config": {"threshold": 0.9, "max_warmup_steps": 1}}
 THINKS = dict(quick(bot_task="think", max_new_tokens=4, temperature=0)) | {"lora": True}
+MASKED = {"images": [random_image(96, 32)], "mask": box_mask(96, 32, (8, 8, 48, 24)), "n": 2}
+STEERED = Z_SMALL[0] | MASKED | {"control_image": random_image(80, 48, 1)}
 FEATURES = {
     "Taylor": ("tiny-instruct", Case("t2i_taylor").options, {ULYSSES: 2, CFG: 2}, dict(Case("t2i_taylor").request())),
     "residual": (
@@ -73,6 +75,10 @@ FEATURES = {
     "LoRA, offloaded": ("tiny-instruct", {"enable_layerwise_offload": True}, {TP: 2, ULYSSES: 2, AR: 4}, THINKS),
     "LoRA, EP": ("tiny-instruct", {}, {TP: 2, EP: True}, THINKS),
     "LoRA, z_image": ("z_image", {}, {TP: 4}, Z_SMALL[0] | {"lora": True}),
+    "batched, masked": ("tiny-instruct", {}, {RING: 2, CFG: 2}, dict(quick(cfg_truncation=0.1, **MASKED))),
+    "batched, glm_image": ("glm_image", {}, {ULYSSES: 2, CFG: 2}, GLM | {"n": 2, "sampler": "unipc"}),
+    "ControlNet, TP2 x Ulysses2": ("z_image", {}, {TP: 2, ULYSSES: 2}, STEERED),
+    "ControlNet, ring2 x CFG2": ("z_image", {}, {RING: 2, CFG: 2}, STEERED),
 }
 
 
@@ -88,6 +94,9 @@ def features(models, tmp_path_factory):
     found = {}
     for name, (model, options, layout, fields) in FEATURES.items():
         lora = fields.get("lora") and loras.save(loras.for_every_layer(models(model)), tmp_path_factory.mktemp("lora"))
+        if fields.get("control_image"):
+            z_image_controlnet(folder := tmp_path_factory.mktemp("controlnet"))
+            options = options | {"controlnet": folder}
         request = Request(**{"seed": 1} | fields | {"lora": lora, "return_latents": True})
         found[name] = models(model), options | layout, [request]
     return found
@@ -151,8 +160,10 @@ def test_the_ar_layouts_kv_cache_is_reused(name, results, engines, monkeypatch):
 
 @pytest.mark.parametrize("name", FEATURES)
 def test_features_give_what_they_give_on_one_device(name, results, features, monkeypatch):
-    (result,), (model, _, (request,)) = results(name), features[name]
-    with Engine(model, device="cpu", **FEATURES[name][1]) as engine:
+    (result,), (model, options, (request,)) = results(name), features[name]
+    with Engine(
+        model, device="cpu", **{key: options[key] for key in options.keys() - FEATURES[name][2].keys()}
+    ) as engine:
         skip_vae_decoding(engine, monkeypatch)
         alone = engine.generate(request)
     assert difference(result.latents, alone.latents) <= FINAL_LATENTS

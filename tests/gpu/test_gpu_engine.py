@@ -193,7 +193,7 @@ def test_the_built_in_model_means_the_same_on_every_path():
         assert sum(judge(result) for (_, judge), result in zip(questions, results, strict=True)) >= 11
 
 
-def test_replayed_steps_equal_eager_ones():
+def test_replayed_steps_equal_eager_ones(one_image_a_pass):
     requests = [Request(prompt=f"a {color} circle", seed=1, return_latents=True) for color in ("red", "large blue")]
     with Engine(enforce_eager=True, enable_prefix_caching=False) as engine:
         eager = engine.generate(requests)

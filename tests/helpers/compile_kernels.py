@@ -12,10 +12,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from diptych.kernels import launch_triton
+from diptych.kernels import autotune, launch_triton
 from diptych.kernels.attention import BlockTables, HeadNorm, HeadStyle, RopeAngles
 from diptych.kernels.fp8 import FP8
 from diptych.kernels.fp8_triton import quantize_heads
+from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.moe import ExpertWeights
 from diptych.kernels.norm import Norm
@@ -32,6 +33,7 @@ triton.runtime.driver.set_active(
 )
 triton.JITFunction.run = lambda self, *args, **kwargs: compiled.append(launch(self, *args, **kwargs | {"warmup": True}))
 launch_triton.device_info = lambda device: launch_triton.DeviceInfo(108, capability == 90)
+autotune.fastest = lambda problem, device, ways: next(iter(ways))  # the others are skipped where they do not fit
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -52,6 +54,7 @@ for name in sys.argv[2:]:
         kernels.fused_moe(x, experts, norm, x)
         kernels.linear(x, matrix(name, 4096, 4096), "gelu", None, x[0])
         kernels.linear(empty(len(x), 2 * 13696), matrix(name, 6144, 13696), "swiglu")
+    kernels.linear(x, matrix(name, 4096, 4096), norm, lora=LoRAWeights(empty(96, 4096), empty(4096, 96)))
 stored = Matrix(empty(4096, 4096, dtype=FP8), torch.empty(4096), "fp8_weight_only")
 kernels.linear(x, stored)
 kernels.linear(x, Matrix(empty(4096, 4096, dtype=torch.int8), torch.empty(4096), "int8_weight_only"))

@@ -4,6 +4,7 @@ import pytest
 
 import loras
 from diptych import DiptychError, Engine, Progress, Request, Result
+from diptych.config.options import Options
 from diptych.engine.step_loop import StepLoop, Submission
 from diptych.runtime.denoise_runner import DenoiseRunner
 from support import FAMILIES, FINAL_LATENTS, difference, quick, skip_vae_decoding, small_request
@@ -18,7 +19,9 @@ class Stepper:
         self.engine, self.passes, self.finished, step = engine, [], [], DenoiseRunner.step
         loaded = engine._core.executor.loaded
         costs = loaded.loop._costs._replace(**costs)
-        self.loop = StepLoop(loaded.model, loaded.loop.pool, engine._core.options, False, costs=costs)
+        self.loop = StepLoop(
+            loaded.model, loaded.loop.pool, Options(max_num_seqs=4, enable_prefix_caching=False), False, costs=costs
+        )
 
         def recorded(runner, works):
             self.passes.append(sum(len(work.images) for work in works))

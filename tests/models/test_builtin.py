@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-from PIL import ImageChops
 
 import checkpoint
 import diptych
@@ -65,7 +64,8 @@ def test_a_masked_edit_changes_one_shape_and_no_pixel_far_from_it(builtin):
     source, mask = draw_shapes(SHAPES), box_mask(256, 256, (24, 32, 120, 128))
     result = builtin.generate(Request(prompt="make the circle green", images=[source], mask=mask, seed=3, **FEW_STEPS))
     assert eval.matches(detect_shapes(result.images[0]), [SHAPES[0]._replace(color="green"), SHAPES[1]])
-    assert ImageChops.difference(result.images[0], source).getbbox() == (16, 24, 128, 136)
+    source.paste(result.images[0].crop((16, 24, 128, 136)), (16, 24))  # the mask, and its blended edge
+    assert result.images[0].tobytes() == source.tobytes()
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def changed_outside(image, source, mask):
 )
 def test_image_to_image_matches_diffusers(fields, z_image, reference):
     result = z_image(images=[SOURCE], **fields)
-    assert levels(result.images[0], reference("Img2Img", image=SOURCE, **fields)) <= 1
+    resized = SOURCE.resize(result.images[0].size, Image.Resampling.LANCZOS)  # diffusers fails at any other size
+    assert levels(result.images[0], reference("Img2Img", image=resized, **fields)) <= 1
     assert (result.settings["strength"], result.warnings) == (fields.get("strength", 0.6), [])
 
 
@@ -89,8 +90,10 @@ def test_every_family_takes_the_sampling_fields(family, models, monkeypatch):
     with Engine(models(family), device="cpu") as engine:
         skip_vae_decoding(engine, monkeypatch)
 
+        fixed = {"num_inference_steps": 3} | ({"prior_token_ids": range(6)} if family == "glm_image" else {})
+
         def latents(**fields):
-            return engine.generate(small_request(family, **{"num_inference_steps": 3} | fields)).latents
+            return engine.generate(small_request(family, **fixed | fields)).latents
 
         plain = latents()
         for same in ({"sampler": "euler"}, {"generator_device": "cpu"}, {"cfg_truncation": 1.0}):
@@ -180,7 +183,7 @@ def test_a_controlnet_with_a_mask_composes_with_the_engines_options(options, mod
     assert result.timings.get("cached_steps") != 0
 
 
-def test_a_file_that_is_no_controlnet_for_the_model_is_refused(models, tmp_path):
+def test_a_file_that_is_no_controlnet_for_the_model_is_refused(models, tmp_path, caplog):
     tiny_pipelines.z_image_controlnet(tmp_path)
     tensors = load_file(tmp_path / "diffusion_pytorch_model.safetensors")
     save_file({name: value[:-1].clone() for name, value in tensors.items()}, tmp_path / "narrow.safetensors")
@@ -191,5 +194,5 @@ def test_a_file_that_is_no_controlnet_for_the_model_is_refused(models, tmp_path)
     ):
         with pytest.raises(CheckpointError, match=message):
             Engine(models("z_image"), device="cpu", controlnet=source)
-    with pytest.raises(InputError, match="controlnet"):
-        Engine(models("tiny-instruct"), device="cpu", controlnet=tmp_path)
+    with Engine(models("tiny-instruct"), device="cpu", controlnet=tmp_path):
+        assert "controlnet has no effect" in caplog.text

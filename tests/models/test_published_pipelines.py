@@ -18,6 +18,7 @@ from diptych.kernels import Kernels
 from diptych.kernels.attention import BlockTables
 from diptych.layers.batch import PagedBatch, Row, SpanBatch
 from diptych.models import glm_image, open_family, z_image
+from diptych.models.hunyuan_image3.vae import Vae
 from diptych.runtime import cuda_graph
 from diptych.runtime.model import build_on_meta
 from support import relative_error
@@ -52,13 +53,31 @@ def test_bench_times_diffusers_in_the_same_run(family, ar_tokens, steps, tmp_pat
     monkeypatch.setattr(glm_image.prompt, "_PREVIEW_SIDE", 2)  # decoding the usual 256 codes takes long
     getattr(tiny_pipelines, family)(tmp_path)
     suite = open_suite(str(tmp_path), {"device": "cpu"}, {"side": 64}, 1)
-    assert suite.default_benchmarks() == ["request", "concurrent", "baseline", "startup"]
-    figures = {f.name: f.samples for part in suite.default_benchmarks()[:3] for f in getattr(suite, part)()}
+    assert suite.default_benchmarks() == ["request", "concurrent", "thumbnails", "baseline", "startup"]
+    figures = {f.name: f.samples for part in [*suite.default_benchmarks()[:4], "lora"] for f in getattr(suite, part)()}
     assert f"whole request (float32, {ar_tokens}{steps} steps)" in figures
     assert len(figures["diffusers, eager: denoising step"]) == steps - 1
     assert len(figures["extra for a new prompt length and size"]) == 2
+    assert figures["8 requests of 32 x 32 at once: the first"] <= figures["8 requests of 32 x 32 at once: the last"]
+    assert "with a LoRA of rank 32: denoise" in figures
     for name in ("AR token", "diffusers: AR phase", "8 requests at once: their shared AR phase"):
         assert (name in figures) == bool(ar_tokens)
+
+
+def test_bench_times_a_burst_and_a_mixed_load(checkpoints, monkeypatch):
+    monkeypatch.setattr("diptych.bench.hunyuan.suite.CONCURRENT", 2)
+    monkeypatch.setattr(Vae, "decode", lambda vae, latents: torch.zeros(1, 3, 16, 16))
+    suite = open_suite(str(checkpoints / "tiny-distil"), {"device": "cpu"}, {"context": 120, "reasoning": 20}, 1)
+    names = [figure.name for figure in (*suite.burst(), *suite.mixed())]
+    assert {"2 Distil requests at once: mean time to finish", "an answer of 10 tokens, alone"} < set(names)
+
+
+def test_bench_times_image_control_beside_diffusers(pipelines, tmp_path):
+    tiny_pipelines.z_image_controlnet(tmp_path)
+    suite = open_suite(str(pipelines("z_image")[0]), {"device": "cpu", "controlnet": tmp_path}, {"side": 32}, 1)
+    names = {figure.name for figure in suite.controls()}
+    for task in ("image to image", "inpainting", "ControlNet"):
+        assert {f"{task} (float32, 8 steps)", f"diffusers, eager: {task}"} <= names
 
 
 @pytest.mark.parametrize(("name", "length", "flag"), [(TURBO, "context", "context-tokens"), (None, "side", "side")])
@@ -149,7 +168,7 @@ def test_real_size_layers_agree_with_the_plain_path(name, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("quantization", ["none", "fp8"])
-def test_cuda_graphs_and_batches_generate_the_codes_of_eager_single_requests(quantization):
+def test_cuda_graphs_and_batches_generate_the_codes_of_eager_single_requests(quantization, one_image_a_pass):
     if quantization == "fp8" and not has_fp8(torch.device("cuda")):
         pytest.skip("needs FP8 arithmetic")
     requests = [
@@ -165,7 +184,7 @@ def test_cuda_graphs_and_batches_generate_the_codes_of_eager_single_requests(qua
 
 
 @pytest.mark.gpu
-def test_cuda_graph_passes_equal_eager_ones(monkeypatch):
+def test_cuda_graph_passes_equal_eager_ones(monkeypatch, one_image_a_pass):
     monkeypatch.setattr(cuda_graph, "_MAX_GRAPHS", 2)
     monkeypatch.setattr(cuda_graph, "_IDLE_CALLS", 4)
     variants = [("a fox", 64, 0), ("a hen", 64, 0), ("an owl " * 9, 64, 0), ("a fox", 96, 2), ("a cat", 64, 0)]

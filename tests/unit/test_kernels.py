@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from diptych.kernels import autotune
+from diptych.kernels.lora import LoRAWeights
+
 pytest.importorskip("triton")
 
 from diptych.kernels import (
@@ -198,6 +201,18 @@ def test_linear(format, tokens, width, out):
 
 
 @formats
+@pytest.mark.parametrize(
+    ("tokens", "width", "out", "rank"),
+    [(2, 80, 18, 3), (20, 80, 50, 35), (20, 32, 128, 130), (20, 32, 128, None), real(4128, 3840, 11520, 96)],
+)
+def test_linear_with_a_lora(format, tokens, width, out, rank):
+    x, weight, up = randn(tokens, width), make_matrix(format, out, width), randn(out, rank or width)
+    lora = LoRAWeights(rank and randn(rank, width) * width**-0.5, up * up.shape[1] ** -0.5)
+    for extras in [(make_norm(width), None, None, lora), (None, randn(tokens, out), randn(out), lora)]:
+        assert error(linear_triton.linear(x, weight, *extras), linear.linear(x, weight, *extras)) < close(format)
+
+
+@formats
 @pytest.mark.parametrize("activation", typing.get_args(linear.Activation))
 @pytest.mark.parametrize(
     ("tokens", "width", "out"),
@@ -321,9 +336,13 @@ def test_attention_in_fp8():
 
 @gpu
 @formats
-def test_mixture_without_hopper_features(format, monkeypatch):
+@pytest.mark.parametrize("choice", range(5))
+def test_every_way_that_other_gpus_may_choose(format, choice, monkeypatch):
     monkeypatch.setattr(launch_triton, "device_info", lambda device: launch_triton.DeviceInfo(108, False))
+    monkeypatch.setattr(autotune, "fastest", lambda problem, device, ways: list(ways)[choice % len(ways)])
     test_fused_moe(format, 1000, 4096, 3072, 8, 2, 1)
+    x, weight, extras = randn(999, 3840), make_matrix(format, 3840, 3840), (None, randn(999, 3840), randn(3840))
+    assert error(linear_triton.linear(x, weight, *extras), linear.linear(x, weight, *extras)) < close(format)
 
 
 @formats

@@ -1,6 +1,7 @@
 """What the speed benchmarks of all families share."""
 
 import random
+import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -21,9 +22,10 @@ from diptych.result import Progress
 from diptych.runtime.work import WORK_KINDS
 
 TIMED_STEPS = 12
+CONCURRENT = 8  # requests in a burst
 
-_FOR_PARALLEL_LAYOUTS = {"request", "distil", "fp8", "concurrent"}
-_NOT_BY_DEFAULT = {"shares", "lossy", "handoff", "small", "smallest"}
+_FOR_PARALLEL_LAYOUTS = {"request", "distil", "burst", "mixed", "fp8", "concurrent", "thumbnails"}
+_NOT_BY_DEFAULT = {"shares", "lossy", "handoff", "small", "smallest", "lora", "controls"}
 WORDS = "the a red green blue fox boat tree moon sea snow light warm dark small tall near on in and".split()  # noqa: SIM905
 
 LOSSY: Mapping[str, Mapping[str, Any]] = {
@@ -115,3 +117,10 @@ def time_requests(engine: Engine | EngineCore, name: str, requests: Sequence[Req
             yield Figure(f"{name}: {kind}", "s", samples)
     if any(samples := [result.timings["reused_tokens"] for result in results]):
         yield Figure(f"{name}: reused", "tokens", samples)
+
+
+def time_burst(engine: Engine | EngineCore, name: str, bursts: Sequence[Sequence[Request]]) -> Iterator[Figure]:
+    """Submit each burst's requests at once. Yield how long after that its first, average and last one finished."""
+    seconds = [[result.timings["total_seconds"] for result in engine.generate(list(burst))] for burst in bursts]
+    for which, pick in (("the first", min), ("mean time to finish", statistics.fmean), ("the last", max)):
+        yield Figure(f"{name}: {which}", "s", [pick(burst) for burst in seconds])

@@ -23,9 +23,12 @@ from diptych.utils.validation import suggest
 BENCHMARKS = (
     "request",
     "distil",
+    "burst",
+    "mixed",
     "bf16",
     "fp8",
     "concurrent",
+    "thumbnails",
     "baseline",
     "startup",
     "load",
@@ -34,6 +37,8 @@ BENCHMARKS = (
     "handoff",
     "small",
     "smallest",
+    "lora",
+    "controls",
 )
 
 _SPEED, _QUALITY, _CHECK, _URL = "Speed (the default)", "Quality", "Error of each layer", "Load on a running server"

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from diptych.kernels import attention
 from diptych.kernels.attention import Segment, sdpa
 from diptych.kernels.fp8_triton import quantize_heads
+from diptych.kernels.launch_triton import PORTABLE, portable_only
 
 log = logging.getLogger("diptych")
 
@@ -24,6 +25,8 @@ _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.
 @functools.cache
 def why_no_fa3() -> str | None:
     """Return the reason why FlashAttention 3 cannot run here, or None if it can."""
+    if portable_only():
+        return f"{PORTABLE} is set"
     if torch.cuda.get_device_capability()[0] > 9:
         return "FlashAttention 3 has no kernels for this GPU"
     try:

@@ -1,18 +1,20 @@
 """The GEMM: the compute-bound matmul for many tokens, either dense or grouped by expert.
 
 It is one persistent kernel for every weight format. On Hopper, tiles move by TMA if the rows are aligned. Anywhere else
-they move by masked loads.
+they move by masked loads. Hopper's tile shapes are fixed, and on other GPUs a few are timed at first use.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from diptych.kernels import launch_triton, w4a8_triton
+from diptych.kernels import autotune, launch_triton, w4a8_triton
 from diptych.kernels.activation_triton import silu
 from diptych.kernels.fp8 import FP8
 from diptych.kernels.fp8_triton import align, dequantize, loadable_values, scale_for
@@ -21,6 +23,8 @@ from diptych.kernels.w4a8 import unpacking_runs
 
 TILE_ROWS = 128
 _BAND = 8  # row tiles that are visited together
+_LEAST_TUNED = 2**32  # multiplications; a smaller matmul is too short to time
+_FEW_ROWS = 2048  # matmuls below and above this are tuned apart
 
 
 class SortedTokens(NamedTuple):
@@ -42,12 +46,20 @@ class Tile(NamedTuple):
     per_processor: int = 1  # programs that share a streaming multiprocessor
 
 
-def _tile_for(weight: Matrix, tma: bool, has_residual: bool) -> Tile:
-    if not tma:
-        return Tile(128, 128, 8, 3)
+_PORTABLE_TILES = (  # the first fits on every GPU
+    Tile(128, 128, 8, 3),
+    Tile(128, 64, 4, 3, per_processor=2),
+    Tile(256, 64, 8, 3),
+    Tile(256, 128, 8, 3),
+)
+_TILES_BY_NAME = {repr(tile): tile for tile in _PORTABLE_TILES}
+
+
+def _hopper_tile(weight: Matrix, has_residual: bool, has_lora: bool) -> Tile:
+    """Return the tile, with as many stages as shared memory holds beside what the epilogue loads."""
     if weight.activation_format == "int8":  # Triton waits for each INT8 product, so two programs take turns
-        return Tile(128, 128, 4, 3, per_processor=2)
-    return Tile(256, 128, 8, 3 if has_residual else 4)  # as many stages as shared memory holds
+        return Tile(128, 128, 4, 2 if has_lora else 3, per_processor=2)
+    return Tile(256, 128, 8, 3 if has_residual or has_lora else 4)
 
 
 @triton.jit
@@ -75,8 +87,9 @@ def _load(
 @triton.jit(do_not_specialize=["M", "first_expert", "end_expert"])
 def _gemm(
     a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, out: tl.tensor, out_scale: tl.tensor,
-    residual: tl.tensor, bias: tl.tensor, sources: tl.tensor, experts: tl.tensor, offsets: tl.tensor, M: int,
-    first_expert: int, end_expert: int, N: tl.constexpr, K: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    residual: tl.tensor, bias: tl.tensor, lora_x: tl.tensor, lora_up: tl.tensor, sources: tl.tensor,
+    experts: tl.tensor, offsets: tl.tensor, M: int, first_expert: int, end_expert: int, N: tl.constexpr,
+    K: tl.constexpr, RANK: tl.constexpr, ROW_STRIDE: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SWIGLU: tl.constexpr,
     TMA: tl.constexpr, PROGRAMS: tl.constexpr, BAND: tl.constexpr, FORMAT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -107,6 +120,10 @@ def _gemm(
             total *= tl.load(a_scale + tokens, tokens >= 0, 0.0)[:, None]
         if b_scale is not None:
             total *= tl.load(b_scale + first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, 0.0)[None, :]
+        for r in tl.static_range(0, RANK, 32):
+            outputs = n * BN + tl.arange(0, BN)
+            narrow = _load(lora_x, rows, rows < M, r, RANK, 32, RANK)
+            total = tl.dot(narrow, _load(lora_up, outputs, outputs < N, r, RANK, 32, RANK).T, total)
         if SWIGLU:
             linear, gate = total.reshape(BM, HALF, 2).split()
             value = linear * silu(gate)
@@ -128,6 +145,28 @@ def _gemm(
                 _store(out, value, m * BM, n * BN + half * HALF, M, N, TMA)
 
 
+class _Operands(NamedTuple):
+    """The arguments of `gemm`."""
+
+    x: Matrix
+    weight: Matrix
+    dtype: torch.dtype
+    residual: Tensor | None
+    bias: Tensor | None
+    low_rank: tuple[Tensor, Tensor] | None
+    groups: SortedTokens | None
+    up: bool
+    quantize: bool
+
+    @property
+    def rows(self) -> int:
+        return len(self.x.values) if self.groups is None else len(self.groups.sources)
+
+    @property
+    def rank(self) -> int:
+        return self.low_rank[0].shape[1] if self.low_rank else 0
+
+
 def gemm(
     x: Matrix,
     weight: Matrix,
@@ -135,20 +174,46 @@ def gemm(
     *,
     residual: Tensor | None = None,
     bias: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
     groups: SortedTokens | None = None,
     up: bool = False,
     quantize: bool = False,
 ) -> Matrix:
     """Return `residual + x @ weight.T + bias`. With `groups`, multiply each sorted row by its expert's weight.
 
+    `low_rank` holds `[rows, rank]` and `[outputs, rank]`, whose product is added too.
     `up=True` makes it an expert's first matmul: it gathers the sorted rows from the tokens `x`, and applies SwiGLU.
     `quantize=True` then also rounds the result to FP8, which saves the second matmul a pass over it.
     """
-    n, k = weight.shape[-2:]
-    m = len(x.values) if groups is None else len(groups.sources)
-    processors, hopper = launch_triton.device_info(x.values.device)
-    tma = hopper and n % 128 == 0 and _rows_are_aligned(weight)
-    tile = _tile_for(weight, tma, residual is not None)
+    operands, (n, k) = _Operands(x, weight, dtype, residual, bias, low_rank, groups, up, quantize), weight.shape[-2:]
+    hopper = launch_triton.device_info(x.values.device).hopper
+    if hopper and n % 128 == 0 and _rows_are_aligned(weight):
+        return _run(operands, _hopper_tile(weight, residual is not None, low_rank is not None), tma=True)
+    if hopper or operands.rows * n * k < _LEAST_TUNED:
+        return _run(operands, _PORTABLE_TILES[0])
+    ways = {name: functools.partial(_run, operands, tile) for name, tile in _TILES_BY_NAME.items()}
+    if weight.format == "fp8" and groups is None and low_rank is None:
+        ways["torch"] = functools.partial(_run_in_torch, operands)
+    problem = weight.format, weight.shape, operands.rows < _FEW_ROWS, residual is None, operands.rank, up, quantize
+    return ways[autotune.fastest(problem, x.values.device, ways)]()
+
+
+def _run_in_torch(operands: _Operands) -> Matrix:
+    """Run a dense FP8 matmul on cuBLAS, or on the CUTLASS kernel that torch has in its place for some GPUs."""
+    x, weight, dtype, residual, bias, *_ = operands
+    assert x.scale is not None
+    assert weight.scale is not None
+    by_row = F.ScalingType.RowWise
+    y = F.scaled_mm(
+        x.values, weight.values.T, x.scale[:, None], by_row, weight.scale[None], by_row, bias=bias, output_dtype=dtype
+    )
+    return Matrix(y if residual is None else y.add_(residual))
+
+
+def _run(operands: _Operands, tile: Tile, tma: bool = False) -> Matrix:
+    x, weight, dtype, residual, bias, low_rank, groups, up, quantize = operands
+    m, (n, k) = operands.rows, weight.shape[-2:]
+    processors = launch_triton.device_info(x.values.device).processors
     block_n, block_k, programs = tile.columns, tile.depth_bytes // x.values.itemsize, processors * tile.per_processor
     out = x.values.new_empty(m, n // 2 if up else n, dtype=FP8 if quantize else dtype)
     block_scales = out.new_empty(m, triton.cdiv(n, block_n), dtype=torch.float32) if quantize else None
@@ -162,9 +227,10 @@ def gemm(
         rows = loadable_values(part).as_strided(((len(run) - 1) * expert_stride + n, k), (row_stride, 1))
         _gemm[(programs,)](
             x.values if up else tiles(x.values, TILE_ROWS, block_k), x.scale, tiles(rows, block_n, block_k), part.scale,
-            tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, sources if up else None, experts,
-            offsets, m, run.start, run.stop, n, k, row_stride, expert_stride, TILE_ROWS, block_n, block_k, up, tma,
-            programs, _BAND, part.format, num_warps=tile.warps, num_stages=tile.stages,
+            tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, *(low_rank or (None, None)),
+            sources if up else None, experts, offsets, m, run.start, run.stop, n, k, operands.rank, row_stride,
+            expert_stride, TILE_ROWS, block_n, block_k, up, tma, programs, _BAND, part.format, num_warps=tile.warps,
+            num_stages=tile.stages,
         )  # fmt: skip
 
     if weight.format != "w4a8":

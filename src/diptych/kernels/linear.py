@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diptych.kernels import fp8, int8
+from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.norm import Norm, normalize
 
@@ -41,10 +42,16 @@ def product(x: Tensor, weight: Matrix) -> Tensor:
 
 
 def linear(
-    x: Tensor, weight: Matrix, prologue: Prologue = None, residual: Tensor | None = None, bias: Tensor | None = None
+    x: Tensor,
+    weight: Matrix,
+    prologue: Prologue = None,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    lora: LoRAWeights | None = None,
 ) -> Tensor:
-    """Return `residual + prologue(x) @ weight.T + bias` for `x [tokens, inputs]`."""
+    """Return `residual + prologue(x) @ (weight + lora).T + bias` for `x [tokens, inputs]`."""
     x = normalize(x, prologue) if isinstance(prologue, Norm) else activate(x, prologue)
     y = product(x, weight)
+    y = y if lora is None else lora.add_to(y, x)
     y = y if bias is None else y + bias
     return (y if residual is None else residual + y).to(x.dtype)

@@ -7,18 +7,37 @@ from torch import Tensor
 from diptych.kernels.gemm_triton import gemm
 from diptych.kernels.gemv_triton import GEMV_MAX_TOKENS, gemv
 from diptych.kernels.linear import Prologue
+from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.tokenwise_triton import prepare
 
+_MOST_FUSED_RANK = 128  # of a LoRA whose product joins the GEMM's epilogue
+
 
 def linear(
-    x: Tensor, weight: Matrix, prologue: Prologue = None, residual: Tensor | None = None, bias: Tensor | None = None
+    x: Tensor,
+    weight: Matrix,
+    prologue: Prologue = None,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    lora: LoRAWeights | None = None,
 ) -> Tensor:
-    operand = prepare(x, weight, prologue)
+    # A LoRA multiplies the prologue's output before it is quantized.
+    kept = None if lora is None or prologue is None else x.new_empty(len(x), weight.shape[-1])
+    operand, lora_input = prepare(x, weight, prologue, kept), x if kept is None else kept
     if len(x) <= GEMV_MAX_TOKENS:
-        return gemv(operand, weight, x.dtype, residual=residual, bias=bias)
-    if weight.format != "unquantized":
-        return gemm(operand, weight, x.dtype, residual=residual, bias=bias).values
-    if residual is None:  # cuBLAS has the fastest dense bfloat16 product
-        return F.linear(operand.values, weight.values, bias)
-    return torch.addmm(residual if bias is None else residual + bias, operand.values, weight.values.T)
+        y = gemv(operand, weight, x.dtype, residual=residual, bias=bias)
+    elif weight.format == "unquantized":  # cuBLAS has the fastest dense bfloat16 product
+        y = _cublas(operand.values, weight.values, residual, bias)
+    elif lora is not None and lora.down is not None and len(lora.down) <= _MOST_FUSED_RANK:
+        low_rank = F.linear(lora_input, lora.down), lora.up.contiguous()
+        return gemm(operand, weight, x.dtype, residual=residual, bias=bias, low_rank=low_rank).values
+    else:
+        y = gemm(operand, weight, x.dtype, residual=residual, bias=bias).values
+    return y if lora is None else lora.add_to(y, lora_input)
+
+
+def _cublas(x: Tensor, weight: Tensor, residual: Tensor | None, bias: Tensor | None) -> Tensor:
+    if residual is None:
+        return F.linear(x, weight, bias)
+    return torch.addmm(residual if bias is None else residual + bias, x, weight.T)

@@ -14,7 +14,7 @@ from diptych.kernels import (
 class TunedKernels(Kernels):
     """The kernels for bfloat16 inference on NVIDIA GPUs from Ampere on.
 
-    None syncs with the host, so all can be captured in CUDA graphs.
+    After its first call with a shape, none syncs with the host, so all can be captured in CUDA graphs.
     """
 
     tuned = True

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from diptych.errors import InputError
 from diptych.kernels.attention import HeadNorm, HeadStyle, RopeAngles
+from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.norm import Norm
 from diptych.kv.pool import Integers
 from diptych.layers.batch import Batch, PagedBatch, SpanBatch
@@ -14,14 +15,7 @@ from diptych.layers.build_config import BuildConfig
 from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear
 from diptych.layers.norm import RMSNorm
 from diptych.layers.ring_attention import attend_in_ring
-from diptych.layers.weight_loader import (
-    LoadableModule,
-    LoRAShard,
-    LoRAWeights,
-    WeightLoader,
-    child_weight_loaders,
-    nest,
-)
+from diptych.layers.weight_loader import LoadableModule, LoRAShard, WeightLoader, child_weight_loaders, nest
 
 
 def repeated_kv_heads(queries: int, kv_heads: int, parts: int) -> int:

@@ -8,21 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diptych.kernels.linear import Activation
+from diptych.kernels.linear import Activation, Prologue
+from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.norm import Norm
 from diptych.kv.pool import Integers
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight import Weight, all_reduce_amax
-from diptych.layers.weight_loader import (
-    LoadableModule,
-    LoRAByMatrix,
-    LoRAShard,
-    LoRAWeights,
-    ShardSpec,
-    Source,
-    WeightLoader,
-    add_updates,
-)
+from diptych.layers.weight_loader import LoadableModule, LoRAByMatrix, LoRAShard, ShardSpec, Source, WeightLoader
 from diptych.parallel import Group
 from diptych.quant.method import QuantMethod, SplitDim
 
@@ -77,6 +69,15 @@ class _ParallelLinear(LoadableModule):
         self.weight = Weight(self.full_shape, self.SPLIT, held, quant_method, build_config.dtype)
         self.bias = nn.Parameter(torch.empty(self.weight.shape[0], dtype=build_config.dtype)) if bias else None
 
+    def _linear(
+        self, x: Tensor, prologue: Prologue, residual: Tensor | None, bias: Tensor | None, lora: LoRAByMatrix | None
+    ) -> Tensor:
+        """Run this rank's matmul, with an adapter's updates to the weight and the bias."""
+        lora = lora or {}
+        if bias is not None and "bias" in lora:
+            bias = bias + lora["bias"].up
+        return self.kernels.linear(x, self.weight.matrix, prologue, residual, bias, lora.get("weight"))
+
 
 class ColumnParallelLinear(_ParallelLinear):
     """Computes this rank's share of the outputs of `W norm(x) + b`."""
@@ -84,8 +85,7 @@ class ColumnParallelLinear(_ParallelLinear):
     SPLIT = -2
 
     def forward(self, x: Tensor, norm: Norm, lora: LoRAByMatrix | None = None) -> Tensor:
-        y = self.kernels.linear(x, self.weight.matrix, norm, None, self.bias)
-        return add_updates(lora, y, lambda: self.kernels.normalize(x, norm)) if lora else y
+        return self._linear(x, norm, None, self.bias, lora)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         return self._weight_loaders(self.full_shape[0], ShardSpec((self.weight.held,)), ..., ...)
@@ -138,8 +138,7 @@ class RowParallelLinear(_ParallelLinear):
         """With `reduce_results=False` the result is only this rank's term, and the caller does the all-reduce."""
 
         def local_term(onto: Tensor | None) -> Tensor:
-            y = self.kernels.linear(x, self.weight.matrix, activation, onto, self.group.once(self.bias))
-            return add_updates(lora, y, lambda: self.kernels.activate(x, activation)) if lora else y
+            return self._linear(x, activation, onto, self.group.once(self.bias), lora)
 
         return self.group.all_reduce_onto(residual, local_term) if reduce_results else local_term(residual)
 

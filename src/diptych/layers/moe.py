@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor, nn
 
+from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.moe import ExpertWeights, fused_moe
 from diptych.layers.build_config import BuildConfig
@@ -13,16 +14,7 @@ from diptych.layers.linear import common_span, scaled
 from diptych.layers.mlp import MLPNames, SwiGLU
 from diptych.layers.norm import RMSNorm
 from diptych.layers.weight import Weight, all_reduce_amax
-from diptych.layers.weight_loader import (
-    LoadableModule,
-    LoRAByMatrix,
-    LoRAShard,
-    LoRAWeights,
-    ShardSpec,
-    Source,
-    WeightLoader,
-    nest,
-)
+from diptych.layers.weight_loader import LoadableModule, LoRAByMatrix, LoRAShard, ShardSpec, Source, WeightLoader, nest
 from diptych.parallel import Group
 
 # An expert's layers in the checkpoint. Despite its name, gate_and_up_proj has the up projection first.

@@ -7,41 +7,13 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diptych.kernels.lora import LoRAWeights
 from diptych.quant import QuantMethod, UnquantizedMethod
-
-
-class LoRAWeights(NamedTuple):
-    """An adapter's update to one tensor: `up @ down`, or `up` alone if it is not of low rank."""
-
-    down: Tensor | None  # [rank, inputs]
-    up: Tensor  # [outputs, rank]; without `down`, of the tensor's own shape
-
-    def add_to(self, y: Tensor, x: Tensor) -> Tensor:
-        """Add the update's output for `x` to the base layer's output `y`. In place, which spares two passes over it."""
-        narrow = x if self.down is None else F.linear(x.to(self.down.dtype), self.down)
-        y.view(-1, len(self.up)).addmm_(narrow.reshape(-1, self.up.shape[1]).to(y.dtype), self.up.T.to(y.dtype))
-        return y
-
-    def with_columns(self, select: Callable[[Tensor], Tensor]) -> "LoRAWeights":
-        """Return the update to some of the matrix's columns."""
-        return LoRAWeights(None, select(self.up)) if self.down is None else self._replace(down=select(self.down))
-
-    def to(self, target: torch.device | torch.dtype) -> "LoRAWeights":
-        return LoRAWeights(None if self.down is None else self.down.to(target), self.up.to(target))
-
 
 LoRAByMatrix = Mapping[Hashable, LoRAWeights]
 """An adapter's updates to one module. A linear layer's keys are "weight" and "bias"; an MoE has one a matrix."""
-
-
-def add_updates(lora: LoRAByMatrix, y: Tensor, x: Callable[[], Tensor]) -> Tensor:
-    """Add a linear layer's updates to its output `y`, in place. `x` returns its input."""
-    if "weight" in lora:
-        lora["weight"].add_to(y, x())
-    return y.add_(lora["bias"].up) if "bias" in lora else y
 
 
 LoRAShard = tuple[nn.Module, Hashable, LoRAWeights]

@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from diptych.errors import InputError
-from diptych.layers.weight_loader import LoRAWeights, WeightLoader
+from diptych.kernels.lora import LoRAWeights
+from diptych.layers.weight_loader import WeightLoader
 from diptych.loader.lora_sources import read_config
 from diptych.loader.lora_updates import rank_of, split_key, weight_update, with_magnitude
 from diptych.loader.weights import rename

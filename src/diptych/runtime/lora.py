@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from diptych.kernels.lora import LoRAWeights
 from diptych.layers.norm import RMSNorm
-from diptych.layers.weight_loader import LoRAByMatrix, LoRAWeights, add_updates
+from diptych.layers.weight_loader import LoRAByMatrix
 from diptych.runtime.cuda_graph import without_cuda_graphs
 
 
@@ -54,11 +55,7 @@ class LoRA:
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
         """Apply the LoRA with hooks, for one piece of work. CUDA graphs are off, since they hold the base model."""
-        if not self._on_device:
-            self._on_device = {
-                module: {key: update.to(device) for key, update in by_key.items()}
-                for module, by_key in self.weights.items()
-            }
+        self._on_device = self._on_device or self._upload(device)
         with ExitStack() as stack:
             stack.enter_context(without_cuda_graphs(self._networks))
             for module, by_key in self._on_device.items():
@@ -72,13 +69,24 @@ class LoRA:
                     stack.enter_context(module.register_forward_pre_hook(pass_lora, with_kwargs=True))
             yield
 
+    def _upload(self, device: torch.device) -> dict[nn.Module, dict[Hashable, LoRAWeights]]:
+        """Return a copy on the device. The first call pins the host's copy, so that none has to wait for the bus."""
+        if device.type == "cuda":
+            for by_key in self.weights.values():
+                by_key.update({key: update.pinned() for key, update in by_key.items()})
+        return {
+            module: {key: update.to(device, non_blocking=True) for key, update in by_key.items()}
+            for module, by_key in self.weights.items()
+        }
+
 
 def _multiplied_out(update: LoRAWeights) -> Tensor:
     return update.up.float() if update.down is None else update.up.float() @ update.down.float()
 
 
 def _add_to_output(lora: LoRAByMatrix, module: nn.Module, arguments: tuple[Tensor], y: Tensor) -> Tensor:
-    return add_updates(lora, y, lambda: arguments[0])
+    y = lora["weight"].add_to(y, arguments[0]) if "weight" in lora else y
+    return y + lora["bias"].up if "bias" in lora else y
 
 
 def _pass_as_argument(lora: object, module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:

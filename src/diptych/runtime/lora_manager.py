@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from diptych.errors import InputError
+from diptych.kernels.lora import LoRAWeights
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.moe import MoE
-from diptych.layers.weight_loader import LoRAWeights
 from diptych.loader.lora_file import LoRAFile
 from diptych.loader.lora_sources import find_lora, is_on_hub, version_of
 from diptych.loader.lora_updates import read_floats

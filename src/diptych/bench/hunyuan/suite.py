@@ -1,7 +1,7 @@
 """The speed benchmarks of HunyuanImage-3.0."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,7 @@ from diptych.bench.hunyuan.meta_model import hunyuan_on_meta
 from diptych.bench.hunyuan.workload import Lengths, Workload
 from diptych.bench.shares import share
 from diptych.bench.startup import first_image
-from diptych.bench.suite import LOSSY, TIMED_STEPS, Suite, step_ms, time_requests
+from diptych.bench.suite import CONCURRENT, LOSSY, TIMED_STEPS, Suite, step_ms, time_burst, time_requests
 from diptych.config.options import Options
 from diptych.engine.planning.memory import CONTEXT_BYTES, GIB
 from diptych.errors import InputError
@@ -24,6 +24,7 @@ from diptych.models import open_family
 from diptych.models.hunyuan_image3.config import Config, at_layer
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.quant import Role
+from diptych.request import Request
 
 INSTRUCT, DISTIL = "tencent/HunyuanImage-3.0-Instruct", "tencent/HunyuanImage-3.0-Instruct-Distil"
 
@@ -37,6 +38,8 @@ class HunyuanSuite(Suite):
     BENCHMARKS = (
         "request",
         "distil",
+        "burst",
+        "mixed",
         "bf16",
         "baseline",
         "startup",
@@ -64,7 +67,8 @@ class HunyuanSuite(Suite):
         self._distil_model, self._config = model or DISTIL, self._meta_model().config
 
     def default_benchmarks(self) -> list[str]:
-        return [name for name in super().default_benchmarks() if name != "distil" or self._distil_model != self.model]
+        has_distil = self._distil_model != self.model
+        return [name for name in super().default_benchmarks() if has_distil or name not in ("distil", "burst", "mixed")]
 
     def request(self) -> Iterator[Figure]:
         """Time a whole request, a denoising step, a decode step and an edit, and report memory and expert load."""
@@ -91,6 +95,26 @@ class HunyuanSuite(Suite):
             yield from time_requests(
                 workload.engine, "Distil request", [workload.whole_request() for _ in range(self.repeats)]
             )
+
+    def burst(self) -> Iterator[Figure]:
+        """Time several Distil requests without reasoning that arrive together."""
+        with self._workload(self._distil_model) as workload:
+            bursts = [[workload.image_request() for _ in range(CONCURRENT)] for _ in range(self.repeats)]
+            yield from time_burst(workload.engine, f"{CONCURRENT} Distil requests at once", bursts)
+
+    def mixed(self) -> Iterator[Figure]:
+        """Time a Distil image without reasoning and an answer, each alone and both together."""
+        with self._workload(self._distil_model) as workload:
+
+            def seconds(*kinds: Callable[[], Request]) -> list[float]:
+                runs = [workload.engine.generate([kind() for kind in kinds]) for _ in range(self.repeats)]
+                return [max(result.timings["total_seconds"] for result in results) for results in runs]
+
+            image, answer = seconds(workload.image_request), seconds(workload.text_request)
+            together = seconds(workload.image_request, workload.text_request)
+        yield Figure("Distil without reasoning, alone", "s", image)
+        yield Figure(f"an answer of {self.lengths['reasoning'] // 2} tokens, alone", "s", answer)
+        yield Figure("both together", "s", together)
 
     def bf16(self) -> Iterator[Figure]:
         """Time one layer of an unquantized denoising step, on as many layers as fit on one GPU."""
@@ -184,9 +208,9 @@ class HunyuanSuite(Suite):
         torch.cuda.set_per_process_memory_fraction(min((gib * GIB - CONTEXT_BYTES) / total, 1), self.device)
         try:
             with self._workload(self._distil_model, gpu_memory_utilization=min(gib * GIB / total, 1)) as workload:
-                steps = workload.model.defaults.diff_infer_steps
-                requests = [workload.image_request(steps) for _ in range(self.repeats)]
-                yield from time_requests(workload.engine, f"Distil in {gib} GiB", requests)
+                for n in (1, 4):
+                    requests = [workload.image_request(n=n) for _ in range(self.repeats)]
+                    yield from time_requests(workload.engine, f"Distil in {gib} GiB, n={n}", requests)
                 yield Figure(f"AR token in {gib} GiB", "ms", [workload.token_ms(1)])
                 yield from self.peak_memory(f"peak memory in {gib} GiB", workload.engine)
                 yield Figure(f"host memory beside {gib} GiB", "GiB", [psutil.Process().memory_info().rss / GIB])

@@ -64,11 +64,11 @@ class Workload:
             self.lengths.context - count // 2, script=self._text(count), output="text", max_new_tokens=count
         )
 
-    def image_request(self, steps: int) -> Request:
+    def image_request(self, steps: int | None = None, n: int = 1) -> Request:
         """Return a request without reasoning whose prefix before the image is `lengths.context`."""
         length = self.lengths.context - len(self.model.template.ratio_prompt) - 1
         size = {"height": self.side, "width": self.side}
-        return self._request(length, script="", bot_task="image", num_inference_steps=steps, **size)
+        return self._request(length, script="", bot_task="image", num_inference_steps=steps, n=n, **size)
 
     def token_ms(self, batch: int) -> float:
         """Return the milliseconds of one decode step for `batch` requests with different texts."""

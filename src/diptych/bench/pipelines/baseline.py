@@ -1,17 +1,21 @@
 """The baseline for GLM-Image and Z-Image: diffusers, both eager and with its DiT's blocks compiled."""
 
+import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
+import diffusers
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from diptych.bench.figures import Figure, peak_memory, reset_peak_memory
+from diptych.bench.figures import Figure, peak_memory, reset_peak_memory, time_calls
 from diptych.bench.pipelines import reference
+from diptych.bench.pipelines.controls import Task
 from diptych.models.common.diffusers import random_weight
+from diptych.models.z_image.model import ZImage
 
 log = logging.getLogger("diptych")
 
@@ -24,7 +28,8 @@ def baseline(
     config: reference.Config, arguments: dict[str, Any], repeats: int, device: torch.device
 ) -> Iterator[Figure]:
     """Time diffusers' pipeline, called with `arguments`. Its AR phase is never compiled, so it is timed once."""
-    pipeline, ar_seconds = _random_pipeline(config, device), 0.0
+    components = _with_random_weights(lambda: reference.networks(config), device)
+    pipeline, ar_seconds = reference.pipeline(config, components), 0.0
     reset_peak_memory(device)
 
     def now() -> float:
@@ -63,15 +68,33 @@ def baseline(
             yield from peak_memory("diffusers: peak memory", device)
 
 
-def _random_pipeline(config: reference.Config, device: torch.device) -> Any:
-    """Return diffusers' pipeline on the device, with random weights."""
+@torch.no_grad()
+def controls_baseline(
+    model: ZImage, tasks: Mapping[str, Task], arguments: dict[str, Any], repeats: int, device: torch.device
+) -> Iterator[Figure]:
+    """Time diffusers' eager pipeline for each task. `model` has a ControlNet, and gives the dimensions."""
+    assert model.networks.controlnet is not None
+    dit, settings = model.config.transformer, model.networks.controlnet.config.model_dump()
+    settings |= {"dim": dit.dim, "n_heads": dit.n_heads, "n_kv_heads": dit.n_heads}
+    shared = reference.pipeline(model.config, _with_random_weights(lambda: reference.networks(model.config), device))
+    controlnet = _with_random_weights(lambda: {"controlnet": diffusers.ZImageControlNetModel(**settings)}, device)
+    for name, task in tasks.items():
+        components = shared.components | (controlnet if "control_image" in task.arguments else {})
+        pipeline = getattr(diffusers, task.pipeline)(**components)
+        pipeline.set_progress_bar_config(disable=True)
+        call = functools.partial(pipeline, **arguments, **task.arguments)
+        yield Figure(f"diffusers, eager: {name}", "s", time_calls(call, repeats, device))
+
+
+def _with_random_weights(build: Callable[[], dict[str, Any]], device: torch.device) -> dict[str, Any]:
+    """Build a pipeline's networks on the device."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.bfloat16 if device.type == "cuda" else torch.float32)
     try:
         with device:
-            components = reference.networks(config)
+            components = build()
     finally:
         torch.set_default_dtype(before)
     for name, weight in torch.nn.ModuleDict(components).eval().requires_grad_(False).named_parameters():
         random_weight(name, weight.normal_())
-    return reference.pipeline(config, components)
+    return components

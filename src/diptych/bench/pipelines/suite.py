@@ -3,8 +3,10 @@
 import importlib.util
 import math
 import random
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,20 +14,22 @@ from torch import nn
 
 from diptych.bench.ceilings import has_fp8
 from diptych.bench.figures import Figure, reset_peak_memory
+from diptych.bench.pipelines import controls
 from diptych.bench.shares import share
 from diptych.bench.startup import first_image
-from diptych.bench.suite import TIMED_STEPS, Suite, filler, step_ms, time_requests
+from diptych.bench.suite import CONCURRENT, TIMED_STEPS, Suite, filler, step_ms, time_burst, time_requests
+from diptych.config.options import Options
 from diptych.engine import Engine
 from diptych.errors import InputError
 from diptych.layers.attention import Attention
 from diptych.layers.weight import Weight
+from diptych.models import open_family
 from diptych.models.glm_image.model import GlmImage
 from diptych.models.z_image.model import ZImage
 from diptych.quant import select_config
 from diptych.request import Request
 from diptych.result import Result
-
-CONCURRENT = 8
+from diptych.runtime.model import build_on_meta
 
 _QUOTATION = ' "Open all night"'  # work for GLM-Image's glyph encoder
 _TEMPLATE = 40  # the most tokens that the quotation and a family's chat template add to a prompt
@@ -34,7 +38,7 @@ _TEMPLATE = 40  # the most tokens that the quotation and a family's chat templat
 class PipelineSuite(Suite):
     """The benchmarks of the families that diffusers also runs. `meta_model` is the model on the meta device."""
 
-    BENCHMARKS = ("request", "fp8", "concurrent", "baseline", "startup", "shares")
+    BENCHMARKS = ("request", "fp8", "concurrent", "thumbnails", "baseline", "startup", "shares", "lora", "controls")
     LAYOUTS = ({}, {"gpus": 2}, {"gpus": 4}, {"gpus": 8})
     LENGTHS = {"prompt": 128, "side": 1024}  # noqa: RUF012
 
@@ -74,16 +78,46 @@ class PipelineSuite(Suite):
         if results[0].token_ids:
             yield Figure(f"{name}: their shared AR phase", "s", [r.timings["decode_seconds"] for r in results])
 
+    def thumbnails(self) -> Iterator[Figure]:
+        """Time several requests that are submitted together, with a quarter of the usual side."""
+        side = max(self.lengths["side"] // 128, 1) * 32
+        with self.open(self.model) as engine:
+            warm_up, *bursts = (
+                [self._request(height=side, width=side) for _ in range(CONCURRENT)] for _ in range(self.repeats + 1)
+            )
+            engine.generate(warm_up)
+            yield from time_burst(engine, f"{CONCURRENT} requests of {side} x {side} at once", bursts)
+
+    def lora(self) -> Iterator[Figure]:
+        """Time a request with and without a random LoRA on the DiT's main blocks."""
+        with self.open(self.model) as engine, tempfile.TemporaryDirectory() as folder:
+            controls.save_random_lora(self._meta_model, path := Path(folder, "lora.safetensors"))
+            for name, lora in (("without a LoRA", None), (f"with a LoRA of rank {controls.RANK}", path)):
+                first = engine.generate(self._request(lora=lora))  # compiles the kernels, and reads the file
+                fields = {"lora": lora, "prior_token_ids": first.token_ids or None}
+                yield from time_requests(engine, name, [self._request(**fields) for _ in range(self.repeats)])
+
+    def controls(self) -> Iterator[Figure]:
+        """Time Z-Image's image to image, inpainting and ControlNet, and diffusers' pipelines for them."""
+        if not isinstance(self._meta_model, ZImage):
+            raise InputError("The benchmark 'controls' is for Z-Image; leave it out.")
+        arguments, tasks = self._diffusers_arguments(), controls.tasks(self.lengths["side"])
+        controlnet = self.options.get("controlnet", controls.CONTROLNET)
+        with self.open(self.model, controlnet=controlnet) as engine:
+            for name, task in tasks.items():
+                engine.generate(self._request(**task.fields))
+                yield from time_requests(engine, name, [self._request(**task.fields) for _ in range(self.repeats)])
+        from diptych.bench.pipelines.baseline import controls_baseline
+
+        model = build_on_meta(open_family(self.model, Options(**self.options | {"controlnet": controlnet}))[1])
+        assert isinstance(model, ZImage)
+        yield from controls_baseline(model, tasks, arguments, self.repeats, self.device)
+
     def baseline(self) -> Iterator[Figure]:
         """Time diffusers on the same request."""
-        if importlib.util.find_spec("diffusers") is None:
-            raise InputError("The baseline needs diffusers: install the `bench` extra, or leave it out with --only.")
+        arguments = self._diffusers_arguments()
         from diptych.bench.pipelines.baseline import baseline
 
-        params = self._meta_model.program(self._request()).params
-        prompt = "a" * (self.lengths["prompt"] - _TEMPLATE) + _QUOTATION  # its tokenizer has one token for each byte
-        arguments = {"prompt": prompt, "num_inference_steps": params.steps, "guidance_scale": params.guidance}
-        arguments |= {"height": params.height, "width": params.width}
         yield from baseline(self._meta_model.config, arguments, self.repeats, self.device)
 
     def startup(self) -> Iterator[Figure]:
@@ -96,6 +130,15 @@ class PipelineSuite(Suite):
         steps = self._meta_model.program(request := self._request()).params.steps
         for options in self.layouts():
             yield from share(self.model, options, lambda engine: request, steps)
+
+    def _diffusers_arguments(self) -> dict[str, Any]:
+        """Return the arguments with which diffusers' pipeline runs the same request."""
+        if importlib.util.find_spec("diffusers") is None:
+            raise InputError("The baseline needs diffusers: install the `bench` extra, or leave it out with --only.")
+        params = self._meta_model.program(self._request()).params
+        prompt = "a" * (self.lengths["prompt"] - _TEMPLATE) + _QUOTATION  # its tokenizer has one token for each byte
+        arguments = {"prompt": prompt, "num_inference_steps": params.steps, "guidance_scale": params.guidance}
+        return arguments | {"height": params.height, "width": params.width}
 
     def _single_request(self, prefix: str, **options: Any) -> Iterator[Figure]:
         with self.open(self.model, **options) as engine:
@@ -123,7 +166,7 @@ class PipelineSuite(Suite):
 
     def _request(self, **fields: Any) -> Request:
         prompt = filler(self._meta_model.tokenizer, self.lengths["prompt"] - _TEMPLATE, self._random) + _QUOTATION
-        return Request(prompt=prompt, seed=self._random.getrandbits(32), **self._size, **fields)
+        return Request(prompt=prompt, seed=self._random.getrandbits(32), **self._size | fields)
 
     def _step_floor(self, result: Result) -> float | None:
         """Return the roofline of a denoising step in milliseconds, counting only the image's tokens."""
