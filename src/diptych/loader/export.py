@@ -1,4 +1,4 @@
-"""Writes a quantized checkpoint, with a few tensors in memory at a time. docs/formats.md describes the result."""
+"""Writes a quantized checkpoint, with a few tensors in memory at a time. docs/weight-files.md describes it."""
 
 import glob
 import json

@@ -1,6 +1,6 @@
-"""The checkpoints that `diptych quantize` writes. docs/formats.md describes them, and every version stays readable.
+"""The checkpoints that `diptych quantize` writes. Every version stays readable.
 
-INT8 and W4A8 layers are stored as ComfyUI stores them, so `comfy.py` reads those.
+docs/weight-files.md describes them. INT8 and W4A8 layers are stored as ComfyUI stores them, so `comfy.py` reads those.
 """
 
 from collections.abc import Iterator, Mapping
