@@ -215,13 +215,14 @@ def test_cancel_keeps_finished_images_and_moves_no_button(z_page):
     fill(page, "a fox", **SMALL, n=3, seed=1)
     before = places()
     page.click("#generate")
-    expect(page.locator("#image")).to_have_attribute("alt", "Preview")
+    expect(page.locator("#draft")).to_be_visible()
     expect(page.locator(".seed")).to_have_text(["Seed 2", "Seed 1"])
     assert places() == before
     with page.expect_event("requestfailed"):
         page.dblclick("#cancel")
     expect(page.locator("#state")).to_contain_text("Cancelled. On show: Seed 2")
     expect(page.locator("#image")).to_have_attribute("alt", "a fox")
+    expect(page.locator("#draft")).to_be_hidden()
     expect(page.locator("#gallery li")).to_have_count(2)
     expect(page.locator("#messages p")).to_have_count(0)
     assert places() == before
@@ -256,6 +257,8 @@ def test_a_mask_strength_and_adapters(z_page):
     easel.click(position=at(100, 32))
     page.get_by_role("button", name="Done").click()
     expect(page.locator("#inputs .mask")).to_be_visible()
+    if page.viewport_size == DESKTOP:
+        expect(page.locator("#cancel")).to_be_in_viewport()  # although the form is now taller than the window
 
     sent = submit(page)
     assert (sent["strength"], sent["lora"], sent["lora_scale"]) == (0.75, ["ink", "oil"], [1, 0.5])
@@ -274,6 +277,7 @@ def test_a_file_that_cannot_be_used_is_refused_at_once_by_name(page):
         ("notes.txt", b"text", "text/plain", "it is damaged, or not a PNG"),
         ("cut.png", SQUARE.read_bytes()[:30], "image/png", "it is damaged"),
         ("logo.svg", svg, "image/svg+xml", "it is damaged, or not a PNG"),
+        ("IMG_1.HEIC", b"\0\0\0\x18ftypheic", "", "this browser cannot open HEIC"),
         ("strip.png", png((650, 10)), "image/png", "it is 650 × 10, too narrow"),
     ]:
         give(page, "drop", name, content, kind)

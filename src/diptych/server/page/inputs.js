@@ -23,6 +23,7 @@ export async function readInput(file, others, model) {
   } catch {
     bitmap = null;
   }
+  if (!bitmap && /hei[cf]$/i.test(file.type || file.name)) throw refusal("this browser cannot open HEIC; export a JPEG");
   if (!bitmap || UNREADABLE_TYPES.test(file.type)) throw refusal("it is damaged, or not a PNG, JPEG or WebP image");
   const { width, height } = bitmap;
   bitmap.close();

@@ -37,11 +37,13 @@ export function showWarnings(warnings) {
 export function showPreview(src) {
   showImage(null);
   Object.assign($("image"), { src, alt: "Preview", hidden: false });
+  $("viewer").classList.add("preview");
 }
 
 // Shows a generated image, an uploaded one, or with null none.
 export function showImage(image) {
   const made = image?.made;
+  $("viewer").classList.remove("preview");
   $("image").hidden = !image;
   $("image").alt = made?.values.prompt ?? image?.name ?? "";
   if (image) $("image").src = urlOf(image.blob);
