@@ -3,6 +3,8 @@
 import pytest
 
 import loras
+import tiny_pipelines
+from diptych import Engine, Request
 from servers import Server
 
 
@@ -14,9 +16,18 @@ def z_server(pipelines, tmp_path_factory):
         name: loras.save(loras.for_every_layer(folder, only), tmp_path_factory.mktemp("private"))
         for name, only in [("ink", "attention"), ("oil", "feed_forward")]
     }
+    tiny_pipelines.z_image_controlnet(controlnet := tmp_path_factory.mktemp("private") / "union")
     flags = ["--omni", "--served-model-name", "z", "turbo", "--enable-lora", "--max-lora-rank", 64, "--seed", 0]
     flags += ["--lora-modules", *(f"{name}={path}" for name, path in paths.items()), "--root-path", "/paint/"]
     flags += ["--allowed-origins", '["https://chat.example"]', "--chat-image-format", "images", "--no-warmup"]
-    with Server(folder, *flags, key="secret") as server:
-        server.folder, server.loras = folder, paths
+    with Server(folder, *flags, "--controlnet", controlnet, key="secret") as server:
+        server.folder, server.loras, server.controlnet = folder, paths, controlnet
         yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def painted(z_server):
+    """`painted(**fields)` returns the image that the Python API gives for a small fox with those changes."""
+    with Engine(z_server.folder, device="cpu", controlnet=z_server.controlnet) as engine:
+        base = {"prompt": "a fox", "width": 80, "height": 48, "num_inference_steps": 2, "seed": 1}
+        yield lambda **fields: engine.generate(Request(**base | fields)).images[0]

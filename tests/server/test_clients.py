@@ -3,27 +3,24 @@
 import base64
 import io
 import json
+from types import SimpleNamespace
 
 import httpx
 import openai
 import pytest
 from PIL import Image
 
-from diptych import Engine, Request
+from diptych.engine.core import EngineCore
+from diptych.server import service
+from diptych.server.request_parser import parse_request
+from diptych.server.settings import Settings
+from diptych.server.state import ServerState
 from servers import decode_image, events
 from support import levels, python
 
 GENERATIONS, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
 SMALL = {"prompt": "a fox", "size": "80x48", "num_inference_steps": 2, "seed": 1}
 TURNS = {"prompt": None, "messages": [{"role": "user", "content": "a fox"}]}
-
-
-@pytest.fixture(scope="module")
-def painted(z_server):
-    """`painted(**fields)` returns the image that the Python API gives for `SMALL` with those changes."""
-    with Engine(z_server.folder, device="cpu") as engine:
-        base = {"prompt": "a fox", "width": 80, "height": 48, "num_inference_steps": 2, "seed": 1}
-        yield lambda **fields: engine.generate(Request(**base | fields)).images[0]
 
 
 def post(server, route=GENERATIONS, headers=None, **fields):
@@ -115,6 +112,25 @@ def test_a_client_names_no_file_or_repository_that_the_operator_has_not(fields, 
         assert response.status_code == 400
         assert "does not exist" not in response.text
         assert "hub" not in response.text
+
+
+def test_usage_counts_the_tokens_that_were_read_and_made(z_server):
+    short, long = (post(z_server, prompt=prompt, n=2)["usage"] for prompt in ("a fox", "a fox!!!"))
+    assert (short["output_tokens"], long["input_tokens"] - short["input_tokens"]) == (2 * 5 * 3, 3)
+    usage = post(z_server, CHAT)["usage"]
+    assert (usage["prompt_tokens"], usage["total_tokens"]) == (short["input_tokens"], short["input_tokens"] + 5 * 3)
+
+
+@pytest.mark.parametrize(("mode", "default"), [(None, "text"), ("text-to-image", "image")])
+def test_chat_generates_an_image_by_default_where_the_deployment_is_for_images(mode, default, checkpoints, monkeypatch):
+    monkeypatch.setattr(service, "EngineCore", SimpleNamespace(open=lambda *given, **_: EngineCore.open(*given)))
+    monkeypatch.setattr(ServerState, "status", "ready")
+    state = ServerState(Settings(), None)
+    state.service = service.Service(checkpoints / "tiny-instruct", {"device": "cpu", "mode": mode}, 0)  # in process
+    with state.service.core:
+        bodies = TURNS, TURNS | {"modalities": ["text"]}
+        outputs = [parse_request(body, CHAT, state, lambda size: None).request.output for body in bodies]
+    assert outputs == [default, "text"]
 
 
 def test_spellings_of_front_ends(z_server):

@@ -68,25 +68,20 @@ async def _read_form(data: bytes, scope: Scope, settings: Settings) -> dict[str,
 
 def _add_form_field(body: dict[str, Any], key: str, value: str | bytes) -> None:
     """Add a form field to the body. `name[]` is an item of a list, and `name[key]` an entry of an object."""
-    found = re.fullmatch(r"([^\[\]]*)(?:\[([^\[\]]*)\])?", key)
+    found = re.fullmatch(r"([^\[\]]*)(?:\[([^\[\]]+)\])?(\[\])?", key)
     if not found:
         raise InputError(f"The form's field {key!r} is nested too deeply; send its value as JSON text.")
-    name, inner = found.groups()
-    if isinstance(value, str) and not inner:
-        if name in _JSON_FIELDS:
+    name, entry, brackets = found.groups()
+    if isinstance(value, str):
+        if entry == "shape" or (not entry and name in _JSON_FIELDS):  # a tensor's shape is a list of numbers
             value = _parse_json(value, name)
-        elif name in _MAYBE_JSON_FIELDS and value.startswith(("{", "[")):
+        elif not entry and name in _MAYBE_JSON_FIELDS and value.startswith(("{", "[")):
             value = value if name == "stop" and not value.startswith('["') else _parse_json(value, name)
-    container: Any = None
-    if inner:
-        container = {}
-    elif inner == "" or name in ("image", "images", "url"):
-        container = []
-    if name in body and (container is None or type(body[name]) is not type(container)):
+    holder, last = (body.setdefault(name, {}), entry) if entry else (body, name)
+    is_item = brackets or (not entry and name in ("image", "images", "url"))
+    if not isinstance(holder, dict) or (last in holder and not (is_item and isinstance(holder[last], list))):
         raise InputError(f"{name} is given twice; keep one.")
-    if container is None:
-        body[name] = None if value == "" else value
-    elif inner:
-        body.setdefault(name, container)[inner] = value
+    if is_item:
+        holder.setdefault(last, []).append(value)
     else:
-        body.setdefault(name, container).append(value)
+        holder[last] = None if value == "" else value
