@@ -1,50 +1,21 @@
-"""The precedence rule and the three dialects of config files. No engine is started."""
+"""The precedence rule, stages, devices and sampling defaults. No engine is started."""
 
+import functools
 import json
 import random
 import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
+from configs import DISAGGREGATED, chosen, layout, warned, write_config
 from diptych.config import resolve, with_defaults
-from diptych.config.dialects.vllm_omni_args import KEYS, VLLM_OMNI_ARGS
 from diptych.config.options import Options, Topic, options_about
 from diptych.errors import InputError
 from diptych.request import Request, ScriptedRequest
 from diptych.utils.validation import InvalidFieldsError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-DISAGGREGATED = """\
-pipeline: hunyuan_image_3_moe
-connectors:
-  fast:
-    name: MooncakeTransferEngineConnector
-    extra: {host: auto, protocol: tcp, zmq_port: 50051}
-  other:
-    name: VendorConnector
-    extra: {address: "${NOT_SET_ANYWHERE}"}
-stages:
-  - stage_id: 0
-    devices: "0,1"
-    tensor_parallel_size: 2
-    enforce_eager: true
-    hf_overrides: {rope_parameters: {mrope_section: [0, 32, 32]}}
-    output_connectors: {to_stage_1: fast}
-    default_sampling_params: {temperature: 0, max_tokens: 99, detokenize: true}
-  - stage_id: 1
-    devices: [2, 3]
-    parallel_config: {tensor_parallel_size: 2, enable_expert_parallel: true, pipeline_parallel_size: 1}
-    input_connectors: {from_stage_0: fast}
-    default_sampling_params: {num_inference_steps: 7, guidance_scale: 0}
-edges:
-  - {from: 0, to: 1, window_size: -1, max_inflight: 3}
-platforms:
-  npu:
-    stages: [{stage_id: 0, tensor_parallel_size: 4, unheard_of: 1}]
-"""
 
 DIFFUSION_STAGE = """\
 stage_args:
@@ -58,41 +29,10 @@ stage_args:
     default_sampling_params: {seed: 42, aspect_ratio: 16:9}
 """
 
-LIGHTX2V = {
-    "infer_steps": 20,
-    "target_height": 768,
-    "target_width": 1280,
-    "enable_cfg": False,
-    "text_do_sample": False,
-    "use_system_prompt": "None",
-    "attn_impl": "sdpa",
-    "use_taylor_cache": False,
-    "feature_caching": "NoCaching",
-    "parallel": {"phase_aware": True, "ar": {"tensor_p_size": 4}, "denoise": {"tensor_p_size": 2, "seq_p_size": 2}},
-}
-
 
 @pytest.fixture
 def write(tmp_path):
-    def write(content, name="config.yaml"):
-        if not isinstance(content, str):
-            content = json.dumps(content, indent="\t") if name.endswith(".json") else yaml.safe_dump(content)
-        (path := tmp_path / name).write_text(content)
-        return path
-
-    return write
-
-
-def layout(deployment):
-    return [(stage.phase, stage.devices) for stage in deployment.stages]
-
-
-def chosen(deployment, number=0):
-    return deployment.stages[number].options.model_dump(exclude_unset=True)
-
-
-def warned(deployment, *words):
-    return any(all(word in warning for word in words) for warning in deployment.warnings)
+    return functools.partial(write_config, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -132,42 +72,6 @@ def test_a_validation_error_carries_its_problems():
     assert str(caught.value) == f"Invalid options: {caught.value.details()}"
     reworded = caught.value.details(spellings={"devices": "gpu_ids"})
     assert reworded.startswith("device is 'tpu', but it should be 'cpu', 'cuda' or 'cuda:N'; gpu_ids.1 is -1")
-
-
-def test_vllm_omni_names():
-    deployment = resolve(
-        {
-            "parallel_config": {"sequence_parallel_size": 4, "ring_degree": 2, "use_hsdp": False},
-            "num_gpus": 8,
-            "quantization_config": {"method": "fp8"},
-            "diffusion_load_format": "dummy",
-            "worker_backend": "multi_process",
-            "flow_shift": 3,
-            "log_stats": False,
-            "init_timeout": 600,
-        }
-    )
-    assert chosen(deployment) == {
-        "ulysses_degree": 2,
-        "ring_degree": 2,
-        "gpus": 8,
-        "quantization": "fp8",
-        "load_format": "dummy",
-        "distributed_executor_backend": "mp",
-    }
-    assert deployment.sampling["denoise"] == {"flow_shift": 3}
-    assert deployment.warnings == ["In the options, init_timeout has no effect here."]
-
-
-@pytest.mark.parametrize("name", VLLM_OMNI_ARGS)
-def test_no_vllm_omni_name_is_dropped_in_silence(name):
-    value = {bool: True, int: 2, float: 2.5, str: "other", dict: {"other": 1}}[VLLM_OMNI_ARGS[name]]
-    try:
-        deployment = resolve({name: value})
-    except InputError:
-        assert KEYS[name].unsupported or KEYS[name].means
-    else:
-        assert warned(deployment, name) or chosen(deployment) or deployment.sampling["denoise"]
 
 
 @pytest.mark.parametrize(
@@ -336,45 +240,6 @@ def test_only_the_stages_needed(write):
         resolve({"deploy_config": ar_only, "mode": "text-to-image"})
 
 
-def test_base_config_and_platforms(write):
-    write(DISAGGREGATED, "base.yaml")
-    stages = [
-        {"stage_id": 0, "default_sampling_params": {"top_k": 5}},
-        {"stage_id": 1, "parallel_config": {"ulysses_degree": 2}},
-    ]
-    platforms = {"cuda": {"stages": [{"stage_id": 0, "enforce_eager": False}]}}
-    write({"base_config": "base.yaml", "stages": stages, "platforms": platforms}, "middle.yaml")
-    deployment = resolve({"deploy_config": write({"base_config": "middle.yaml", "dtype": "bfloat16"})})
-    assert deployment.sampling["ar"] == {"temperature": 0, "max_new_tokens": 99, "top_k": 5}
-    assert "base.yaml, line 12" in deployment.settings["ar"]["tensor_parallel_size"].source
-    assert not deployment.stages[0].options.enforce_eager
-    assert chosen(deployment, 1).keys() & {"dtype", "ulysses_degree", "tensor_parallel_size"} == {
-        "dtype",
-        "ulysses_degree",
-    }
-    flat = write({"base_config": "base.yaml", "stages": [{"stage_id": 1, "tensor_parallel_size": 1}]})
-    assert chosen(resolve({"deploy_config": flat}), 1)["tensor_parallel_size"] == 1
-
-
-def test_lightx2v_for_z_image(write):
-    config = {
-        "infer_steps": 9,
-        "aspect_ratio": "16:9",
-        "enable_cfg": False,
-        "patch_size": 2,
-        "attn_type": "flash_attn3",
-    }
-    deployment = resolve({"deploy_config": write(config, "config.json")}, writes=False)
-    assert deployment.sampling["denoise"] == {"num_inference_steps": 9, "aspect_ratio": "16:9", "guidance_scale": 0}
-    assert warned(deployment, "patch_size", "no effect")
-    config = {"request_defaults": {"aspect_ratio": "4:3"}, "strength": 0.5, "dit_quantized": True}
-    config |= {"dit_quantized_ckpt": "a/b/c.safetensors", "lora_configs": [{"path": "a", "strength": 2}, {"path": "b"}]}
-    deployment = resolve({"deploy_config": write(config, "config.json")}, writes=False)
-    assert chosen(deployment) == {"quantization": "fp8", "weights": ("a/b/c.safetensors",)}
-    expected = {"aspect_ratio": "4:3", "strength": 0.5, "lora": ("a", "b"), "lora_scale": (2, 1)}
-    assert deployment.sampling["denoise"] == expected
-
-
 def test_a_default_is_taken_only_where_it_has_an_effect():
     defaults = {"strength": 0.4, "control_scale": 2, "num_inference_steps": 9, "size": "64x64", "stop": "."}
     deployment = resolve({"default_sampling_params": {"1": defaults}})
@@ -390,14 +255,6 @@ def test_a_default_is_taken_only_where_it_has_an_effect():
         resolve({"lora_path": ["a", "b", "c"], "lora_scale": [1, 2]})
 
 
-def test_quantization_by_component():
-    given = {"diffusion_quantization_config": '{"transformer": {"method": "fp8"}, "vae": null}'}
-    deployment = resolve(given, writes=False)
-    assert (chosen(deployment), deployment.warnings) == ({"quantization": "fp8"}, [])
-    assert warned(resolve(given), "the AR phase too")
-    assert warned(resolve({"quantization_config": {"vae": "fp8"}}), "quantization_config.vae", "no effect")
-
-
 def test_a_deployment_knows_whether_it_is_for_images(write):
     path = write({"stages": [{"stage_id": 0, "model_stage": "dit", "hf_config_name": "thinker"}]})
     assert resolve({"deploy_config": path}).for_images
@@ -409,54 +266,6 @@ def test_a_deployment_knows_whether_it_is_for_images(write):
 def test_only_a_near_name_is_suggested():
     with pytest.raises(InputError, match=r"'generator' is unknown; the names are listed in docs/usage\.md$"):
         Request(prompt="a", generator=1)
-
-
-def test_lightx2v(write):
-    deployment = resolve({"deploy_config": (path := write(LIGHTX2V, "config.json"))})
-    assert chosen(deployment) == {"tensor_parallel_size": 2, "ulysses_degree": 2, "ar_tensor_parallel_size": 4}
-    assert deployment.sampling == {
-        "ar": {"temperature": 0, "use_system_prompt": "None"},
-        "denoise": {"num_inference_steps": 20, "height": 768, "width": 1280, "guidance_scale": 1},
-    }
-    assert deployment.settings["denoise"]["num_inference_steps"].source == f"{path}, line 2"
-    assert chosen(resolve({"deploy_config": path, "usp": 1}))["ar_tensor_parallel_size"] == 2
-    gathered = write({"parallel": {"seq_p_size": 2, "seq_p_attn_type": "kv_all_gather"}}, "config.json")
-    assert chosen(resolve({"deploy_config": gathered})) == {"ring_degree": 2}
-    with pytest.raises(InputError, match=r"line 2: 'infer_step' is unknown; did you mean 'infer_steps'"):
-        resolve({"deploy_config": write({"infer_step": 3}, "config.json")})
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("    tensor_parallel_size", "    tensor_paralel_size", "line 12: .*did you mean 'tensor_parallel_size'"),
-        ("max_tokens", "max_token", "line 16: .*did you mean 'max_tokens'"),
-        ("stages:\n  - stage_id: 0", "stagse:\n  - stage_id: 0", "line 9: .*did you mean 'stages'"),
-        ("- stage_id: 1", "- stageid: 1", "line 17: .*did you mean 'stage_id'"),
-        ("protocol", "protokol", "line 5: .*did you mean 'protocol'"),
-        ("pipeline_parallel_size: 1", "pipeline_parallel_size: 2", "line 19: pipeline_parallel_size is 2"),
-        ("enforce_eager: true", "quantization: awq", "line 13: quantization is 'awq'"),
-        ("enforce_eager: true", "devices: 0", "line 13: 'devices' is given twice"),
-        ("    enforce_eager", "\tenforce_eager", "line 13, column 1: .*indent with spaces"),
-        ("to_stage_1: fast", "to_stage_1: fats", "line 15: .*did you mean 'fast'"),
-        (": fast}", ": other}", "line 7: connector is 'VendorConnector'"),
-        ("tcp", '"${NOT_SET_ANYWHERE}"', "line 5: .*NOT_SET_ANYWHERE"),
-        ("pipeline: hunyuan_image_3_moe", "base_config: config.yaml", "line 1: .*circle"),
-        ("enforce_eager: true", "worker_cls: !!python/name:os.getcwd", "line 13"),
-    ],
-)
-def test_errors_name_the_line(old, new, message, write):
-    with pytest.raises(InputError, match=f"config.yaml, {message}"):
-        resolve({"deploy_config": write(DISAGGREGATED.replace(old, new))})
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
-def test_files_from_windows_and_variables(encoding, tmp_path, monkeypatch):
-    monkeypatch.setenv("AR_DEVICES", "4, 5")
-    (path := tmp_path / "config.yml").write_bytes(
-        DISAGGREGATED.replace("0,1", "${AR_DEVICES}").replace("\n", "\r\n").encode(encoding)
-    )
-    assert resolve({"deploy_config": path}).settings["ar"]["devices"] == ([4, 5], f"{path}, line 11")
 
 
 def test_a_request_overrides_the_defaults_and_takes_only_those_that_affect_it():
@@ -495,19 +304,3 @@ def test_the_examples():
     assert not any(deployment.warnings for deployment in examples.values())
     hybrid = examples["four-gpus"].settings
     assert [hybrid[phase]["tensor_parallel_size"].value for phase in hybrid] == [4, 2]
-
-
-def test_offloading_and_caches_under_other_engines_names(tmp_path):
-    theirs = {"cache_backend": "tea_cache", "diffusion_offload_config": {"mode": "layer", "components": ["dit"]}}
-    deployment = resolve(theirs | {"lora_path": "style", "lora_scale": 0.5})
-    options = deployment.stages[0].options
-    assert (options.cache_backend, options.enable_layerwise_offload) == ("residual", True)
-    assert deployment.sampling["denoise"] == {"lora": "style", "lora_scale": 0.5}
-    assert ["'residual'" in (warnings := " ".join(deployment.warnings)), "components" in warnings] == [True, True]
-    (path := tmp_path / "a.json").write_text(
-        '{"use_taylor_cache": true, "taylor_cache_interval": 3, "cpu_offload": true}'
-    )
-    options = resolve({"deploy_config": path}).stages[0].options
-    assert (options.cache_backend, options.cache_config) == ("taylor", {"taylor_cache_interval": 3})
-    assert options.enable_layerwise_offload
-    assert resolve({"deploy_config": path, "cache_backend": "residual"}).stages[0].options.cache_config == {}

@@ -1,0 +1,175 @@
+"""The names and config files of vLLM-Omni and LightX2V. No engine is started."""
+
+import functools
+
+import pytest
+
+from configs import DISAGGREGATED, chosen, warned, write_config
+from diptych.config import resolve
+from diptych.config.dialects.vllm_omni_args import KEYS, VLLM_OMNI_ARGS
+from diptych.errors import InputError
+
+LIGHTX2V = {
+    "infer_steps": 20,
+    "target_height": 768,
+    "target_width": 1280,
+    "enable_cfg": False,
+    "text_do_sample": False,
+    "use_system_prompt": "None",
+    "attn_impl": "sdpa",
+    "use_taylor_cache": False,
+    "feature_caching": "NoCaching",
+    "parallel": {"phase_aware": True, "ar": {"tensor_p_size": 4}, "denoise": {"tensor_p_size": 2, "seq_p_size": 2}},
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    return functools.partial(write_config, tmp_path)
+
+
+def test_vllm_omni_names():
+    deployment = resolve(
+        {
+            "parallel_config": {"sequence_parallel_size": 4, "ring_degree": 2, "use_hsdp": False},
+            "num_gpus": 8,
+            "quantization_config": {"method": "fp8"},
+            "diffusion_load_format": "dummy",
+            "worker_backend": "multi_process",
+            "flow_shift": 3,
+            "log_stats": False,
+            "init_timeout": 600,
+        }
+    )
+    assert chosen(deployment) == {
+        "ulysses_degree": 2,
+        "ring_degree": 2,
+        "gpus": 8,
+        "quantization": "fp8",
+        "load_format": "dummy",
+        "distributed_executor_backend": "mp",
+    }
+    assert deployment.sampling["denoise"] == {"flow_shift": 3}
+    assert deployment.warnings == ["In the options, init_timeout has no effect here."]
+
+
+@pytest.mark.parametrize("name", VLLM_OMNI_ARGS)
+def test_no_vllm_omni_name_is_dropped_in_silence(name):
+    value = {bool: True, int: 2, float: 2.5, str: "other", dict: {"other": 1}}[VLLM_OMNI_ARGS[name]]
+    try:
+        deployment = resolve({name: value})
+    except InputError:
+        assert KEYS[name].unsupported or KEYS[name].means
+    else:
+        assert warned(deployment, name) or chosen(deployment) or deployment.sampling["denoise"]
+
+
+def test_base_config_and_platforms(write):
+    write(DISAGGREGATED, "base.yaml")
+    stages = [
+        {"stage_id": 0, "default_sampling_params": {"top_k": 5}},
+        {"stage_id": 1, "parallel_config": {"ulysses_degree": 2}},
+    ]
+    platforms = {"cuda": {"stages": [{"stage_id": 0, "enforce_eager": False}]}}
+    write({"base_config": "base.yaml", "stages": stages, "platforms": platforms}, "middle.yaml")
+    deployment = resolve({"deploy_config": write({"base_config": "middle.yaml", "dtype": "bfloat16"})})
+    assert deployment.sampling["ar"] == {"temperature": 0, "max_new_tokens": 99, "top_k": 5}
+    assert "base.yaml, line 12" in deployment.settings["ar"]["tensor_parallel_size"].source
+    assert not deployment.stages[0].options.enforce_eager
+    assert chosen(deployment, 1).keys() & {"dtype", "ulysses_degree", "tensor_parallel_size"} == {
+        "dtype",
+        "ulysses_degree",
+    }
+    flat = write({"base_config": "base.yaml", "stages": [{"stage_id": 1, "tensor_parallel_size": 1}]})
+    assert chosen(resolve({"deploy_config": flat}), 1)["tensor_parallel_size"] == 1
+
+
+def test_lightx2v_for_z_image(write):
+    config = {
+        "infer_steps": 9,
+        "aspect_ratio": "16:9",
+        "enable_cfg": False,
+        "patch_size": 2,
+        "attn_type": "flash_attn3",
+    }
+    deployment = resolve({"deploy_config": write(config, "config.json")}, writes=False)
+    assert deployment.sampling["denoise"] == {"num_inference_steps": 9, "aspect_ratio": "16:9", "guidance_scale": 0}
+    assert warned(deployment, "patch_size", "no effect")
+    config = {"request_defaults": {"aspect_ratio": "4:3"}, "strength": 0.5, "dit_quantized": True}
+    config |= {"dit_quantized_ckpt": "a/b/c.safetensors", "lora_configs": [{"path": "a", "strength": 2}, {"path": "b"}]}
+    deployment = resolve({"deploy_config": write(config, "config.json")}, writes=False)
+    assert chosen(deployment) == {"quantization": "fp8", "weights": ("a/b/c.safetensors",)}
+    expected = {"aspect_ratio": "4:3", "strength": 0.5, "lora": ("a", "b"), "lora_scale": (2, 1)}
+    assert deployment.sampling["denoise"] == expected
+
+
+def test_quantization_by_component():
+    given = {"diffusion_quantization_config": '{"transformer": {"method": "fp8"}, "vae": null}'}
+    deployment = resolve(given, writes=False)
+    assert (chosen(deployment), deployment.warnings) == ({"quantization": "fp8"}, [])
+    assert warned(resolve(given), "the AR phase too")
+    assert warned(resolve({"quantization_config": {"vae": "fp8"}}), "quantization_config.vae", "no effect")
+
+
+def test_lightx2v(write):
+    deployment = resolve({"deploy_config": (path := write(LIGHTX2V, "config.json"))})
+    assert chosen(deployment) == {"tensor_parallel_size": 2, "ulysses_degree": 2, "ar_tensor_parallel_size": 4}
+    assert deployment.sampling == {
+        "ar": {"temperature": 0, "use_system_prompt": "None"},
+        "denoise": {"num_inference_steps": 20, "height": 768, "width": 1280, "guidance_scale": 1},
+    }
+    assert deployment.settings["denoise"]["num_inference_steps"].source == f"{path}, line 2"
+    assert chosen(resolve({"deploy_config": path, "usp": 1}))["ar_tensor_parallel_size"] == 2
+    gathered = write({"parallel": {"seq_p_size": 2, "seq_p_attn_type": "kv_all_gather"}}, "config.json")
+    assert chosen(resolve({"deploy_config": gathered})) == {"ring_degree": 2}
+    with pytest.raises(InputError, match=r"line 2: 'infer_step' is unknown; did you mean 'infer_steps'"):
+        resolve({"deploy_config": write({"infer_step": 3}, "config.json")})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("    tensor_parallel_size", "    tensor_paralel_size", "line 12: .*did you mean 'tensor_parallel_size'"),
+        ("max_tokens", "max_token", "line 16: .*did you mean 'max_tokens'"),
+        ("stages:\n  - stage_id: 0", "stagse:\n  - stage_id: 0", "line 9: .*did you mean 'stages'"),
+        ("- stage_id: 1", "- stageid: 1", "line 17: .*did you mean 'stage_id'"),
+        ("protocol", "protokol", "line 5: .*did you mean 'protocol'"),
+        ("pipeline_parallel_size: 1", "pipeline_parallel_size: 2", "line 19: pipeline_parallel_size is 2"),
+        ("enforce_eager: true", "quantization: awq", "line 13: quantization is 'awq'"),
+        ("enforce_eager: true", "devices: 0", "line 13: 'devices' is given twice"),
+        ("    enforce_eager", "\tenforce_eager", "line 13, column 1: .*indent with spaces"),
+        ("to_stage_1: fast", "to_stage_1: fats", "line 15: .*did you mean 'fast'"),
+        (": fast}", ": other}", "line 7: connector is 'VendorConnector'"),
+        ("tcp", '"${NOT_SET_ANYWHERE}"', "line 5: .*NOT_SET_ANYWHERE"),
+        ("pipeline: hunyuan_image_3_moe", "base_config: config.yaml", "line 1: .*circle"),
+        ("enforce_eager: true", "worker_cls: !!python/name:os.getcwd", "line 13"),
+    ],
+)
+def test_errors_name_the_line(old, new, message, write):
+    with pytest.raises(InputError, match=f"config.yaml, {message}"):
+        resolve({"deploy_config": write(DISAGGREGATED.replace(old, new))})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_files_from_windows_and_variables(encoding, tmp_path, monkeypatch):
+    monkeypatch.setenv("AR_DEVICES", "4, 5")
+    (path := tmp_path / "config.yml").write_bytes(
+        DISAGGREGATED.replace("0,1", "${AR_DEVICES}").replace("\n", "\r\n").encode(encoding)
+    )
+    assert resolve({"deploy_config": path}).settings["ar"]["devices"] == ([4, 5], f"{path}, line 11")
+
+
+def test_offloading_and_caches_under_other_engines_names(tmp_path):
+    theirs = {"cache_backend": "tea_cache", "diffusion_offload_config": {"mode": "layer", "components": ["dit"]}}
+    deployment = resolve(theirs | {"lora_path": "style", "lora_scale": 0.5})
+    options = deployment.stages[0].options
+    assert (options.cache_backend, options.enable_layerwise_offload) == ("residual", True)
+    assert deployment.sampling["denoise"] == {"lora": "style", "lora_scale": 0.5}
+    assert ["'residual'" in (warnings := " ".join(deployment.warnings)), "components" in warnings] == [True, True]
+    (path := tmp_path / "a.json").write_text(
+        '{"use_taylor_cache": true, "taylor_cache_interval": 3, "cpu_offload": true}'
+    )
+    options = resolve({"deploy_config": path}).stages[0].options
+    assert (options.cache_backend, options.cache_config) == ("taylor", {"taylor_cache_interval": 3})
+    assert options.enable_layerwise_offload
+    assert resolve({"deploy_config": path, "cache_backend": "residual"}).stages[0].options.cache_config == {}
