@@ -1,10 +1,17 @@
-"""A Z-Image server that is set up as one behind a proxy and a chat front end would be."""
+"""A Z-Image server as one behind a proxy and a chat front end would be, and `diptych serve` without a server."""
+
+import contextlib
+import logging
 
 import pytest
+import typer
 
 import loras
 import tiny_pipelines
 from diptych import Engine, Request
+from diptych.cli import app
+from diptych.cli import serve as serve_command
+from diptych.server import process
 from servers import Server
 
 
@@ -31,3 +38,17 @@ def painted(z_server):
     with Engine(z_server.folder, device="cpu", controlnet=z_server.controlnet) as engine:
         base = {"prompt": "a fox", "width": 80, "height": 48, "num_inference_steps": 2, "seed": 1}
         yield lambda **fields: engine.generate(Request(**base | fields)).images[0]
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """`serve(*arguments)` returns the model, the options and the settings that the command would serve with."""
+    monkeypatch.setattr(serve_command, "_listen", lambda settings: contextlib.nullcontext())  # no port is opened
+    calls, command = [], typer.main.get_command(app)
+    monkeypatch.setattr(process, "serve", lambda listener, *rest: calls.append(rest))
+
+    def run(*arguments):
+        command(["serve", *map(str, arguments)], standalone_mode=False, obj=logging.NullHandler())
+        return calls.pop()
+
+    return run

@@ -2,17 +2,13 @@
 
 import asyncio
 import json
-import logging
 import time
 
 import pytest
-import typer
 from starlette.requests import Request
 
 from diptych import InputError
-from diptych.cli import app
 from diptych.config.dialects.vllm_serve_flags import FLAGS
-from diptych.server import process
 from diptych.server.errors import HttpError
 from diptych.server.image_store import ImageStore
 from diptych.server.memory import MemoryBudget
@@ -58,19 +54,6 @@ def test_the_upload_that_is_silent_longest_gives_way(max_count, max_bytes):
 
     (first, *others), left = asyncio.run(main())
     assert (first.status, others, left) == (429, [b"12345"] * 2, 0)
-
-
-@pytest.fixture
-def serve(monkeypatch):
-    """`serve(*arguments)` returns the model, the options and the settings that the command would serve with."""
-    calls, command = [], typer.main.get_command(app)
-    monkeypatch.setattr(process, "serve", lambda listener, *rest: calls.append(rest))
-
-    def run(*arguments):
-        command(["serve", "--port", "0", *map(str, arguments)], standalone_mode=False, obj=logging.NullHandler())
-        return calls.pop()
-
-    return run
 
 
 def test_every_flag_of_vllm_warns_or_explains_itself(serve, caplog):
