@@ -11,6 +11,7 @@ import queue
 import sys
 import traceback
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -29,9 +30,12 @@ from diptych.layers.batch import PagedBatch, Row, SpanBatch
 from diptych.layers.weight_loader import find_weight_loaders
 from diptych.loader.weights import load_dummy_weights
 from diptych.models import open_family
+from diptych.parallel.communicator import TorchCommunicator
 from diptych.parallel.world import ProcessWorld
+from diptych.runtime import decode_runner
 from diptych.runtime.cuda_graph import capture
 from diptych.runtime.model import build_on_meta
+from diptych.runtime.sampler import sample
 from support import pages_in_use, python
 
 
@@ -57,6 +61,36 @@ def generate_latents(files, options, world, requests):
     loaded = start(*files, options, world)
     loaded.model.networks.vae.decode = lambda latents: torch.zeros(1, 3, *latents.shape[2:])
     return _generate(loaded, world, requests)
+
+
+_SUM_ERRORS = {
+    None: lambda total: total,
+    "coarse": lambda total: total.to(torch.float8_e5m2).to(total.dtype),  # so that even a few tokens differ
+    "overflow": lambda total: total * torch.inf,
+    # A step cache sums a distance and a norm. This is as if rounding had tipped their ratio over the threshold.
+    "distance": lambda total: total * torch.tensor([1e6, 1]) if total.shape == (2,) else total,
+}
+
+
+def generate_with_unequal_sums(files, options, world, argument):
+    """Run a request while every group without rank 0 adds in the reverse order, and then applies `error` to its sum.
+
+    Return the result, and the tokens that this rank would have sampled by itself.
+    """
+    (request, error), own_tokens = argument, []
+
+    def all_reduce(self, x):
+        terms = self._all_gather(x)
+        if 0 in dist.get_process_group_ranks(self._process_group):
+            return sum(terms)
+        return _SUM_ERRORS[error](sum(reversed(terms)))
+
+    def record(*arguments):
+        own_tokens.extend((tokens := sample(*arguments)).tolist())
+        return tokens
+
+    with patch.object(TorchCommunicator, "_all_reduce", all_reduce), patch.object(decode_runner, "sample", record):
+        return generate_latents(files, options, world, [request])[0], own_tokens
 
 
 def _generate(loaded, world, requests):
