@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test soak lint
+.PHONY: demo test soak fuzz lint
 
 demo: .venv/.installed
 	$(BIN)/diptych generate "a red circle left of a blue triangle" --seed 7 -o demo.png
@@ -13,6 +13,9 @@ test: .venv/.installed-dev
 
 soak: .venv/.installed-dev
 	$(BIN)/python tests/helpers/soak.py
+
+fuzz: .venv/.installed-dev
+	$(BIN)/python tests/helpers/fuzz.py 60
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

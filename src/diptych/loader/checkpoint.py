@@ -68,7 +68,7 @@ class Checkpoint:
         """Return the object in one of its JSON files."""
         try:
             content = json.loads(self.text(name))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{self.folder / name} is not valid JSON ({error}); download it again.") from None
         if not isinstance(content, dict):
             raise CheckpointError(f"{self.folder / name} should hold a JSON object; download it again.")
@@ -103,14 +103,12 @@ class Checkpoint:
         index, single_file = None, f"{stem}.safetensors"
         path, index_file = self.folder / folder, os.path.join(folder, f"{single_file}.index.json")
         if (self.folder / index_file).exists():
-            index = {name: shard for name, shard in self.json(index_file).get("weight_map", {}).items() if wanted(name)}
+            index = {name: shard for name, shard in self._weight_map(index_file).items() if wanted(name)}
             shards = sorted(set(index.values()))
         elif not self.is_local or (path / single_file).exists():
             shards = [single_file]
         else:
             raise self._no_weights(path, stem)
-        if outside := [shard for shard in shards if Path(shard).name != shard]:
-            raise CheckpointError(f"{index_file} names {outside[0]}, but shards must lie beside it.")
         names = [posixpath.join(folder, shard) for shard in shards]
         if not self.is_local and not self._headers_only:
             download_snapshot(self.name, names, self.folder.name)
@@ -131,6 +129,16 @@ class Checkpoint:
                 where = f"not listed in {index_file}" if missing[0] in unlisted else "missing from the shards"
                 raise CheckpointError(f"The tensor {missing[0]} is {where}. Use the unmodified files of one model.")
         return weights
+
+    def _weight_map(self, index_file: str) -> dict[str, str]:
+        """Return the name of each tensor's shard."""
+        shards = self.json(index_file).get("weight_map")
+        if not isinstance(shards, dict):
+            raise CheckpointError(f"{self.folder / index_file} has no weight_map; download it again.")
+        for shard in shards.values():
+            if not (isinstance(shard, str) and shard.isprintable() and len(shard) < 256 and Path(shard).name == shard):
+                raise CheckpointError(f"{index_file} names {shard!r:.80}, but shards must be files that lie beside it.")
+        return shards
 
     def _header(self, name: str) -> Header:
         path = self.folder / name

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ MAGIC = b"GGUF"
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _VALUES_AT_A_TIME = 2**25  # bounds the memory of decoding an embedding table
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
+_MAX_ARRAY_LENGTH = 2**20  # in the metadata, where the longest arrays are a tokenizer's
 
 
 def _half(two_bytes: Tensor) -> Tensor:
@@ -96,12 +98,22 @@ def read_file(path: Path) -> tuple[list[StoredWeight], dict[str, Any]]:
     """Return a file's weights, and those of its metadata that are no arrays."""
     import gguf
 
+    class Reader(gguf.GGUFReader):
+        """The library believes an array's length, and reads a damaged one without end, even past the file's."""
+
+        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+            if raw_type == gguf.GGUFValueType.ARRAY:
+                length = int(self._get(orig_offs + 4, np.uint64)[0])  # it follows the items' type
+                if length > min(len(self.data) - orig_offs, _MAX_ARRAY_LENGTH):
+                    raise ValueError(f"an array in its header claims {length} items")
+            return super()._get_field_parts(orig_offs, raw_type)
+
     try:
-        reader = gguf.GGUFReader(path)
+        reader = Reader(path)
         fields = reader.fields.items()
         shapes = {key: tuple(map(int, field.contents())) for key, field in fields if key.startswith(_ORIGINAL_SHAPE)}
         metadata = {key: field.contents() for key, field in fields if field.types[:1] != [gguf.GGUFValueType.ARRAY]}
-    except (ValueError, IndexError, KeyError, TypeError, OverflowError, OSError) as error:
+    except (ValueError, IndexError, KeyError, TypeError, OverflowError, RecursionError, OSError) as error:
         raise CheckpointError(f"The GGUF file {path} is truncated or damaged ({error}); download it again.") from None
     if reader.byte_order != "I":
         raise CheckpointError(f"The GGUF file {path} is big-endian; use a little-endian one.")
