@@ -15,7 +15,7 @@ from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.request import Request
 from diptych.runtime.model import build_on_meta
 
-_ADVICE = f"If these are a published model's unmodified files, that is a bug. {REPORT_IT}"
+_ADVICE = f"Check the name and the files. If a complete copy of a published model fails, that is a bug. {REPORT_IT}"
 _SAMPLE_BYTES = 2**14
 # HunyuanImage looks these up only while it decodes. Every other special token is needed to prepare a request.
 _DECODED_TAGS = ("<|endoftext|>", "<think>", "</think>", "<recaption>", "</recaption>", "<answer>", "</answer>")
