@@ -203,6 +203,12 @@ def test_a_missing_tensor_or_a_foreign_scheduler_is_named(copy):
         Engine(copy, device="cpu")
 
 
+def test_a_config_with_endless_layers_is_refused(copy):
+    rewrite(copy / "transformer" / "config.json", n_layers=2**31)
+    with pytest.raises(CheckpointError, match=r"n_layers.*at most 256"):
+        Engine(copy, device="cpu")
+
+
 @pytest.mark.parametrize("component", ["transformer", "vae"])
 def test_overflow_is_an_error_and_not_a_black_image(component, folder, reference):
     with Engine(folder, device="cpu") as engine:

@@ -1,18 +1,28 @@
 """Base classes for reading a checkpoint's config files and applying `hf_overrides` to them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from diptych.errors import CheckpointError, InputError
 from diptych.utils.validation import describe, suggest
+
+_MAX_LAYERS = 256  # building a model takes time and memory for each, even without its weights
 
 
 class ConfigModel(BaseModel):
     """An immutable config, or a section of one. Keys that it does not declare are ignored."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @field_validator("*")
+    @classmethod
+    def _limit_layers(cls, value: Any, info: ValidationInfo) -> Any:
+        if re.search("layers|^depth$", str(info.field_name)) and isinstance(value, int) and value > _MAX_LAYERS:
+            raise ValueError(f"it should be at most {_MAX_LAYERS}")
+        return value
 
 
 class ConfigFile(ConfigModel):
