@@ -1,5 +1,6 @@
 """Faults of the machine and of the calling program: a dead GPU, a dead replica, no memory, a fork, Windows, Ctrl-C."""
 
+import asyncio
 import errno
 import os
 import queue
@@ -59,6 +60,21 @@ def test_a_request_whose_caller_has_seen_nothing_moves_to_another_replica_once(k
         inner.send(replica.fatal_error)
     assert isinstance(events.get(timeout=60), UnavailableError)
     router.close()
+
+
+def test_only_streamed_requests_are_kept_from_starting_again(engine, monkeypatch):
+    async def use_asyncio():
+        await engine.agenerate(quick())
+        return [event async for event in engine.astream(quick())]
+
+    executor, kinds = engine._core.executor, []
+    monkeypatch.setattr(
+        executor, "submit", lambda each, submit=executor.submit: kinds.append(type(each)) or submit(each)
+    )
+    engine.generate(quick())
+    list(engine.stream(quick()))
+    asyncio.run(use_asyncio())
+    assert kinds == [PlainSubmission, Submission] * 2
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ class EngineCore:
         results: dict[int, Result] = {}
         with contextlib.ExitStack() as stack:
             for index, (program, inputs) in enumerate(programs):
-                submission = make_submission(program, inputs, functools.partial(send, index))
+                submission = make_submission(program, inputs, functools.partial(send, index), streamed=False)
                 stack.callback(self.executor.cancel, submission)
                 self.executor.submit(submission)
             while len(results) < len(programs):
@@ -129,11 +129,14 @@ class EngineCore:
         program = self.prepare(request)
         return Stream(program, recorded_inputs(request, self.capabilities), self.executor, owner=self)
 
-    async def open_async_stream(self, request: Request) -> AsyncGenerator[Event, None]:
-        """Validate a request now, and return its events. The request starts at the first iteration."""
+    async def open_async_stream(self, request: Request, streamed: bool = True) -> AsyncGenerator[Event, None]:
+        """Validate a request now, and return its events. The request starts at the first iteration.
+
+        A caller that uses only the result says `streamed=False`. Its events may start over, on another replica.
+        """
         program = await asyncio.to_thread(self.prepare, request)
         inputs = await asyncio.to_thread(recorded_inputs, request, self.capabilities)
-        return stream_async(program, inputs, self.executor)
+        return stream_async(program, inputs, self.executor, streamed)
 
     def close(self) -> None:
         """Fail any unfinished requests and free the executor's resources. Closing twice is harmless."""

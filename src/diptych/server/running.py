@@ -40,7 +40,8 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
     parsed = await _in_turn(_parse(http, route, state), len(context.body) > _LARGE_BODY_BYTES, state)
     has_large_inputs = state.memory.claimed_by(context) > _LARGE_CLAIM_BYTES
     # Bad input fails here, before the reply begins.
-    accepted = await _in_turn(service.core.open_async_stream(parsed.request), has_large_inputs, state)
+    opening = service.core.open_async_stream(parsed.request, streamed=bool(parsed.options.stream))
+    accepted = await _in_turn(opening, has_large_inputs, state)
     parsed = dataclasses.replace(parsed, request=parsed.request.model_copy(update=_WITHOUT_INPUTS))
     seconds = min(state.settings.request_timeout, parsed.options.timeout or float("inf"))
 
