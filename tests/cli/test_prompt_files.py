@@ -117,6 +117,12 @@ def test_unreadable_prompt_files_are_refused(name, data, message, read):
         read(name, data)
 
 
+@pytest.mark.parametrize("name", ["a\0b.txt", "a\ud800.txt"], ids=["nul", "surrogate"])
+def test_a_path_that_no_file_can_have_is_refused(name):
+    with pytest.raises(InputError, match="no file name may have"):
+        read_prompts(Path(name))
+
+
 @pytest.mark.parametrize(
     ("name", "row", "message"),
     [
