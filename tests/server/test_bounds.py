@@ -9,6 +9,7 @@ from starlette.requests import Request
 
 from diptych import InputError
 from diptych.config.dialects.vllm_serve_flags import FLAGS
+from diptych.server.connections import Connection
 from diptych.server.errors import HttpError
 from diptych.server.image_store import ImageStore
 from diptych.server.memory import MemoryBudget
@@ -54,6 +55,15 @@ def test_the_upload_that_is_silent_longest_gives_way(max_count, max_bytes):
 
     (first, *others), left = asyncio.run(main())
     assert (first.status, others, left) == (429, [b"12345"] * 2, 0)
+
+
+def test_a_connection_that_a_client_may_reuse_gives_way_after_a_silent_one(monkeypatch):
+    began, used = time.monotonic(), Connection()
+    with used.in_use():
+        pass
+    silent = Connection(idle_since=began + 3)
+    monkeypatch.setattr(time, "monotonic", lambda: began + 5)
+    assert used.overdue_seconds < 0 < silent.overdue_seconds
 
 
 def test_every_flag_of_vllm_warns_or_explains_itself(serve, caplog):

@@ -20,7 +20,8 @@ log = logging.getLogger("diptych")
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, or they would send on one that is closing
 _FIRST_REQUEST_SECONDS = 20  # for the TLS handshake and the first request's headers
-_EVICTION_SECONDS = 0.5  # how long a connection must have been idle before it gives way to a new one
+_EVICTION_SECONDS = 0.5  # how long a new connection must have been idle before it gives way to another
+_REUSE_SECONDS = 6  # the same after a request: OpenAI's Python client may send on a connection for 5 s more
 _WARNING_INTERVAL_SECONDS = 600
 
 
@@ -40,6 +41,7 @@ class Connection:
 
     idle_since: float = field(default_factory=time.monotonic)
     max_idle_seconds: float = _FIRST_REQUEST_SECONDS
+    grace_seconds: float = _EVICTION_SECONDS
     requests: int = 0  # that are being served
 
     @contextlib.contextmanager
@@ -50,10 +52,16 @@ class Connection:
         finally:
             self.requests -= 1
             self.idle_since, self.max_idle_seconds = time.monotonic(), KEEP_ALIVE_SECONDS
+            self.grace_seconds = _REUSE_SECONDS
 
     @property
     def idle_seconds(self) -> float:
         return 0 if self.requests else time.monotonic() - self.idle_since
+
+    @property
+    def overdue_seconds(self) -> float:
+        """How long it has been idle beyond its grace. If that is above 0, it may give way to a new connection."""
+        return self.idle_seconds - self.grace_seconds
 
 
 class _Protocol(H11Protocol):
@@ -69,7 +77,7 @@ class _Protocol(H11Protocol):
 
 
 class Acceptor:
-    """Hands a listener's connections to uvicorn. At the limit, the one that has been idle longest gives way."""
+    """Hands a listener's connections to uvicorn. At the limit, an idle one gives way."""
 
     def __init__(self, server: uvicorn.Server, listener: socket.socket, limit: int) -> None:
         self._server, self._listener, self._limit = server, listener, limit
@@ -104,8 +112,8 @@ class Acceptor:
                 f"{self._limit} connections are open, so idle ones are closed early. "
                 "To allow more, raise --max-connections and `ulimit -n`."
             )
-            idlest = max(self._open, key=lambda connection: connection.idle_seconds)
-            if idlest.idle_seconds > _EVICTION_SECONDS:
+            idlest = max(self._open, key=lambda connection: connection.overdue_seconds)
+            if idlest.overdue_seconds > 0:
                 self._open[idlest].cancel()
             await asyncio.wait([self._open[idlest]], timeout=0.05)
 
