@@ -153,7 +153,7 @@ class Request(Checked):
     )
     """Each step's noise level before flow_shift, falling from at most 1. By default they are evenly spaced."""
 
-    latents: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR, Tag.NO_FLAG] = Field(default=None, repr=False)
+    latents: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR] = Field(default=None, repr=False)
     """The initial noise, `[n, channels, rows, columns]`, in place of that which the seed gives."""
 
     generator_device: Annotated[Literal["cpu", "cuda"] | None, Tag.IMAGE_ONLY] = None
@@ -180,7 +180,7 @@ class Request(Checked):
     max_new_tokens: Annotated[int | None, Tag.AR] = Field(default=None, ge=1)
     """The most tokens to decode for the reasoning or the answer."""
 
-    stop: Annotated[tuple[Text, ...], Tag.AR, Tag.NO_FLAG] = Field(default=(), max_length=16)
+    stop: Annotated[tuple[Text, ...], Tag.AR] = Field(default=(), max_length=16)
     """Strings that end an answer. Neither the string nor anything after it is part of the text."""
 
     temperature: Annotated[float | None, Tag.AR, Tag.SAMPLING] = Field(default=None, ge=0, le=100)
@@ -201,10 +201,10 @@ class Request(Checked):
     prior_token_ids: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR, Tag.NO_FLAG] = Field(default=None, repr=False)
     """Image tokens, which are used in place of the AR phase (GLM-Image)."""
 
-    prompt_embeds: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR, Tag.NO_FLAG] = Field(default=None, repr=False)
+    prompt_embeds: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR] = Field(default=None, repr=False)
     """The text encoder's output, which is used in place of encoding the prompt (GLM-Image and Z-Image)."""
 
-    negative_prompt_embeds: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR, Tag.NO_FLAG] = Field(default=None, repr=False)
+    negative_prompt_embeds: Annotated[Any, Tag.PRECOMPUTED, Tag.TENSOR] = Field(default=None, repr=False)
     """The same for the negative prompt (GLM-Image and Z-Image)."""
 
     cfg_normalization: Annotated[float | None, Tag.IMAGE_ONLY] = Field(default=None, ge=0)
@@ -222,7 +222,7 @@ class Request(Checked):
     priority: int = Field(default=0, ge=-(2**63), lt=2**63)
     """Requests with a lower value are admitted and denoised first, as in vLLM. By default 0."""
 
-    return_latents: Annotated[bool, Tag.IMAGE_ONLY, Tag.NO_FLAG] = False
+    return_latents: Annotated[bool, Tag.IMAGE_ONLY] = False
     """Also return the final latents."""
 
     partial_images: Annotated[int | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE, Tag.NO_FLAG] = Field(

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from diptych.cli import tensor_files
 from diptych.cli.flags import ModelFlag, ScriptFlags, checked_options, given_values, one_model, with_flags
 from diptych.cli.help import BATCH_RUNS, INPUT_OUTPUT
 from diptych.cli.prompt_files import SUFFIXES, read_prompts
@@ -31,7 +30,7 @@ Modality = Literal["text2img", "img2img", "img2text", "text2text"]
 
 @with_flags(Options)
 @with_flags(ScriptFlags)
-@with_flags(Request, skip={*fields_tagged(Tag.NO_FLAG)} - {"stop", "return_latents", *tensor_files.FIELDS})
+@with_flags(Request, skip=fields_tagged(Tag.NO_FLAG))
 def generate(
     prompts: Annotated[
         list[str] | None,
