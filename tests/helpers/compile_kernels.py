@@ -54,7 +54,9 @@ for name in sys.argv[2:]:
         kernels.fused_moe(x, experts, norm, x)
         kernels.linear(x, matrix(name, 4096, 4096), "gelu", None, x[0])
         kernels.linear(empty(len(x), 2 * 13696), matrix(name, 6144, 13696), "swiglu")
-    kernels.linear(x, matrix(name, 4096, 4096), norm, lora=LoRAWeights(empty(96, 4096), empty(4096, 96)))
+for inputs in (128, 512):  # a LoRA needs the most shared memory beside a short main loop
+    lora = LoRAWeights(empty(128, inputs), empty(4096, 128))
+    kernels.linear(empty(17, inputs), matrix("fp8", 4096, inputs), None, x, None, lora)
 stored = Matrix(empty(4096, 4096, dtype=FP8), torch.empty(4096), "fp8_weight_only")
 kernels.linear(x, stored)
 kernels.linear(x, Matrix(empty(4096, 4096, dtype=torch.int8), torch.empty(4096), "int8_weight_only"))

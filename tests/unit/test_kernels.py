@@ -203,7 +203,7 @@ def test_linear(format, tokens, width, out):
 @formats
 @pytest.mark.parametrize(
     ("tokens", "width", "out", "rank"),
-    [(2, 80, 18, 3), (20, 80, 50, 35), (20, 32, 128, 130), (20, 32, 128, None), real(4128, 3840, 11520, 96)],
+    [(2, 80, 18, 3), (20, 512, 18, 35), (20, 32, 128, 130), (20, 32, 128, None), real(4128, 3840, 11520, 96)],
 )
 def test_linear_with_a_lora(format, tokens, width, out, rank):
     x, weight, up = randn(tokens, width), make_matrix(format, out, width), randn(out, rank or width)

@@ -88,7 +88,7 @@ def test_tiling_is_exact(kind, rows, pixels, engines, monkeypatch):
     outputs, size = [], 8 if kind == "2D" else 16
     for build_config in (BuildConfig(), BuildConfig(vae_tiling=True)):
         torch.manual_seed(0)
-        vae = (Autoencoder(flat, build_config, True) if kind == "2D" else Vae(deep, build_config)).requires_grad_(False)
+        vae = (Autoencoder(flat, build_config) if kind == "2D" else Vae(deep, build_config)).requires_grad_(False)
         outputs.append(
             [vae.decode(torch.randn(1, 8, rows, 3)), vae.encode(torch.randn(1, 3, rows * size, 3 * size))[0]]
         )

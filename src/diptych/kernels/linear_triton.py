@@ -11,7 +11,9 @@ from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.tokenwise_triton import prepare
 
-_MOST_FUSED_RANK = 128  # of a LoRA whose product joins the GEMM's epilogue
+# A LoRA's product joins the GEMM's epilogue up to this rank, and from this many inputs on. If the main loop has only one
+# iteration, Triton pipelines the epilogue's loads in its place, and they overflow shared memory.
+_MOST_FUSED_RANK, _LEAST_FUSED_INPUTS = 128, 512
 
 
 def linear(
@@ -29,12 +31,16 @@ def linear(
         y = gemv(operand, weight, x.dtype, residual=residual, bias=bias)
     elif weight.format == "unquantized":  # cuBLAS has the fastest dense bfloat16 product
         y = _cublas(operand.values, weight.values, residual, bias)
-    elif lora is not None and lora.down is not None and len(lora.down) <= _MOST_FUSED_RANK:
+    elif lora is not None and lora.down is not None and _can_fuse(*lora.down.shape):
         low_rank = F.linear(lora_input, lora.down), lora.up.contiguous()
         return gemm(operand, weight, x.dtype, residual=residual, bias=bias, low_rank=low_rank).values
     else:
         y = gemm(operand, weight, x.dtype, residual=residual, bias=bias).values
     return y if lora is None else lora.add_to(y, lora_input)
+
+
+def _can_fuse(rank: int, inputs: int) -> bool:
+    return rank <= _MOST_FUSED_RANK and inputs >= _LEAST_FUSED_INPUTS
 
 
 def _cublas(x: Tensor, weight: Tensor, residual: Tensor | None, bias: Tensor | None) -> Tensor:
