@@ -11,8 +11,8 @@ from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.tokenwise_triton import prepare
 
-# A LoRA's product joins the GEMM's epilogue up to this rank, and from this many inputs on. If the main loop has only one
-# iteration, Triton pipelines the epilogue's loads in its place, and they overflow shared memory.
+# A LoRA's product joins the GEMM's epilogue up to this rank, and from this many inputs on. If the main loop has only
+# one iteration, Triton pipelines the epilogue's loads in its place, and they overflow shared memory.
 _MOST_FUSED_RANK, _LEAST_FUSED_INPUTS = 128, 512
 
 
