@@ -1,8 +1,18 @@
 """Bounds the host memory of all requests in flight together."""
 
+import ctypes
 import threading
 
 from diptych.server.errors import HttpError
+
+_M_MMAP_THRESHOLD = -3  # in glibc's malloc.h
+_LARGE_BLOCK_BYTES = 2**20
+
+
+def return_large_blocks_at_once() -> None:
+    """Have glibc unmap a large block when it is freed. By default each thread that has decoded a photo keeps some."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
 
 
 class MemoryBudget:

@@ -12,12 +12,14 @@ from typing import Any
 
 import uvicorn
 
+from diptych.config.torchrun import find_launch
 from diptych.engine.executor.health import DRAINING
 from diptych.errors import DiptychError, explain
 from diptych.request import Request
 from diptych.runtime.lora_manager import check_lora
 from diptych.server.app import make_app
 from diptych.server.connections import KEEP_ALIVE_SECONDS, Acceptor, connection_limit
+from diptych.server.memory import return_large_blocks_at_once
 from diptych.server.service import Service
 from diptych.server.settings import Settings
 from diptych.server.state import ServerState
@@ -103,6 +105,8 @@ def serve(listener: socket.socket, model: str | None, options: dict[str, Any], s
     state = ServerState(
         settings.model_copy(update={"max_connections": connection_limit(settings.max_connections)}), model
     )
+    if not find_launch():  # under torchrun this process may run the model, which gains from reusing its blocks
+        return_large_blocks_at_once()
     server = _Server(state, listener)
     log.info("Listening on %s", url)
     threading.Thread(target=server.load, args=(model, options, url), name="diptych-load", daemon=True).start()
