@@ -8,7 +8,11 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/diptych generate "a red circle left of a blue triangle" --seed 7 -o demo.png
 
+# The tests start many processes, so their code is compiled once. glibc keeps freed memory, which saves page faults.
+test: export MALLOC_MMAP_THRESHOLD_ = 33554432
+test: export MALLOC_TRIM_THRESHOLD_ = 1073741824
 test: .venv/.installed-dev
+	$(BIN)/python -m compileall -q src tests/helpers
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -ra -n 2 --dist loadfile
 
 soak: .venv/.installed-dev
