@@ -156,7 +156,10 @@ class Comparisons:
         return [_call("normalize", x, self._norm(self._width)), _call("normalize", x, modulated, residual)]
 
     def _activate(self) -> list[Call]:
-        return [_call("activate", 2 * self._randn(self._tokens, self._width), kind) for kind in ("swiglu", "gelu")]
+        """Activations run as a matmul's prologue, so the matmul is one that changes nothing."""
+        x = 2 * self._randn(self._tokens, self._width)
+        identities = {"swiglu": x.new_ones(self._width // 2).diag(), "gelu": x.new_ones(self._width).diag()}
+        return [_call("linear", x, Matrix(identity), kind) for kind, identity in identities.items()]
 
     def _group_norm(self) -> list[Call]:
         x, (gain, shift) = 3 + self._randn(2, 96, 7, 5), self._randn(2, 2, 96, dtype=torch.float32)

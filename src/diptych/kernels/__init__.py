@@ -23,7 +23,6 @@ class Kernels:
     moments = staticmethod(norm.moments)
     affine_silu = staticmethod(norm.affine_silu)
     normalize = staticmethod(norm.normalize)
-    activate = staticmethod(linear.activate)
     linear = staticmethod(linear.linear)
     fused_moe: FusedMoE = staticmethod(moe.fused_moe)
     rope_and_cache = staticmethod(attention.rope_and_cache)

@@ -12,7 +12,7 @@ from diptych.kernels.fp8 import FP8
 from diptych.kernels.fp8_triton import MIN_AMAX, scale_for
 from diptych.kernels.int8_triton import ROTATION_TILE, rotate, round_to_int8
 from diptych.kernels.launch_triton import pdl_options, pdl_wait
-from diptych.kernels.linear import Activation, Prologue
+from diptych.kernels.linear import Prologue
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.norm import Norm
 
@@ -115,14 +115,6 @@ def _launch(
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     _launch(x, x.shape[1], norm, residual, out := x.new_empty(x.shape), None)
-    return out
-
-
-def activate(x: Tensor, activation: Activation | None) -> Tensor:
-    if activation is None:
-        return x
-    out = x.new_empty(len(x), x.shape[1] // 2 if activation == "swiglu" else x.shape[1])
-    _launch(x, out.shape[1], activation, None, out, None)
     return out
 
 

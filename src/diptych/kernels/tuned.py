@@ -22,7 +22,6 @@ class TunedKernels(Kernels):
     moments = staticmethod(norm_triton.moments)
     affine_silu = staticmethod(norm_triton.affine_silu)
     normalize = staticmethod(tokenwise_triton.normalize)
-    activate = staticmethod(tokenwise_triton.activate)
     linear = staticmethod(linear_triton.linear)
     fused_moe = staticmethod(moe_triton.fused_moe)
     rope_and_cache = staticmethod(attention_triton.rope_and_cache)
