@@ -38,6 +38,8 @@ def test_the_fastest_way_that_works_is_chosen_once_and_kept_on_disk(restart, tmp
     file.write_bytes(b"\xff")
     assert (autotune.fastest("a", DEVICE, ways), len(spent)) == ("fast", 2 * runs)
     assert (autotune.fastest("b", DEVICE, ways), len(spent)) == ("fast", 3 * runs)
+    del ways["fast"]
+    assert autotune.fastest("b", DEVICE, ways) == "slow"
 
 
 def test_a_cache_that_cannot_be_written_gives_a_warning(restart, tmp_path, caplog):

@@ -26,11 +26,12 @@ def fastest(problem: Hashable, device: torch.device, ways: Mapping[str, Callable
     `problem` says what they compute, and its `repr` must be the same in every process. The first way must run on any
     GPU. Any other may fail, as a tile that needs too much shared memory does.
     """
-    if (problem, device) not in _choices:
+    key = problem, device, *ways
+    if key not in _choices:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return next(iter(ways))
-        _choices[problem, device] = _read_or_measure(problem, device, ways)
-    return _choices[problem, device]
+        _choices[key] = _read_or_measure(problem, device, ways)
+    return _choices[key]
 
 
 def _read_or_measure(problem: Hashable, device: torch.device, ways: Mapping[str, Callable[[], object]]) -> str:

@@ -192,7 +192,7 @@ def gemm(
     if hopper or operands.rows * n * k < _LEAST_TUNED:
         return _run(operands, _PORTABLE_TILES[0])
     ways = {name: functools.partial(_run, operands, tile) for name, tile in _TILES_BY_NAME.items()}
-    if weight.format == "fp8" and groups is None and low_rank is None:
+    if weight.format == "fp8" and groups is None and low_rank is None and weight.values.is_contiguous():
         ways["torch"] = functools.partial(_run_in_torch, operands)
     problem = weight.format, weight.shape, operands.rows < _FEW_ROWS, residual is None, operands.rank, up, quantize
     return ways[autotune.fastest(problem, x.values.device, ways)]()
