@@ -208,9 +208,9 @@ class HunyuanSuite(Suite):
         torch.cuda.set_per_process_memory_fraction(min((gib * GIB - CONTEXT_BYTES) / total, 1), self.device)
         try:
             with self._workload(self._distil_model, gpu_memory_utilization=min(gib * GIB / total, 1)) as workload:
-                for n in (1, 4):
+                for n, name in ((1, f"Distil in {gib} GiB"), (4, f"Distil in {gib} GiB, n=4")):
                     requests = [workload.image_request(n=n) for _ in range(self.repeats)]
-                    yield from time_requests(workload.engine, f"Distil in {gib} GiB, n={n}", requests)
+                    yield from time_requests(workload.engine, name, requests)
                 yield Figure(f"AR token in {gib} GiB", "ms", [workload.token_ms(1)])
                 yield from self.peak_memory(f"peak memory in {gib} GiB", workload.engine)
                 yield Figure(f"host memory beside {gib} GiB", "GiB", [psutil.Process().memory_info().rss / GIB])
