@@ -63,7 +63,6 @@ class Comparisons:
         if quantization is None:
             for name, make_calls in {
                 "normalize": self._normalize,
-                "activate": self._activate,
                 "group norm": self._group_norm,
                 "RoPE and KV write": self._rope_and_cache,
                 "attention": self._attend,
@@ -134,6 +133,7 @@ class Comparisons:
         return [
             _call("linear", x, weight, self._norm(width)),
             _call("linear", paired, weight, "swiglu", residual, bias),
+            _call("linear", 2 * x, weight, "gelu"),
         ]
 
     def _fused_moe(self, quantization: str, tokens: int) -> list[Call]:
@@ -154,12 +154,6 @@ class Comparisons:
         weights, types = 1 + 0.2 * self._randn(2, self._width), self._permutation(self._tokens) % 2
         modulated = Norm(weights, 1e-5, "layer", self._randn(2, self._width), types)
         return [_call("normalize", x, self._norm(self._width)), _call("normalize", x, modulated, residual)]
-
-    def _activate(self) -> list[Call]:
-        """Activations run as a matmul's prologue, so the matmul is one that changes nothing."""
-        x = 2 * self._randn(self._tokens, self._width)
-        identities = {"swiglu": x.new_ones(self._width // 2).diag(), "gelu": x.new_ones(self._width).diag()}
-        return [_call("linear", x, Matrix(identity), kind) for kind, identity in identities.items()]
 
     def _group_norm(self) -> list[Call]:
         x, (gain, shift) = 3 + self._randn(2, 96, 7, 5), self._randn(2, 2, 96, dtype=torch.float32)
