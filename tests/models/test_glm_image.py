@@ -221,7 +221,7 @@ def test_wrong_names_are_explained(folder, reference):
         Engine(folder, device="cpu", hf_overrides={"text_encoder": {"num_layerz": 1}})
 
 
-def test_the_repaint_flag(folder, reference, tmp_path, monkeypatch, capsys):
+def test_the_repaint_flag(folder, reference, tmp_path, monkeypatch, capsys, one_image_a_pass):
     def generate(*flags):
         app(["generate", "--json", "--device", "cpu", *map(str, flags)], standalone_mode=False)
         return json.loads(capsys.readouterr().out)
