@@ -50,7 +50,7 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
             event = None
             while not isinstance(event, Result):
                 try:
-                    event = await asyncio.wait_for(anext(accepted), context.arrived + seconds - time.monotonic())
+                    event = await _next_event(accepted, context.arrived + seconds)
                 except TimeoutError:
                     message = f"The request was not done within {seconds:g} s. Ask for fewer steps or images."
                     status = 408 if seconds == parsed.options.timeout else 504  # the client's deadline, or the server's
@@ -69,6 +69,16 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
         return EventStream(events(), reply, context, state)
     (result,) = [event async for event in events() if isinstance(event, Result)]
     return await asyncio.to_thread(reply.response, result)
+
+
+async def _next_event(events: AsyncGenerator[Event, None], deadline: float) -> Event:
+    """Return the next event, or raise `TimeoutError` at the deadline.
+
+    Python 3.11's `asyncio.wait_for` would lose a cancellation that coincides with an event, and so a disconnect.
+    """
+    async with asyncio.timeout(deadline - time.monotonic()):
+        await asyncio.sleep(0)  # so that the deadline also holds while events are queued
+        return await anext(events)
 
 
 async def _parse(http: Request, route: str, state: ServerState) -> ParsedRequest:
