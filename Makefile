@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test soak fuzz lint
+.PHONY: demo test compile soak fuzz lint
 
 demo: .venv/.installed
 	$(BIN)/diptych generate "a red circle left of a blue triangle" --seed 7 -o demo.png
@@ -13,7 +13,10 @@ test: export MALLOC_MMAP_THRESHOLD_ = 33554432
 test: export MALLOC_TRIM_THRESHOLD_ = 1073741824
 test: .venv/.installed-dev
 	$(BIN)/python -m compileall -q src tests/helpers
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -ra -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -ra -n 2 --dist loadfile -m "not compiles"
+
+compile: .venv/.installed-dev
+	$(BIN)/pytest -q -n 2 -m compiles tests/unit/test_kernels.py
 
 soak: .venv/.installed-dev
 	$(BIN)/python tests/helpers/soak.py

@@ -105,6 +105,12 @@ def one_image_a_pass(monkeypatch):
 
 
 @pytest.fixture
+def separate_prefills(monkeypatch):
+    """Keep prefills from riding on denoising passes, for comparisons to the bit."""
+    monkeypatch.setattr("diptych.models.hunyuan_image3.networks.Networks.carries_prefills", False)
+
+
+@pytest.fixture
 def stored_noise(monkeypatch):
     """Give a case's seed the noise stored with the case, in place of what this device would draw."""
     cases = {case.spec["request"].get("seed"): case for case in [*REQUEST_CASES, Case("t2i_taylor")]}

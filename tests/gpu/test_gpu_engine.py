@@ -3,6 +3,7 @@
 import functools
 import gc
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -204,7 +205,7 @@ def test_replayed_steps_equal_eager_ones(one_image_a_pass):
 
 
 @pytest.mark.parametrize("quantization", ["fp8", "w4a8"])
-def test_experts_that_stream_give_the_resident_results_at_real_size(quantization):
+def test_experts_that_stream_give_the_resident_results_at_real_size(quantization, separate_prefills):
     options = TWO_LAYERS | {"quantization": quantization, "hf_overrides": {"num_hidden_layers": 3}}
     requests = [quick(bot_task="think", max_new_tokens=6, height=1024, width=1024, num_inference_steps=3)]
     requests += [Request(prompt=f"{n}?", output="text", max_new_tokens=40, seed=n) for n in range(16)]
@@ -215,6 +216,20 @@ def test_experts_that_stream_give_the_resident_results_at_real_size(quantization
     (painted, answers), (streamed, their_answers) = found
     assert (painted.token_ids, painted.images) == (streamed.token_ids, streamed.images)
     assert [result.token_ids for result in answers] == [result.token_ids for result in their_answers]
+
+
+def test_down_projections_that_stream_and_a_riding_prefill_give_the_resident_results(monkeypatch):
+    options = TWO_LAYERS | {"quantization": "fp8", "hf_overrides": {"num_hidden_layers": 3}}
+    request = quick("a red fox " * 30, height=256, width=256)
+    # Outside Hopper, the prefill's rows would join a larger matmul, for which another kernel may have been chosen.
+    monkeypatch.setattr("diptych.kernels.autotune.fastest", lambda problem, device, ways: next(iter(ways)))
+    with Engine(INSTRUCT, **options) as engine:
+        expected = engine.generate(request)
+    with_down = lambda asked, *_: [(replace(asked, offloads=True, offloaded_experts="down"), 1)]  # noqa: E731
+    monkeypatch.setattr("diptych.engine.planning.memory._candidates", with_down)
+    monkeypatch.setattr("diptych.engine.planning.memory._Planner._most_tokens", lambda *_: 2**14)
+    with Engine(INSTRUCT, enable_layerwise_offload=True, **options) as engine:
+        assert torch.equal(engine.generate(request).latents, expected.latents)
 
 
 @precisions

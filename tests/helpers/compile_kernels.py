@@ -19,7 +19,7 @@ from diptych.kernels.fp8_triton import quantize_heads
 from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.moe import ExpertWeights
-from diptych.kernels.norm import Norm
+from diptych.kernels.norm import Norm, ResidualNorm
 from diptych.kernels.tuned import TunedKernels
 from diptych.quant import select_config
 
@@ -53,10 +53,11 @@ for name in sys.argv[2:]:
         kernels.linear(x, matrix(name, 4096, 4096), None, x)
         kernels.fused_moe(x, experts, norm, x)
         kernels.linear(x, matrix(name, 4096, 4096), "gelu", None, x[0])
-        kernels.linear(empty(len(x), 2 * 13696), matrix(name, 6144, 13696), "swiglu")
+        kernels.linear(x, matrix(name, 27392, 4096), ResidualNorm.of(norm, x, norm), gated=True)
 for inputs in (128, 512):  # a LoRA needs the most shared memory beside a short main loop
     lora = LoRAWeights(empty(128, inputs), empty(4096, 128))
-    kernels.linear(empty(17, inputs), matrix("fp8", 4096, inputs), None, x, None, lora)
+    for residual in (None, x):
+        kernels.linear(empty(17, inputs), matrix("fp8", 4096, inputs), None, residual, None, lora)
 stored = Matrix(empty(4096, 4096, dtype=FP8), torch.empty(4096), "fp8_weight_only")
 kernels.linear(x, stored)
 kernels.linear(x, Matrix(empty(4096, 4096, dtype=torch.int8), torch.empty(4096), "int8_weight_only"))
@@ -68,6 +69,11 @@ for style in typing.get_args(HeadStyle):
 kernels.attend_paged(q, kv, BlockTables(empty(1, 9, dtype=torch.int32), index, index))
 if capability == 90:
     quantize_heads(kv, 16)
-kernels.moments(video := empty(1, 128, 4, 8, 8))
+    for outputs in (3, 512):
+        kernels.conv2d(empty(1, 512, 8, 8), empty(outputs, 512, 3, 3), empty(outputs))
+mask = empty(1, 9, dtype=torch.bool)
+kernels.sample(empty(1, 9), torch.empty(1, 4), empty(1, dtype=torch.float64), mask, mask)
+sums = kernels.moments(video := empty(1, 128, 4, 8, 8))
+kernels.group_affine(sums, 256, 32, 1e-6, empty(128), empty(128))
 kernels.affine_silu(video, *torch.empty(2, 1, 128))
 print(max(kernel.metadata.shared for kernel in compiled))

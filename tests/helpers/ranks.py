@@ -25,17 +25,17 @@ from diptych.engine.executor.serialization import pack_request, read_inputs
 from diptych.engine.planning.degrees import choose_degrees
 from diptych.engine.planning.hardware import choose_build_config, choose_device
 from diptych.engine.startup import start
+from diptych.kernels import Kernels
 from diptych.kernels.attention import BlockTables
+from diptych.kernels.sampling import sample
 from diptych.layers.batch import PagedBatch, Row, SpanBatch
 from diptych.layers.weight_loader import find_weight_loaders
 from diptych.loader.weights import load_dummy_weights
 from diptych.models import open_family
 from diptych.parallel.communicator import TorchCommunicator
 from diptych.parallel.world import ProcessWorld
-from diptych.runtime import decode_runner
 from diptych.runtime.cuda_graph import capture
 from diptych.runtime.model import build_on_meta
-from diptych.runtime.sampler import sample
 from support import pages_in_use, python
 
 
@@ -89,7 +89,8 @@ def generate_with_unequal_sums(files, options, world, argument):
         own_tokens.extend((tokens := sample(*arguments)).tolist())
         return tokens
 
-    with patch.object(TorchCommunicator, "_all_reduce", all_reduce), patch.object(decode_runner, "sample", record):
+    recorded = patch.object(Kernels, "sample", staticmethod(record))
+    with patch.object(TorchCommunicator, "_all_reduce", all_reduce), recorded:
         return generate_latents(files, options, world, [request])[0], own_tokens
 
 
@@ -129,7 +130,7 @@ def passes(files, options, world, requests):
 
         added, logits = step()
         if options.dtype != "float32":
-            assert len(loaded.loop._decoder._graphs) == options.max_num_seqs + 1
+            assert options.max_num_seqs + 1 in loaded.loop._decoder._graphs
             graph, captured = capture(step, torch.cuda.Stream(), None)
             graph.replay()
             assert all(map(torch.equal, captured, (added, logits)))

@@ -1,13 +1,15 @@
 """Denoising passes that several images share, and the order in which requests are served."""
 
 import pytest
+import torch
 
 import loras
-from diptych import DiptychError, Engine, Progress, Request, Result
+from diptych import DiptychError, Engine, OutOfMemoryError, Progress, Request, Result
 from diptych.config.options import Options
 from diptych.engine.step_loop import StepLoop, Submission
 from diptych.runtime.denoise_runner import DenoiseRunner
-from support import FAMILIES, FINAL_LATENTS, difference, quick, skip_vae_decoding, small_request
+from diptych.runtime.offload.policy import choose_resident
+from support import FAMILIES, FINAL_LATENTS, difference, pages_in_use, quick, skip_vae_decoding, small_request
 from tiny_pipelines import box_mask, random_image
 
 
@@ -175,3 +177,55 @@ def test_an_answer_does_not_wait_for_an_image(opened, monkeypatch):
     stepper.tick_until(lambda: answer and isinstance(answer[-1], Result))
     stepper.loop.end(image)
     assert 1 < len(steps) < 45
+
+
+@pytest.mark.parametrize("kv_reuse", [True, False])
+def test_with_streamed_weights_prefills_ride_on_the_first_step(kv_reuse, opened, models, monkeypatch):
+    requests = [quick(), quick("a blue boat", images=[random_image(384, 128)], n=2), small_request("tiny-instruct")]
+    skip_vae_decoding(opened["tiny-instruct"], monkeypatch)
+    expected = opened["tiny-instruct"].generate(requests)
+    with Engine(models("tiny-instruct"), device="cpu", enable_layerwise_offload=True, kv_reuse=kv_reuse) as engine:
+        skip_vae_decoding(engine, monkeypatch)
+        passes, loaded = [], engine._core.executor.loaded
+        loaded.model.networks.backbone.register_forward_pre_hook(lambda *_: passes.append(None))
+        results = [engine.generate(requests[0])]
+        assert len(passes) == requests[0].num_inference_steps
+        results += engine.generate(requests)
+        assert results[1].timings["cache_reused_tokens"] > 0
+        assert pages_in_use(loaded.loop) == 0
+    for result, resident in zip(results, [expected[0], *expected], strict=True):
+        assert difference(result.latents, resident.latents) <= FINAL_LATENTS
+
+
+def test_a_prefill_whose_pass_fails_leaves_nothing_in_the_prefix_cache(models, monkeypatch):
+    with Engine(models("tiny-instruct"), device="cpu", enable_layerwise_offload=True) as engine:
+        monkeypatch.setattr(DenoiseRunner, "step", lambda *_: 1 / 0)
+        with pytest.raises(DiptychError, match="denoising"):
+            engine.generate(quick())
+        assert engine._core.executor.loaded.loop.stats.used_pages == 0
+
+
+def test_a_step_that_runs_out_of_memory_is_repeated_once_with_more_weights_on_the_host(models, monkeypatch, caplog):
+    with Engine(models("tiny-instruct"), device="cpu", enable_layerwise_offload=True, kv_reuse=False) as engine:
+        skip_vae_decoding(engine, monkeypatch)
+        loaded, failures, rooms = engine._core.executor.loaded, [], []
+
+        def fail(*_):
+            if failures:
+                raise failures.pop()
+
+        def recorded(units, sizes, work, room, policy):
+            rooms.extend([room] * (work == "denoise"))
+            return choose_resident(units, sizes, work, room, policy)
+
+        loaded.model.networks.backbone.layers[-1].mlp.register_forward_pre_hook(fail)
+        monkeypatch.setattr("diptych.runtime.offload.manager.choose_resident", recorded)
+        failures.append(torch.OutOfMemoryError("CUDA out of memory"))
+        repeated = engine.generate(quick())
+        assert "repeated with more weights on the host" in caplog.text
+        assert rooms[0] - rooms[-1] > 2**29
+        assert difference(repeated.latents, engine.generate(quick()).latents) <= FINAL_LATENTS
+        failures.append(torch.OutOfMemoryError("CUDA out of memory"))
+        with pytest.raises(OutOfMemoryError, match="denoising"):
+            engine.generate(quick())
+        assert pages_in_use(loaded.loop) == 0

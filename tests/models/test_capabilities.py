@@ -6,9 +6,9 @@ import pytest
 
 from diptych import InputError, Request
 from diptych.config.options import Options
+from diptych.kernels.sampling import SamplingParams
 from diptych.models import capabilities_of
 from diptych.request import Tag, fields_tagged
-from diptych.runtime.sampler import SamplingParams
 
 FAMILIES = [capabilities_of(name) for name in ("HunyuanImage-3.0", "GLM-Image", "Z-Image")]
 families = pytest.mark.parametrize("capabilities", FAMILIES, ids=lambda capabilities: capabilities.family)

@@ -9,6 +9,7 @@ import torch
 import loras
 from diptych import Engine, InputError
 from diptych.loader import lora_file, lora_sources
+from diptych.runtime.lora import LoRA
 from support import FAMILIES, FINAL_LATENTS, difference, relative_error, skip_vae_decoding, small_request
 
 
@@ -122,6 +123,16 @@ def test_a_lora_is_read_again_only_after_it_has_changed(z_image, pairs, tmp_path
     assert torch.equal(z_image(path), twice)
     loras.save({name: (down / 2, up) for name, (down, up) in pairs.items()}, tmp_path)
     assert torch.equal(z_image(path), once)
+
+
+def test_a_lora_stays_on_the_device_until_other_work_runs(z_image, pairs, tmp_path, monkeypatch):
+    uploads, upload = [], LoRA._upload
+    monkeypatch.setattr(LoRA, "_upload", lambda *arguments: uploads.append(None) or upload(*arguments))
+    path, counts = loras.save(pairs, tmp_path), []
+    for lora in (path, path, None, path):
+        z_image(lora, lora_scale=lora and 0.37)
+        counts.append(len(uploads))
+    assert counts == [1, 1, 1, 2]
 
 
 def test_a_config_that_may_belong_to_another_lora_gets_a_warning(models, pairs, tmp_path):

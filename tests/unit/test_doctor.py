@@ -101,8 +101,8 @@ main()
 @pytest.mark.parametrize("name", [name for name, member in vars(Kernels).items() if isinstance(member, staticmethod)])
 @pytest.mark.parametrize("factor", [1.1, float("nan")])
 def test_each_kernel_is_compared_with_its_definition(name, factor):
-    def wrong(*arguments):
-        output = getattr(Kernels, name)(*arguments)
+    def wrong(*arguments, **keywords):
+        output = getattr(Kernels, name)(*arguments, **keywords)
         return (output[0] * factor, output[1]) if isinstance(output, tuple) else output * factor
 
     kernels = Kernels()

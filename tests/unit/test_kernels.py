@@ -4,6 +4,7 @@ On a GPU: bfloat16 and FP8, at the real shapes and at awkward ones. Without one:
 the small shapes, in float32 under Triton's interpreter, which rounds bfloat16 and FP8 wrongly.
 """
 
+import itertools
 import math
 import typing
 from pathlib import Path
@@ -19,6 +20,8 @@ pytest.importorskip("triton")
 from diptych.kernels import (
     attention,
     attention_triton,
+    conv,
+    conv_triton,
     flash_attention,
     fp8_triton,
     gemm_triton,
@@ -32,6 +35,8 @@ from diptych.kernels import (
     norm,
     norm_triton,
     routing_triton,
+    sampling,
+    sampling_triton,
     tokenwise_triton,
     w4a8,
     w4a8_triton,
@@ -203,7 +208,17 @@ def test_linear(format, tokens, width, out):
 @formats
 @pytest.mark.parametrize(
     ("tokens", "width", "out", "rank"),
-    [(2, 80, 18, 3), (20, 512, 18, 35), (20, 32, 128, 130), (20, 32, 128, None), real(4128, 3840, 11520, 96)],
+    [
+        (2, 80, 18, 3),
+        (20, 512, 18, 35),
+        (20, 512, 128, 72),
+        real(20, 512, 128, 6),
+        real(20, 64, 256, 6),
+        (20, 32, 128, 130),
+        (20, 32, 128, None),
+        real(4128, 3840, 11520, 96),
+        real(4128, 3840, 3840, 4),
+    ],
 )
 def test_linear_with_a_lora(format, tokens, width, out, rank):
     x, weight, up = randn(tokens, width), make_matrix(format, out, width), randn(out, rank or width)
@@ -213,15 +228,39 @@ def test_linear_with_a_lora(format, tokens, width, out, rank):
 
 
 @formats
-@pytest.mark.parametrize("activation", typing.get_args(linear.Activation))
+@pytest.mark.parametrize(
+    ("tokens", "width", "out"),
+    [(2, 80, 18), (20, 512, 128), real(1, 4096, 27392), real(4128, 3840, 20480)],
+)
+def test_gated_linear(format, tokens, width, out):
+    x, weight, rms = randn(tokens, width), make_matrix(format, out, width), make_norm(width)
+    lora = LoRAWeights(randn(8, width) * width**-0.5, randn(out, 8) * 8**-0.5)
+    for extras in [{}, {"bias": randn(out)}, {"lora": lora}]:
+        actual, expected = (each.linear(x, weight, rms, gated=True, **extras) for each in (linear_triton, linear))
+        assert error(actual, expected) < close(format)
+
+
+@formats
 @pytest.mark.parametrize(
     ("tokens", "width", "out"),
     [(3, 2100, 50), (1, 2304, 10), (20, 72, 50), real(1, 13696, 4096), real(8194, 16384, 4096)],
 )
-def test_linear_after_an_activation(format, activation, tokens, width, out):
-    arguments = 2 * randn(tokens, width * (1 + (activation == "swiglu"))), make_matrix(format, out, width), activation
+def test_linear_after_gelu(format, tokens, width, out):
+    arguments = 2 * randn(tokens, width), make_matrix(format, out, width), "gelu"
     actual, expected = linear_triton.linear(*arguments), linear.linear(*arguments)
     assert error(actual, expected) < close(format, requantizes=True)
+
+
+@formats
+@pytest.mark.parametrize(("tokens", "width"), [(3, 80), real(1, 4096), real(4128, 3840)])
+def test_linear_after_two_norms(format, tokens, width):
+    x, residual, weight = randn(tokens, width), randn(tokens, width), make_matrix(format, 128, width)
+    modulated = make_modulation("gate", tokens, width), make_modulation("layer", tokens, width)
+    for post, pre in [(make_norm(width), make_norm(width)), modulated]:
+        ours, theirs = (norm.ResidualNorm.of(post, residual, pre) for _ in range(2))
+        actual, expected = linear_triton.linear(x, weight, ours), linear.linear(x, weight, theirs)
+        assert error(actual, expected) < close(format, requantizes=True)
+        assert error(ours.total, theirs.total) < CLOSE
 
 
 @pytest.mark.parametrize("style", ["rms", "layer", "gate"])
@@ -414,6 +453,19 @@ def test_segment_attention(fa3, prefix, causal, full, dim, monkeypatch):
 
 
 @gpu
+@pytest.mark.parametrize("fa3", [True, False], ids=["fa3", "cudnn"])
+@pytest.mark.parametrize("causal", [True, False])
+def test_segments_of_one_shape_run_as_a_batch(fa3, causal, monkeypatch):
+    if not fa3:
+        monkeypatch.setattr(flash_attention, "why_no_fa3", lambda: "turned off")
+    edges = [0, 384, 768, 1152, 1200, 1248, 1632]
+    segments = [attention.Segment(slice(*run), slice(*run), causal) for run in itertools.pairwise(edges)]
+    q, kv = 2 * randn(edges[-1], 8, 128), randn(edges[-1], 2, 4, 128)
+    actual, expected = flash_attention.attend(q, kv, segments), attention.attend(q.float(), kv.float(), segments)
+    assert error(actual.float(), expected) < CLOSE
+
+
+@gpu
 @pytest.mark.parametrize("fa3", [True, False], ids=["fa3", "flash"])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1601), (2049, 2048)])
 def test_partial_attention(fa3, queries, keys, monkeypatch):
@@ -430,8 +482,48 @@ def test_partial_attention(fa3, queries, keys, monkeypatch):
 )
 def test_group_norm(shape):
     x, (gain, shift) = 3 + randn(*shape), randn(2, *shape[:2], dtype=torch.float32)
-    assert error(norm_triton.moments(x), norm.moments(x)) < 1e-5
+    sums = norm.moments(x)
+    assert error(norm_triton.moments(x), sums) < 1e-5
+    for weight, bias in [(randn(shape[1]), randn(shape[1])), (gain, shift)]:
+        arguments = sums, x.shape[2:].numel(), 32, 1e-6, weight, bias
+        assert error(norm_triton.group_affine(*arguments), norm.group_affine(*arguments)) < 1e-6
     assert error(norm_triton.affine_silu(x, gain, shift), norm.affine_silu(x, gain, shift)) < CLOSE
+
+
+@pytest.mark.parametrize(("size", "upsample"), [(3, False), (3, True), (1, False)])
+@pytest.mark.parametrize(
+    ("shape", "outputs"),
+    [
+        ((2, 32, 7, 11), 3),
+        ((1, 48, 1, 5), 40),
+        ((1, 3, 4, 4), 8),
+        real((1, 512, 130, 94), 512),
+        real((1, 256, 512, 512), 128),
+    ],
+)
+def test_convolution(shape, outputs, size, upsample):
+    operands = randn(*shape), randn(outputs, shape[1], size, size) * shape[1] ** -0.5, randn(outputs)
+    assert error(conv_triton.conv2d(*operands, upsample), conv.conv2d(*operands, upsample)) < CLOSE
+
+
+@pytest.mark.parametrize("vocab_size", [50, 9000, real(133120)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_sampling(vocab_size):
+    settings = [
+        (0, 0, 1, 1),
+        (1, 0, 1, 1),
+        (0.6, 1024, 0.95, 1.3),
+        (0.9, 0, 0.75, 1),
+        (2, 5000, 1e-9, 0.5),
+        (1, 7, 1, 1),
+    ]
+    params = torch.tensor([sampling.SamplingParams(*each).as_row(vocab_size) for each in settings * 3], device=DEVICE)
+    logits, draws = randn(len(params), vocab_size), torch.rand(len(params), dtype=torch.float64, device=DEVICE)
+    seen, banned = torch.rand(2, *logits.shape, device=DEVICE) < 0.2
+    logits[-3:, 5], draws[:2] = torch.tensor([math.nan, math.inf, -math.inf]), 0
+    actual, expected = (each.sample(logits, params, draws, seen, banned) for each in (sampling_triton, sampling))
+    assert actual.tolist() == expected.tolist()
+    assert actual[-3:].tolist() == [sampling.NOT_FINITE] * 3
 
 
 def test_the_tuned_path_does_not_import_torchs_compiler():
@@ -439,11 +531,13 @@ def test_the_tuned_path_does_not_import_torchs_compiler():
     assert run.stdout == "False\n", run.stderr
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("capability", "shared_kib"), [(80, 163), (86, 99), (89, 99), (90, 227), (100, 227), (120, 99)]
 )
 def test_kernels_compile_and_fit(capability, shared_kib):
     script = Path(__file__).parents[1] / "helpers" / "compile_kernels.py"
-    run = python(script, capability, "none", "fp8", "int8", "w4a8", env={"TRITON_INTERPRET": "0"})
+    env = {"TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}  # which saves time
+    run = python(script, capability, "none", "fp8", "int8", "w4a8", env=env)
     assert run.returncode == 0, run.stderr
     assert int(run.stdout) <= shared_kib * 1024

@@ -139,7 +139,7 @@ def test_a_choice_holds_what_cannot_stream_and_otherwise_fits(specs, work, room,
 
 @pytest.mark.parametrize(("family", "quantization"), [*zip(FAMILIES, ["w4a8", "int8", "fp8"], strict=True)])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_offloaded_weights_give_the_resident_results(family, quantization, device, models):
+def test_offloaded_weights_give_the_resident_results(family, quantization, device, models, separate_prefills):
     requests = [small_request(family, images=[WIDE] * (family != "z_image")), small_request(family, seed=2)]
     options = {"device": device, "quantization": quantization, "enable_prefix_caching": False, "max_num_seqs": 1}
     with Engine(models(family), **options) as engine:

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diptych.runtime.sampler import NOT_FINITE, SamplingParams, sample
+from diptych.kernels.sampling import NOT_FINITE, SamplingParams, sample
 from support import difference
 
 

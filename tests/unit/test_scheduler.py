@@ -96,3 +96,14 @@ def test_decoding_gets_half_the_time_however_many_jobs_denoise(time_slice, longe
         scheduler.charge(batch, cost)
     assert 45 < turns.count(1) / turns.count(50) < 55
     assert longest_phase <= max(sum(phase) for _, phase in groupby(turns)) <= longest_phase + 50
+
+
+@pytest.mark.parametrize(("prefill_tokens", "expected"), [(20, ["a", "b"]), (21, ["b"])])
+def test_a_prefill_that_overfills_a_shared_pass_runs_first_with_its_own_step(prefill_tokens, expected):
+    scheduler = Scheduler(pages=0, slots=2, batch_tokens=100)
+    for job in "ab":
+        start(scheduler, job, (40, "key"))
+    scheduler.update("b", Claim(0), True, (40, "key"), prefill_tokens)
+    assert scheduler.choose() == expected
+    scheduler.update("b", Claim(0), True, (40, "key"))
+    assert scheduler.choose() == ["a", "b"]

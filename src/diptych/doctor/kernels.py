@@ -15,7 +15,8 @@ from diptych.kernels import Kernels
 from diptych.kernels.attention import BlockTables, HeadNorm, HeadStyle, RopeAngles, Segment
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.moe import ExpertWeights
-from diptych.kernels.norm import Norm, normalize
+from diptych.kernels.norm import Norm, ResidualNorm, moments, normalize
+from diptych.kernels.sampling import SamplingParams
 from diptych.quant import has_native_kernels, select_config
 
 # The largest relative L2 errors. One rounding to bfloat16 is 0.0017, and a wrong kernel's error is near 1.
@@ -64,6 +65,8 @@ class Comparisons:
             for name, make_calls in {
                 "normalize": self._normalize,
                 "group norm": self._group_norm,
+                "convolution": self._conv2d,
+                "sampling": self._sample,
                 "RoPE and KV write": self._rope_and_cache,
                 "attention": self._attend,
                 "ring attention": self._attend_with_lse,
@@ -129,11 +132,11 @@ class Comparisons:
             self._matrix(quantization, width, width),
             self._randn(tokens, width),
         )
-        paired, bias = 2 * self._randn(tokens, 2 * width), self._randn(width)
+        norm = self._norm(width)
         return [
-            _call("linear", x, weight, self._norm(width)),
-            _call("linear", paired, weight, "swiglu", residual, bias),
-            _call("linear", 2 * x, weight, "gelu"),
+            _call("linear", x, weight, norm, gated=True),
+            _call("linear", x, weight, ResidualNorm.of(norm, residual, norm)),
+            _call("linear", 2 * x, weight, "gelu", residual, self._randn(width)),
         ]
 
     def _fused_moe(self, quantization: str, tokens: int) -> list[Call]:
@@ -157,7 +160,18 @@ class Comparisons:
 
     def _group_norm(self) -> list[Call]:
         x, (gain, shift) = 3 + self._randn(2, 96, 7, 5), self._randn(2, 2, 96, dtype=torch.float32)
-        return [_call("moments", x), _call("affine_silu", x, gain, shift)]
+        affine = _call("group_affine", moments(x), 7 * 5, 32, 1e-6, gain, shift)
+        return [_call("moments", x), affine, _call("affine_silu", x, gain, shift)]
+
+    def _conv2d(self) -> list[Call]:
+        operands = self._randn(1, 64, 9, 20), self._randn(32, 64, 3, 3) / 24, self._randn(32)
+        return [_call("conv2d", *operands), _call("conv2d", *operands, upsample=True)]
+
+    def _sample(self) -> list[Call]:
+        logits, draws = 3 * self._randn(4, 500), self._randn(4, dtype=torch.float32).sigmoid().double()
+        params = torch.tensor([SamplingParams(0.8, 50, 0.9, 1.2).as_row(500)] * 4, device=self._device)
+        seen, banned = self._randn(2, 4, 500) > 1
+        return [_call("sample", logits, params, draws, seen, banned)]
 
     def _rope_and_cache(self) -> list[Call]:
         tokens, dim = self._tokens, self._head_dim
@@ -192,5 +206,5 @@ class Comparisons:
         return [_call("attend_paged", q, kv, BlockTables(pages, rows, rows.new_tensor([1, self._tokens, longest])))]
 
 
-def _call(name: str, *arguments: Any) -> Call:
-    return lambda kernels: getattr(kernels, name)(*arguments)
+def _call(name: str, *arguments: Any, **keywords: Any) -> Call:
+    return lambda kernels: getattr(kernels, name)(*arguments, **keywords)

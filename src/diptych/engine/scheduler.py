@@ -31,6 +31,7 @@ class _Entry:
     clock: float | None = None  # its virtual time; None unless it can run
     batchable: bool = False  # whether its next work is a decode step or a denoising step
     denoising: tuple[int, Hashable] | None = None  # in that phase: its tokens in a pass, and its batch key
+    prefill_tokens: int = 0  # further tokens that ride on its next step alone
 
 
 class Scheduler(Generic[Key]):
@@ -85,10 +86,18 @@ class Scheduler(Generic[Key]):
             self._admitted[job] = entry
         return job
 
-    def update(self, job: Key, claim: Claim, batchable: bool, denoising: tuple[int, Hashable] | None = None) -> None:
+    def update(
+        self,
+        job: Key,
+        claim: Claim,
+        batchable: bool,
+        denoising: tuple[int, Hashable] | None = None,
+        prefill_tokens: int = 0,
+    ) -> None:
         """Record what an admitted job does next. Its `claim` may have shrunk."""
         entry = self._admitted[job]
         entry.claim, entry.batchable, entry.denoising = claim, batchable, denoising
+        entry.prefill_tokens = prefill_tokens
 
     def hold(self, job: Key) -> None:
         """Never choose this job again, but let it keep its slot and its reservation."""
@@ -129,7 +138,8 @@ class Scheduler(Generic[Key]):
     def _denoising_batch(self, jobs: list[Key]) -> list[Key]:
         """Return the first job with those that fit into its pass.
 
-        If any of these has other work first, such as its prompt or its VAE, return only that job.
+        If any of these has other work first, such as its prompt or its VAE, return only that job. A step whose prefill
+        does not fit into the shared pass counts as such work.
         """
         batch: list[Key] = []
         room, wanted_key = self._batch_tokens, None
@@ -138,7 +148,10 @@ class Scheduler(Generic[Key]):
             if not batch or (key == wanted_key and tokens <= room):
                 batch.append(job)
                 room, wanted_key = room - tokens, key
-        return [job for job in batch if not self._admitted[job].batchable][:1] or batch
+        alone = [job for job in batch if not self._admitted[job].batchable]
+        if sum(self._admitted[job].prefill_tokens for job in batch) > room:
+            alone += [job for job in batch if self._admitted[job].prefill_tokens]
+        return alone[:1] or batch
 
     def _text_only_job_to_admit(self) -> Key | None:
         """Return the first waiting text-only job, if no other is running and it fits into the one extra slot."""

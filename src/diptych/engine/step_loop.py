@@ -27,11 +27,24 @@ from diptych.runtime.denoise_runner import DenoiseRunner
 from diptych.runtime.device import require_live_context
 from diptych.runtime.interruption import PassInterruptedError, interrupt_when
 from diptych.runtime.job import Job
+from diptych.runtime.lora import LoRA
 from diptych.runtime.model import Model, Program
 from diptych.runtime.offload.manager import OffloadManager
 from diptych.runtime.precision import ExactConvolutions
 from diptych.runtime.prefill_runner import prefill
-from diptych.runtime.work import DECODE, WORK_KINDS, Compute, Decode, Denoise, Hold, Prefill, Reserve, Steps, Work
+from diptych.runtime.work import (
+    DECODE,
+    DENOISE,
+    WORK_KINDS,
+    Compute,
+    Decode,
+    Denoise,
+    Hold,
+    Prefill,
+    Reserve,
+    Steps,
+    Work,
+)
 
 log = logging.getLogger("diptych")
 
@@ -110,6 +123,7 @@ class StepLoop:
         )
         self._running: dict[Submission[Program], _RequestState] = {}
         self._last_denoised: list[Submission[Program]] = []
+        self._latest_lora = ExitStack()
         self._in_pass: list[_RequestState] = []  # those whose pass may be interrupted now
         self._hooks = interrupt_when(model.networks, self._pass_is_unwanted) if self._single_rank else []
 
@@ -162,6 +176,7 @@ class StepLoop:
         """Free the KV pool and the CUDA graphs. The loop cannot run afterwards."""
         self.pool.storage = torch.empty(0)
         self._decoder = None
+        self._latest_lora.close()
         for hook in self._hooks:
             hook.remove()
         if self._offload_manager is not None:
@@ -202,6 +217,7 @@ class StepLoop:
     def _run(self, batch: list[Submission[Program]]) -> tuple[dict[Submission[Program], Any], float]:
         """Run a batch's work. Return the outcomes or errors of the requests whose work is over, and the cost."""
         works: list[Any] = [self._running[submission].work for submission in batch]
+        self._keep_on_device(self._running[batch[0]].job.lora)
         try:
             self._load_offloaded_weights(works)
             return self._decode(batch) if isinstance(works[0], Decode) else self._compute(batch, works)
@@ -209,14 +225,27 @@ class StepLoop:
             return {}, 0
         except Exception as error:
             failure = self._explain(error, works[0].activity)
-            if len(batch) == 1 or not isinstance(works[0], Denoise):
+            if not isinstance(works[0], Denoise) or (len(batch) == 1 and not self._make_room_for(works[0], error)):
                 # A failed decode step also loses the step that was in flight, so its whole batch fails.
                 return {submission: self._explain(error, works[0].activity) for submission in batch}, 0
-        # A denoising step changes no state. So each request tries again alone, and only one that is at fault fails.
-        log.warning("A pass over %d requests is repeated for each alone. %s", len(batch), failure)
+        # A denoising step can be repeated. So each request tries again alone, and only one that is at fault fails.
+        how = f"for each of its {len(batch)} requests alone" if len(batch) > 1 else "with more weights on the host"
+        log.warning("A denoising pass is repeated %s. %s", how, failure)
         del failure  # its traceback holds the failed pass's tensors
         alone = [self._run([submission]) for submission in batch]
         return {owner: value for outcomes, _ in alone for owner, value in outcomes.items()}, sum(c for _, c in alone)
+
+    def _make_room_for(self, work: Denoise, error: Exception) -> bool:
+        """Offload more weights if that may cure a step's error. Return whether the step should be repeated."""
+        if self._offload_manager is None or not isinstance(error, torch.OutOfMemoryError):
+            return False
+        return self._offload_manager.widen_margin() and work.images[0].cache is None  # a cache may be half updated
+
+    def _keep_on_device(self, lora: LoRA | None) -> None:
+        """Hold the LoRA of the latest work until other work runs, since the next request is likely to name it again."""
+        with self._latest_lora.pop_all():  # the earlier one is released last, for it may be the same
+            if lora:
+                self._latest_lora.enter_context(lora.in_use())
 
     def _pass_is_unwanted(self) -> bool:
         return bool(self._in_pass) and all(running.cancelled for running in self._in_pass)
@@ -227,7 +256,9 @@ class StepLoop:
         if self._offload_manager is None or name not in WORK_KINDS:
             return
         tokens = sum(each.tokens for each in works if isinstance(each, Denoise | Compute))
-        if isinstance(work, Prefill):
+        if isinstance(work, Prefill) and work.deferred:  # it only embeds its tokens, for the pass that follows
+            name = DENOISE
+        elif isinstance(work, Prefill):
             tokens = len(work.prefix.token_keys) - work.lease.common_prefix_length(work.prefix.token_keys)
             if tokens < MANY_TOKENS:  # a few tokens need only a few experts, as in decoding
                 name = DECODE
@@ -265,7 +296,8 @@ class StepLoop:
                 stack.enter_context(job.lora.applied(self.pool.storage.device))
             if isinstance(work, Prefill):
                 assert self._ar_model
-                outcomes, tokens = [None], prefill(work, job, self._ar_model, self.cache)
+                pending, tokens = prefill(work, job, self._ar_model, self.cache)
+                outcomes = [pending]
             elif isinstance(work, Denoise):
                 self._last_denoised = batch
                 outcomes, tokens = self._denoiser.step(works), sum(each.tokens for each in works)
@@ -298,7 +330,8 @@ class StepLoop:
         if isinstance(work, Hold):
             self._scheduler.hold(submission)
         elif not isinstance(work, Reserve):
-            self._scheduler.update(submission, claim, isinstance(work, Decode | Denoise), job.denoising)
+            prefill_tokens = work.prefill_tokens if isinstance(work, Denoise) else 0
+            self._scheduler.update(submission, claim, isinstance(work, Decode | Denoise), job.denoising, prefill_tokens)
         elif work.pages <= self.pool.capacity:
             self._scheduler.request(submission, claim)
         else:

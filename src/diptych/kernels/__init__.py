@@ -6,9 +6,10 @@ function; `tuned.py` lists which. Layers call them through a `Kernels` object, w
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from diptych.kernels import attention, linear, moe, norm
+from diptych.kernels import attention, conv, linear, moe, norm, sampling
 
 MANY_TOKENS = 17  # from this many tokens on, a matmul is a GEMM; below, it is a GEMV
 
@@ -20,7 +21,9 @@ class Kernels:
 
     tuned = False
 
+    conv2d = staticmethod(conv.conv2d)
     moments = staticmethod(norm.moments)
+    group_affine = staticmethod(norm.group_affine)
     affine_silu = staticmethod(norm.affine_silu)
     normalize = staticmethod(norm.normalize)
     linear = staticmethod(linear.linear)
@@ -29,6 +32,11 @@ class Kernels:
     attend = staticmethod(attention.attend)
     attend_with_lse = staticmethod(attention.attend_with_lse)
     attend_paged = staticmethod(attention.attend_paged)
+    sample = staticmethod(sampling.sample)
+
+    def tunes_at_first_use(self, device: torch.device) -> bool:
+        """Return whether a kernel may time itself when it meets a new shape, which it cannot do in a CUDA graph."""
+        return False
 
     def why_no_fp8_attention(self) -> str | None:
         """Return the reason why attention cannot run in FP8 with these kernels, or None if it can."""

@@ -8,10 +8,21 @@ _SIGMOID_OF_LOG2 = tl.constexpr("{ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0
 
 
 @triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    """Return `x * sigmoid(x)` in float32. It flushes denormals, which takes a third of `tl.sigmoid`'s instructions."""
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """Return the sigmoid in float32. It flushes denormals, which takes a third of `tl.sigmoid`'s instructions."""
     if _INTERPRETED:
         sigmoid = tl.sigmoid(x)
     else:
         sigmoid = tl.inline_asm_elementwise(_SIGMOID_OF_LOG2, "=f,f", [x * -1.4426950408889634], tl.float32, True, 1)
-    return x * sigmoid
+    return sigmoid
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * _sigmoid(x)
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    """Return GELU's tanh approximation, in which (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    return x * _sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))

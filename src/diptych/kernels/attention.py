@@ -76,9 +76,9 @@ def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor
 
 
 def sdpa(q: Tensor, kv: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Call PyTorch's attention on our layouts. `q` and the result are `[queries, heads, head_dim]`."""
-    q, k, v = (part.transpose(0, 1)[None] for part in (q, kv[:, 0], kv[:, 1]))
-    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+    """Call PyTorch's attention on our layouts. `q` and the result are `[batch, queries, heads, head_dim]`."""
+    q, k, v = (part.transpose(1, 2) for part in (q, *kv.unbind(2)))
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
 
 
 def quantize_heads(x: Tensor, groups: int) -> Tensor:
@@ -100,7 +100,7 @@ def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment], fp8: bool = False
         mask = None
         if segment.causal:
             mask = q.new_ones(len(queries), len(seen), dtype=torch.bool).tril(len(seen) - len(queries))
-        parts.append(sdpa(queries, seen, mask))
+        parts.append(sdpa(queries[None], seen[None], mask)[0])
     return torch.cat(parts)
 
 
@@ -118,4 +118,4 @@ def attend_with_lse(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
 def attend_paged(q: Tensor, kv: Tensor, tables: BlockTables) -> Tensor:
     """Compute paged attention: one query for each sequence, over its pages of the KV pool `kv`."""
     rows = zip(q.split(1), tables.rows.tolist(), tables.lengths.tolist(), strict=True)
-    return torch.cat([sdpa(query, kv[tables.pages[row, :length]]) for query, row, length in rows])
+    return torch.cat([sdpa(query[None], kv[tables.pages[row, :length]][None])[0] for query, row, length in rows])

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from diptych.kernels.attention import BlockTables, HeadNorm, RopeAngles
-from diptych.kernels.launch_triton import pdl_options, pdl_wait
+from diptych.kernels.launch_triton import pdl_options, pdl_wait, prefetch
 
 _SPLITS = 32  # programs that share one row's keys; fixed, so that a batch cannot change a row's sum
 
@@ -20,7 +20,7 @@ def _rope_and_cache(
     kv: tl.tensor, slot_mapping: tl.tensor, eps: float, STYLE: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    pdl_wait(PDL)
+    pdl_wait(PDL, LAUNCH_FIRST=True)
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BH + tl.arange(0, BH))[:, None]
     group, head_in_group = heads // (GROUP + 2), heads % (GROUP + 2)
@@ -72,13 +72,33 @@ def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor
     return q
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit
+def _prefetch_kv(
+    kv: tl.tensor, pages: tl.tensor, rows: tl.tensor, lengths: tl.tensor, table_rows: int, table_width: int,
+    KV_HEADS: tl.constexpr, D: tl.constexpr, SPLITS: tl.constexpr, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fetch the first keys and values of this program's split into L2, while earlier kernels still run.
+
+    Those may be writing the tables. So what is read here is clamped, and does not stay in L1.
+    """
+    split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    length = tl.minimum(tl.load(lengths + row, cache_modifier=".cg").to(tl.uint32), table_width).to(tl.int32)
+    table = pages + tl.minimum(tl.load(rows + row, cache_modifier=".cg").to(tl.uint32), table_rows - 1) * table_width
+    start, halves = split * tl.cdiv(length, SPLITS * BN) * BN, tl.arange(0, 2 * BN)
+    if start < length:
+        page = tl.load(table + tl.minimum(start + halves // 2, length - 1), cache_modifier=".cg").to(tl.int64)
+        prefetch(kv + ((page * 2 + halves % 2) * KV_HEADS + kv_head) * D, 2 * D)
+
+
+@triton.jit(do_not_specialize=["table_rows", "table_width"])
 def _attend_split(
     q: tl.tensor, kv: tl.tensor, pages: tl.tensor, rows: tl.tensor, lengths: tl.tensor, sums: tl.tensor,
-    weights: tl.tensor, table_width: int, scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    weights: tl.tensor, table_rows: int, table_width: int, scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     D: tl.constexpr, SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend to one split of a sequence's keys. Store the result in `sums`, and its log-sum-exp in `weights`."""
+    if PDL and D % 8 == 0:
+        _prefetch_kv(kv, pages, rows, lengths, table_rows, table_width, KV_HEADS, D, SPLITS, BN)
     pdl_wait(PDL)
     split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     length = tl.load(lengths + row).to(tl.int32)
@@ -129,9 +149,11 @@ def attend_paged(q: Tensor, kv: Tensor, tables: BlockTables) -> Tensor:
     sums = q.new_empty(count, heads, _SPLITS, head_dim, dtype=torch.float32)
     weights = q.new_empty(count, heads, _SPLITS, dtype=torch.float32)
     _attend_split[(_SPLITS, kv_heads, count)](
-        q, kv, *tables, sums, weights, tables.pages.shape[1], head_dim**-0.5, kv_heads, group, head_dim,
+        q, kv, *tables, sums, weights, *tables.pages.shape, head_dim**-0.5, kv_heads, group, head_dim,
         _SPLITS, max(triton.next_power_of_2(group), 16), block_dim, 64, num_stages=2, **pdl_options(q.device),
     )  # fmt: skip
     out = torch.empty_like(q)
-    _merge_splits[(count * heads,)](sums, weights, out, head_dim, _SPLITS, block_dim, **pdl_options(q.device))
+    _merge_splits[(count * heads,)](
+        sums, weights, out, head_dim, _SPLITS, block_dim, num_warps=1, **pdl_options(q.device)
+    )
     return out

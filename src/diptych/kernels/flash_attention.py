@@ -59,12 +59,29 @@ def attend(q: Tensor, kv: Tensor, segments: Sequence[Segment], fp8: bool = False
         scales = dict(
             zip(("q_descale", "k_descale", "v_descale"), (q_scale[None], *kv_scale.view(2, 1, -1)), strict=True)
         )
-    for queries, keys, causal in segments:
+    for (queries, keys, causal), count in _equal_runs(segments):
+        parts = (q8[queries], kv8[keys]) if fp8 and not causal else (q[queries], kv[keys])
+        q_batch, kv_batch, out_batch = (x.unflatten(0, (count, -1)) for x in (*parts, out[queries]))
         if fp8 and not causal:
-            _with_fa3(q8[queries], kv8[keys], causal, out[queries], **scales)
+            _with_fa3(q_batch, kv_batch, out_batch, causal, **{name: x.repeat(count, 1) for name, x in scales.items()})
         else:
-            run(q[queries], kv[keys], causal, out[queries])
+            run(q_batch, kv_batch, out_batch, causal)
     return out
+
+
+def _equal_runs(segments: Sequence[Segment]) -> list[tuple[Segment, int]]:
+    """Join adjacent segments of one shape, which can run as a batch. Return each run's extent and its count."""
+    runs: list[tuple[Segment, int]] = []
+    for segment in segments:
+        if runs:
+            run, count = runs[-1]
+            following = (slice(part.stop, part.stop + (part.stop - (part.start or 0)) // count) for part in run[:2])
+            if segment == (*following, run.causal):
+                queries, keys = slice(run.queries.start, segment.queries.stop), slice(run.keys.start, segment.keys.stop)
+                runs[-1] = Segment(queries, keys, run.causal), count + 1
+                continue
+        runs.append((segment, 1))
+    return runs
 
 
 def attend_with_lse(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,16 +114,16 @@ def _has_kernels(q: Tensor) -> bool:
     return q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
 
 
-def _with_fa3(q: Tensor, kv: Tensor, causal: bool, out: Tensor, **scales: Tensor) -> None:
+def _with_fa3(q: Tensor, kv: Tensor, out: Tensor, causal: bool, **scales: Tensor) -> None:
     # The operator itself, since the package's Python functions cannot write into a slice.
-    torch.ops.fa3_fwd.fwd(q[None], kv[None, :, 0], kv[None, :, 1], out=out[None], is_causal=causal, **scales)
+    torch.ops.fa3_fwd.fwd(q, *kv.unbind(2), out=out, is_causal=causal, **scales)
 
 
-def _with_sdpa(q: Tensor, kv: Tensor, causal: bool, out: Tensor) -> None:
+def _with_sdpa(q: Tensor, kv: Tensor, out: Tensor, causal: bool) -> None:
     if causal:  # cuDNN aligns causal runs at their start; this bias selects PyTorch's flash kernel
         from torch.nn.attention.bias import causal_lower_right  # it imports torch's compiler, which takes seconds
 
-        out.copy_(sdpa(q, kv, causal_lower_right(len(q), len(kv))))
+        out.copy_(sdpa(q, kv, causal_lower_right(q.shape[1], kv.shape[1])))
     else:
         with sdpa_kernel(_BACKENDS, set_priority=True):
             out.copy_(sdpa(q, kv))

@@ -19,6 +19,7 @@ from diptych.kernels.activation_triton import silu
 from diptych.kernels.fp8 import FP8
 from diptych.kernels.fp8_triton import align, dequantize, loadable_values, scale_for
 from diptych.kernels.matrix import Matrix
+from diptych.kernels.tokenwise_triton import swiglu
 from diptych.kernels.w4a8 import unpacking_runs
 
 TILE_ROWS = 128
@@ -44,6 +45,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # of the main loop's pipeline
     per_processor: int = 1  # programs that share a streaming multiprocessor
+    tma_ranks: int = 0  # how much of a LoRA's rank one TMA load covers; 0 reads it with masked loads
 
 
 _PORTABLE_TILES = (  # the first fits on every GPU
@@ -55,11 +57,14 @@ _PORTABLE_TILES = (  # the first fits on every GPU
 _TILES_BY_NAME = {repr(tile): tile for tile in _PORTABLE_TILES}
 
 
-def _hopper_tile(weight: Matrix, has_residual: bool, has_lora: bool) -> Tile:
+def _hopper_tile(weight: Matrix, has_residual: bool, rank: int) -> Tile:
     """Return the tile, with as many stages as shared memory holds beside what the epilogue loads."""
-    if weight.activation_format == "int8":  # Triton waits for each INT8 product, so two programs take turns
-        return Tile(128, 128, 4, 2 if has_lora else 3, per_processor=2)
-    return Tile(256, 128, 8, 3 if has_residual or has_lora else 4)
+    if weight.activation_format == "int8" or rank % 8:  # TMA needs a LoRA's rows to be aligned too
+        # Triton waits for each INT8 product and each plain load of the epilogue, so two programs take turns.
+        return Tile(128, 128, 4, 3, per_processor=2)
+    if rank:
+        return Tile(256, 128, 8, 3, tma_ranks=32 if rank <= 32 or has_residual else 64)
+    return Tile(256, 128, 8, 3 if has_residual else 4)
 
 
 @triton.jit
@@ -89,7 +94,7 @@ def _gemm(
     a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, out: tl.tensor, out_scale: tl.tensor,
     residual: tl.tensor, bias: tl.tensor, lora_x: tl.tensor, lora_up: tl.tensor, sources: tl.tensor,
     experts: tl.tensor, offsets: tl.tensor, M: int, first_expert: int, end_expert: int, N: tl.constexpr,
-    K: tl.constexpr, RANK: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    K: tl.constexpr, RANK: tl.constexpr, TMA_RANKS: tl.constexpr, ROW_STRIDE: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SWIGLU: tl.constexpr,
     TMA: tl.constexpr, PROGRAMS: tl.constexpr, BAND: tl.constexpr, FORMAT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -97,7 +102,9 @@ def _gemm(
     HALF: tl.constexpr = BN // 2
     top = 0 if offsets is None else tl.load(offsets + first_expert)
     down = tl.cdiv(M, BM) if offsets is None else tl.load(offsets + end_expert) - top
-    for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=True):
+    # Flattening loads the next tile during the epilogue. It does not pay beside masked loads of rows or of a LoRA.
+    FLATTEN: tl.constexpr = sources is None and (RANK == 0 or TMA_RANKS > 0)
+    for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=FLATTEN):
         # Tiles are visited in bands of rows, so that those in flight share operands in L2.
         band, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
         height = tl.minimum(down - band, BAND)
@@ -120,11 +127,17 @@ def _gemm(
             total *= tl.load(a_scale + tokens, tokens >= 0, 0.0)[:, None]
         if b_scale is not None:
             total *= tl.load(b_scale + first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, 0.0)[None, :]
-        for r in tl.static_range(0, RANK, 32):
-            outputs = n * BN + tl.arange(0, BN)
-            narrow = _load(lora_x, rows, rows < M, r, RANK, 32, RANK)
-            total = tl.dot(narrow, _load(lora_up, outputs, outputs < N, r, RANK, 32, RANK).T, total)
+        outputs = n * BN + tl.arange(0, BN)
+        if TMA_RANKS:
+            for r in tl.static_range(0, RANK, TMA_RANKS):
+                total = tl.dot(lora_x.load([m * BM, r]), lora_up.load([n * BN, r]).T, total)
+        else:
+            for r in tl.static_range(0, RANK, 32):
+                narrow = _load(lora_x, rows, rows < M, r, RANK, 32, RANK)
+                total = tl.dot(narrow, _load(lora_up, outputs, outputs < N, r, RANK, 32, RANK).T, total)
         if SWIGLU:
+            if bias is not None:
+                total += tl.load(bias + outputs, outputs < N, 0.0).to(tl.float32)[None, :]
             linear, gate = total.reshape(BM, HALF, 2).split()
             value = linear * silu(gate)
             if out_scale is not None:
@@ -167,6 +180,15 @@ class _Operands(NamedTuple):
         return self.low_rank[0].shape[1] if self.low_rank else 0
 
 
+def fuses_lora(rank: int, inputs: int) -> bool:
+    """Return whether a LoRA of this rank can join the epilogue of a GEMM with so many inputs.
+
+    It needs a main loop of several iterations. Beside a shorter one, Triton either pipelines the LoRA's loads, which
+    shared memory cannot hold, or gives them the main loop's buffer, which ptxas 12.8 compiles to a wrong address.
+    """
+    return rank <= 128 and inputs >= 512
+
+
 def gemm(
     x: Matrix,
     weight: Matrix,
@@ -181,14 +203,14 @@ def gemm(
 ) -> Matrix:
     """Return `residual + x @ weight.T + bias`. With `groups`, multiply each sorted row by its expert's weight.
 
-    `low_rank` holds `[rows, rank]` and `[outputs, rank]`, whose product is added too.
-    `up=True` makes it an expert's first matmul: it gathers the sorted rows from the tokens `x`, and applies SwiGLU.
+    `low_rank` holds `[rows, rank]` and `[outputs, rank]`, whose product is added too, where `fuses_lora` allows it.
+    `up=True` makes it an MLP's first matmul: it applies SwiGLU, and gathers any sorted rows from the tokens `x`.
     `quantize=True` then also rounds the result to FP8, which saves the second matmul a pass over it.
     """
     operands, (n, k) = _Operands(x, weight, dtype, residual, bias, low_rank, groups, up, quantize), weight.shape[-2:]
     hopper = launch_triton.device_info(x.values.device).hopper
-    if hopper and n % 128 == 0 and _rows_are_aligned(weight):
-        return _run(operands, _hopper_tile(weight, residual is not None, low_rank is not None), tma=True)
+    if hopper and n % 128 == 0 and (weight.rows_are_aligned or weight.format == "w4a8"):  # that is unpacked first
+        return _run(operands, _hopper_tile(weight, residual is not None, operands.rank), tma=True)
     if hopper or operands.rows * n * k < _LEAST_TUNED:
         return _run(operands, _PORTABLE_TILES[0])
     ways = {name: functools.partial(_run, operands, tile) for name, tile in _TILES_BY_NAME.items()}
@@ -207,7 +229,8 @@ def _run_in_torch(operands: _Operands) -> Matrix:
     y = F.scaled_mm(
         x.values, weight.values.T, x.scale[:, None], by_row, weight.scale[None], by_row, bias=bias, output_dtype=dtype
     )
-    return Matrix(y if residual is None else y.add_(residual))
+    y = y if residual is None else y.add_(residual)
+    return Matrix(swiglu(y) if operands.up else y)
 
 
 def _run(operands: _Operands, tile: Tile, tma: bool = False) -> Matrix:
@@ -218,19 +241,24 @@ def _run(operands: _Operands, tile: Tile, tma: bool = False) -> Matrix:
     out = x.values.new_empty(m, n // 2 if up else n, dtype=FP8 if quantize else dtype)
     block_scales = out.new_empty(m, triton.cdiv(n, block_n), dtype=torch.float32) if quantize else None
     sources, experts, used, offsets = groups or (None, None, None, None)
+    gathers = up and groups is not None
 
     def tiles(tensor: Tensor, *shape: int) -> Tensor | TensorDescriptor:
         return TensorDescriptor.from_tensor(tensor, list(shape)) if tma else tensor
+
+    lora: tuple[Tensor | TensorDescriptor | None, ...] = low_rank or (None, None)
+    if low_rank and tile.tma_ranks:
+        lora = tiles(low_rank[0], TILE_ROWS, tile.tma_ranks), tiles(low_rank[1], block_n, tile.tma_ranks)
 
     def launch(part: Matrix, run: range) -> None:
         row_stride, expert_stride = part.strides
         rows = loadable_values(part).as_strided(((len(run) - 1) * expert_stride + n, k), (row_stride, 1))
         _gemm[(programs,)](
-            x.values if up else tiles(x.values, TILE_ROWS, block_k), x.scale, tiles(rows, block_n, block_k), part.scale,
-            tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, *(low_rank or (None, None)),
-            sources if up else None, experts, offsets, m, run.start, run.stop, n, k, operands.rank, row_stride,
-            expert_stride, TILE_ROWS, block_n, block_k, up, tma, programs, _BAND, part.format, num_warps=tile.warps,
-            num_stages=tile.stages,
+            x.values if gathers else tiles(x.values, TILE_ROWS, block_k), x.scale, tiles(rows, block_n, block_k),
+            part.scale, tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, *lora,
+            sources if gathers else None, experts, offsets, m, run.start, run.stop, n, k, operands.rank, tile.tma_ranks,
+            row_stride, expert_stride, TILE_ROWS, block_n, block_k, up, tma, programs, _BAND, part.format,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     if weight.format != "w4a8":
@@ -243,11 +271,3 @@ def _run(operands: _Operands, tile: Tile, tma: bool = False) -> Matrix:
     if block_scales is None or used is None:
         return Matrix(out)
     return align(out, block_scales, block_n // 2, used, TILE_ROWS)
-
-
-def _rows_are_aligned(weight: Matrix) -> bool:
-    """Return whether every row starts and ends at a multiple of 16 bytes, as TMA needs."""
-    if weight.format == "w4a8":  # it is unpacked to a new tensor, and has whole groups of 16 columns
-        return True
-    elements = weight.shape[-1] | weight.strides[0] | int(weight.values.storage_offset())
-    return elements * weight.values.element_size() % 16 == 0

@@ -34,15 +34,35 @@ def device_info(device: torch.device) -> DeviceInfo:
 def pdl_options(device: torch.device) -> dict[str, bool]:
     """Return the launch options that let a kernel start while the one before it still runs.
 
-    Such a kernel must begin with `pdl_wait`. A decode step is hundreds of kernels of a few microseconds each, so the
-    gaps between them count.
+    Before its `pdl_wait`, such a kernel must not write, and may use what it reads only to prefetch. A decode step is
+    hundreds of kernels of a few microseconds each, so the gaps between them count.
     """
     return dict.fromkeys(("PDL", "launch_pdl"), device_info(device).hopper and not triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def pdl_wait(PDL: tl.constexpr) -> None:
-    """Wait for the previous kernel's results, and let the next kernel launch."""
+def pdl_wait(PDL: tl.constexpr, LAUNCH_FIRST: tl.constexpr = False) -> None:
+    """Wait for the previous kernel's results, and let the next kernel launch.
+
+    `LAUNCH_FIRST` lets it launch before the wait, which gives it more time to prefetch. For most kernels that is
+    slower, since the waiting programs take room from those that run.
+    """
     if PDL:
+        if LAUNCH_FIRST:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not LAUNCH_FIRST:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, size: tl.constexpr) -> None:
+    """Start fetching `size` bytes into L2 from each of `starts`. Both must be multiples of 16, and it needs Hopper."""
+    instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(instruction, "=r,l,r", [starts, size], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_lines(pointers: tl.tensor) -> None:
+    """Start fetching into L2 the cache lines that `pointers` lie in. This is cheaper for a few scattered bytes."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)

@@ -8,10 +8,10 @@ from torch import Tensor
 from diptych.kernels import fp8, int8
 from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.matrix import Matrix
-from diptych.kernels.norm import Norm, normalize
+from diptych.kernels.norm import InputNorm, Norm, ResidualNorm, normalize
 
-Activation = Literal["swiglu", "gelu"]
-Prologue = Norm | Activation | None
+Activation = Literal["gelu"]
+Prologue = InputNorm | Activation | None
 """The norm or activation that is applied to each token before a matmul."""
 
 
@@ -20,9 +20,13 @@ def swiglu(paired: Tensor) -> Tensor:
     return paired[..., 0::2] * F.silu(paired[..., 1::2])
 
 
-def activate(x: Tensor, activation: Activation | None) -> Tensor:
-    """Apply an activation function, if there is one."""
-    return x if activation is None else swiglu(x) if activation == "swiglu" else F.gelu(x, approximate="tanh")
+def apply_prologue(x: Tensor, prologue: Prologue) -> Tensor:
+    """Apply the norm or the activation that precedes a matmul. A `ResidualNorm` also has its `total` filled."""
+    if isinstance(prologue, ResidualNorm):
+        return normalize(prologue.total.copy_(normalize(x, prologue.post, prologue.residual)), prologue.pre)
+    if isinstance(prologue, Norm):
+        return normalize(x, prologue)
+    return x if prologue is None else F.gelu(x, approximate="tanh")
 
 
 def quantize_for(x: Tensor, weight: Matrix) -> Matrix:
@@ -48,10 +52,15 @@ def linear(
     residual: Tensor | None = None,
     bias: Tensor | None = None,
     lora: LoRAWeights | None = None,
+    gated: bool = False,
 ) -> Tensor:
-    """Return `residual + prologue(x) @ (weight + lora).T + bias` for `x [tokens, inputs]`."""
-    x = normalize(x, prologue) if isinstance(prologue, Norm) else activate(x, prologue)
+    """Return `residual + prologue(x) @ (weight + lora).T + bias` for `x [tokens, inputs]`.
+
+    With `gated`, return `swiglu` of that. A gated layer has no residual.
+    """
+    x = apply_prologue(x, prologue)
     y = product(x, weight)
     y = y if lora is None else lora.add_to(y, x)
     y = y if bias is None else y + bias
-    return (y if residual is None else residual + y).to(x.dtype)
+    y = y if residual is None else residual + y
+    return (swiglu(y) if gated else y).to(x.dtype)

@@ -4,16 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych.kernels.gemm_triton import gemm
+from diptych.kernels.gemm_triton import fuses_lora, gemm
 from diptych.kernels.gemv_triton import GEMV_MAX_TOKENS, gemv
 from diptych.kernels.linear import Prologue
 from diptych.kernels.lora import LoRAWeights
 from diptych.kernels.matrix import Matrix
-from diptych.kernels.tokenwise_triton import prepare
-
-# A LoRA's product joins the GEMM's epilogue up to this rank, and from this many inputs on. If the main loop has only
-# one iteration, Triton pipelines the epilogue's loads in its place, and they overflow shared memory.
-_MOST_FUSED_RANK, _LEAST_FUSED_INPUTS = 128, 512
+from diptych.kernels.tokenwise_triton import prepare, swiglu
 
 
 def linear(
@@ -23,24 +19,26 @@ def linear(
     residual: Tensor | None = None,
     bias: Tensor | None = None,
     lora: LoRAWeights | None = None,
+    gated: bool = False,
 ) -> Tensor:
     # A LoRA multiplies the prologue's output before it is quantized.
     kept = None if lora is None or prologue is None else x.new_empty(len(x), weight.shape[-1])
     operand, lora_input = prepare(x, weight, prologue, kept), x if kept is None else kept
     if len(x) <= GEMV_MAX_TOKENS:
+        if lora is None:
+            return gemv(operand, weight, x.dtype, residual=residual, bias=bias, up=gated)
         y = gemv(operand, weight, x.dtype, residual=residual, bias=bias)
     elif weight.format == "unquantized":  # cuBLAS has the fastest dense bfloat16 product
         y = _cublas(operand.values, weight.values, residual, bias)
-    elif lora is not None and lora.down is not None and _can_fuse(*lora.down.shape):
+    elif lora is None:
+        return gemm(operand, weight, x.dtype, residual=residual, bias=bias, up=gated).values
+    elif lora.down is not None and fuses_lora(*lora.down.shape):
         low_rank = F.linear(lora_input, lora.down), lora.up.contiguous()
-        return gemm(operand, weight, x.dtype, residual=residual, bias=bias, low_rank=low_rank).values
+        return gemm(operand, weight, x.dtype, residual=residual, bias=bias, low_rank=low_rank, up=gated).values
     else:
         y = gemm(operand, weight, x.dtype, residual=residual, bias=bias).values
-    return y if lora is None else lora.add_to(y, lora_input)
-
-
-def _can_fuse(rank: int, inputs: int) -> bool:
-    return rank <= _MOST_FUSED_RANK and inputs >= _LEAST_FUSED_INPUTS
+    y = y if lora is None else lora.add_to(y, lora_input)
+    return swiglu(y) if gated else y
 
 
 def _cublas(x: Tensor, weight: Tensor, residual: Tensor | None, bias: Tensor | None) -> Tensor:

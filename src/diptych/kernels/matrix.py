@@ -50,6 +50,12 @@ class Matrix(NamedTuple):
         row_stride = self.values.stride(-2)
         return row_stride, self.values.stride(0) // row_stride if self.values.ndim == 3 else 0
 
+    @property
+    def rows_are_aligned(self) -> bool:
+        """Whether every row starts and ends at a multiple of 16 bytes, as Hopper's bulk copies need."""
+        elements = self.values.shape[-1] | self.values.stride(-2) | int(self.values.storage_offset())
+        return elements * self.values.itemsize % 16 == 0
+
     def unpack(self) -> "Matrix":
         """Return a 4-bit matrix as the INT8 matrix that it encodes exactly, and any other as it is."""
         if self.group_scale is None or self.table is None:

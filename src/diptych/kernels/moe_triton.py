@@ -7,6 +7,7 @@ from torch import Tensor
 
 from diptych.kernels.gemm_triton import gemm
 from diptych.kernels.gemv_triton import gemv
+from diptych.kernels.launch_triton import pdl_options, pdl_wait
 from diptych.kernels.moe import ExpertWeights
 from diptych.kernels.norm import Norm
 from diptych.kernels.routing_triton import route
@@ -16,11 +17,12 @@ from diptych.kernels.tokenwise_triton import prepare
 @triton.jit
 def _weighted_sum(
     updates: tl.tensor, choices: tl.tensor, rows: tl.tensor, gates: tl.tensor, residual: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up each token's expert outputs in float32 and in a fixed order, which atomic adds from the matmul would not
     do.
     """
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -52,6 +54,7 @@ def fused_moe(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | 
     count, width = x.shape
     out = torch.empty_like(x)
     _weighted_sum[(count, triton.cdiv(width, 1024))](
-        updates, choices if weights.ep_size > 1 else None, rows, gates, residual, out, width, choices.shape[1], 1024
-    )
+        updates, choices if weights.ep_size > 1 else None, rows, gates, residual, out, width, choices.shape[1], 1024,
+        **pdl_options(x.device),
+    )  # fmt: skip
     return out

@@ -20,6 +20,26 @@ class Norm(NamedTuple):
     token_types: Tensor | None = None
 
 
+class ResidualNorm(NamedTuple):
+    """Describes a fused post-norm, residual add and pre-norm, for blocks with a norm on both sides of each sublayer.
+
+    For a sublayer's output `x`, it writes `residual + post(x)` into `total`, and gives `pre(total)`.
+    """
+
+    post: Norm  # it has no shift
+    residual: Tensor
+    pre: Norm
+    total: Tensor
+
+    @classmethod
+    def of(cls, post: Norm, residual: Tensor, pre: Norm) -> "ResidualNorm":
+        return cls(post, residual, pre, residual.new_empty(residual.shape))
+
+
+InputNorm = Norm | ResidualNorm
+"""The norm before a sublayer."""
+
+
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """Return `residual + norm(x)`.
 
@@ -43,10 +63,21 @@ def moments(x: Tensor) -> Tensor:
     return flat.shape[1] * torch.stack([mean, variance + mean * mean], 1)
 
 
+def group_affine(sums: Tensor, positions: int, groups: int, eps: float, weight: Tensor, bias: Tensor) -> Tensor:
+    """Return the gain and the shift, as float32 `[2, N, C]`, that normalize each group of channels.
+
+    `sums` are the `moments` of so many `positions`. `weight` and `bias` are `[C]`, or `[N, C]`.
+    """
+    grouped = sums.unflatten(2, (groups, -1))
+    mean, square = (grouped.mean(3, keepdim=True) / positions).expand_as(grouped).flatten(2).unbind(1)
+    gain = weight * ((square - mean * mean).clamp_min(0) + eps).rsqrt()
+    return torch.stack([gain, bias - mean * gain]).float()
+
+
 def affine_silu(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
     """Return `silu(x * gain + shift)` for `x [N, C, ...]` and float32 `[N, C]`.
 
-    With `moments`, this makes a group norm.
+    With `moments` and `group_affine`, this makes a group norm.
     """
     last = x.float().movedim(1, -1)
     flat = shift[:, None].addcmul(last.reshape(len(x), -1, x.shape[1]), gain[:, None])

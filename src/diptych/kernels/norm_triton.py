@@ -1,4 +1,4 @@
-"""`norm.moments` and `norm.affine_silu` in Triton, on channels-last memory."""
+"""The three steps of a group norm in Triton, on channels-last memory."""
 
 import torch
 import triton
@@ -25,6 +25,23 @@ def _moments(
     at = sums + (sample * tl.num_programs(0) + part) * 2 * C + channels
     tl.store(at, tl.sum(first, 0), channels < C)
     tl.store(at + C, tl.sum(second, 0), channels < C)
+
+
+@triton.jit(do_not_specialize=["positions", "group_size", "weight_stride", "bias_stride"])
+def _group_affine(
+    sums: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, positions: int, eps: float, group_size: int,
+    weight_stride: int, bias_stride: int, BC: tl.constexpr,
+) -> None:  # fmt: skip
+    sample, width = tl.program_id(1), tl.num_programs(0) * group_size
+    channels, inside = tl.program_id(0) * group_size + tl.arange(0, BC), tl.arange(0, BC) < group_size
+    count = positions.to(tl.float64) * group_size  # type: ignore[attr-defined]
+    mean = tl.sum(tl.load(sums + 2 * sample * width + channels, inside, 0.0)) / count
+    square = tl.sum(tl.load(sums + (2 * sample + 1) * width + channels, inside, 0.0)) / count
+    variance = tl.where(square < mean * mean, 0.0, square - mean * mean)
+    gain = tl.load(weight + sample * weight_stride + channels, inside).to(tl.float64) / tl.sqrt(variance + eps)
+    shift = tl.load(bias + sample * bias_stride + channels, inside).to(tl.float64) - mean * gain
+    tl.store(out + sample * width + channels, gain, inside)
+    tl.store(out + (tl.num_programs(1) + sample) * width + channels, shift, inside)
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -56,6 +73,17 @@ def moments(x: Tensor) -> Tensor:
         x.movedim(1, -1).contiguous(), sums, pixels, chunk, x.shape[1], block_pixels, block_channels
     )
     return sums.sum(1, dtype=torch.float64)
+
+
+def group_affine(sums: Tensor, positions: int, groups: int, eps: float, weight: Tensor, bias: Tensor) -> Tensor:
+    samples, _, width = sums.shape
+    out, group_size = sums.new_empty(2, samples, width, dtype=torch.float32), width // groups
+    strides = (x.expand(samples, width).stride(0) for x in (weight, bias))
+    block = max(triton.next_power_of_2(group_size), 32)
+    _group_affine[(groups, samples)](
+        sums.contiguous(), weight, bias, out, positions, eps, group_size, *strides, block, num_warps=1
+    )
+    return out
 
 
 def affine_silu(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from diptych.kernels.gemm_triton import TILE_ROWS, SortedTokens
 from diptych.kernels.gemv_triton import GEMV_MAX_TOKENS
+from diptych.kernels.launch_triton import pdl_options, pdl_wait, prefetch_lines
 from diptych.kernels.moe import ExpertWeights
 
 
@@ -24,9 +25,13 @@ class Routing(NamedTuple):
 @triton.jit(do_not_specialize=["count"])
 def _logits(
     x: tl.tensor, router: tl.tensor, parts: tl.tensor, count: int, E: tl.constexpr, K: tl.constexpr,
-    SPAN: tl.constexpr, BT: tl.constexpr, BE: tl.constexpr, BK: tl.constexpr,
+    SPAN: tl.constexpr, BT: tl.constexpr, BE: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Compute the router's logits as partial sums, each over `SPAN` input channels."""
+    if PDL and SPAN == BK:  # while decoding, each program's share of the router is small
+        sectors = tl.minimum(tl.program_id(1) * SPAN + 8 * tl.arange(0, SPAN // 8), K - 1)
+        prefetch_lines(router + tl.minimum(tl.arange(0, BE), E - 1)[:, None] * K + sectors[None, :])
+    pdl_wait(PDL)
     tokens = (tl.program_id(0) * BT + tl.arange(0, BT))[:, None].to(tl.int64)
     experts = tl.arange(0, BE)
     total = tl.zeros((BT, BE), tl.float32)
@@ -46,12 +51,13 @@ def _logits(
 def _choose(
     parts: tl.tensor, choices: tl.tensor, gates: tl.tensor, ranks: tl.tensor, loads: tl.tensor, count: int,
     ep_rank: int, EP_SIZE: tl.constexpr, PARTS: tl.constexpr, E: tl.constexpr, TOP_K: tl.constexpr,
-    SHARED: tl.constexpr, BT: tl.constexpr, BE: tl.constexpr,
+    SHARED: tl.constexpr, BT: tl.constexpr, BE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up the partial logits, and store each token's top-k experts with their softmax weights.
 
     With `ranks`, also count each expert's tokens in `loads`, and store each token's position among them.
     """
+    pdl_wait(PDL)
     tokens = (tl.program_id(0) * BT + tl.arange(0, BT))[:, None]
     experts = tl.arange(0, BE)[None, :]
     inside = (tokens < count) & (experts < E)
@@ -124,8 +130,9 @@ def route(x: Tensor, weights: ExpertWeights) -> Routing:
     span, block_tokens = (128, 16) if few else (1024, 128)
     parts = x.new_empty(triton.cdiv(width, span), count, routed, dtype=torch.float32)
     _logits[(triton.cdiv(count, block_tokens), len(parts))](
-        x, weights.router, parts, count, routed, width, span, block_tokens, block_experts, 128 if few else 64
-    )
+        x, weights.router, parts, count, routed, width, span, block_tokens, block_experts, 128 if few else 64,
+        **pdl_options(x.device),
+    )  # fmt: skip
 
     choices = x.new_empty(count, per_token, dtype=torch.int32)
     gates = x.new_empty(count, per_token, dtype=torch.float32)
@@ -133,7 +140,7 @@ def route(x: Tensor, weights: ExpertWeights) -> Routing:
     block_tokens = 1 if few else 32
     _choose[(triton.cdiv(count, block_tokens),)](
         parts, choices, gates, rows, loads, count, weights.ep_rank, weights.ep_size, len(parts), routed,
-        weights.top_k, shared, block_tokens, block_experts, num_warps=1 if few else 4,
+        weights.top_k, shared, block_tokens, block_experts, num_warps=1 if few else 4, **pdl_options(x.device),
     )  # fmt: skip
     if few:
         return Routing(choices, gates)

@@ -2,22 +2,26 @@
 quantization.
 """
 
+from typing import Literal
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from diptych.kernels import MANY_TOKENS
+from diptych.kernels.activation_triton import gelu, silu
 from diptych.kernels.fp8 import FP8
 from diptych.kernels.fp8_triton import MIN_AMAX, scale_for
 from diptych.kernels.int8_triton import ROTATION_TILE, rotate, round_to_int8
-from diptych.kernels.launch_triton import pdl_options, pdl_wait
+from diptych.kernels.launch_triton import pdl_options, pdl_wait, prefetch_lines
 from diptych.kernels.linear import Prologue
 from diptych.kernels.matrix import Matrix
-from diptych.kernels.norm import Norm
+from diptych.kernels.norm import Norm, ResidualNorm
 
 _CHUNK = 2048  # a row is held in chunks, so that a width such as 10,240 is not padded to a power of two
 _ROTATING_WARPS = 4
+_DECODING_WARPS = 16  # a few tokens leave most of the GPU idle
 
 
 @triton.jit
@@ -26,37 +30,51 @@ def _read(row: tl.tensor, columns: tl.tensor, STYLE: tl.constexpr, WIDTH: tl.con
     if STYLE == "swiglu":
         pairs = tl.load(row + 2 * columns[:, None] + tl.arange(0, 2)[None, :], (columns < WIDTH)[:, None], 0.0)
         linear, gate = pairs.to(tl.float32).split()
-        value = linear * tl.fdiv(gate, 1.0 + tl.exp(-gate))
+        value = linear * silu(gate)
     else:
         value = tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
-    if STYLE == "gelu":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-        value = tl.fdiv(value, 1.0 + tl.exp(value * (-1.5957691216 - 0.0713548163 * value * value)))
-    return value
+    return gelu(value) if STYLE == "gelu" else value
+
+
+@triton.jit
+def _load_for(
+    token: tl.tensor, table: tl.tensor, token_types: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Load a norm's weight or shift for a token."""
+    own = columns if token_types is None else tl.load(token_types + token) * WIDTH + columns
+    return tl.load(table + own, columns < WIDTH, 0.0)
 
 
 @triton.jit
 def _norm(
-    value: tl.tensor, weight: tl.tensor, shift: tl.tensor, at: tl.tensor, inside: tl.tensor, eps: float,
-    STYLE: tl.constexpr, WIDTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Apply `norm.normalize` to a whole row."""
-    dtype = weight.dtype.element_ty
+    value: tl.tensor, gain: tl.tensor, inside: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Apply `norm.normalize` to a whole row, except for the shift."""
     if STYLE == "layer":
         value = tl.where(inside, value - tl.sum(value) / WIDTH, 0.0)
     if STYLE != "gate":
-        value = (value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps)).to(dtype).to(tl.float32)
-    value *= tl.load(weight + at, inside, 0.0).to(tl.float32)
-    if shift is not None:
-        value += tl.load(shift + at, inside, 0.0).to(tl.float32)
-    return value
+        value = (value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps)).to(gain.dtype).to(tl.float32)
+    return value * gain.to(tl.float32)
 
 
 @triton.jit
 def _tokenwise(
-    x: tl.tensor, weight: tl.tensor, shift: tl.tensor, token_types: tl.tensor, residual: tl.tensor, out: tl.tensor,
-    quantized: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr, FORMAT: tl.constexpr, ROTATION: tl.constexpr, PDL: tl.constexpr,
+    x: tl.tensor, post_weight: tl.tensor, post_types: tl.tensor, total: tl.tensor, post_eps: float,
+    POST_STYLE: tl.constexpr, weight: tl.tensor, shift: tl.tensor, token_types: tl.tensor, residual: tl.tensor,
+    out: tl.tensor, quantized: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, FORMAT: tl.constexpr, ROTATION: tl.constexpr, PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Apply a norm or an activation to one token, and store the result as it is, quantized, or both.
+
+    With `total`, a `ResidualNorm` adds the residual between its two norms. Otherwise it is added last.
+    """
+    if PDL and PREFETCH:  # a decode step's weights have pushed those of the norms out of L2
+        sectors = tl.minimum(16 * tl.arange(0, (CHUNK + 15) // 16), WIDTH - 1)
+        if weight is not None:
+            prefetch_lines(weight + sectors)
+        if post_weight is not None:
+            prefetch_lines(post_weight + sectors)
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     SHAPE: tl.constexpr = (CHUNK // 256, 16, 16) if ROTATION > 1 else (CHUNK,)
@@ -65,11 +83,21 @@ def _tokenwise(
         columns = (tl.program_id(1) + chunk) * CHUNK + tl.arange(0, CHUNK)
         at, inside = token * WIDTH + columns, columns < WIDTH
         value = _read(x + token * (2 * WIDTH if STYLE == "swiglu" else WIDTH), columns, STYLE, WIDTH)
+        # These come before the norms' reductions, across which the compiler moves no load.
+        added: tl.tensor = None if residual is None else tl.load(residual + at, inside, 0.0)
+        gain = None if weight is None else _load_for(token, weight, token_types, columns, WIDTH)
+        offset: tl.tensor = None if shift is None else _load_for(token, shift, token_types, columns, WIDTH)
+        if total is not None:
+            post_gain = _load_for(token, post_weight, post_types, columns, WIDTH)
+            value = _norm(value, post_gain, inside, post_eps, POST_STYLE, WIDTH) + added.to(tl.float32)
+            value = value.to(x.dtype.element_ty).to(tl.float32)
+            tl.store(total + at, value, inside)
         if weight is not None:
-            own = columns if token_types is None else tl.load(token_types + token) * WIDTH + columns
-            value = _norm(value, weight, shift, own, inside, eps, STYLE, WIDTH)
-        if residual is not None:
-            value += tl.load(residual + at, inside, 0.0).to(tl.float32)
+            value = _norm(value, gain, inside, eps, STYLE, WIDTH)
+        if shift is not None:
+            value += offset.to(tl.float32)
+        if residual is not None and total is None:
+            value += added.to(tl.float32)
         value = value.to(x.dtype.element_ty)
         if out is not None:
             tl.store(out + at, value, inside)
@@ -92,9 +120,18 @@ def _tokenwise(
 
 
 def _launch(
-    x: Tensor, width: int, step: Prologue, residual: Tensor | None, out: Tensor | None, quantized: Matrix | None
+    x: Tensor,
+    width: int,
+    step: Prologue | Literal["swiglu"],
+    residual: Tensor | None,
+    out: Tensor | None,
+    quantized: Matrix | None,
 ) -> None:
     tensors: tuple[Tensor | None, ...]
+    post: tuple[Tensor | float | str | None, ...] = None, None, None, 0.0, ""
+    if isinstance(step, ResidualNorm):
+        post = step.post.weight, step.post.token_types, step.total, step.post.eps, step.post.style
+        residual, step = step.residual, step.pre
     values, scales, format, rotation = quantized[:4] if quantized else (None, None, "unquantized", 1)
     chunk = max(triton.next_power_of_2(width), ROTATION_TILE if rotation > 1 else 1)
     warps = min(max(chunk // 512, 1), 8)
@@ -105,16 +142,23 @@ def _launch(
     if rotation > 1 and len(x) >= MANY_TOKENS and width <= 2 * _CHUNK:
         warps = min(warps, _ROTATING_WARPS)
         chunk = chunk if isinstance(step, Norm) else min(chunk, _CHUNK // 2)
+    if rotation == 1 and len(x) < MANY_TOKENS and width >= 2 * _CHUNK:
+        warps = _DECODING_WARPS
     chunks = -(-width // chunk)
     programs = chunks if quantized is None else 1  # a row's scale needs the whole row
     _tokenwise[(len(x), programs)](
-        x.contiguous(), *tensors, residual, out, values, scales, eps, style, width, chunk, chunks // programs, format,
-        rotation, num_warps=warps, **pdl_options(x.device),
+        x.contiguous(), *post, *tensors, residual, out, values, scales, eps, style, width, chunk, chunks // programs,
+        format, rotation, len(x) < MANY_TOKENS, num_warps=warps, **pdl_options(x.device),
     )  # fmt: skip
 
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     _launch(x, x.shape[1], norm, residual, out := x.new_empty(x.shape), None)
+    return out
+
+
+def swiglu(paired: Tensor) -> Tensor:
+    _launch(paired, width := paired.shape[1] // 2, "swiglu", None, out := paired.new_empty(len(paired), width), None)
     return out
 
 

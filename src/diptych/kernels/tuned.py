@@ -1,12 +1,17 @@
 """The set of Triton and FlashAttention kernels. Importing this module imports Triton."""
 
+import torch
+
 from diptych.kernels import (
     Kernels,
     attention_triton,
+    conv_triton,
     flash_attention,
+    launch_triton,
     linear_triton,
     moe_triton,
     norm_triton,
+    sampling_triton,
     tokenwise_triton,
 )
 
@@ -19,7 +24,9 @@ class TunedKernels(Kernels):
 
     tuned = True
 
+    conv2d = staticmethod(conv_triton.conv2d)
     moments = staticmethod(norm_triton.moments)
+    group_affine = staticmethod(norm_triton.group_affine)
     affine_silu = staticmethod(norm_triton.affine_silu)
     normalize = staticmethod(tokenwise_triton.normalize)
     linear = staticmethod(linear_triton.linear)
@@ -28,6 +35,10 @@ class TunedKernels(Kernels):
     attend = staticmethod(flash_attention.attend)
     attend_with_lse = staticmethod(flash_attention.attend_with_lse)
     attend_paged = staticmethod(attention_triton.attend_paged)
+    sample = staticmethod(sampling_triton.sample)
+
+    def tunes_at_first_use(self, device: torch.device) -> bool:
+        return not launch_triton.device_info(device).hopper
 
     def why_no_fp8_attention(self) -> str | None:
         return flash_attention.why_no_fp8()

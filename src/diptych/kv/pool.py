@@ -3,7 +3,7 @@
 In vLLM's terms, a page is a block of size 1, `PagePool` is the block pool, and `Lease.pages` is a sequence's block
 table. With pages that small a sequence can be forked at any token, and a shared page is never copied or written.
 
-This module only hands out pages. `layers.attention.Attention.forward` writes the KV into them, at the pages that
+This module only hands out pages. `layers.attention.Attention` writes the KV into them, at the pages that
 `runtime.prefill_runner` and `runtime.decode_runner` put into its batch.
 """
 
@@ -78,7 +78,7 @@ class Lease:
     `pages` is the sequence's block table. `token_keys` identifies the content of each page that has been computed:
     it is the token's id, or a negative hash where an image supplies the token's embedding. Two sequences whose token
     keys start alike have the same KV for that prefix. Pages beyond the token keys are allocated, but not yet
-    committed.
+    committed. A deferred prefill commits its pages just before their pass, while no other job can see them.
     """
 
     def __init__(self, pool: PagePool) -> None:

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from diptych.errors import InputError
 from diptych.kernels.attention import HeadNorm, HeadStyle, RopeAngles
 from diptych.kernels.lora import LoRAWeights
-from diptych.kernels.norm import Norm
+from diptych.kernels.norm import InputNorm
 from diptych.kv.pool import Integers
-from diptych.layers.batch import Batch, PagedBatch, SpanBatch
+from diptych.layers.batch import Batch, ChainedBatch, PagedBatch, SpanBatch
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear
 from diptych.layers.norm import RMSNorm
@@ -70,10 +71,18 @@ class Attention(LoadableModule):
             self.key_layernorm = RMSNorm(head_dim, eps, build_config)
 
     def forward(
-        self, x: Tensor, norm: Norm, rotation: RopeAngles, batch: Batch, residual: Tensor | None = None
+        self, x: Tensor, norm: InputNorm, rotation: RopeAngles, batch: Batch, residual: Tensor | None = None
     ) -> Tensor:
         """Return `residual + attention(norm(x))`."""
-        qkv = self.qkv_proj(x, norm)
+        return self.o_proj(self._attend(self.qkv_proj(x, norm), rotation, batch), residual)
+
+    def _attend(self, qkv: Tensor, rotation: RopeAngles, batch: Batch) -> Tensor:
+        """Write the new tokens' KV where `batch` says, and return their attention as `[tokens, heads * head_dim]`."""
+        if isinstance(batch, ChainedBatch):
+            lengths = [len(part.positions) for part in batch.parts]
+            parts = zip(batch.parts, *(x.split(lengths) for x in (qkv, *rotation)), strict=True)
+            return torch.cat([self._attend(own, RopeAngles(cos, sin), part) for part, own, cos, sin in parts])
+
         weights = (self.query_layernorm.fused.weight, self.key_layernorm.fused.weight) if "rms" in self.style else ()
 
         def write_kv(kv: Tensor) -> Tensor:
@@ -84,7 +93,7 @@ class Attention(LoadableModule):
 
         if isinstance(batch, PagedBatch):  # decode: KV goes straight into the pool
             pool = batch.pool[self.layer]
-            return self.o_proj(self.kernels.attend_paged(write_kv(pool), pool, batch.tables).flatten(1), residual)
+            return self.kernels.attend_paged(write_kv(pool), pool, batch.tables).flatten(1)
 
         qkv = batch.seq_shard.to_heads(qkv, len(self.held))[: len(batch.positions)]
         kv_shape = 2, len(batch.seq_shard.ulysses.span(len(self.held))), self.heads[2]
@@ -104,7 +113,7 @@ class Attention(LoadableModule):
         else:
             block = qkv.new_empty(len(qkv), *kv_shape)
             attended = attend_in_ring(self.kernels, write_kv(block), block, batch, self.layer)
-        return self.o_proj(batch.seq_shard.to_tokens(attended.flatten(1), len(self.held)), residual)
+        return batch.seq_shard.to_tokens(attended.flatten(1), len(self.held))
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         """Return loaders for a checkpoint whose QKV matrix is packed as ours is, but has no replicated heads."""

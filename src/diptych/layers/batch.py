@@ -89,6 +89,21 @@ class PagedBatch:
     seq_shard: SequenceShard = SequenceShard(0)
 
 
+@dataclass(frozen=True)
+class ChainedBatch:
+    """Several batches that share one pass over the weights, such as prefills and a denoising step.
+
+    In each layer they attend in order, so one may read the KV that an earlier one has just stored.
+    """
+
+    parts: Sequence[SpanBatch]
+    seq_shard: SequenceShard = SequenceShard(0)
+
+    @property
+    def positions(self) -> Tensor:
+        return torch.cat([part.positions for part in self.parts])
+
+
 class AttentionSpan(NamedTuple):
     """A run of queries that all attend to one run of keys."""
 
@@ -143,7 +158,7 @@ class RingBatch:
 
 
 PassBatch = SpanBatch | RingBatch
-Batch = PassBatch | PagedBatch
+Batch = PassBatch | PagedBatch | ChainedBatch
 
 
 def shard_rows(

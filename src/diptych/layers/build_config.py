@@ -1,6 +1,7 @@
 """The settings that every layer receives when it is built."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 
@@ -24,7 +25,9 @@ class BuildConfig:
     phase: Phase | None = None  # the only phase that these ranks run; None is both
     cuda_graphs: bool = False
     offloads: bool = False  # whether some weights live in host memory
-    offloads_shared_experts: bool = False  # a last resort, since every token reads them
+    # Which weights of an MoE layer may be offloaded. The down projections alone are the smallest units, and so waste
+    # the least memory. Including the shared expert is a last resort, since every token reads it.
+    offloaded_experts: Literal["down", "routed", "all"] = "routed"
     vae_dtype: torch.dtype = torch.float32
     vae_tiling: bool = False
     fp8_attention: bool = False  # whether denoising runs attention in FP8; weights are not affected

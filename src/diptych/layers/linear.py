@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from diptych.kernels.linear import Activation, Prologue
 from diptych.kernels.lora import LoRAWeights
-from diptych.kernels.norm import Norm
+from diptych.kernels.norm import InputNorm
 from diptych.kv.pool import Integers
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight import Weight, all_reduce_amax
@@ -70,13 +70,19 @@ class _ParallelLinear(LoadableModule):
         self.bias = nn.Parameter(torch.empty(self.weight.shape[0], dtype=build_config.dtype)) if bias else None
 
     def _linear(
-        self, x: Tensor, prologue: Prologue, residual: Tensor | None, bias: Tensor | None, lora: LoRAByMatrix | None
+        self,
+        x: Tensor,
+        prologue: Prologue,
+        residual: Tensor | None,
+        bias: Tensor | None,
+        lora: LoRAByMatrix | None,
+        gated: bool = False,
     ) -> Tensor:
         """Run this rank's matmul, with an adapter's updates to the weight and the bias."""
         lora = lora or {}
         if bias is not None and "bias" in lora:
             bias = bias + lora["bias"].up
-        return self.kernels.linear(x, self.weight.matrix, prologue, residual, bias, lora.get("weight"))
+        return self.kernels.linear(x, self.weight.matrix, prologue, residual, bias, lora.get("weight"), gated)
 
 
 class ColumnParallelLinear(_ParallelLinear):
@@ -84,8 +90,12 @@ class ColumnParallelLinear(_ParallelLinear):
 
     SPLIT = -2
 
-    def forward(self, x: Tensor, norm: Norm, lora: LoRAByMatrix | None = None) -> Tensor:
-        return self._linear(x, norm, None, self.bias, lora)
+    def forward(self, x: Tensor, norm: InputNorm, lora: LoRAByMatrix | None = None, gated: bool = False) -> Tensor:
+        """Return this rank's outputs for `norm(x)`.
+
+        With `gated`, the rows alternate between up and gate, and SwiGLU is applied to each pair of outputs.
+        """
+        return self._linear(x, norm, None, self.bias, lora, gated)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         return self._weight_loaders(self.full_shape[0], ShardSpec((self.weight.held,)), ..., ...)
@@ -166,5 +176,5 @@ class LMHead(ColumnParallelLinear):
         quant_method = build_config.quant.method_for("head", prefix)
         super().__init__(width, vocab_size, build_config, quant_method, unit=1)
 
-    def forward(self, x: Tensor, norm: Norm, lora: LoRAByMatrix | None = None) -> Tensor:
-        return self.group.all_gather_columns(super().forward(x, norm, lora), self.full_shape[0])
+    def forward(self, x: Tensor, norm: InputNorm, lora: LoRAByMatrix | None = None, gated: bool = False) -> Tensor:
+        return self.group.all_gather_columns(super().forward(x, norm, lora, gated), self.full_shape[0])

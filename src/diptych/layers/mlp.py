@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from diptych.kernels.norm import Norm
+from diptych.kernels.norm import InputNorm
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear
 from diptych.layers.weight_loader import LoadableModule, WeightLoader, nest
@@ -35,9 +35,11 @@ class SwiGLU(LoadableModule):
         self.up = ColumnParallelLinear(width, 2 * inner, build_config, up_method)
         self.down = RowParallelLinear(inner, width, build_config, down_method)
 
-    def forward(self, x: Tensor, norm: Norm, residual: Tensor | None = None, reduce_results: bool = True) -> Tensor:
+    def forward(
+        self, x: Tensor, norm: InputNorm, residual: Tensor | None = None, reduce_results: bool = True
+    ) -> Tensor:
         """Return `residual + mlp(norm(x))`, or without `reduce_results` only this rank's term of it."""
-        return self.down(self.up(x, norm), residual, "swiglu", reduce_results=reduce_results)
+        return self.down(self.up(x, norm, gated=True), residual, reduce_results=reduce_results)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         names, units = self.names, np.array(self.units)

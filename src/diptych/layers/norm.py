@@ -63,7 +63,6 @@ class GroupNormSiLU(nn.Module):
         if modulation is not None:
             scale, shift = modulation.float().chunk(2, -1)
             weight, bias = weight * (1 + scale), bias * (1 + scale) + shift
-        grouped = x.all_reduce(self.kernels.moments).unflatten(2, (self.groups, -1))
-        mean, square = (grouped.mean(3, keepdim=True) / x.positions).expand_as(grouped).flatten(2).unbind(1)
-        gain = weight * ((square - mean * mean).clamp_min(0) + self.eps).rsqrt()
-        return functools.partial(self.kernels.affine_silu, gain=gain.float(), shift=(bias - mean * gain).float())
+        sums = x.all_reduce(self.kernels.moments)
+        gain, shift = self.kernels.group_affine(sums, x.positions, self.groups, self.eps, weight, bias)
+        return functools.partial(self.kernels.affine_silu, gain=gain, shift=shift)

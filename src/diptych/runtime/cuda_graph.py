@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from diptych.layers.build_config import BuildConfig
 # The longest pass that is captured, for a dense network on one device. Longer passes keep the GPU busy anyway, and
 # their graphs would hold much memory.
 _MAX_TOKENS = 6000
+_LAUNCH_BOUND_TOKENS = 3072  # up to here, Python takes longer to launch a pass than the GPU to run it
 _MAX_GRAPHS = 16
 # A graph may be evicted once it has been unused for this many calls. Otherwise, cycling through many shapes would
 # capture at every call.
@@ -22,7 +23,7 @@ _IDLE_CALLS = 256
 
 
 def capture(run: Callable[[], Any], stream: torch.cuda.Stream, pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """Capture `run` in a graph, and return the graph and the output. Its kernels must have run before.
+    """Capture `run` in a graph, and return the graph and the output.
 
     `pool` is another graph's memory pool, or None for a new one. Graphs that share a pool must not run at the same
     time.
@@ -41,7 +42,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if dataclasses.is_dataclass(value):
-        return type(value)(**{name: map_tensors(function, field) for name, field in vars(value).items()})  # type: ignore[misc]
+        return type(value)(**{name: map_tensors(function, item) for name, item in vars(value).items()})  # type: ignore[misc]
     if isinstance(value, list | tuple):
         items = [map_tensors(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else items
@@ -59,6 +60,22 @@ class _CapturedGraph:
 
 
 @dataclass
+class _Graphs:
+    """The graphs of one runner for one set of weights, by their signatures."""
+
+    captured: dict[str, _CapturedGraph] = field(default_factory=dict)
+    calls: int = 0
+
+    def make_room(self) -> bool:
+        """Evict the least recently used graph if that is needed and allowed. Return whether another graph fits."""
+        if len(self.captured) == _MAX_GRAPHS:
+            oldest = min(self.captured, key=lambda signature: self.captured[signature].last_call)
+            if self.calls - self.captured[oldest].last_call > _IDLE_CALLS:
+                del self.captured[oldest]
+        return len(self.captured) < _MAX_GRAPHS
+
+
+@dataclass
 class _SharedPool:
     """The memory pool of graphs that never run at the same time. It lasts as long as any of them."""
 
@@ -67,7 +84,7 @@ class _SharedPool:
 
 
 class CudaGraphRunner(nn.Module):
-    """Runs one pure function of device tensors, and replays a graph if it has seen such arguments before.
+    """Runs one pure function of device tensors, from a graph that it captures at the first call with such arguments.
 
     There is a graph for each signature: the tensors' shapes and dtypes, and the values of all other arguments.
     Nothing is padded to fit a graph, and the result equals the eager one bit for bit.
@@ -78,8 +95,7 @@ class CudaGraphRunner(nn.Module):
         # Offloading changes where the weights are, and the residual cache changes which blocks run.
         is_dynamic = build_config.offloads or isinstance(build_config.step_cache, ResidualConfig)
         self.enabled = build_config.cuda_graphs and build_config.layout.captures and not is_dynamic
-        self._calls = 0
-        self._graphs: dict[str, _CapturedGraph] = {}
+        self._graphs = _Graphs()
         self._memory, self._build_config = _SharedPool(), build_config
 
     def for_batch(self) -> "CudaGraphRunner":
@@ -95,27 +111,32 @@ class CudaGraphRunner(nn.Module):
         """Return `function(*arguments)`. `tokens` is the number of tokens that this rank computes."""
         if not self.enabled or tokens > _MAX_TOKENS * self._build_config.layout.tensor.size:
             return function(*arguments)
-        self._calls += 1
+        graphs = self._graphs
+        graphs.calls += 1
         signature = repr(map_tensors(lambda tensor: (tensor.shape, tensor.dtype), arguments))
-        captured = self._graphs.get(signature)
-        if captured is None:  # an eager run comes first, which also compiles the kernels
-            output = function(*arguments)
-            if self._make_room():
-                self._graphs[signature] = self._capture(function, arguments)
-            return output
+        captured = graphs.captured.get(signature)
+        if captured is None:
+            if not graphs.make_room():
+                return function(*arguments)
+            if self._starts_eagerly(tokens):
+                output = function(*arguments)
+                graphs.captured[signature] = self._capture(function, arguments)
+                return output
+            captured = graphs.captured[signature] = self._capture(function, arguments)
         inputs = iter(captured.inputs)
         map_tensors(lambda tensor: next(inputs).copy_(tensor), arguments)
         captured.graph.replay()
-        captured.last_call = self._calls
+        captured.last_call = graphs.calls
         return map_tensors(Tensor.clone, captured.output)
 
-    def _make_room(self) -> bool:
-        """Evict the least recently used graph if that is needed and allowed. Return whether another graph fits."""
-        if len(self._graphs) == _MAX_GRAPHS:
-            oldest = min(self._graphs, key=lambda signature: self._graphs[signature].last_call)
-            if self._calls - self._graphs[oldest].last_call > _IDLE_CALLS:
-                del self._graphs[oldest]
-        return len(self._graphs) < _MAX_GRAPHS
+    def _starts_eagerly(self, tokens: int) -> bool:
+        """Return whether a new signature runs once before it is captured.
+
+        That run compiles or tunes the kernels, and a long one keeps the GPU busy during the capture. Otherwise it
+        would only make Python launch everything twice.
+        """
+        tunes = self._build_config.kernels.tunes_at_first_use(torch.device("cuda", torch.cuda.current_device()))
+        return tunes or not self._graphs.captured or tokens > _LAUNCH_BOUND_TOKENS
 
     def _capture(self, function: Callable[..., Any], arguments: Any) -> _CapturedGraph:
         static_arguments = map_tensors(Tensor.clone, arguments)
@@ -125,11 +146,11 @@ class CudaGraphRunner(nn.Module):
         memory.stream = memory.stream or torch.cuda.Stream()
         pool = memory.latest.pool() if memory.latest else None
         memory.latest, output = capture(lambda: function(*static_arguments), memory.stream, pool)
-        return _CapturedGraph(memory.latest, inputs, output, self._calls)
+        return _CapturedGraph(memory.latest, inputs, output, self._graphs.calls)
 
     def clear(self) -> None:
         """Drop all graphs and their memory. They hold the weights' addresses, so they cannot outlive the weights."""
-        self._graphs.clear()
+        self._graphs.captured.clear()
         self._memory = _SharedPool()
 
 
@@ -144,3 +165,23 @@ def without_cuda_graphs(networks: nn.Module) -> Iterator[None]:
     finally:
         for runner in runners:
             runner.enabled = True
+
+
+class GraphSet:
+    """A further set of graphs for all runners in `networks`, for other weights such as a LoRA's. It owns them."""
+
+    def __init__(self, networks: nn.Module) -> None:
+        self._graphs = {module: _Graphs() for module in networks.modules() if isinstance(module, CudaGraphRunner)}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make the runners capture and replay this set's graphs, in place of their own."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for runner in self._graphs:
+            runner._graphs, self._graphs[runner] = self._graphs[runner], runner._graphs

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from diptych.errors import DiptychError, NotFiniteError
 from diptych.kernels.attention import BlockTables
+from diptych.kernels.sampling import NOT_FINITE, SamplingParams
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import PagedBatch
@@ -27,7 +28,6 @@ from diptych.parallel.group import Group
 from diptych.runtime.cuda_graph import capture
 from diptych.runtime.lora import LoRA
 from diptych.runtime.model import ARModel
-from diptych.runtime.sampler import NOT_FINITE, SamplingParams, sample
 from diptych.runtime.work import Decode
 
 _NOT_FORCED = -1  # marks an entry of `_token_ids` that the sampler is to fill
@@ -90,7 +90,7 @@ class DecodeRunner:
         self._stream = torch.cuda.Stream() if cuda_graphs else None
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by batch size
         if self._stream:
-            self._capture_all(self._stream)
+            self._warm_up(self._stream)
 
     def step(self, works: Mapping[Decode, LoRA | None]) -> dict[Decode, list[int] | DiptychError]:
         """Launch a step for `works`, and return the outcomes of those that the previous step finished."""
@@ -204,7 +204,7 @@ class DecodeRunner:
         batch = PagedBatch(positions, block_tables, slot_mapping, self._pool.storage)
         hidden = ar_model(ar_model.embed(self._token_ids[slots, current]), batch)
         logits = ar_model.logits(hidden)
-        sampled = sample(
+        sampled = ar_model.kernels.sample(
             logits, self._sampling_params[slots], self._draws[slots, current], self._seen[slots], self._banned[slots]
         )
         forced = self._token_ids[slots, seq_lens]
@@ -222,17 +222,18 @@ class DecodeRunner:
         self._seen[slots, tokens] = tokens >= 0  # True, as a tensor that is already on the device
         self._num_computed[slots] = seq_lens
 
-    def _capture_all(self, stream: torch.cuda.Stream) -> None:
-        """Capture a graph for every batch size, so that nothing is padded. They share a memory pool, largest first."""
+    def _warm_up(self, stream: torch.cuda.Stream) -> None:
+        """Compile the kernels, and capture the largest batch size, whose memory pool then serves all others."""
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            for batch_size in range(len(self._batch_slots), 0, -1):
+            for batch_size in (1, len(self._batch_slots)):
                 self._num_computed.zero_()
-                self._run_step(batch_size)  # compiles the kernels; it touches only NULL_PAGE
-                self._graph_for(batch_size, stream)
+                self._run_step(batch_size)  # it touches only NULL_PAGE
+            self._graph_for(len(self._batch_slots), stream)
         stream.synchronize()
 
     def _graph_for(self, batch_size: int, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+        """Return the graph of one batch size, and capture it if it is new. Each has its own, so nothing is padded."""
         if batch_size not in self._graphs:
             memory_pool = next((graph.pool() for graph in self._graphs.values()), None)
             self._graphs[batch_size], _ = capture(functools.partial(self._run_step, batch_size), stream, memory_pool)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from diptych.runtime.work import Denoise
+from diptych.runtime.work import Denoise, PrefillingDenoiser
 
 
 class DenoiseRunner:
@@ -25,7 +25,10 @@ class DenoiseRunner:
             self.clear()  # first, so that the old and the new inputs never take memory together
             self._inputs, self._branches = denoiser.denoise_inputs(branches), branches
         scalars = torch.tensor([image.scalars for image in images], dtype=torch.float32).to(images[0].latents.device)
-        velocities = iter(denoiser.predict([image.latents for image in images], scalars, self._inputs, images[0].cache))
+        inputs = self._inputs
+        if prefills := [prefill for work in works for prefill in work.prefills]:
+            inputs = cast(PrefillingDenoiser, denoiser).with_prefills(inputs, prefills)
+        velocities = iter(denoiser.predict([image.latents for image in images], scalars, inputs, images[0].cache))
         return [list(islice(velocities, len(work.images))) for work in works]
 
     def clear(self) -> None:

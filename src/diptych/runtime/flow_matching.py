@@ -15,7 +15,7 @@ from diptych.result import Preview, Progress
 from diptych.runtime.job import Job
 from diptych.runtime.solvers import SOLVERS
 from diptych.runtime.step_cache import StepCache
-from diptych.runtime.work import PIXELS_PER_COST, DecodeImage, Denoise, Denoiser, ImageStep, Steps
+from diptych.runtime.work import PIXELS_PER_COST, DecodeImage, Denoise, Denoiser, ImageStep, PendingPrefill, Steps
 
 
 def shift_sigmas(sigmas: Tensor, shift: float) -> Tensor:
@@ -62,12 +62,15 @@ class DenoisingLoop:
     decode: Callable[[Tensor], Tensor]  # from latents to `[1, 3, H, W]`
     finish: Callable[[Image.Image], Image.Image]  # whatever follows the VAE
 
-    def run(self, job: Job, tasks: Sequence[ImageTask]) -> Steps[list[tuple[Tensor, Image.Image]]]:
+    def run(
+        self, job: Job, tasks: Sequence[ImageTask], prefills: list[PendingPrefill] | None = None
+    ) -> Steps[list[tuple[Tensor, Image.Image]]]:
         """Denoise some images together, one step in each tick. Return each one's final latents and decoded image.
 
         It emits `Progress` after every step of every image, and the previews that `partial_images` asks for.
+        `prefills` ride on the first step, after which the list is emptied to free their embeddings.
         """
-        request, sigmas = self.request, self.sigmas
+        request, sigmas, prefills = self.request, self.sigmas, prefills or []
         steps, previews = len(sigmas) - 1, request.partial_images or 0
         preview_steps = sorted({math.ceil(steps * (index + 1) / (previews + 1)) for index in range(previews)})
         latents = [(self._noised(task, 0) if task.start is None else task.start).float() for task in tasks]
@@ -83,7 +86,9 @@ class DenoisingLoop:
                 ImageStep(x, self.scalars[step], task.branches[:branches], cache)
                 for x, task, cache in zip(latents, tasks, caches, strict=True)
             ]
-            predictions = yield Denoise(self.denoiser, images, len(tasks) * branches * self.branch_tokens)
+            predictions = yield Denoise(self.denoiser, images, len(tasks) * branches * self.branch_tokens, prefills)
+            while prefills:
+                prefills.pop().publish()
 
             for row, task in enumerate(tasks):
                 velocity = self.guide(predictions[row])

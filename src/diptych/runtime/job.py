@@ -71,6 +71,10 @@ class Job:
         self.reserved = self._needed
         return together
 
+    def fits_in_pass(self, tokens: int) -> bool:
+        """Return whether so many more tokens may share the job's denoising pass."""
+        return self.denoising is not None and self.denoising.tokens + tokens <= self._batch_tokens
+
     def on_all_ranks(self, condition: bool) -> bool:
         """Return whether `condition` holds on every rank.
 

@@ -1,17 +1,18 @@
 """Applies a request's LoRA at run time. It is never merged into the base weights, which may be quantized."""
 
 import functools
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from diptych.kernels.lora import LoRAWeights
+from diptych.layers.moe import MoE
 from diptych.layers.norm import RMSNorm
 from diptych.layers.weight_loader import LoRAByMatrix
-from diptych.runtime.cuda_graph import without_cuda_graphs
+from diptych.runtime.cuda_graph import GraphSet, without_cuda_graphs
 
 
 class LoRA:
@@ -24,7 +25,7 @@ class LoRA:
         self.weights: dict[nn.Module, dict[Hashable, LoRAWeights]] = {}
         self.nbytes = 0  # a bound on its device memory, which is the same on all ranks
         self._networks, self._dtype = networks, dtype
-        self._on_device: dict[nn.Module, dict[Hashable, LoRAWeights]] = {}
+        self._on_device: _DeviceCopy | None = None
         self._users = 0
 
     def add(self, module: nn.Module, key: Hashable, update: LoRAWeights) -> None:
@@ -39,14 +40,20 @@ class LoRA:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Keep the copy that `applied` makes on the device until the last request leaves this context."""
+        """Keep the copy that `applied` makes on the device, and its graphs, until all have left this context."""
         self._users += 1
         try:
             yield
         finally:
             self._users -= 1
-            if not self._users:
-                self._on_device = {}
+            if not self._users and self._on_device:
+                self._on_device.close()
+                self._on_device = None
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether it updates experts. They then run one by one, as the host picks them, which no graph can hold."""
+        return any(isinstance(module, MoE) for module in self.weights)
 
     def applies_to(self, network: Any) -> bool:
         """Return whether the LoRA has weights for any module of `network`."""
@@ -54,22 +61,13 @@ class LoRA:
 
     @contextmanager
     def applied(self, device: torch.device) -> Iterator[None]:
-        """Apply the LoRA with hooks, for one piece of work. CUDA graphs are off, since they hold the base model."""
-        self._on_device = self._on_device or self._upload(device)
-        with ExitStack() as stack:
-            stack.enter_context(without_cuda_graphs(self._networks))
-            for module, by_key in self._on_device.items():
-                if isinstance(module, RMSNorm):  # it is never called, but fused into the next layer's kernel
-                    module.lora_update = by_key["weight"].up
-                    stack.callback(setattr, module, "lora_update", None)
-                elif isinstance(module, nn.Linear):
-                    stack.enter_context(module.register_forward_hook(functools.partial(_add_to_output, by_key)))
-                else:  # our own layers take a `lora` argument
-                    pass_lora = functools.partial(_pass_as_argument, by_key)
-                    stack.enter_context(module.register_forward_pre_hook(pass_lora, with_kwargs=True))
+        """Apply the LoRA for one piece of work. It has CUDA graphs of its own."""
+        self._on_device = copy = self._on_device or _DeviceCopy(self._upload(device), self._networks)
+        graphs = without_cuda_graphs(self._networks) if self.has_experts else copy.graphs.active()
+        with graphs, copy.active():
             yield
 
-    def _upload(self, device: torch.device) -> dict[nn.Module, dict[Hashable, LoRAWeights]]:
+    def _upload(self, device: torch.device) -> Mapping[nn.Module, LoRAByMatrix]:
         """Return a copy on the device. The first call pins the host's copy, so that none has to wait for the bus."""
         if device.type == "cuda":
             for by_key in self.weights.values():
@@ -80,14 +78,52 @@ class LoRA:
         }
 
 
+class _DeviceCopy:
+    """A LoRA's weights on the device, with the hooks that apply them and the graphs that hold their addresses.
+
+    The hooks do nothing unless it is `active`. Adding them for each step would keep the GPU waiting.
+    """
+
+    def __init__(self, weights: Mapping[nn.Module, LoRAByMatrix], networks: nn.Module) -> None:
+        self.graphs, self._is_active = GraphSet(networks), False
+        self._norms: dict[RMSNorm, Tensor] = {}
+        self._hooks = []
+        for module, lora in weights.items():
+            if isinstance(module, RMSNorm):  # it is never called, but fused into the next layer's kernel
+                self._norms[module] = lora["weight"].up
+            elif isinstance(module, nn.Linear):
+                self._hooks.append(module.register_forward_hook(functools.partial(self._add_to_output, lora)))
+            else:  # our own layers take a `lora` argument
+                pass_lora = functools.partial(self._pass_as_argument, lora)
+                self._hooks.append(module.register_forward_pre_hook(pass_lora, with_kwargs=True))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._is_active = True
+        for norm, update in self._norms.items():
+            norm.lora_update = update
+        try:
+            yield
+        finally:
+            self._is_active = False
+            for norm in self._norms:
+                norm.lora_update = None
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _add_to_output(self, lora: LoRAByMatrix, module: nn.Module, arguments: tuple[Tensor], y: Tensor) -> Tensor:
+        if not self._is_active:
+            return y
+        y = lora["weight"].add_to(y, arguments[0]) if "weight" in lora else y
+        return y + lora["bias"].up if "bias" in lora else y
+
+    def _pass_as_argument(
+        self, lora: LoRAByMatrix, module: nn.Module, arguments: Any, keywords: dict[str, Any]
+    ) -> tuple[Any, Any] | None:
+        return (arguments, keywords | {"lora": lora}) if self._is_active else None
+
+
 def _multiplied_out(update: LoRAWeights) -> Tensor:
     return update.up.float() if update.down is None else update.up.float() @ update.down.float()
-
-
-def _add_to_output(lora: LoRAByMatrix, module: nn.Module, arguments: tuple[Tensor], y: Tensor) -> Tensor:
-    y = lora["weight"].add_to(y, arguments[0]) if "weight" in lora else y
-    return y + lora["bias"].up if "bias" in lora else y
-
-
-def _pass_as_argument(lora: object, module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
-    return arguments, keywords | {"lora": lora}

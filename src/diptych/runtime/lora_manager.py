@@ -13,7 +13,6 @@ from torch import Tensor
 from diptych.errors import InputError
 from diptych.kernels.lora import LoRAWeights
 from diptych.layers.build_config import BuildConfig
-from diptych.layers.moe import MoE
 from diptych.loader.lora_file import LoRAFile
 from diptych.loader.lora_sources import find_lora, is_on_hub, version_of
 from diptych.loader.lora_updates import read_floats
@@ -57,7 +56,7 @@ class LoRAManager:
         self._lock = threading.Lock()
 
     def wrap(self, program: Program, request: Request) -> Program:
-        """Return the program with the request's adapters applied. They are on the device only while one runs."""
+        """Return the program with the request's adapters applied. They move to the device for its first work."""
         named = loras_of(request)
         if not named:
             return program if request.lora_scale is None else functools.partial(_warn_of_scale, program)
@@ -97,7 +96,7 @@ class LoRAManager:
                                 lora.add(*shard)
             self._loaded[content] = lora
         warnings = [warning for file, _ in files for warning in file.warnings]
-        if build_config.kernels.tuned and any(isinstance(module, MoE) for module in lora.weights):
+        if build_config.kernels.tuned and lora.has_experts:
             warnings.append("This LoRA targets experts, which then run one by one: several times slower.")
         if build_config.cuda_graphs and model.ar_model and lora.applies_to(model.ar_model):
             warnings.append("With this LoRA, decoding runs without CUDA graphs: several times slower.")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.config.options import Phase
+from diptych.kernels import Kernels
 from diptych.kv.pool import PageShape
 from diptych.layers.batch import Batch
 from diptych.layers.build_config import BuildConfig
@@ -28,6 +29,7 @@ Program = Callable[[Job], Steps[Result]]
 class ARModel(Protocol):
     """The autoregressive transformer that prefills and decodes. Its KV lives in the pool."""
 
+    kernels: Kernels
     page_shape: PageShape
     kv_head_numbers: Sequence[int]  # for each KV head in this rank's pages, its index in the checkpoint
     vocab_size: int  # the width of the logits

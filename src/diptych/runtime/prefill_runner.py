@@ -9,11 +9,11 @@ from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import Row, SpanBatch
 from diptych.runtime.job import Job
 from diptych.runtime.model import ARModel
-from diptych.runtime.work import Prefill
+from diptych.runtime.work import PendingPrefill, Prefill
 
 
-def prefill(work: Prefill, job: Job, ar_model: ARModel, cache: PrefixCache) -> int:
-    """Make the work's lease hold the KV of its prefix. Return the number of tokens that had to be computed."""
+def prefill(work: Prefill, job: Job, ar_model: ARModel, cache: PrefixCache) -> tuple[PendingPrefill | None, int]:
+    """Make the work's lease hold the KV of its prefix. Return what was deferred, and the tokens computed now."""
     lease, prefix = work.lease, work.prefix
     # KV that is computed with a LoRA is valid for that request alone, so it gets a cache that keeps nothing.
     usable_cache = PrefixCache(lease.pool, 0) if job.lora else cache
@@ -29,18 +29,22 @@ def prefill(work: Prefill, job: Job, ar_model: ARModel, cache: PrefixCache) -> i
     job.timings["reused_tokens"] += num_reused
     job.timings["prefill_tokens"] += num_new
 
+    def publish() -> None:
+        if work.sibling is None:
+            usable_cache.insert(lease)
+
     if num_new:
         row = Row(prefix.positions[num_reused:], prefix.spans, lease.pages)
         cache.make_room(num_new)
-        embeddings = prefix.embed()[num_reused:]
-        new_pages = lease.grow(num_new)
-        storage = lease.pool.storage
-        # Each attention layer writes the new tokens' KV into `storage`, at `new_pages`.
-        ar_model(embeddings, SpanBatch.pack([row], storage.device, storage, new_pages))
+        embeddings, storage = prefix.embed()[num_reused:], lease.pool.storage
+        batch = SpanBatch.pack([row], storage.device, storage, store_pages=lease.grow(num_new))
+        if work.deferred:
+            lease.commit(prefix.token_keys[num_reused:])  # already now, so that the job's other branch can fork it
+            return PendingPrefill(embeddings, batch, publish), 0
+        ar_model(embeddings, batch)  # each attention layer writes the new tokens' KV into their pages
         lease.commit(prefix.token_keys[num_reused:])
-    if work.sibling is None:
-        usable_cache.insert(lease)
-    return num_new
+    publish()
+    return None, num_new
 
 
 def _reuse_candidates(work: Prefill, job: Job, cache: PrefixCache) -> dict[str, Lease]:

@@ -10,8 +10,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
+from diptych.kernels.sampling import SamplingParams
 from diptych.kv.pool import Integers, Lease
-from diptych.runtime.sampler import SamplingParams
+from diptych.layers.batch import SpanBatch
 
 ENCODE, PREFILL, DECODE, DENOISE, DECODE_IMAGE = WORK_KINDS = "encode", "prefill", "decode", "denoise", "decode_image"
 PIXELS_PER_COST = 128  # a VAE takes about as long for this many pixels as a transformer does for one token
@@ -46,14 +47,25 @@ class Prefill:
 
     With a `sibling`, which is the lease of another guidance branch, KV is reused from that. Otherwise it is reused
     from `lease` itself or from the prefix cache.
+
+    If it is `deferred` and any KV is missing, the outcome is a `PendingPrefill`, which the next `Denoise` must carry.
     """
 
     lease: Lease
     prefix: Prefix
     sibling: Lease | None = None
+    deferred: bool = False
 
     name: ClassVar = PREFILL
     activity: ClassVar = "prefilling the prompt"
+
+
+class PendingPrefill(NamedTuple):
+    """A prefill that has its pages, and rides on a denoising pass so that streamed weights cross the bus only once."""
+
+    embeddings: Tensor  # [tokens, width], of the tokens whose KV is missing
+    batch: SpanBatch
+    publish: Callable[[], None]  # offers the KV to other requests, once the pass has computed it
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +100,13 @@ class Denoiser(Protocol):
         """Return each image's velocities, `[branches, C, H, W]`. `scalars` has a row for each image, on the device."""
 
 
+class PrefillingDenoiser(Denoiser, Protocol):
+    """A denoiser whose layers are also those of the AR model."""
+
+    def with_prefills(self, inputs: Any, prefills: Sequence[PendingPrefill]) -> Any:
+        """Return inputs with which `predict` also computes the prefills, ahead of the images."""
+
+
 class ImageStep(NamedTuple):
     """One image at one denoising step."""
 
@@ -106,9 +125,19 @@ class Denoise:
 
     denoiser: Denoiser
     images: Sequence[ImageStep]
-    tokens: int  # of all its images and branches
+    image_tokens: int  # of all its images and branches
+    prefills: Sequence[PendingPrefill] = ()
+
     name: ClassVar = DENOISE
     activity: ClassVar = "denoising"
+
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(len(prefill.embeddings) for prefill in self.prefills)
+
+    @property
+    def tokens(self) -> int:
+        return self.image_tokens + self.prefill_tokens
 
 
 @dataclass(frozen=True)

@@ -205,7 +205,10 @@ class HunyuanSuite(Suite):
         if self.device.type != "cuda":
             raise InputError("The benchmarks 'small' and 'smallest' cap a GPU's memory, but there is no GPU.")
         total = torch.cuda.get_device_properties(self.device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min((gib * GIB - CONTEXT_BYTES) / total, 1), self.device)
+        reset_peak_memory(self.device)
+        # Earlier benchmarks leave cuBLAS's workspaces behind. The engine's budget comes on top of those.
+        limit = gib * GIB - CONTEXT_BYTES + torch.cuda.memory_allocated(self.device)
+        torch.cuda.set_per_process_memory_fraction(min(limit / total, 1), self.device)
         try:
             with self._workload(self._distil_model, gpu_memory_utilization=min(gib * GIB / total, 1)) as workload:
                 for n, name in ((1, f"Distil in {gib} GiB"), (4, f"Distil in {gib} GiB, n=4")):

@@ -164,10 +164,12 @@ def _candidates(asked: BuildConfig, options: Options, machine: Machine) -> Itera
         may_offload = machine.on_gpu and (quant is not asked.quant or not fallbacks)
         if not always_offloads:
             yield config, 1
+        if may_offload and not always_offloads:
+            yield dataclasses.replace(config, offloads=True, offloaded_experts="down"), 1
         if always_offloads or may_offload:
             yield dataclasses.replace(config, offloads=True), 1
         if may_offload:
-            tiled = dataclasses.replace(config, offloads=True, vae_tiling=True, offloads_shared_experts=True)
+            tiled = dataclasses.replace(config, offloads=True, vae_tiling=True, offloaded_experts="all")
             yield tiled, 1
             if quant is quants[-1]:
                 yield tiled, _LEAST_CONTEXT_SHARE

@@ -12,11 +12,14 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from diptych.layers.build_config import BuildConfig
+from diptych.layers.conv import Conv2d
 from diptych.layers.norm import GroupNormSiLU
 from diptych.layers.spatial_shards import SpatialShards, strip_bytes
 from diptych.models.common.config import ConfigModel
+from diptych.runtime.cuda_graph import CudaGraphRunner
 
 _EPS = 1e-6
+_MOST_GRAPH_PIXELS = 512**2
 _LIVE_TENSORS = 4.5  # peak memory in full-resolution tensors, with convolution workspace and allocator slack
 
 
@@ -43,18 +46,16 @@ class AutoencoderConfig(ConfigModel):
         return self
 
 
-def _conv(inputs: int, outputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
-
-
 class ResnetBlock(nn.Module):
     """Two 3 x 3 convolutions, each after a group norm and SiLU, with a residual connection."""
 
     def __init__(self, inputs: int, outputs: int, groups: int, build_config: BuildConfig) -> None:
         super().__init__()
-        self.norm1, self.conv1 = GroupNormSiLU(inputs, _EPS, build_config, groups), _conv(inputs, outputs)
-        self.norm2, self.conv2 = GroupNormSiLU(outputs, _EPS, build_config, groups), _conv(outputs, outputs)
-        self.conv_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+        self.norm1 = GroupNormSiLU(inputs, _EPS, build_config, groups)
+        self.conv1 = Conv2d(inputs, outputs, build_config)
+        self.norm2 = GroupNormSiLU(outputs, _EPS, build_config, groups)
+        self.conv2 = Conv2d(outputs, outputs, build_config)
+        self.conv_shortcut = nn.Identity() if inputs == outputs else Conv2d(inputs, outputs, build_config, size=1)
 
     def forward(self, x: SpatialShards) -> SpatialShards:
         y = x.convolve(self.norm1.normalizer(x), self.conv1)
@@ -101,7 +102,7 @@ class MidBlock(nn.Module):
 class Downsample(nn.Module):
     """Halves the height and the width with a strided convolution."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, build_config: BuildConfig) -> None:
         super().__init__()
         self.conv = nn.Conv2d(width, width, 3, stride=2)
 
@@ -112,12 +113,12 @@ class Downsample(nn.Module):
 class Upsample(nn.Module):
     """Doubles the height and the width by repeating pixels, and then convolves."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, build_config: BuildConfig) -> None:
         super().__init__()
-        self.conv = _conv(width, width)
+        self.conv = Conv2d(width, width, build_config, upsample=True)
 
     def forward(self, x: SpatialShards) -> SpatialShards:
-        return x.convolve(lambda x: F.interpolate(x, scale_factor=2), self.conv)
+        return x.convolve(self.conv)
 
 
 def _levels(
@@ -131,7 +132,7 @@ def _levels(
         level.resnets = nn.Sequential(*(ResnetBlock(channels, width, groups, build_config) for channels in inputs))
         if index < len(widths) - 1:
             name = "downsamplers" if resample is Downsample else "upsamplers"
-            level.add_module(name, nn.Sequential(resample(width)))
+            level.add_module(name, nn.Sequential(resample(width, build_config)))
         levels.append(level)
     return levels
 
@@ -142,11 +143,11 @@ class Encoder(nn.Module):
     def __init__(self, config: AutoencoderConfig, build_config: BuildConfig) -> None:
         super().__init__()
         widths, groups = config.block_out_channels, config.norm_num_groups
-        self.conv_in = _conv(3, widths[0])
+        self.conv_in = Conv2d(3, widths[0], build_config)
         self.down_blocks = _levels(widths, config.layers_per_block, Downsample, groups, build_config)
         self.mid_block = MidBlock(config, build_config)
         self.conv_norm_out = GroupNormSiLU(widths[-1], _EPS, build_config, groups)
-        self.conv_out = _conv(widths[-1], 2 * config.latent_channels)
+        self.conv_out = Conv2d(widths[-1], 2 * config.latent_channels, build_config)
 
     def forward(self, pixels: SpatialShards) -> Tensor:
         x = self.mid_block(self.down_blocks(pixels.convolve(self.conv_in)))
@@ -159,11 +160,11 @@ class Decoder(nn.Module):
     def __init__(self, config: AutoencoderConfig, build_config: BuildConfig) -> None:
         super().__init__()
         widths, groups = config.block_out_channels[::-1], config.norm_num_groups
-        self.conv_in = _conv(config.latent_channels, widths[0])
+        self.conv_in = Conv2d(config.latent_channels, widths[0], build_config)
         self.mid_block = MidBlock(config, build_config)
         self.up_blocks = _levels(widths, config.layers_per_block + 1, Upsample, groups, build_config)
         self.conv_norm_out = GroupNormSiLU(widths[-1], _EPS, build_config, groups)
-        self.conv_out = _conv(widths[-1], 3)
+        self.conv_out = Conv2d(widths[-1], 3, build_config)
 
     def forward(self, latents: SpatialShards) -> Tensor:
         x = self.up_blocks(self.mid_block(latents.convolve(self.conv_in)))
@@ -184,12 +185,16 @@ class Autoencoder(nn.Module):
         self.quant_conv = nn.Conv2d(2 * channels, 2 * channels, 1) if config.use_quant_conv else nn.Identity()
         self.post_quant_conv = nn.Conv2d(channels, channels, 1) if config.use_post_quant_conv else nn.Identity()
         self.decoder = Decoder(config, build_config)
+        self.graph_runner = CudaGraphRunner(build_config)
+        is_whole = not build_config.vae_tiling and build_config.layout.vae_patches.size == 1
+        self._captures = self.graph_runner.enabled and is_whole
         self.to(self.dtype)
         if build_config.kernels.tuned:  # the memory format of cuDNN's fastest convolutions
             nn.utils.convert_conv2d_weight_memory_format(self, torch.channels_last)
 
     def activation_bytes(self, pixels: int) -> int:
-        """Estimate the peak memory of encoding or decoding an image with this many pixels."""
+        """Estimate the peak memory of encoding or decoding an image with this many pixels, beside the graphs' pool."""
+        pixels += _MOST_GRAPH_PIXELS if self._captures else 0
         largest = pixels * self.config.block_out_channels[1] * self.dtype.itemsize
         return strip_bytes(int(_LIVE_TENSORS * largest), self.build_config)
 
@@ -203,5 +208,12 @@ class Autoencoder(nn.Module):
 
     def decode(self, latents: Tensor) -> Tensor:
         """Return the pixels for latents whose scaling and shift have been undone."""
+        pixels = 64 * latents.shape[2:].numel()
+        # A small image's kernels finish sooner than Python launches them. A large one's graph would hold gigabytes.
+        if self._captures and pixels <= _MOST_GRAPH_PIXELS:
+            return self.graph_runner(self._decode, latents, tokens=0)
+        return self._decode(latents)
+
+    def _decode(self, latents: Tensor) -> Tensor:
         x = self.post_quant_conv(latents.to(self.dtype))
         return self.decoder(SpatialShards.for_vae(x, self.build_config, x.shape[2], 64 * x.shape[2:].numel()))

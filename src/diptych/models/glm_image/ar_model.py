@@ -1,10 +1,13 @@
 """GLM-Image's AR model: a dense transformer that generates an image as a grid of VQ codes."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import cast
 
 from torch import Tensor, nn
 
 from diptych.kernels.attention import RopeAngles
+from diptych.kernels.norm import InputNorm, ResidualNorm
 from diptych.kv.pool import PageShape
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.batch import Batch
@@ -52,10 +55,15 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps, build_config)
         self.post_mlp_layernorm = RMSNorm(width, config.rms_norm_eps, build_config)
 
-    def forward(self, x: Tensor, rope_angles: RopeAngles, batch: Batch) -> Tensor:
-        attended = self.self_attn(x, self.input_layernorm.fused, rope_angles, batch)
-        x = self.post_self_attn_layernorm(attended, x)  # x + norm(attended)
-        return self.post_mlp_layernorm(self.mlp(x, self.post_attention_layernorm.fused), x)
+    def forward(self, x: Tensor, norm: InputNorm, rope_angles: RopeAngles, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the MLP's output and the residual stream, to which the caller adds it after `post_mlp_layernorm`.
+
+        That lets the next layer's first kernel do it. `x` is the previous layer's output, or else the embeddings.
+        """
+        attended = self.self_attn(x, norm, rope_angles, batch)
+        residual = norm.total if isinstance(norm, ResidualNorm) else x
+        between = ResidualNorm.of(self.post_self_attn_layernorm.fused, residual, self.post_attention_layernorm.fused)
+        return self.mlp(attended, between), between.total
 
 
 class GlmARModel(nn.Module):
@@ -66,6 +74,7 @@ class GlmARModel(nn.Module):
     def __init__(self, config: ARConfig, build_config: BuildConfig) -> None:
         super().__init__()
         self.config, self.vocab_size = config, config.vision_vocab_size
+        self.kernels = build_config.kernels
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
         layers = [DecoderLayer(config, index, build_config) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(layers)
@@ -81,9 +90,12 @@ class GlmARModel(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         rope = self.config.rope_parameters
         rope_angles = sectioned_rope(batch.positions, rope.mrope_section, self.config.head_dim, rope.rope_theta)
-        for layer in self.layers:
-            x = layer(x, rope_angles, batch)
-        return x
+        layers = cast(list[DecoderLayer], list(self.layers))
+        x, residual = layers[0](x, layers[0].input_layernorm.fused, rope_angles, batch)
+        for previous, layer in pairwise(layers):
+            norm = ResidualNorm.of(previous.post_mlp_layernorm.fused, residual, layer.input_layernorm.fused)
+            x, residual = layer(x, norm, rope_angles, batch)
+        return layers[-1].post_mlp_layernorm(x, residual)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden, self.norm.fused)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.kernels.attention import RopeAngles
-from diptych.kernels.norm import Norm
+from diptych.kernels.norm import Norm, ResidualNorm
 from diptych.kv.pool import NULL_PAGE, Integers
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.batch import PassBatch, Row, shard_rows
@@ -100,10 +100,12 @@ class TransformerBlock(nn.Module):
     def forward(self, x: Tensor, time_emb: Tensor, inputs: DenoiseInputs) -> Tensor:
         by_image = self.modulation(time_emb).unflatten(1, (2, 3, 2, -1))
         attention_params, mlp_params = by_image.movedim(0, 2).flatten(2, 3).contiguous()
-        norm, gate = _adaln(attention_params, inputs.token_types)
-        x = self.kernels.normalize(self.attn1(x, norm, inputs.rope_angles, inputs.batch), gate, residual=x)
-        norm, gate = _adaln(mlp_params, inputs.token_types)
-        return self.kernels.normalize(self.down(self.up(x, norm), activation="gelu"), gate, residual=x)
+        attention_norm, attention_gate = _adaln(attention_params, inputs.token_types)
+        mlp_norm, mlp_gate = _adaln(mlp_params, inputs.token_types)
+        attended = self.attn1(x, attention_norm, inputs.rope_angles, inputs.batch)
+        between = ResidualNorm.of(attention_gate, x, mlp_norm)
+        update = self.down(self.up(attended, between), activation="gelu")
+        return self.kernels.normalize(update, mlp_gate, residual=between.total)
 
 
 class GlmDiT(nn.Module):

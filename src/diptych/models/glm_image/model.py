@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from diptych.errors import InputError
+from diptych.kernels.sampling import SamplingParams
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight_loader import WeightLoader
 from diptych.models.common.controls import Controls
@@ -25,7 +26,6 @@ from diptych.models.glm_image.program import GlmImageProgram, is_guided
 from diptych.models.glm_image.prompt import ARPrompt, build_ar_prompt, glyph_ids, preview_grid
 from diptych.request import Request
 from diptych.runtime.offload.policy import OffloadUnit
-from diptych.runtime.sampler import SamplingParams
 from diptych.runtime.work import DENOISE
 from diptych.utils.images import open_image
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diptych.kernels.sampling import SamplingParams
 from diptych.kv.pool import NULL_PAGE, Integers
 from diptych.models.common.diffusion import PIXELS_PER_LATENT, DiffusionParams, generate_images
 from diptych.models.common.source_image import to_pixels
@@ -22,7 +23,6 @@ from diptych.result import Result
 from diptych.runtime.flow_matching import DenoisingLoop, ImageTask, apply_cfg, shift_sigmas
 from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
-from diptych.runtime.sampler import SamplingParams
 from diptych.runtime.step_cache import make_step_cache, step_cache_bytes
 from diptych.runtime.work import PIXELS_PER_COST, Decode, Encode, Prefill, Prefix, Steps
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from diptych.kernels.sampling import SamplingParams
 from diptych.kv.pool import Lease
 from diptych.models.common.tokenizer import IncrementalDetokenizer
 from diptych.models.hunyuan_image3.buckets import Bucket
@@ -12,7 +13,6 @@ from diptych.models.hunyuan_image3.conditioning import Conditioning
 from diptych.models.hunyuan_image3.request_parser import REASONING_TASKS, ParsedRequest
 from diptych.models.hunyuan_image3.template import ChatTemplate
 from diptych.request import ScriptedRequest
-from diptych.runtime.sampler import SamplingParams
 from diptych.runtime.work import Decode, Prefill, Steps
 
 

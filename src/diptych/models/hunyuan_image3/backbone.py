@@ -49,6 +49,7 @@ class Backbone(nn.Module):
     def __init__(self, config: Config, build_config: BuildConfig) -> None:
         super().__init__()
         self.config, self.vocab_size = config, config.vocab_size
+        self.kernels = build_config.kernels
         self.wte = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
         layers = [DecoderLayer(config, index, build_config) for index in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(layers)

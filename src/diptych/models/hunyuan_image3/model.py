@@ -22,7 +22,7 @@ from diptych.request import Request
 from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE
 
-_SAMPLING_BYTES = 2048  # for each token of the vocabulary, in a full batch
+_SAMPLING_BYTES = 1024  # for each token of the vocabulary, in a full batch; plain PyTorch takes twice as many
 _LIVE_TENSORS = 16  # a pass's peak memory in tensors of the size of the hidden states, besides the experts' own
 _LIVE_VAE_TENSORS = 8  # peak memory in full-resolution tensors, with convolution workspace and allocator slack
 
@@ -53,7 +53,7 @@ class HunyuanImage3:
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
         config, build_config = self.config, self.networks.build_config
         if work == DECODE:
-            return _SAMPLING_BYTES * config.vocab_size
+            return _SAMPLING_BYTES * config.vocab_size * (1 if build_config.kernels.tuned else 2)
         image_tokens = max(bucket.tokens for bucket in self.template.buckets)
         if work in (ENCODE, DECODE_IMAGE):
             pixels = FRAMES * image_tokens * PIXELS_PER_TOKEN**2

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.errors import InputError
-from diptych.layers.batch import PassBatch, Row, shard_rows
+from diptych.layers.batch import ChainedBatch, PassBatch, Row, SpanBatch, shard_rows
 from diptych.layers.build_config import BuildConfig
 from diptych.models.hunyuan_image3.backbone import Backbone, DecoderLayer
 from diptych.models.hunyuan_image3.config import Config
@@ -22,7 +22,7 @@ from diptych.runtime.cuda_graph import CudaGraphRunner
 from diptych.runtime.kv_reshard import needs_all_gather, reshard_prefix_kv
 from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.step_cache import StepCache, TaylorCache
-from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL
+from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL, PendingPrefill
 
 
 class GuidanceBranch(NamedTuple):
@@ -39,10 +39,11 @@ class DenoiseInputs(NamedTuple):
     local_branches: Sequence[int]  # of each image
     total_branches: Sequence[int]  # the same, on all ranks
     graph_runner: CudaGraphRunner
+    prefills: Sequence[PendingPrefill] = ()
 
 
 class Networks(nn.Module):
-    """The module that owns all weights. It implements `runtime.work.Denoiser`.
+    """The module that owns all weights. It implements `runtime.work.PrefillingDenoiser`.
 
     `backbone` has the parallel layout of denoising. If the AR phase has another, `ar_model` is a second module tree
     whose weights are views of the same storage.
@@ -91,11 +92,9 @@ class Networks(nn.Module):
 
         in_every_pass, experts = (PREFILL, DECODE, DENOISE), []
         for index, layer in enumerate(self.backbone.layers):
-            unit = backbone_unit(f"layers.{index}.mlp", in_every_pass, streams=True)
-            shared = None if self.build_config.offloads_shared_experts else cast(DecoderLayer, layer).mlp.shared_mlp
-            experts.append(unit._replace(without=shared))
-            if shared:  # it runs apart from the routed experts, and so can stay on the device without them
-                experts.append(backbone_unit(f"layers.{index}.mlp.shared_mlp", in_every_pass))
+            moe, offloaded = cast(DecoderLayer, layer).mlp, self.build_config.offloaded_experts
+            parts = {"down": [moe.down], "routed": [moe.up, moe.down], "all": []}[offloaded]
+            experts.append(backbone_unit(f"layers.{index}.mlp", in_every_pass, streams=True)._replace(parts=parts))
         return [
             *experts,
             backbone_unit("wte", ()),  # only a few rows are read
@@ -115,6 +114,16 @@ class Networks(nn.Module):
         local = [self.layout.cfg.shard_items(list(islice(remaining, count))) for count in totals]
         batch = shard_rows([row for own in local for row in own], self.layout, self.device, pool)
         return DenoiseInputs(batch, [len(own) for own in local], totals, self.graph_runner.for_batch())
+
+    @property
+    def carries_prefills(self) -> bool:
+        """Whether prefills ride on denoising passes. That needs offloading, shared passes and a single layout."""
+        layout, build_config = self.layout, self.build_config
+        is_one_layout = not self._views and layout.sequence.size == layout.cfg.size == 1
+        return build_config.offloads and build_config.batches_images and is_one_layout
+
+    def with_prefills(self, inputs: DenoiseInputs, prefills: Sequence[PendingPrefill]) -> DenoiseInputs:
+        return inputs._replace(prefills=prefills)
 
     def resharded_kv_bytes(self, pages: int) -> int:
         """Return the most memory outside the pool that `denoise_inputs` holds on any rank, for so many pages."""
@@ -149,7 +158,7 @@ class Networks(nn.Module):
             embedded = [self.embed_noisy(x, own) for x, own in zip(latents, scalars, strict=True)]
             images = list(zip(embedded, inputs.local_branches, strict=True))
             x = seq_shard.split(torch.cat([tokens for tokens, branches in images for _ in range(branches)]))
-            hidden = seq_shard.all_gather(self.backbone(x, inputs.batch, cache))
+            hidden = seq_shard.all_gather(self._run_layers(x, inputs, cache))
             parts = hidden.split([len(tokens) * branches for tokens, branches in images])
             return [part.unflatten(0, (branches, -1)) for part, (_, branches) in zip(parts, images, strict=True)]
 
@@ -168,6 +177,14 @@ class Networks(nn.Module):
         else:
             local = inputs.graph_runner(run_both, latents, scalars, tokens=graph_tokens)
         return [self.layout.cfg.gather_items(x, count) for x, count in zip(local, inputs.total_branches, strict=True)]
+
+    def _run_layers(self, x: Tensor, inputs: DenoiseInputs, cache: StepCache | None) -> Tensor:
+        """Return the hidden states of the images' tokens `x`. The tokens of any prefills go first in the same pass."""
+        if not inputs.prefills:
+            return self.backbone(x, inputs.batch, cache)
+        assert isinstance(inputs.batch, SpanBatch)
+        batch = ChainedBatch([*(prefill.batch for prefill in inputs.prefills), inputs.batch])
+        return self.backbone(torch.cat([*(prefill.embeddings for prefill in inputs.prefills), x]), batch)[-len(x) :]
 
     def embed_noisy(self, latents: Tensor, scalars: Tensor) -> Tensor:
         """Return the embeddings that a denoising step runs, from the `<timestep>` token to the last latent."""

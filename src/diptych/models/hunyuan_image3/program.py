@@ -36,7 +36,7 @@ from diptych.runtime.flow_matching import (
 from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
 from diptych.runtime.step_cache import make_step_cache, step_cache_bytes
-from diptych.runtime.work import Encode, Prefill, Steps
+from diptych.runtime.work import Encode, PendingPrefill, Prefill, Steps
 
 _TAG_ROOM = 8  # pages for the tags that open a reasoning, wrap it, and lead up to the image
 
@@ -92,8 +92,10 @@ class HunyuanProgram(TwoStageProgram):
         loop, leases, finished = self._denoising_loop(job, bucket), [lease, job.lease()][: 1 + parsed.guided], []
         for first in range(0, n, together):
             conditionings = {number: self._conditioning(input_images, number) for number in range(n)[first:][:together]}
+            pending = []
             if first == 0 or input_images:
-                branches = yield from self._prefill_branches(prefix, bucket, conditionings[first], leases)
+                pending = yield from self._prefill_branches(job, prefix, conditionings[first], leases)
+                branches = self._branches(prefix, bucket, leases)
             tasks = [
                 ImageTask(
                     number,
@@ -104,7 +106,7 @@ class HunyuanProgram(TwoStageProgram):
                 )
                 for number, own in conditionings.items()
             ]
-            finished += yield from loop.run(job, tasks)
+            finished += yield from loop.run(job, tasks, pending)
         job.timings["image_tokens"] = n * bucket.tokens
         latents, images = zip(*finished, strict=True)
         return self._result(job, AROutput(payload["text"], payload["ids"], bucket), latents, images)
@@ -176,14 +178,23 @@ class HunyuanProgram(TwoStageProgram):
         return tokens + self.template.image_header(bucket)
 
     def _prefill_branches(
-        self, prefix: TokenSequence, bucket: Bucket, conditioning: Conditioning, leases: Sequence[Lease]
-    ) -> Steps[list[GuidanceBranch]]:
-        """Make each guidance branch's lease hold the KV of its prefix, and return the branches."""
+        self, job: Job, prefix: TokenSequence, conditioning: Conditioning, leases: Sequence[Lease]
+    ) -> Steps[list[PendingPrefill]]:
+        """Make each guidance branch's lease hold the KV of its prefix. Return what is left to the first step."""
         for lease in leases[1:]:
             lease.release()
-        yield Prefill(leases[0], conditioning.prefix(prefix))
+        conditional = conditioning.prefix(prefix)
+        known = [leases[0].common_prefix_length(conditional.token_keys), prefix.shared_prefix_length][: len(leases)]
+        missing = len(leases) * len(prefix) - (sum(known) if job.kv_reuse else 0)
+        deferred = self.networks.carries_prefills and job.fits_in_pass(missing)
+        pending = [(yield Prefill(leases[0], conditional, deferred=deferred))]
         for lease in leases[1:]:
-            yield Prefill(lease, conditioning.prefix(prefix.unconditional(self.template.cfg_token)), sibling=leases[0])
+            unconditional = conditioning.prefix(prefix.unconditional(self.template.cfg_token))
+            pending.append((yield Prefill(lease, unconditional, sibling=leases[0], deferred=deferred)))
+        return [prefill for prefill in pending if prefill is not None]
+
+    def _branches(self, prefix: TokenSequence, bucket: Bucket, leases: Sequence[Lease]) -> list[GuidanceBranch]:
+        """Return the guidance branches, given the leases that hold their prefixes."""
         sequence = prefix + self.template.image_tokens(bucket)
         positions = sequence.positions()[len(prefix) :]
         return [GuidanceBranch(Row(positions, sequence.spans, lease.pages), lease.pool.storage) for lease in leases]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from diptych.errors import InputError
+from diptych.kernels.sampling import SamplingParams
 from diptych.models.common.controls import Controls
 from diptych.models.common.request_parser import or_default
 from diptych.models.hunyuan_image3.buckets import Bucket, nearest_bucket
@@ -16,7 +17,6 @@ from diptych.models.hunyuan_image3.sequence import TokenSequence
 from diptych.models.hunyuan_image3.template import ChatTemplate, MessagePart
 from diptych.request import Request, Tag, fields_in_use, fields_tagged, parse_aspect_ratio, with_images
 from diptych.runtime.capabilities import no_effect
-from diptych.runtime.sampler import SamplingParams
 from diptych.utils.images import ImageSource, open_image
 
 REASONING_TASKS = ("think", "recaption", "think_recaption")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.kernels.attention import RopeAngles
+from diptych.kernels.norm import ResidualNorm
 from diptych.layers.attention import UnpackedAttention
 from diptych.layers.batch import PassBatch
 from diptych.layers.build_config import BuildConfig
@@ -73,5 +74,5 @@ class TransformerBlock(nn.Module):
             ]
         pre_attention, post_attention, pre_mlp, post_mlp = norms
         attended = self.attention(x, pre_attention, inputs.rope_angles, inputs.batch)
-        x = self.kernels.normalize(attended, post_attention, residual=x)
-        return self.kernels.normalize(self.feed_forward(x, pre_mlp), post_mlp, residual=x)
+        between = ResidualNorm.of(post_attention, x, pre_mlp)
+        return self.kernels.normalize(self.feed_forward(attended, between), post_mlp, residual=between.total)

@@ -25,7 +25,7 @@ from diptych.layers.weight_loader import (
 from diptych.models.z_image.config import QwenConfig
 from diptych.runtime.cuda_graph import CudaGraphRunner
 
-_PAD_MULTIPLE = 32
+_PAD_MULTIPLE = 128  # up to here a pass is bound by reading the weights
 _MLP_NAMES = MLPNames("gate_proj", "up_proj", "down_proj")
 
 

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from diptych.layers.linear import share_weights
 from diptych.runtime.offload.pinned import Pinned, pin
 from diptych.runtime.offload.policy import STAGING_BUFFERS, OffloadPolicy, OffloadUnit, choose_resident
-from diptych.runtime.work import DECODE
+from diptych.runtime.work import DECODE, DENOISE
 
 _ALIGNMENT = 512
 _PINNING_THREADS = 8
 _MARGIN = 2**29  # bytes left free for what libraries allocate while work runs
+_EXTRA_MARGIN = 2**30  # more bytes for denoising, once fragmentation has made a step run out of memory
 
 
 class OffloadedModule:
@@ -80,6 +81,7 @@ class OffloadManager:
         self._streamed: list[OffloadedModule] = []
         self._buffers: list[_StagingBuffer] = []
         self._state: tuple[str, int] | None = None  # the work and the bytes that were last prepared for
+        self._denoising_margin = 0
         self._sizes = [offloaded.size for offloaded in self._offloaded_modules]
         with ThreadPoolExecutor(_PINNING_THREADS) as pool:
             allocations = pool.map(functools.partial(pin, device=device), self._sizes)
@@ -95,7 +97,7 @@ class OffloadManager:
 
     def prepare(self, work: str, tokens: int = 0, held: int = 0) -> None:
         """Put the weights in place for a piece of work. Running requests hold `held` bytes of the device."""
-        needed = self._activation_bytes(work, tokens) + held
+        needed = self._activation_bytes(work, tokens) + held + (self._denoising_margin if work == DENOISE else 0)
         if self._state == (work, needed):
             return
         self._state = None  # in case moving fails halfway
@@ -115,6 +117,11 @@ class OffloadManager:
         if to_evict or to_load or residency.staging != staging:
             self._move(to_evict, to_load, residency.staging)
         self._state = work, needed
+
+    def widen_margin(self) -> bool:
+        """Leave more memory free during denoising from now on. Return False if that was done before."""
+        was_narrow, self._denoising_margin = not self._denoising_margin, _EXTRA_MARGIN
+        return was_narrow
 
     def close(self) -> None:
         """Free the device copies and the pinned memory."""

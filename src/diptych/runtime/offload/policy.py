@@ -21,15 +21,13 @@ class OffloadUnit(NamedTuple):
     work_kinds: Collection[str]  # the kinds of work that use it
     streams: bool = False  # it is called once in a forward pass, so it can be prefetched just in time
     views: Sequence[nn.Module] = ()  # the modules that share its storage in another layout
-    without: nn.Module | None = None  # a submodule that is a unit of its own
+    parts: Sequence[nn.Module] = ()  # the submodules whose weights move, if not all of the module's do
 
     def tensors(self) -> Iterator[tuple[nn.Module, str, Tensor]]:
         """Yield each parameter and buffer, with the module that has it and its name there."""
-        excluded = set(self.without.modules()) if self.without else set()
-        for module in self.module.modules():
-            if module not in excluded:
-                for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-                    yield module, name, tensor
+        for module in (module for part in self.parts or [self.module] for module in part.modules()):
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                yield module, name, tensor
 
     @property
     def bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Samples the next token. It runs on the device with fixed shapes, so that a CUDA graph can hold it."""
+"""Samples the next token, in plain PyTorch. It stays on the device with fixed shapes, as a CUDA graph needs."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 NOT_FINITE = -2  # returned in place of a token for a row whose logits hold NaN or infinity
 
 # Unnormalized probabilities are summed as integers. That is exact, so it gives the same result in any batch.
-_FIXED_POINT_ONE = 2**36
+FIXED_POINT_ONE = 2**36
 
 
 class SamplingParams(NamedTuple):
@@ -36,7 +36,7 @@ def sample(logits: Tensor, params: Tensor, draws: Tensor, seen: Tensor, banned: 
     finite = logits.sum(1).isfinite()
     logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
     sorted_logits, tokens = logits.masked_fill(banned, -torch.inf).sort(dim=1, descending=True, stable=True)
-    weights = (((sorted_logits - sorted_logits[:, :1]) / temperature).exp().nan_to_num(0.0) * _FIXED_POINT_ONE).long()
+    weights = (((sorted_logits - sorted_logits[:, :1]) / temperature).exp().nan_to_num(0.0) * FIXED_POINT_ONE).long()
 
     # One scan over all rows is far faster than a scan of each. The earlier rows' total is then subtracted.
     cumulative = weights.flatten().cumsum(0).view_as(weights)

@@ -1,0 +1,75 @@
+"""`sampling.sample` in Triton: one kernel before PyTorch's sort and one after it, in place of some forty."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diptych.kernels import sampling
+
+_BLOCK = tl.constexpr(4096)
+_NOT_FINITE, _ONE = tl.constexpr(sampling.NOT_FINITE), tl.constexpr(float(sampling.FIXED_POINT_ONE))
+
+
+@triton.jit
+def _penalize(
+    logits: tl.tensor, settings: tl.tensor, seen: tl.tensor, banned: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr
+) -> None:
+    """Apply the penalty and the bans. A logit that is not finite becomes infinity, which the sort puts first."""
+    tokens = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    at, inside = tl.program_id(0) * VOCAB + tokens, tokens < VOCAB
+    logit, penalty = tl.load(logits + at, inside).to(tl.float32), tl.load(settings + 4 * tl.program_id(0) + 3)
+    value = tl.where(tl.load(seen + at, inside), tl.where(logit < 0, logit * penalty, tl.div_rn(logit, penalty)), logit)
+    value = tl.where(tl.load(banned + at, inside), -float("inf"), tl.minimum(value, 3e38))
+    tl.store(out + at, tl.where(tl.abs(logit) < float("inf"), value, float("inf")), inside)
+
+
+@triton.jit
+def _weights(row: tl.tensor, start: tl.tensor, top_k: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """Return a block of a sorted row's unnormalized probabilities, in fixed point. Beyond `top_k` they are 0."""
+    places = start + tl.arange(0, _BLOCK)
+    weights = tl.exp((tl.load(row + places, places < top_k, -float("inf")) - tl.load(row)) / temperature)
+    return (tl.where(weights > 0, weights, 0.0) * _ONE).to(tl.int64)
+
+
+@triton.jit
+def _search(row: tl.tensor, mass: tl.tensor, top_k: tl.tensor, temperature: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the first place at which the cumulative weight reaches `mass`, and the cumulative weight there."""
+    start, before = tl.zeros((), tl.int32), tl.zeros((), tl.int64)
+    weights = _weights(row, start, top_k, temperature)
+    through = tl.sum(weights)
+    while (through < mass) & (start + _BLOCK < top_k):
+        start, before = start + _BLOCK, through
+        weights = _weights(row, start, top_k, temperature)
+        through += tl.sum(weights)
+    cumulative = before + tl.cumsum(weights, 0)
+    place = tl.minimum(start + tl.sum((cumulative < mass).to(tl.int32)), top_k - 1)
+    return place, tl.min(tl.where(cumulative >= mass, cumulative, through))
+
+
+@triton.jit
+def _pick(
+    logits: tl.tensor, tokens: tl.tensor, settings: tl.tensor, draws: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr
+) -> None:
+    """Apply the temperature, top-k and top-p to a row of sorted logits, and pick a token by the inverse CDF."""
+    number = tl.program_id(0)
+    row, own = logits + number * VOCAB, settings + 4 * number
+    temperature, top_k, top_p = tl.load(own), tl.load(own + 1).to(tl.int32), tl.load(own + 2)
+    weights = tl.zeros((_BLOCK,), tl.int64)
+    for start in range(0, top_k, _BLOCK):
+        weights += _weights(row, start, top_k, temperature)
+    nucleus = (tl.sum(weights).to(tl.float64) * top_p.to(tl.float64)).to(tl.int64)
+    last_kept, kept_mass = _search(row, nucleus, top_k, temperature)
+    drawn = (kept_mass.to(tl.float64) * tl.load(draws + number).to(tl.float64)).to(tl.int64)
+    choice, _ = _search(row, drawn + 1, top_k, temperature)
+    token = tl.load(tokens + number * VOCAB + tl.minimum(choice, last_kept))
+    tl.store(out + number, tl.where(tl.load(row) < float("inf"), token, _NOT_FINITE))
+
+
+def sample(logits: Tensor, params: Tensor, draws: Tensor, seen: Tensor, banned: Tensor) -> Tensor:
+    rows, vocab_size = logits.shape
+    penalized, out = logits.new_empty(rows, vocab_size, dtype=torch.float32), logits.new_empty(rows, dtype=torch.int64)
+    blocks = triton.cdiv(vocab_size, _BLOCK.value)
+    _penalize[(rows, blocks)](logits.contiguous(), params, seen, banned, penalized, vocab_size, num_warps=16)
+    _pick[(rows,)](*penalized.sort(dim=1, descending=True, stable=True), params, draws, out, vocab_size, num_warps=16)
+    return out
