@@ -229,3 +229,20 @@ def test_a_step_that_runs_out_of_memory_is_repeated_once_with_more_weights_on_th
         with pytest.raises(OutOfMemoryError, match="denoising"):
             engine.generate(quick())
         assert pages_in_use(loaded.loop) == 0
+
+
+def test_a_cached_step_that_runs_out_of_memory_fails_and_announces_the_wider_margin(models, monkeypatch, caplog):
+    with Engine(models("tiny-instruct"), device="cpu", enable_layerwise_offload=True, cache_backend="taylor") as engine:
+        skip_vae_decoding(engine, monkeypatch)
+        failures, step = [torch.OutOfMemoryError("CUDA out of memory")], DenoiseRunner.step
+
+        def fail_once(runner, works):
+            if failures:
+                raise failures.pop()
+            return step(runner, works)
+
+        monkeypatch.setattr(DenoiseRunner, "step", fail_once)
+        with pytest.raises(OutOfMemoryError, match="denoising"):
+            engine.generate(quick())
+        assert "More weights stay on the host from now on" in caplog.text
+        assert len(engine.generate(quick()).images) == 1

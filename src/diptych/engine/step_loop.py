@@ -239,7 +239,14 @@ class StepLoop:
         """Offload more weights if that may cure a step's error. Return whether the step should be repeated."""
         if self._offload_manager is None or not isinstance(error, torch.OutOfMemoryError):
             return False
-        return self._offload_manager.widen_margin() and work.images[0].cache is None  # a cache may be half updated
+        widened = self._offload_manager.widen_margin()
+        if widened and work.images[0].cache is not None:  # the cache may be half updated
+            log.warning(
+                "A denoising pass with a step cache ran out of memory, and cannot be repeated. "
+                "More weights stay on the host from now on, so send the request again."
+            )
+            return False
+        return widened
 
     def _keep_on_device(self, lora: LoRA | None) -> None:
         """Hold the LoRA of the latest work until other work runs, since the next request is likely to name it again."""
