@@ -60,6 +60,13 @@ def test_the_common_cards_fit(model, gpu, host, capability, precision):
     assert (report["fits"], report["phases"]["denoise"]["quantization"]["value"]) == (True, precision)
 
 
+@pytest.mark.parametrize(("gpu", "precision"), [(12, "W4A8"), (24, "W4A8"), (45, "FP8")])
+def test_the_reason_given_for_offloading_is_what_the_model_needs_without_it(gpu, precision, caplog):
+    sizes = make_report(INSTRUCT, {"load_format": "dummy"}, gpu * GIB, 64 * GIB)["memory_gib"]["all"]
+    quoted = re.search(rf"([\d.]+) GiB in {precision}, but", caplog.text)
+    assert float(quoted[1]) > max(sizes["weights"], sizes["weights_on_host"], gpu)
+
+
 def test_a_larger_image_is_planned_for_with_the_flags_that_it_needs(capsys):
     def plan(*flags):
         fixed = "plan -m Tongyi-MAI/Z-Image --load-format dummy --gpu-memory 24GiB --compute-capability sm_86 --json"

@@ -84,6 +84,11 @@ def _main_quantization(model: Model, build_config: BuildConfig) -> QuantConfig |
     return counts.most_common(1)[0][0] if counts and not build_config.quant.is_quantized else build_config.quant
 
 
+def _precision_of(quant: QuantConfig | QuantMethod) -> str:
+    """Return the words that follow a size in a message, such as "in FP8"."""
+    return quant.label if quant.name == UnquantizedMethod.name else f"in {quant.label}"
+
+
 def available_bytes(machine: Machine) -> int:
     """Return the device's free memory, including what torch's allocator has cached."""
     if not machine.on_gpu:
@@ -206,13 +211,15 @@ def _announce(plan: MemoryPlan, needs: Sequence[_Need], asked: BuildConfig, mach
     if plan.pages and plan.pages < plan.model.max_length and not options.kv_cache_memory_bytes:
         choices.append(f"limiting the KV cache to {plan.pages} tokens")
     if needs:
-        smallest = {need.precision: str(need) for need in needs}
+        # A rejected precision is quoted with its smallest need. The chosen one is quoted with its first, which says
+        # why weights are offloaded.
+        quoted = {need.precision: need for need in needs}
+        quoted |= {need.precision: need for need in reversed(needs) if need.precision == _precision_of(plan.quant)}
         available = f"{machine.device} has {plan.available / GIB:.1f} GiB available"
-        if any(need.host for need in needs):
+        if any(need.host for need in quoted.values()):
             available += f" and the host {machine.host_bytes / GIB:.0f} GiB"
-        log.warning(
-            "The model needs %s, but %s: %s.%s", " or ".join(smallest.values()), available, ", ".join(choices), advice
-        )
+        needed = " or ".join(map(str, quoted.values()))
+        log.warning("The model needs %s, but %s: %s.%s", needed, available, ", ".join(choices), advice)
     elif offloaded:
         log.info("Offloading: %s.", choices[-1])
     if options.kv_cache_memory_bytes and not plan.pages:
@@ -233,8 +240,7 @@ class _Planner:
     context_share: float
 
     def __post_init__(self) -> None:
-        quant = _main_quantization(self.model, self.build_config)
-        self._precision = quant.label if quant.name == UnquantizedMethod.name else f"in {quant.label}"
+        self._precision = _precision_of(_main_quantization(self.model, self.build_config))
         pool_needs = _pool_needs(self.model, self.build_config, self.options, self.context_share)
         self._page, self._least_pool = self._max_over_ranks(*pool_needs)
         if self._least_pool < self._page:
