@@ -106,8 +106,8 @@ def one_image_a_pass(monkeypatch):
 
 @pytest.fixture
 def separate_prefills(monkeypatch):
-    """Keep prefills from riding on denoising passes, for comparisons to the bit."""
-    monkeypatch.setattr("diptych.models.hunyuan_image3.networks.Networks.carries_prefills", False)
+    """Keep prefills from being deferred to denoising passes, for comparisons to the bit."""
+    monkeypatch.setattr("diptych.models.hunyuan_image3.networks.Networks.defers_prefills", False)
 
 
 @pytest.fixture

@@ -218,7 +218,7 @@ def test_experts_that_stream_give_the_resident_results_at_real_size(quantization
     assert [result.token_ids for result in answers] == [result.token_ids for result in their_answers]
 
 
-def test_down_projections_that_stream_and_a_riding_prefill_give_the_resident_results(monkeypatch):
+def test_down_projections_that_stream_and_a_deferred_prefill_give_the_resident_results(monkeypatch):
     options = TWO_LAYERS | {"quantization": "fp8", "hf_overrides": {"num_hidden_layers": 3}}
     request = quick("a red fox " * 30, height=256, width=256)
     # Outside Hopper, the prefill's rows would join a larger matmul, for which another kernel may have been chosen.

@@ -180,7 +180,7 @@ def test_an_answer_does_not_wait_for_an_image(opened, monkeypatch):
 
 
 @pytest.mark.parametrize("kv_reuse", [True, False])
-def test_with_streamed_weights_prefills_ride_on_the_first_step(kv_reuse, opened, models, monkeypatch):
+def test_with_streamed_weights_prefills_are_deferred_to_the_first_step(kv_reuse, opened, models, monkeypatch):
     requests = [quick(), quick("a blue boat", images=[random_image(384, 128)], n=2), small_request("tiny-instruct")]
     skip_vae_decoding(opened["tiny-instruct"], monkeypatch)
     expected = opened["tiny-instruct"].generate(requests)

@@ -31,7 +31,7 @@ class _Entry:
     clock: float | None = None  # its virtual time; None unless it can run
     batchable: bool = False  # whether its next work is a decode step or a denoising step
     denoising: tuple[int, Hashable] | None = None  # in that phase: its tokens in a pass, and its batch key
-    prefill_tokens: int = 0  # further tokens that ride on its next step alone
+    prefill_tokens: int = 0  # of deferred prefills, which only its next step computes
 
 
 class Scheduler(Generic[Key]):

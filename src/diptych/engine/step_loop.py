@@ -303,8 +303,8 @@ class StepLoop:
                 stack.enter_context(job.lora.applied(self.pool.storage.device))
             if isinstance(work, Prefill):
                 assert self._ar_model
-                pending, tokens = prefill(work, job, self._ar_model, self.cache)
-                outcomes = [pending]
+                deferred, tokens = prefill(work, job, self._ar_model, self.cache)
+                outcomes = [deferred]
             elif isinstance(work, Denoise):
                 self._last_denoised = batch
                 outcomes, tokens = self._denoiser.step(works), sum(each.tokens for each in works)

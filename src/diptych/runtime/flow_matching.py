@@ -15,7 +15,7 @@ from diptych.result import Preview, Progress
 from diptych.runtime.job import Job
 from diptych.runtime.solvers import SOLVERS
 from diptych.runtime.step_cache import StepCache
-from diptych.runtime.work import PIXELS_PER_COST, DecodeImage, Denoise, Denoiser, ImageStep, PendingPrefill, Steps
+from diptych.runtime.work import PIXELS_PER_COST, DecodeImage, DeferredPrefill, Denoise, Denoiser, ImageStep, Steps
 
 
 def shift_sigmas(sigmas: Tensor, shift: float) -> Tensor:
@@ -63,12 +63,12 @@ class DenoisingLoop:
     finish: Callable[[Image.Image], Image.Image]  # whatever follows the VAE
 
     def run(
-        self, job: Job, tasks: Sequence[ImageTask], prefills: list[PendingPrefill] | None = None
+        self, job: Job, tasks: Sequence[ImageTask], prefills: list[DeferredPrefill] | None = None
     ) -> Steps[list[tuple[Tensor, Image.Image]]]:
         """Denoise some images together, one step in each tick. Return each one's final latents and decoded image.
 
         It emits `Progress` after every step of every image, and the previews that `partial_images` asks for.
-        `prefills` ride on the first step, after which the list is emptied to free their embeddings.
+        The first step also computes the deferred `prefills`, after which the list is emptied to free their embeddings.
         """
         request, sigmas, prefills = self.request, self.sigmas, prefills or []
         steps, previews = len(sigmas) - 1, request.partial_images or 0

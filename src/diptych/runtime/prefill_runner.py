@@ -9,10 +9,10 @@ from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import Row, SpanBatch
 from diptych.runtime.job import Job
 from diptych.runtime.model import ARModel
-from diptych.runtime.work import PendingPrefill, Prefill
+from diptych.runtime.work import DeferredPrefill, Prefill
 
 
-def prefill(work: Prefill, job: Job, ar_model: ARModel, cache: PrefixCache) -> tuple[PendingPrefill | None, int]:
+def prefill(work: Prefill, job: Job, ar_model: ARModel, cache: PrefixCache) -> tuple[DeferredPrefill | None, int]:
     """Make the work's lease hold the KV of its prefix. Return what was deferred, and the tokens computed now."""
     lease, prefix = work.lease, work.prefix
     # KV that is computed with a LoRA is valid for that request alone, so it gets a cache that keeps nothing.
@@ -40,7 +40,7 @@ def prefill(work: Prefill, job: Job, ar_model: ARModel, cache: PrefixCache) -> t
         batch = SpanBatch.pack([row], storage.device, storage, store_pages=lease.grow(num_new))
         if work.deferred:
             lease.commit(prefix.token_keys[num_reused:])  # already now, so that the job's other branch can fork it
-            return PendingPrefill(embeddings, batch, publish), 0
+            return DeferredPrefill(embeddings, batch, publish), 0
         ar_model(embeddings, batch)  # each attention layer writes the new tokens' KV into their pages
         lease.commit(prefix.token_keys[num_reused:])
     publish()

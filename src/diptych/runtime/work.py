@@ -48,7 +48,7 @@ class Prefill:
     With a `sibling`, which is the lease of another guidance branch, KV is reused from that. Otherwise it is reused
     from `lease` itself or from the prefix cache.
 
-    If it is `deferred` and any KV is missing, the outcome is a `PendingPrefill`, which the next `Denoise` must carry.
+    If it is `deferred` and any KV is missing, the outcome is a `DeferredPrefill`, for the next `Denoise` to compute.
     """
 
     lease: Lease
@@ -60,8 +60,11 @@ class Prefill:
     activity: ClassVar = "prefilling the prompt"
 
 
-class PendingPrefill(NamedTuple):
-    """A prefill that has its pages, and rides on a denoising pass so that streamed weights cross the bus only once."""
+class DeferredPrefill(NamedTuple):
+    """A prefill that is piggybacked on a denoising pass, so that streamed weights cross the bus once for both.
+
+    Its pages are already allocated.
+    """
 
     embeddings: Tensor  # [tokens, width], of the tokens whose KV is missing
     batch: SpanBatch
@@ -103,7 +106,7 @@ class Denoiser(Protocol):
 class PrefillingDenoiser(Denoiser, Protocol):
     """A denoiser whose layers are also those of the AR model."""
 
-    def with_prefills(self, inputs: Any, prefills: Sequence[PendingPrefill]) -> Any:
+    def with_prefills(self, inputs: Any, prefills: Sequence[DeferredPrefill]) -> Any:
         """Return inputs with which `predict` also computes the prefills, ahead of the images."""
 
 
@@ -126,7 +129,7 @@ class Denoise:
     denoiser: Denoiser
     images: Sequence[ImageStep]
     image_tokens: int  # of all its images and branches
-    prefills: Sequence[PendingPrefill] = ()
+    prefills: Sequence[DeferredPrefill] = ()
 
     name: ClassVar = DENOISE
     activity: ClassVar = "denoising"

@@ -22,7 +22,7 @@ from diptych.runtime.cuda_graph import CudaGraphRunner
 from diptych.runtime.kv_reshard import needs_all_gather, reshard_prefix_kv
 from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.step_cache import StepCache, TaylorCache
-from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL, PendingPrefill
+from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL, DeferredPrefill
 
 
 class GuidanceBranch(NamedTuple):
@@ -39,7 +39,7 @@ class DenoiseInputs(NamedTuple):
     local_branches: Sequence[int]  # of each image
     total_branches: Sequence[int]  # the same, on all ranks
     graph_runner: CudaGraphRunner
-    prefills: Sequence[PendingPrefill] = ()
+    prefills: Sequence[DeferredPrefill] = ()
 
 
 class Networks(nn.Module):
@@ -116,13 +116,13 @@ class Networks(nn.Module):
         return DenoiseInputs(batch, [len(own) for own in local], totals, self.graph_runner.for_batch())
 
     @property
-    def carries_prefills(self) -> bool:
-        """Whether prefills ride on denoising passes. That needs offloading, shared passes and a single layout."""
+    def defers_prefills(self) -> bool:
+        """Whether prefills may be deferred to a denoising pass. That needs offloading, shared passes and one layout."""
         layout, build_config = self.layout, self.build_config
         is_one_layout = not self._views and layout.sequence.size == layout.cfg.size == 1
         return build_config.offloads and build_config.batches_images and is_one_layout
 
-    def with_prefills(self, inputs: DenoiseInputs, prefills: Sequence[PendingPrefill]) -> DenoiseInputs:
+    def with_prefills(self, inputs: DenoiseInputs, prefills: Sequence[DeferredPrefill]) -> DenoiseInputs:
         return inputs._replace(prefills=prefills)
 
     def resharded_kv_bytes(self, pages: int) -> int:

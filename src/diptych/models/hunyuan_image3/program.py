@@ -36,7 +36,7 @@ from diptych.runtime.flow_matching import (
 from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
 from diptych.runtime.step_cache import make_step_cache, step_cache_bytes
-from diptych.runtime.work import Encode, PendingPrefill, Prefill, Steps
+from diptych.runtime.work import DeferredPrefill, Encode, Prefill, Steps
 
 _TAG_ROOM = 8  # pages for the tags that open a reasoning, wrap it, and lead up to the image
 
@@ -92,9 +92,9 @@ class HunyuanProgram(TwoStageProgram):
         loop, leases, finished = self._denoising_loop(job, bucket), [lease, job.lease()][: 1 + parsed.guided], []
         for first in range(0, n, together):
             conditionings = {number: self._conditioning(input_images, number) for number in range(n)[first:][:together]}
-            pending = []
+            prefills = []
             if first == 0 or input_images:
-                pending = yield from self._prefill_branches(job, prefix, conditionings[first], leases)
+                prefills = yield from self._prefill_branches(job, prefix, conditionings[first], leases)
                 branches = self._branches(prefix, bucket, leases)
             tasks = [
                 ImageTask(
@@ -106,7 +106,7 @@ class HunyuanProgram(TwoStageProgram):
                 )
                 for number, own in conditionings.items()
             ]
-            finished += yield from loop.run(job, tasks, pending)
+            finished += yield from loop.run(job, tasks, prefills)
         job.timings["image_tokens"] = n * bucket.tokens
         latents, images = zip(*finished, strict=True)
         return self._result(job, AROutput(payload["text"], payload["ids"], bucket), latents, images)
@@ -179,19 +179,19 @@ class HunyuanProgram(TwoStageProgram):
 
     def _prefill_branches(
         self, job: Job, prefix: TokenSequence, conditioning: Conditioning, leases: Sequence[Lease]
-    ) -> Steps[list[PendingPrefill]]:
-        """Make each guidance branch's lease hold the KV of its prefix. Return what is left to the first step."""
+    ) -> Steps[list[DeferredPrefill]]:
+        """Make each guidance branch's lease hold the KV of its prefix. Return the prefills that were deferred."""
         for lease in leases[1:]:
             lease.release()
         conditional = conditioning.prefix(prefix)
         known = [leases[0].common_prefix_length(conditional.token_keys), prefix.shared_prefix_length][: len(leases)]
         missing = len(leases) * len(prefix) - (sum(known) if job.kv_reuse else 0)
-        deferred = self.networks.carries_prefills and job.fits_in_pass(missing)
-        pending = [(yield Prefill(leases[0], conditional, deferred=deferred))]
+        deferred = self.networks.defers_prefills and job.fits_in_pass(missing)
+        prefills = [(yield Prefill(leases[0], conditional, deferred=deferred))]
         for lease in leases[1:]:
             unconditional = conditioning.prefix(prefix.unconditional(self.template.cfg_token))
-            pending.append((yield Prefill(lease, unconditional, sibling=leases[0], deferred=deferred)))
-        return [prefill for prefill in pending if prefill is not None]
+            prefills.append((yield Prefill(lease, unconditional, sibling=leases[0], deferred=deferred)))
+        return [prefill for prefill in prefills if prefill is not None]
 
     def _branches(self, prefix: TokenSequence, bucket: Bucket, leases: Sequence[Lease]) -> list[GuidanceBranch]:
         """Return the guidance branches, given the leases that hold their prefixes."""
