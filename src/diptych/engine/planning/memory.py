@@ -278,6 +278,9 @@ class _Planner:
 
         room = self.available - uncounted - fixed
         staying = frozenset.intersection(*(resident for resident, _ in choices(room - _HELD_BY_REQUESTS)))
+        if any(unit.streams and number not in staying for number, unit in enumerate(units)):
+            # A small unit may fit in what is left over here, and yet displace a streamed one at run time.
+            staying = frozenset(number for number in staying if units[number].streams)
         offloaded = [unit for number, unit in enumerate(units) if number not in staying]
         least, peak, on_host = self._max_over_ranks(
             uncounted + max(need for _, need in choices(0)),

@@ -20,6 +20,7 @@ from diptych.runtime.work import DECODE, DENOISE
 _ALIGNMENT = 512
 _PINNING_THREADS = 8
 _MARGIN = 2**29  # bytes left free for what libraries allocate while work runs
+_DECODING_MARGIN = 2**27  # the same for decoding, which adds only CUDA graphs, and is slowed by each unit on the host
 _EXTRA_MARGIN = 2**30  # more bytes for denoising, once fragmentation has made a step run out of memory
 
 
@@ -98,6 +99,8 @@ class OffloadManager:
     def prepare(self, work: str, tokens: int = 0, held: int = 0) -> None:
         """Put the weights in place for a piece of work. Running requests hold `held` bytes of the device."""
         needed = self._activation_bytes(work, tokens) + held + (self._denoising_margin if work == DENOISE else 0)
+        if self._device.type == "cuda":
+            needed += _DECODING_MARGIN if work == DECODE else _MARGIN
         if self._state == (work, needed):
             return
         self._state = None  # in case moving fails halfway
@@ -142,7 +145,7 @@ class OffloadManager:
         free = min(torch.cuda.mem_get_info(self._device)[0], self._limit - torch.cuda.memory_reserved(self._device))
         staging = sum(len(buffer.data) for buffer in self._buffers)
         resident = sum(len(offloaded.copy) for offloaded in self._offloaded_modules if offloaded.copy is not None)
-        return free + staging + resident - _MARGIN
+        return free + staging + resident
 
     def _move(self, to_evict: Sequence[OffloadedModule], to_load: Sequence[OffloadedModule], staging: int) -> None:
         """Evict and load units, and allocate staging buffers. Nothing is copied back: weights never change."""
