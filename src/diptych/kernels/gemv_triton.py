@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from diptych.kernels import MANY_TOKENS, launch_triton, w4a8_triton
+from diptych.kernels.activation_triton import silu
 from diptych.kernels.fp8_triton import dequantize, loadable_values
 from diptych.kernels.launch_triton import pdl_options, pdl_wait, prefetch
 from diptych.kernels.matrix import Matrix
@@ -62,7 +63,7 @@ def _gemv(
     WIDTH: tl.constexpr = N // 2 if UP else N
     if UP:
         linear, gate = value.reshape(BT, BN // 2, 2).split()
-        value = linear * gate * tl.sigmoid(gate)
+        value = linear * silu(gate)
         outputs = tl.program_id(1) * (BN // 2) + tl.arange(0, BN // 2)
     at, inside = rows[:, None] * WIDTH + outputs[None, :], live[:, None] & (outputs < WIDTH)[None, :]
     if residual is not None:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from diptych.kernels.activation_triton import silu
 from diptych.kernels.launch_triton import pdl_options, pdl_wait
 from diptych.kernels.matrix import Matrix
 
@@ -157,7 +158,7 @@ def _gemv(
     WIDTH: tl.constexpr = N // 2 if UP else N
     if UP:
         linear, gate = value.reshape(BN // 2, 2).split()
-        value = linear * gate * tl.sigmoid(gate)
+        value = linear * silu(gate)
         outputs = tl.program_id(1) * (BN // 2) + tl.arange(0, BN // 2)
     if residual is not None:
         value += tl.load(residual + pair * WIDTH + outputs, outputs < WIDTH).to(tl.float32)
