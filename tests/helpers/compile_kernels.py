@@ -65,6 +65,7 @@ kernels.normalize(x, Norm(empty(2, 4096), 1e-5, "layer", empty(2, 4096), empty(1
 kv, index, angles = empty(9, 2, 8, 128), empty(1, dtype=torch.int64), torch.empty(1, 64)
 for style in typing.get_args(HeadStyle):
     head_norm = HeadNorm(style, 1e-5, *[empty(128)] * 2 * ("rms" in style))
+    kernels.rope(empty(1, 6144), RopeAngles(angles, angles), head_norm, 8)
     q = kernels.rope_and_cache(empty(1, 6144), RopeAngles(angles, angles), head_norm, kv, index)
 kernels.attend_paged(q, kv, BlockTables(empty(1, 9, dtype=torch.int32), index, index))
 if capability == 90:

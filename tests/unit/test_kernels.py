@@ -407,7 +407,7 @@ def test_decoding_does_not_depend_on_the_batch(format):
 
 @pytest.mark.parametrize(("tokens", "kv_heads", "group", "dim"), [(5, 3, 5, 12), (3, 4, 2, 16), real(8194, 8, 4, 128)])
 @pytest.mark.parametrize("style", typing.get_args(attention.HeadStyle))
-def test_rotate(tokens, kv_heads, group, dim, style):
+def test_rope(tokens, kv_heads, group, dim, style):
     qkv, angles = randn(tokens, kv_heads * (group + 2) * dim), randn(tokens, dim // 2, dtype=torch.float32)
     norm = attention.HeadNorm(style, 1e-5, *(make_norm(dim).weight for _ in range(2 * ("rms" in style))))
     common = (qkv, attention.RopeAngles(angles.cos(), angles.sin()), norm)
@@ -418,6 +418,10 @@ def test_rotate(tokens, kv_heads, group, dim, style):
         < CLOSE
     )
     assert error(written, kv) < CLOSE
+    expected = attention.rope(*common, kv_heads)
+    q, in_place = attention_triton.rope(*common, kv_heads)
+    assert max(map(error, (q, in_place), expected)) < CLOSE
+    assert torch.equal(in_place, written[places])
 
 
 @pytest.mark.parametrize(
@@ -463,6 +467,17 @@ def test_segments_of_one_shape_run_as_a_batch(fa3, causal, monkeypatch):
     q, kv = 2 * randn(edges[-1], 8, 128), randn(edges[-1], 2, 4, 128)
     actual, expected = flash_attention.attend(q, kv, segments), attention.attend(q.float(), kv.float(), segments)
     assert error(actual.float(), expected) < CLOSE
+
+
+@gpu
+@pytest.mark.parametrize("fp8", [False, True], ids=["bfloat16", "fp8"])
+def test_attention_reads_kv_that_is_a_view_of_the_projection(fp8):
+    if fp8 and (reason := flash_attention.why_no_fp8()):
+        pytest.skip(reason)
+    q, kv = 2 * randn(700, 4, 128), randn(700, 4, 3, 128)[:, :, 1:].transpose(1, 2)
+    segments = [attention.Segment(slice(start, start + 350), slice(start, start + 350), False) for start in (0, 350)]
+    actual, expected = (flash_attention.attend(q, each, segments, fp8) for each in (kv, kv.contiguous()))
+    assert torch.equal(actual, expected)
 
 
 @gpu

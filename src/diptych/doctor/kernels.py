@@ -67,7 +67,7 @@ class Comparisons:
                 "group norm": self._group_norm,
                 "convolution": self._conv2d,
                 "sampling": self._sample,
-                "RoPE and KV write": self._rope_and_cache,
+                "RoPE and KV write": self._rope,
                 "attention": self._attend,
                 "ring attention": self._attend_with_lse,
                 "paged attention": self._attend_paged,
@@ -173,14 +173,15 @@ class Comparisons:
         seen, banned = self._randn(2, 4, 500) > 1
         return [_call("sample", logits, params, draws, seen, banned)]
 
-    def _rope_and_cache(self) -> list[Call]:
+    def _rope(self) -> list[Call]:
         tokens, dim = self._tokens, self._head_dim
         qkv, angles = self._randn(tokens, 2 * (4 + 2) * dim), self._randn(tokens, dim // 2, dtype=torch.float32)
         pool, slots = self._randn(tokens + 4, 2, 2, dim), self._permutation(tokens + 4)[:tokens]
 
-        def call(norm: HeadNorm, kernels: Kernels) -> tuple[Tensor, Tensor]:
-            written = pool.clone()
-            return kernels.rope_and_cache(qkv, RopeAngles(angles.cos(), angles.sin()), norm, written, slots), written
+        def call(norm: HeadNorm, kernels: Kernels) -> tuple[Tensor, ...]:
+            rotation, written = RopeAngles(angles.cos(), angles.sin()), pool.clone()
+            q = kernels.rope_and_cache(qkv, rotation, norm, written, slots)
+            return q, written, *kernels.rope(qkv.clone(), rotation, norm, 2)
 
         weights = self._norm(dim).weight, self._norm(dim).weight
         norms = [HeadNorm(style, 1e-5, *(weights if "rms" in style else ())) for style in typing.get_args(HeadStyle)]

@@ -162,7 +162,7 @@ def start(
             model, pool, options, build_config.cuda_graphs, plan.spare, world, offload_manager, costs, replicas
         )
         if build_config.kernels.tuned and model.ar_model is not None:
-            warm_up(model.ar_model, device)
+            warm_up(model.ar_model, pool)
         on_failure.pop_all()
 
     settings = _result_settings(checkpoint, plan, options, device, world)

@@ -28,6 +28,7 @@ class Kernels:
     normalize = staticmethod(norm.normalize)
     linear = staticmethod(linear.linear)
     fused_moe: FusedMoE = staticmethod(moe.fused_moe)
+    rope = staticmethod(attention.rope)
     rope_and_cache = staticmethod(attention.rope_and_cache)
     attend = staticmethod(attention.attend)
     attend_with_lse = staticmethod(attention.attend_with_lse)

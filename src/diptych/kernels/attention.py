@@ -49,13 +49,12 @@ class BlockTables(NamedTuple):
     lengths: Tensor
 
 
-def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor, slot_mapping: Tensor) -> Tensor:
-    """Apply QK-norm and RoPE, write the keys and values to `kv[slot_mapping]`, and return the queries.
+def rope(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv_heads: int) -> tuple[Tensor, Tensor]:
+    """Apply QK-norm and RoPE. Return the queries, and the keys and values, which may be a view of an overwritten `qkv`.
 
-    This is where a token's KV is written. A row of `qkv` holds, for each KV head in turn, its query heads, its key and
-    its value.
+    A row of `qkv` holds, for each KV head in turn, its query heads, its key and its value.
     """
-    kv_heads, head_dim = kv.shape[2:]
+    head_dim = 2 * rotation.cos.shape[1]
     heads = qkv.view(len(qkv), kv_heads, -1, head_dim)
     cos, sin = rotation.cos[:, None, None], rotation.sin[:, None, None]
 
@@ -71,8 +70,17 @@ def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor
                 x = normalize(x, Norm(weight, norm.eps))
         return x.to(qkv.dtype)
 
-    kv[slot_mapping] = torch.stack([prepare(heads[:, :, -2:-1], norm.k_weight)[:, :, 0], heads[:, :, -1]], 1)
-    return prepare(heads[:, :, :-2], norm.q_weight).flatten(1, 2)
+    kv = torch.stack([prepare(heads[:, :, -2:-1], norm.k_weight)[:, :, 0], heads[:, :, -1]], 1)
+    return prepare(heads[:, :, :-2], norm.q_weight).flatten(1, 2), kv
+
+
+def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor, slot_mapping: Tensor) -> Tensor:
+    """Apply `rope`, write the keys and values to `kv[slot_mapping]`, and return the queries.
+
+    This is where a token's KV is written.
+    """
+    q, kv[slot_mapping] = rope(qkv, rotation, norm, kv.shape[2])
+    return q
 
 
 def sdpa(q: Tensor, kv: Tensor, mask: Tensor | None = None) -> Tensor:

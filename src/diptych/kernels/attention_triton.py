@@ -1,4 +1,4 @@
-"""`attention.rope_and_cache` and `attention.attend_paged` in Triton.
+"""`attention.rope`, `rope_and_cache` and `attend_paged` in Triton.
 
 Paged attention splits the keys, as in flash-decoding.
 """
@@ -15,21 +15,24 @@ _SPLITS = 32  # programs that share one row's keys; fixed, so that a batch canno
 
 
 @triton.jit
-def _rope_and_cache(
+def _rope(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, q: tl.tensor,
     kv: tl.tensor, slot_mapping: tl.tensor, eps: float, STYLE: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write keys and values to `kv`. Without it, overwrite the keys in `qkv`, and do not even read the values."""
     pdl_wait(PDL, LAUNCH_FIRST=True)
+    VISITED: tl.constexpr = GROUP + (1 if kv is None else 2)
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BH + tl.arange(0, BH))[:, None]
-    group, head_in_group = heads // (GROUP + 2), heads % (GROUP + 2)
+    group, head_in_group = heads // VISITED, heads % VISITED
     is_query, is_value = head_in_group < GROUP, head_in_group > GROUP
     channels = tl.arange(0, BD)[None, :]
     paired = channels < HALF
     inside = (group < KV_HEADS) & paired
 
-    source = qkv + (token * KV_HEADS * (GROUP + 2) + heads) * 2 * HALF + channels
+    head_starts = qkv + ((token * KV_HEADS + group) * (GROUP + 2) + head_in_group) * 2 * HALF
+    source = head_starts + channels
     a, b = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
     c, s = tl.load(cos + token * HALF + channels, paired, 0.0), tl.load(sin + token * HALF + channels, paired, 0.0)
     original = (a, b)
@@ -50,9 +53,11 @@ def _rope_and_cache(
     rotated = (a, b)
 
     to_q = q + ((token * KV_HEADS + group) * GROUP + head_in_group) * 2 * HALF
-    to_kv = (
-        kv + ((tl.load(slot_mapping + token).to(tl.int64) * 2 + head_in_group - GROUP) * KV_HEADS + group) * 2 * HALF
-    )
+    if kv is None:
+        to_kv = head_starts
+    else:
+        slot = tl.load(slot_mapping + token).to(tl.int64)
+        to_kv = kv + ((slot * 2 + head_in_group - GROUP) * KV_HEADS + group) * 2 * HALF
     for half in tl.static_range(2):
         at = half * HALF + channels
         value = tl.where(is_value, original[half], rotated[half])
@@ -60,16 +65,26 @@ def _rope_and_cache(
         tl.store(to_kv + at, value, inside & ~is_query)
 
 
-def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor, slot_mapping: Tensor) -> Tensor:
-    kv_heads, head_dim = kv.shape[2:]
-    heads = qkv.shape[1] // head_dim
-    q = qkv.new_empty(len(qkv), heads - 2 * kv_heads, head_dim)
-    _rope_and_cache[(len(qkv), triton.cdiv(heads, 16))](
-        qkv, *rotation, norm.q_weight, norm.k_weight, q, kv, slot_mapping, norm.eps, norm.style,
-        kv_heads, heads // kv_heads - 2, head_dim // 2, 16, triton.next_power_of_2(head_dim // 2),
-        **pdl_options(q.device),
+def _launch_rope(
+    qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv_heads: int, kv: Tensor | None, slot_mapping: Tensor | None
+) -> Tensor:
+    pairs = rotation.cos.shape[1]
+    queries = qkv.shape[1] // (2 * pairs) - 2 * kv_heads
+    q, visited = qkv.new_empty(len(qkv), queries, 2 * pairs), queries + kv_heads * (1 if kv is None else 2)
+    _rope[(len(qkv), triton.cdiv(visited, 16))](
+        qkv, *rotation, norm.q_weight, norm.k_weight, q, kv, slot_mapping, norm.eps, norm.style, kv_heads,
+        queries // kv_heads, pairs, 16, triton.next_power_of_2(pairs), **pdl_options(q.device),
     )  # fmt: skip
     return q
+
+
+def rope(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv_heads: int) -> tuple[Tensor, Tensor]:
+    q = _launch_rope(qkv, rotation, norm, kv_heads, None, None)
+    return q, qkv.view(len(qkv), kv_heads, -1, q.shape[2])[:, :, -2:].transpose(1, 2)
+
+
+def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor, slot_mapping: Tensor) -> Tensor:
+    return _launch_rope(qkv, rotation, norm, kv.shape[2], kv, slot_mapping)
 
 
 @triton.jit

@@ -102,6 +102,7 @@ def _quantize_heads(
 
 def quantize_heads(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """Return the FP8 values and the scales that `attention.quantize_heads` defines."""
+    x = x.contiguous()
     width, amax = x[0].numel() // groups, x.new_zeros(groups, dtype=torch.int32)
     block = triton.next_power_of_2(width)
     rows, found = (

@@ -31,6 +31,7 @@ class TunedKernels(Kernels):
     normalize = staticmethod(tokenwise_triton.normalize)
     linear = staticmethod(linear_triton.linear)
     fused_moe = staticmethod(moe_triton.fused_moe)
+    rope = staticmethod(attention_triton.rope)
     rope_and_cache = staticmethod(attention_triton.rope_and_cache)
     attend = staticmethod(flash_attention.attend)
     attend_with_lse = staticmethod(flash_attention.attend_with_lse)

@@ -84,35 +84,28 @@ class Attention(LoadableModule):
             return torch.cat([self._attend(own, RopeAngles(cos, sin), part) for part, own, cos, sin in parts])
 
         weights = (self.query_layernorm.fused.weight, self.key_layernorm.fused.weight) if "rms" in self.style else ()
-
-        def write_kv(kv: Tensor) -> Tensor:
-            """Write the new tokens' keys and values into `kv`, and return their queries."""
-            return self.kernels.rope_and_cache(
-                qkv, rotation, HeadNorm(self.style, self.eps, *weights), kv, batch.slot_mapping
-            )
-
+        norm = HeadNorm(self.style, self.eps, *weights)
         if isinstance(batch, PagedBatch):  # decode: KV goes straight into the pool
             pool = batch.pool[self.layer]
-            return self.kernels.attend_paged(write_kv(pool), pool, batch.tables).flatten(1)
+            q = self.kernels.rope_and_cache(qkv, rotation, norm, pool, batch.slot_mapping)
+            return self.kernels.attend_paged(q, pool, batch.tables).flatten(1)
 
         qkv = batch.seq_shard.to_heads(qkv, len(self.held))[: len(batch.positions)]
-        kv_shape = 2, len(batch.seq_shard.ulysses.span(len(self.held))), self.heads[2]
-        if isinstance(batch, SpanBatch):  # prefill or denoise: KV goes into a buffer, beside the cached KV
-            if batch.pool is None:
-                context = qkv.new_empty(len(batch.context), *kv_shape)
-            else:
+        kv_heads = len(batch.seq_shard.ulysses.span(len(self.held)))
+        if isinstance(batch, SpanBatch):  # prefill or denoise
+            if batch.pool is None:  # the tokens see only each other, so their KV need not be copied
+                q, context = self.kernels.rope(qkv, rotation, norm, kv_heads)
+            else:  # KV goes into a buffer, beside the cached KV
                 context = batch.pool[self.layer].index_select(0, batch.context)
-            fp8 = (
-                self.fp8_attention
-                and batch.store_pages is None
-                and not all(segment.causal for segment in batch.segments)
-            )
-            attended = self.kernels.attend(write_kv(context), context, batch.segments, fp8)
-            if batch.pool is not None and batch.store_pages is not None:  # only a prefill keeps it
-                batch.pool[self.layer, batch.store_pages] = context[batch.slot_mapping]
-        else:
-            block = qkv.new_empty(len(qkv), *kv_shape)
-            attended = attend_in_ring(self.kernels, write_kv(block), block, batch, self.layer)
+                q = self.kernels.rope_and_cache(qkv, rotation, norm, context, batch.slot_mapping)
+                if batch.store_pages is not None:  # only a prefill keeps it
+                    batch.pool[self.layer, batch.store_pages] = context[batch.slot_mapping]
+            fp8 = self.fp8_attention and batch.store_pages is None and not all(part.causal for part in batch.segments)
+            attended = self.kernels.attend(q, context, batch.segments, fp8)
+        else:  # ring attention sends the KV on, so it goes into a buffer of its own
+            block = qkv.new_empty(len(qkv), 2, kv_heads, self.heads[2])
+            q = self.kernels.rope_and_cache(qkv, rotation, norm, block, batch.slot_mapping)
+            attended = attend_in_ring(self.kernels, q, block, batch, self.layer)
         return batch.seq_shard.to_tokens(attended.flatten(1), len(self.held))
 
     def weight_loaders(self) -> dict[str, WeightLoader]:

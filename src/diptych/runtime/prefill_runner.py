@@ -1,10 +1,9 @@
 """Runs `Prefill` work: reuses as much KV as it can, and computes the rest in one forward pass."""
 
 import numpy as np
-import torch
 
 from diptych.kernels import MANY_TOKENS
-from diptych.kv.pool import Lease
+from diptych.kv.pool import Lease, PagePool
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import Row, SpanBatch
 from diptych.runtime.job import Job
@@ -59,7 +58,8 @@ def _reuse_candidates(work: Prefill, job: Job, cache: PrefixCache) -> dict[str, 
     return {"cache": cache.longest_match(work.prefix.token_keys)}
 
 
-def warm_up(ar_model: ARModel, device: torch.device) -> None:
+def warm_up(ar_model: ARModel, pool: PagePool) -> None:
     """Compile the kernels for long prompts at start-up, so that the first long prompt does not stall the loop."""
-    batch = SpanBatch.pack([Row(np.zeros((MANY_TOKENS, ar_model.position_axes), np.int64))], device)
+    row = Row(np.zeros((MANY_TOKENS, ar_model.position_axes), np.int64))
+    batch = SpanBatch.pack([row], pool.storage.device, pool.storage)  # it stores no KV
     ar_model(ar_model.embed(batch.slot_mapping), batch)  # any ids will do
