@@ -9,7 +9,8 @@ demo: .venv/.installed
 	$(BIN)/diptych generate "a red circle left of a blue triangle" --seed 7 -o demo.png
 
 # The tests start many processes, so their code is compiled once. glibc keeps freed memory, which saves page faults.
-test: export MALLOC_MMAP_THRESHOLD_ = 33554432
+test: export MALLOC_ARENA_MAX = 1
+test: export MALLOC_MMAP_MAX_ = 0
 test: export MALLOC_TRIM_THRESHOLD_ = 1073741824
 test: .venv/.installed-dev
 	$(BIN)/python -m compileall -q src tests/helpers
