@@ -4,6 +4,7 @@ On a GPU: bfloat16 and FP8, at the real shapes and at awkward ones. Without one:
 the small shapes, in float32 under Triton's interpreter, which rounds bfloat16 and FP8 wrongly.
 """
 
+import dataclasses
 import itertools
 import math
 import typing
@@ -15,7 +16,7 @@ import torch
 from diptych.kernels import autotune
 from diptych.kernels.lora import LoRAWeights
 
-pytest.importorskip("triton")
+interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 from diptych.kernels import (
     attention,
@@ -66,6 +67,24 @@ def real(*values):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def lean_interpreter(monkeypatch):
+    """Spare the interpreter two things that take half of its time, and that change no result.
+
+    It computes overflow checks whose assertions are off. And it patches `triton.language` again at every call of one
+    of our helper functions, although the kernel's launch has done so.
+    """
+    builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
+
+    def call_ours_directly(function, *arguments, **keywords):
+        if function.fn.__module__.startswith("diptych"):
+            return function.rewrite()(*arguments, **keywords)
+        return call(function, *arguments, **keywords)
+
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_ours_directly)
 
 
 @pytest.fixture(autouse=True)
@@ -385,7 +404,7 @@ def test_every_way_that_other_gpus_may_choose(format, choice, monkeypatch):
 
 
 @formats
-@pytest.mark.parametrize("tokens", [9, 40])
+@pytest.mark.parametrize("tokens", [4, real(9), 40])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_broken_token_leaves_its_neighbors_alone(format, tokens):
     width, inner = (48, 16) if format == "w4a8" else (72, 40)
