@@ -1,4 +1,4 @@
-"""Several processes that share one H200, at the real widths. Run with -s to see what is measured."""
+"""Several processes that share one GPU, at the real widths. Run with -s to see what is measured."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +18,8 @@ pytestmark = pytest.mark.gpu
 INSTRUCT, GLM, TURBO = "tencent/HunyuanImage-3.0-Instruct", "zai-org/GLM-Image", "Tongyi-MAI/Z-Image-Turbo"
 TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
 AR, FP8 = "ar_tensor_parallel_size", {"quantization": "fp8"}
-SHARED = {"device": "cuda:0", "load_format": "dummy", "max_num_seqs": 2}
+# Without "none", a GPU that is short of memory would quantize the references.
+SHARED = {"device": "cuda:0", "load_format": "dummy", "max_num_seqs": 2, "quantization": "none"}
 
 PAINT = {"num_inference_steps": 1, "guidance_scale": 2, "seed": 1, "return_latents": True}
 SMALL_VAE = {"vae": {"block_out_channels": [32] * 4}}
@@ -86,7 +87,7 @@ def test_the_vaes_activations_fall_with_the_ranks(model, sides, tmp_path_factory
         return run_on_ranks(options["gpus"], {"": ("vae_peaks", model, SHARED | options, sides)}, folder)[""]
 
     settings = [{"gpus": 1}, {"gpus": 2}, {"gpus": 4}, {"gpus": 1, "vae_use_tiling": True}]
-    with ThreadPoolExecutor(4) as threads:
+    with ThreadPoolExecutor(2) as threads:  # all four at once would not fit on an 80 GB GPU
         (serial,), *others = threads.map(run, settings, [tmp_path_factory.mktemp("ranks") for _ in settings])
     passed = []
     for options, most, ranks in zip(settings[1:], (0.6, 0.35, 1), others, strict=True):

@@ -157,7 +157,8 @@ def outputs_at_real_width(name, monkeypatch, plain=False, **options):
 @pytest.mark.parametrize("name", [TURBO, GLM])
 def test_real_size_layers_agree_with_the_plain_path(name, monkeypatch):
     """The tuned path may be a fifth further from float32 than the plain path in its own precision is."""
-    exact = outputs_at_real_width(name, monkeypatch, dtype="float32")
+    # Without "none", a GPU that is short of memory would quantize the reference.
+    exact = outputs_at_real_width(name, monkeypatch, dtype="float32", quantization="none")
     for quantization in ["none", "int8", "w4a8", *["fp8"] * has_fp8(torch.device("cuda"))]:
         tuned, plain = (outputs_at_real_width(name, monkeypatch, p, quantization=quantization) for p in (False, True))
         for part, expected in exact.items():

@@ -16,7 +16,9 @@ import torch
 from diptych.kernels import autotune
 from diptych.kernels.lora import LoRAWeights
 
-interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytest.importorskip("triton")
+
+from triton.runtime import interpreter
 
 from diptych.kernels import (
     attention,
