@@ -406,7 +406,7 @@ def test_every_way_that_other_gpus_may_choose(format, choice, monkeypatch):
 
 
 @formats
-@pytest.mark.parametrize("tokens", [4, real(9), 40])
+@pytest.mark.parametrize("tokens", [4, 9, 40])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_broken_token_leaves_its_neighbors_alone(format, tokens):
     width, inner = (48, 16) if format == "w4a8" else (72, 40)
