@@ -87,7 +87,7 @@ def test_the_vaes_activations_fall_with_the_ranks(model, sides, tmp_path_factory
         return run_on_ranks(options["gpus"], {"": ("vae_peaks", model, SHARED | options, sides)}, folder)[""]
 
     settings = [{"gpus": 1}, {"gpus": 2}, {"gpus": 4}, {"gpus": 1, "vae_use_tiling": True}]
-    with ThreadPoolExecutor(2) as threads:  # all four at once would not fit on an 80 GB GPU
+    with ThreadPoolExecutor(2) as threads:  # all four at once take over 60 GiB in activations alone
         (serial,), *others = threads.map(run, settings, [tmp_path_factory.mktemp("ranks") for _ in settings])
     passed = []
     for options, most, ranks in zip(settings[1:], (0.6, 0.35, 1), others, strict=True):

@@ -50,9 +50,10 @@ class BlockTables(NamedTuple):
 
 
 def rope(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv_heads: int) -> tuple[Tensor, Tensor]:
-    """Apply QK-norm and RoPE. Return the queries, and the keys and values, which may be a view of an overwritten `qkv`.
+    """Apply QK-norm and RoPE, and return the queries and the KV.
 
-    A row of `qkv` holds, for each KV head in turn, its query heads, its key and its value.
+    A row of `qkv` holds, for each KV head in turn, its query heads, its key and its value. The Triton kernel overwrites
+    the keys in `qkv`, and returns the KV as a view of it.
     """
     head_dim = 2 * rotation.cos.shape[1]
     heads = qkv.view(len(qkv), kv_heads, -1, head_dim)

@@ -20,7 +20,10 @@ def _rope(
     kv: tl.tensor, slot_mapping: tl.tensor, eps: float, STYLE: tl.constexpr, KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr, HALF: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write keys and values to `kv`. Without it, overwrite the keys in `qkv`, and do not even read the values."""
+    """Apply QK-norm and RoPE to one token, and write its queries to `q` and its keys and values to `kv`.
+
+    If `kv` is None, the keys are overwritten in `qkv`, and the values stay where they are.
+    """
     pdl_wait(PDL, LAUNCH_FIRST=True)
     VISITED: tl.constexpr = GROUP + (1 if kv is None else 2)
     token = tl.program_id(0).to(tl.int64)

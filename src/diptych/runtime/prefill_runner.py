@@ -61,5 +61,6 @@ def _reuse_candidates(work: Prefill, job: Job, cache: PrefixCache) -> dict[str, 
 def warm_up(ar_model: ARModel, pool: PagePool) -> None:
     """Compile the kernels for long prompts at start-up, so that the first long prompt does not stall the loop."""
     row = Row(np.zeros((MANY_TOKENS, ar_model.position_axes), np.int64))
-    batch = SpanBatch.pack([row], pool.storage.device, pool.storage)  # it stores no KV
+    # Passing the pool selects the kernels of a real prefill. The batch names no pages, so nothing is written to it.
+    batch = SpanBatch.pack([row], pool.storage.device, pool.storage)
     ar_model(ar_model.embed(batch.slot_mapping), batch)  # any ids will do

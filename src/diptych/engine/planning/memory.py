@@ -279,7 +279,8 @@ class _Planner:
         room = self.available - uncounted - fixed
         staying = frozenset.intersection(*(resident for resident, _ in choices(room - _HELD_BY_REQUESTS)))
         if any(unit.streams and number not in staying for number, unit in enumerate(units)):
-            # A small unit may fit in what is left over here, and yet displace a streamed one at run time.
+            # Once some layers stream, offload every network that can be moved whole, even if it fits here. At run time
+            # its memory may hold one more layer.
             staying = frozenset(number for number in staying if units[number].streams)
         offloaded = [unit for number, unit in enumerate(units) if number not in staying]
         least, peak, on_host = self._max_over_ranks(

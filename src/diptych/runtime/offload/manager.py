@@ -20,7 +20,8 @@ from diptych.runtime.work import DECODE, DENOISE
 _ALIGNMENT = 512
 _PINNING_THREADS = 8
 _MARGIN = 2**29  # bytes left free for what libraries allocate while work runs
-_DECODING_MARGIN = 2**27  # the same for decoding, which adds only CUDA graphs, and is slowed by each unit on the host
+# Decoding leaves less free. It allocates only CUDA graphs, and every weight that stays on the host slows each token.
+_DECODING_MARGIN = 2**27
 _EXTRA_MARGIN = 2**30  # more bytes for denoising, once fragmentation has made a step run out of memory
 
 
