@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from diptych.kernels.activation_triton import silu
+
 _CHUNKS = 1024  # the most partial sums for one sample
 
 
@@ -56,7 +58,7 @@ def _affine_silu(
     at = (sample * pixels + rows[:, None]) * C + channels[None, :]
     value = tl.load(x + at, inside).to(tl.float32) * tl.load(gain + sample * C + channels, channels < C)[None, :]
     value += tl.load(shift + sample * C + channels, channels < C)[None, :]
-    tl.store(out + at, value * tl.sigmoid(value), inside)
+    tl.store(out + at, silu(value), inside)
 
 
 def _blocks(x: Tensor) -> tuple[int, int, int, int]:
