@@ -1,6 +1,7 @@
 """A real device-side assert. It kills a CUDA context for good, so each happens in a process of the test's own."""
 
 import json
+import re
 
 import pytest
 
@@ -14,6 +15,8 @@ from support import alive, python, until
 pytestmark = pytest.mark.gpu
 
 WORK = ["prefill", "decode"]
+# CUDA reports the same assert in either way. The second has been seen on a GPU that other processes keep busy.
+DEAD = r"The CUDA context of cuda:\d is dead \(CUDA error: (device-side assert triggered|unspecified launch failure)\)"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,7 +40,7 @@ def test_a_worker_with_a_dead_context_is_replaced(tmp_path, monkeypatch):
         first = replica.executor.workers[0].process.pid
         assert core.generate(QUESTION).text == "three."
         trigger.touch()
-        with pytest.raises(UnavailableError, match=r"CUDA context of cuda:\d is dead.*assert"):
+        with pytest.raises(UnavailableError, match=DEAD):
             core.generate(QUESTION)
         assert replica.state != "ready"  # which is what the server's health reports
         until(lambda: replica.restarts and replica.state == "ready")
@@ -52,6 +55,5 @@ def test_an_engine_in_process_closes_with_the_cause(work, programs):
     assert programs[work].returncode == 0, output + errors  # nor may closing the engine or exiting abort
     before, during, after = json.loads(output.splitlines()[-1])
     assert before == "three."
-    assert during.startswith("DeviceLostError: The CUDA context of cuda:")
-    assert "assert" in during
+    assert re.match(f"DeviceLostError: {DEAD}", during)
     assert after == during
