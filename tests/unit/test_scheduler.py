@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from diptych.engine.scheduler import Claim, Scheduler
 
 
-def start(scheduler, job, denoising=None, priority=0, batchable=True):
+def start(scheduler, job, denoising=None, priority=0, batchable=True, text_only=False):
     """Admit a job whose next work is a decode step or, given its tokens and its batch key, a denoising step."""
-    scheduler.request(job, claim := Claim(0, priority=priority))
+    scheduler.request(job, claim := Claim(0, text_only=text_only, priority=priority))
     scheduler.update(scheduler.admit(), claim, batchable, denoising)
 
 
@@ -86,7 +86,7 @@ def test_a_job_encodes_its_prompt_before_the_pass_that_it_can_join():
 
 
 @pytest.mark.parametrize(("time_slice", "longest_phase"), [(0, 50), (200, 200)])
-def test_decoding_gets_half_the_time_however_many_jobs_denoise(time_slice, longest_phase):
+def test_decoding_gets_half_the_time_however_many_jobs_denoise_behind_it(time_slice, longest_phase):
     scheduler, turns = Scheduler(pages=0, slots=5, time_slice=time_slice), []
     start(scheduler, "decode")
     for job in range(4):
@@ -96,6 +96,29 @@ def test_decoding_gets_half_the_time_however_many_jobs_denoise(time_slice, longe
         scheduler.charge(batch, cost)
     assert 45 < turns.count(1) / turns.count(50) < 55
     assert longest_phase <= max(sum(phase) for _, phase in groupby(turns)) <= longest_phase + 50
+
+
+@pytest.mark.parametrize(
+    ("images", "decoders", "share"),
+    [
+        (1, [{}], 1 / 2),
+        (4, [{}], 1 / 5),
+        (4, [{}, {}], 1 / 5),
+        (4, [{"text_only": True}], 1 / 2),
+        (4, [{}, {"text_only": True}], 1 / 2),
+        (4, [{}, {"priority": -1}], 1 / 2),
+    ],
+)
+def test_reasoning_yields_to_the_images_ahead_of_it_but_an_answer_does_not(images, decoders, share):
+    scheduler, decode_steps = Scheduler(pages=0, slots=9), 0
+    for job in range(images):
+        start(scheduler, job, (1, "a"))
+    for job, fields in enumerate(decoders, images):
+        start(scheduler, job, **fields)
+    for _ in range(1000):
+        scheduler.charge(batch := scheduler.choose(), 1)
+        decode_steps += batch == list(range(images, images + len(decoders)))
+    assert decode_steps == 1000 * share
 
 
 @pytest.mark.parametrize(("prefill_tokens", "expected"), [(20, ["a", "b"]), (21, ["b"])])

@@ -35,7 +35,7 @@ class _Entry:
 
 
 class Scheduler(Generic[Key]):
-    """Admits jobs in order, denoises in order, and shares time evenly between denoising and the jobs that decode.
+    """Admits jobs in order, denoises in order, and shares time between denoising and the jobs that decode.
 
     The order is by priority, and then first come, first served. A job is admitted when there are enough KV `pages`,
     other device `bytes` and a free one of the `slots`. Later jobs wait behind it, except that one text-only job at a
@@ -121,9 +121,9 @@ class Scheduler(Generic[Key]):
         """Advance a batch's clocks. All end at the earliest one plus `cost`, so joining a batch costs nothing extra."""
         denoises = self._denoises(batch[0])
         entries = [self._admitted[job] for job in (filter(self._denoises, self._admitted) if denoises else batch)]
-        start = min(entry.clock or 0 for entry in entries)
+        end = min(entry.clock or 0 for entry in entries) + cost * (1 if denoises else self._slowdown(entries))
         for entry in entries:
-            entry.clock = start + cost
+            entry.clock = end
         self._time_in_phase = cost + (self._time_in_phase if denoises == self._was_denoising else 0)
         self._was_denoising = denoises
 
@@ -134,6 +134,17 @@ class Scheduler(Generic[Key]):
 
     def _denoises(self, job: Key) -> bool:
         return self._admitted[job].denoising is not None
+
+    def _slowdown(self, entries: list[_Entry]) -> int:
+        """Return the factor on the cost of work that precedes denoising: the number of jobs that denoise ahead of it.
+
+        A job's image has to wait for those anyway, so it gains nothing from half of the time. With a smaller share they
+        finish sooner, and more jobs gather for each decode step. A text-only job keeps its half.
+        """
+        if any(entry.claim.text_only for entry in entries):
+            return 1
+        first = min(entry.place for entry in entries)
+        return max(sum(other.denoising is not None and other.place < first for other in self._admitted.values()), 1)
 
     def _denoising_batch(self, jobs: list[Key]) -> list[Key]:
         """Return the first job with those that fit into its pass.
