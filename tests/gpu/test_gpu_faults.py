@@ -15,7 +15,7 @@ from support import alive, python, until
 pytestmark = pytest.mark.gpu
 
 WORK = ["prefill", "decode"]
-# CUDA reports the same assert in either way. The second has been seen on a GPU that other processes keep busy.
+# CUDA has two messages for a device-side assert. The second has been seen on a GPU that other processes keep busy.
 DEAD = r"The CUDA context of cuda:\d is dead \(CUDA error: (device-side assert triggered|unspecified launch failure)\)"
 
 

@@ -118,12 +118,13 @@ class Scheduler(Generic[Key]):
         return [first]
 
     def charge(self, batch: list[Key], cost: float) -> None:
-        """Advance a batch's clocks. All end at the earliest one plus `cost`, so joining a batch costs nothing extra."""
+        """Advance a batch's clocks. All start from the earliest one, so joining a batch costs nothing extra."""
         denoises = self._denoises(batch[0])
         entries = [self._admitted[job] for job in (filter(self._denoises, self._admitted) if denoises else batch)]
-        end = min(entry.clock or 0 for entry in entries) + cost * (1 if denoises else self._slowdown(entries))
+        start = min(entry.clock or 0 for entry in entries)
+        weight = 1 if denoises else self._cost_weight(entries)
         for entry in entries:
-            entry.clock = end
+            entry.clock = start + weight * cost
         self._time_in_phase = cost + (self._time_in_phase if denoises == self._was_denoising else 0)
         self._was_denoising = denoises
 
@@ -135,11 +136,12 @@ class Scheduler(Generic[Key]):
     def _denoises(self, job: Key) -> bool:
         return self._admitted[job].denoising is not None
 
-    def _slowdown(self, entries: list[_Entry]) -> int:
-        """Return the factor on the cost of work that precedes denoising: the number of jobs that denoise ahead of it.
+    def _cost_weight(self, entries: list[_Entry]) -> int:
+        """Return the multiplier for the cost of a batch in the AR phase. A higher one gives it less of the GPU's time.
 
-        A job's image has to wait for those anyway, so it gains nothing from half of the time. With a smaller share they
-        finish sooner, and more jobs gather for each decode step. A text-only job keeps its half.
+        It is the number of denoising jobs that are ahead of the batch in line, and at least 1. The batch's images must
+        wait for those jobs anyway. Letting them go first finishes them sooner, and makes decode batches larger. A batch
+        with a text-only job is not slowed, because an answer waits for no image.
         """
         if any(entry.claim.text_only for entry in entries):
             return 1
