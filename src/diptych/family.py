@@ -47,7 +47,7 @@ ENGINE_OPTIONS = frozenset({
     "cache_backend", "cache_config", "diffusion_kv_cache_dtype",
     "gpus", "devices", "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size",
     "vae_patch_parallel_size", "data_parallel_size", "distributed_executor_backend", "ray_address", "rank_timeout",
-    "disable_custom_all_reduce",
+    "pipeline_parallel_size", "pipeline_layer_partition", "interconnect", "disable_custom_all_reduce",
     "mode", "stage_configs_path", "deploy_config", "stage_overrides", "default_sampling_params",
     "connector", "connector_config", "max_inflight", "transfer_timeout",
 })  # fmt: skip
