@@ -201,7 +201,8 @@ def _obsolete_fields(record: Json, flags: Json) -> set[str]:
         decide_ar_output |= {"images", "mask", *_SIZE_FIELDS}
     if given & decide_ar_output:
         obsolete |= {*fields_tagged(Tag.AR_TEXT, Tag.AR_TOKENS)}  # the AR phase must run again
-    else:
+    is_turned_off = any(flags.get(name) is False for name in fields_tagged(Tag.AR_TASK))
+    if is_turned_off or not given & decide_ar_output:  # nothing is decoded
         obsolete |= decoding_fields
     if given & {"seed", "n", *_SIZE_FIELDS} and "latents" in record["identity"] and "latents" not in given:
         log.warning("The recorded latents are not used, since another seed, size or n needs other noise.")
