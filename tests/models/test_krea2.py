@@ -99,6 +99,18 @@ def test_only_is_distilled_tells_raw_from_turbo(folder, engine, reference, tmp_p
     assert (turbo["num_inference_steps"], turbo["guidance_scale"], turbo["flow_shift"]) == (8, 0, math.exp(1.15))
 
 
+def test_embeddings_from_diffusers_replace_the_prompts(engine, reference):
+    with torch.no_grad():
+        embeds, mask = reference.pipeline.encode_prompt(["an owl", "blurred"], max_sequence_length=32)
+    given = {"prompt_embeds": embeds[0][mask[0]], "negative_prompt_embeds": embeds[1][mask[1]], "guidance_scale": 2}
+    result = engine.generate(request(rewrite_prompt=True, **given))
+    assert levels_apart(result.images[0], reference(prompt="an owl", negative_prompt="blurred", guidance_scale=2)) <= 1
+    assert result.warnings == ["prompt and rewrite_prompt have no effect: prompt_embeds is given."]
+    assert engine.generate(request(prompt=None, **given)).images == result.images
+    with pytest.raises(InputError, match=r"Pass prompt_embeds\[prompt_embeds_mask\]"):
+        engine.generate(request(prompt_embeds=embeds[:1]))
+
+
 def test_a_batch_of_unequal_prompts_and_sizes(engine, reference):
     batch = [{"prompt": "a"}, {"prompt": "a longer prompt " * 4, "height": 32}, {"guidance_scale": 3}]
     results = engine.generate([request(seed=seed, **fields) for seed, fields in enumerate(batch)])
@@ -213,7 +225,7 @@ def test_settings_of_rewriting_warn_without_it_unless_they_are_defaults(folder, 
         assert rewriting.generate(request(rewrite_prompt=False)).warnings == []
 
 
-def test_repaint_replays_the_rewrite_until_a_flag_asks_for_another(folder, reference, tmp_path, monkeypatch):
+def test_repaint_replays_the_rewrite_until_a_flag_asks_for_another(folder, reference, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     flags = "--height 32 --width 32 --num-inference-steps 1 --seed 1 --rewrite-prompt --max-new-tokens 8"
     diptych("generate", "a fox", "--model", folder, "--device", "cpu", *flags.split(), "-o", "first.png")
@@ -222,6 +234,7 @@ def test_repaint_replays_the_rewrite_until_a_flag_asks_for_another(folder, refer
     diptych("generate", "--repaint", "first.png", "--no-rewrite-prompt", "-o", "plain.png")
     texts = {path.stem: load_record(path)["reasoning"] for path in tmp_path.glob("*.png")}
     assert texts["first"] == texts["seed"] != texts["system"] != texts["plain"] == ""
+    assert "no effect" not in capsys.readouterr().err
 
 
 def test_two_ranks_match_one(folder, engine, tmp_path):

@@ -140,16 +140,16 @@ class RequestParser:
             )
         return height, width
 
-    def embeds(self, name: str, width: int, max_tokens: int) -> Tensor | None:
-        """Return a checked copy of a field such as `prompt_embeds` as `[tokens, width]`, or None if it is not set."""
+    def embeds(self, name: str, token_shape: tuple[int, ...], max_tokens: int) -> Tensor | None:
+        """Return a checked copy of a field such as `prompt_embeds` as `[tokens, *token_shape]`, if it is set."""
         if getattr(self.request, name) is None:
             return None
         values = as_tensor(getattr(self.request, name), name)
-        embeds = values[0] if values.ndim == 3 and len(values) == 1 else values
-        if embeds.ndim != 2 or embeds.shape[1] != width or not 0 < len(embeds) <= max_tokens:
+        embeds = values[0] if values.shape[2:] == token_shape and len(values) == 1 else values
+        if embeds.shape[1:] != token_shape or not 0 < len(embeds) <= max_tokens:
             raise InputError(
-                f"{name} has the shape {list(values.shape)}, but {self.family} takes [tokens, {width}], "
-                f"with 1 to {max_tokens} tokens."
+                f"{name} has the shape {list(values.shape)}, but {self.family} takes "
+                f"[tokens, {', '.join(map(str, token_shape))}], with 1 to {max_tokens} tokens."
             )
         if not embeds.isfinite().all():
             raise InputError(f"{name} holds NaN or infinity; encode the prompt in bfloat16 or float32.")

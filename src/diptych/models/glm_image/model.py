@@ -105,7 +105,7 @@ class GlmImage(Model):
             )
 
         embeds, negative_embeds = (
-            parser.embeds(name, config.transformer.text_embed_dim, _MAX_GLYPH_TOKENS)
+            parser.embeds(name, (config.transformer.text_embed_dim,), _MAX_GLYPH_TOKENS)
             for name in ("prompt_embeds", "negative_prompt_embeds")
         )
         grid = height // PIXELS_PER_CODE, width // PIXELS_PER_CODE

@@ -56,7 +56,10 @@ class Krea2Family(LazyFamily):
         zero_layers=(r"\.ff\.down\.", r"(^|\.)norm(1|2|_q|_k)?\.weight"),  # the DiT's norms store their scale minus one
     )
 
-    fields = SHARED_FIELDS | {"negative_prompt", "max_sequence_length", "reasoning", *REWRITING_FIELDS}
+    fields = SHARED_FIELDS | {
+        "prompt_embeds", "negative_prompt", "negative_prompt_embeds", "max_sequence_length",
+        "reasoning", *REWRITING_FIELDS,
+    }  # fmt: skip
     own_fields = Krea2Fields
     options = ENGINE_OPTIONS | {"ar_tensor_parallel_size", "kv_cache_memory_bytes"}
     step_caches = ("residual",)
@@ -76,6 +79,8 @@ class Krea2Family(LazyFamily):
         rewrites = Krea2Fields.of(request).rewrite_prompt
         if rewrites is None:
             rewrites = defaults.get("rewrite_prompt")
+        if request.prompt_embeds is not None:
+            return {"rewrite_prompt", *REWRITING_FIELDS}
         return set() if rewrites and not request.reasoning else set(REWRITING_FIELDS)
 
     def revised_prompt(self, text: str) -> str | None:

@@ -133,7 +133,7 @@ class Krea2DiT(LoadableModule):
 
     def embed_text(self, features: Tensor, lora: LoRA) -> Tensor:
         """Fuse and project the text encoder's `[tokens, layers, width]`. No timestep enters, so it is done once."""
-        return self.txt_in(self.text_fusion(features, lora), lora)
+        return self.txt_in(self.text_fusion(features.to(self.device, self.build_config.dtype), lora), lora)
 
     def denoise_inputs(self, images: Sequence[Sequence[GuidanceBranch]], lora: LoRA) -> DenoiseInputs:
         """Lay out the rows of this rank's guidance branches.

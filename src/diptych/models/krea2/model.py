@@ -7,14 +7,14 @@ from diptych.kernels.sampling import SamplingParams
 from diptych.layers.build_config import BuildConfig
 from diptych.models.common.controls import Controls
 from diptych.models.common.diffusion import DiffusionParams
-from diptych.models.common.request_parser import RequestParser, or_default
+from diptych.models.common.request_parser import RequestParser, as_tensor, or_default
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.common.vae import activation_bytes
 from diptych.models.krea2 import FAMILY, REWRITING_FIELDS, Krea2Fields
 from diptych.models.krea2.config import Config
 from diptych.models.krea2.dit import NORM_WEIGHT
 from diptych.models.krea2.networks import Networks
-from diptych.models.krea2.program import Krea2Program
+from diptych.models.krea2.program import Krea2Program, Prompt
 from diptych.models.krea2.rewriting import DEFAULT_MAX_NEW_TOKENS, DEFAULT_SAMPLING, Rewriting
 from diptych.models.krea2.template import MAX_TEXT_TOKENS, REWRITING_SYSTEM_PROMPT, SUFFIX_TOKENS, Template
 from diptych.request import Request
@@ -96,18 +96,14 @@ class Krea2(Model):
                 f"max_sequence_length is {limit}, but for Krea 2 it should be from {SUFFIX_TOKENS + 1} to "
                 f"{MAX_TEXT_TOKENS}. It counts the {SUFFIX_TOKENS} tokens that the template puts after the prompt."
             )
-        prompt = parser.prompt(lambda text: self.template.dit_tokens(text) <= limit) or ""
-        rewriting = self._parse_rewriting(parser, prompt)
-        if rewriting is not None:  # until the program has the new prompt, this one stands in for its length
-            prompts = [self.template.for_encoding(prompt, limit)]
-        elif request.reasoning and request.reasoning.strip():
-            prompts = [self._parse_prompt(parser, request.reasoning.strip(), "rewritten prompt in reasoning")]
+        prompt, rewriting = self._parse_positive_prompt(parser, limit)
+        prompts = [prompt]
+        if not self.uses_cfg(params.guidance):
+            parser.warn_if_set(["negative_prompt", "negative_prompt_embeds", "cfg_truncation"], "guidance_scale is 0")
+        elif (embeds := self._parse_embeds(parser, "negative_prompt_embeds", ["negative_prompt"])) is not None:
+            prompts.append(embeds)
         else:
-            prompts = [self._parse_prompt(parser, prompt, "prompt")]
-        if self.uses_cfg(params.guidance):
             prompts.append(self._parse_prompt(parser, request.negative_prompt or "", "negative prompt"))
-        else:
-            parser.warn_if_set(["negative_prompt", "cfg_truncation"], "guidance_scale is 0")
         return Krea2Program(params, self.networks, self.template, prompts, rewriting)
 
     def _parse_size(self, parser: RequestParser, controls: Controls) -> tuple[int, int]:
@@ -122,6 +118,34 @@ class Krea2(Model):
                 f"{_LARGEST_SIDE}. It was trained on sides of up to 2048."
             )
         return height, width
+
+    def _parse_positive_prompt(self, parser: RequestParser, limit: int) -> tuple[Prompt, Rewriting | None]:
+        """Return the prompt of at most `limit` tokens, and what the AR phase is to do with it."""
+        replaced = ["prompt", "messages", "reasoning", "rewrite_prompt", *REWRITING_FIELDS]
+        if (embeds := self._parse_embeds(parser, "prompt_embeds", replaced)) is not None:
+            return embeds, None
+        text = parser.prompt(lambda text: self.template.dit_tokens(text) <= limit) or ""
+        if (rewriting := self._parse_rewriting(parser, text)) is not None:
+            return self.template.for_encoding(text, limit), rewriting  # it stands in for the new prompt's length
+        if rewritten := (parser.request.reasoning or "").strip():
+            return self._parse_prompt(parser, rewritten, "rewritten prompt in reasoning"), None
+        return self._parse_prompt(parser, text, "prompt"), None
+
+    def _parse_embeds(self, parser: RequestParser, name: str, replaced: list[str]) -> Tensor | None:
+        """Return the text encoder's `[tokens, layers, width]` in the field `name`, or None if it is not set."""
+        if getattr(parser.request, name) is None:
+            return None
+        if as_tensor(getattr(parser.request, name), name).ndim == 4:  # its padding would be read as text
+            raise InputError(
+                f"{name} has a batch dimension, as diffusers gives it with padding, but {FAMILY.name} takes "
+                f"[tokens, layers, width] without padding. Pass {name}[{name}_mask]."
+            )
+        config, limit = self.config.transformer, parser.request.max_sequence_length
+        embeds = parser.embeds(name, (config.num_text_layers, config.text_hidden_dim), MAX_TEXT_TOKENS)
+        parser.warn_if_set(replaced, f"{name} is given")
+        if embeds is not None and limit is not None and len(embeds) > limit:
+            parser.warn_if_set(["max_sequence_length"], f"{name} is never cut")
+        return embeds
 
     def _parse_prompt(self, parser: RequestParser, text: str, name: str) -> list[int]:
         """Return the ids of a prompt in its template. Only `max_sequence_length` cuts it."""

@@ -23,6 +23,8 @@ from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
 from diptych.runtime.work import PIXELS_PER_COST, Encode, Steps
 
+Prompt = list[int] | Tensor  # its ids in the template, or the text encoder's features
+
 
 @dataclass(frozen=True)
 class Krea2Program(DiffusionProgram, TwoStageProgram):
@@ -30,7 +32,7 @@ class Krea2Program(DiffusionProgram, TwoStageProgram):
 
     networks: Networks
     template: Template
-    prompts: list[list[int]]  # in their template; with guidance, the negative prompt comes second
+    prompts: list[Prompt]  # with guidance, the negative prompt comes second
     rewriting: Rewriting | None
 
     @property
@@ -44,7 +46,10 @@ class Krea2Program(DiffusionProgram, TwoStageProgram):
     @property
     def branch_tokens(self) -> int:
         """The tokens of the longer guidance branch in the DiT: the text's, and the image's."""
-        return max(map(len, self.prompts)) - PREFIX_TOKENS + math.prod(self.params.grid)
+        lengths = [
+            len(prompt) if isinstance(prompt, Tensor) else len(prompt) - PREFIX_TOKENS for prompt in self.prompts
+        ]
+        return max(lengths) + math.prod(self.params.grid)
 
     def run_ar_phase(self, job: Job) -> Steps[Handoff]:
         rewriting = self.rewriting
@@ -54,7 +59,8 @@ class Krea2Program(DiffusionProgram, TwoStageProgram):
             job.timings["prompt_tokens"] = len(rewriting.ids)
             rewritten = yield from rewriting.run(job, self.networks.text_encoder, self.template, self.params.seed)
         else:
-            rewritten = Rewritten(self.params.request.reasoning or "", [], [])
+            is_replaced = isinstance(self.prompts[0], Tensor)
+            rewritten = Rewritten("" if is_replaced else self.params.request.reasoning or "", [], [])
             if rewritten.text:
                 job.emit(TextDelta(rewritten.text))
         return Handoff(rewritten._asdict())
@@ -96,9 +102,12 @@ class Krea2Program(DiffusionProgram, TwoStageProgram):
         yield from self.begin(job, handoff=handoff)
         job.timings["prompt_tokens"] += sum(map(len, self.prompts))
         branches = []
-        for ids in self.prompts:
-            encode = functools.partial(self.networks.encode_text, ids)
-            text = yield Encode(encode, len(ids), cache_key=content_hash("prompt", ids))
+        for prompt in self.prompts:
+            if isinstance(prompt, Tensor):
+                text = yield Encode(functools.partial(self.denoiser.embed_text, prompt), len(prompt))
+            else:
+                encode = functools.partial(self.networks.encode_text, prompt)
+                text = yield Encode(encode, len(prompt), cache_key=content_hash("prompt", prompt))
             branches.append(GuidanceBranch(text, params.grid))
         source = yield from self._encode_source(job)
 

@@ -182,7 +182,8 @@ class QwenImage(Model):
         self, parser: RequestParser, text: str | None, embeds_name: str, names: list[str], references: list[Reference]
     ) -> Prompt:
         """Return the request's embeddings of a prompt if it has any, and otherwise `text`, which is never cut."""
-        if (embeds := parser.embeds(embeds_name, self.config.transformer.context_in_dim, _MAX_POSITION)) is not None:
+        width = self.config.transformer.context_in_dim
+        if (embeds := parser.embeds(embeds_name, (width,), _MAX_POSITION)) is not None:
             if references:
                 raise InputError(
                     f"{embeds_name} cannot be used with images, since {FAMILY.name}'s text encoder reads them together "

@@ -150,7 +150,7 @@ class ZImage(Model):
         Only `max_sequence_length` cuts a prompt. As in the publisher's code, it does so after the template is added.
         """
         limit, most = parser.request.max_sequence_length, self._max_prompt_tokens
-        if (embeds := parser.embeds(embeds_name, self.config.transformer.cap_feat_dim, most)) is not None:
+        if (embeds := parser.embeds(embeds_name, (self.config.transformer.cap_feat_dim,), most)) is not None:
             parser.warn_if_set(names, f"{embeds_name} takes its place")
             if limit is not None and len(embeds) > limit:
                 parser.warn_if_set(["max_sequence_length"], f"{embeds_name} is never cut")
