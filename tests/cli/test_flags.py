@@ -147,7 +147,7 @@ def test_the_serve_command(diptych):
         ('--extra-body {"bot_tsk":"think"}', "did you mean 'bot_task'"),
         ("--extra-args [1]", "should be an object"),
         ("--stage_overrides {", "--stage-overrides should be JSON"),
-        ("--pipeline-parallel-size 2", "tensor_parallel_size"),
+        ("--interconnect ethernet", "nvlink, pcie4, pcie5"),
         ("--deploy-config none.yaml", "none.yaml"),
         ("--config-path none.yaml", "none.yaml"),
         ("--model a --model-path b", "Two models"),
