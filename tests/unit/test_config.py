@@ -80,7 +80,9 @@ def test_a_validation_error_carries_its_problems():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"pipeline_parallel_size": 2}, "use tensor_parallel_size"),
+        ({"interconnect": "pcie9"}, "nvlink, pcie4, pcie5, or a bandwidth"),
+        ({"interconnect": "nan"}, "or a bandwidth"),
+        ({"pipeline_layer_partition": "3,0"}, "pipeline_layer_partition"),
         ({"quantization_config": {"method": "awq"}}, "'awq'.*'fp8'"),
         ({"parallel_config": {"ulyses_degree": 2}}, "did you mean 'ulysses_degree'"),
         ({"sequence_parallel_size": 4, "usp": 3}, "ulysses_degree x ring_degree"),
@@ -150,7 +152,8 @@ def test_a_file_with_separate_stages(write):
     assert layout(deployment) == [("ar", [[0, 1]]), ("denoise", [[2, 3]])]
     shared = {"connector": "mooncake", "connector_config": {"protocol": "tcp"}, "max_inflight": 3}
     assert chosen(deployment, 0) == shared | {"tensor_parallel_size": 2, "enforce_eager": True}
-    assert chosen(deployment, 1) == shared | {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    degrees = {"tensor_parallel_size": 2, "pipeline_parallel_size": 1, "enable_expert_parallel": True}
+    assert chosen(deployment, 1) == shared | degrees
     assert deployment.settings["ar"]["max_new_tokens"] == (99, f"{path}, line 16")
     assert warned(deployment, "no effect", "detokenize", "zmq_port", "rope_parameters")
     assert warned(deployment, "line 13", "--no-enforce-eager")

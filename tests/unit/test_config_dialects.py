@@ -140,7 +140,7 @@ def test_lightx2v(write):
         ("stages:\n  - stage_id: 0", "stagse:\n  - stage_id: 0", "line 9: .*did you mean 'stages'"),
         ("- stage_id: 1", "- stageid: 1", "line 17: .*did you mean 'stage_id'"),
         ("protocol", "protokol", "line 5: .*did you mean 'protocol'"),
-        ("pipeline_parallel_size: 1", "pipeline_parallel_size: 2", "line 19: pipeline_parallel_size is 2"),
+        ("pipeline_parallel_size: 1", "pipeline_parallel_size: 0", "line 19: pipeline_parallel_size is 0"),
         ("enforce_eager: true", "quantization: awq", "line 13: quantization is 'awq'"),
         ("enforce_eager: true", "devices: 0", "line 13: 'devices' is given twice"),
         ("    enforce_eager", "\tenforce_eager", "line 13, column 1: .*indent with spaces"),

@@ -10,8 +10,9 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
+from diptych.config.interconnect import link_of
 from diptych.utils.validation import Checked
 
 Phase = Literal["ar", "denoise"]
@@ -19,7 +20,10 @@ Phase = Literal["ar", "denoise"]
 MAX_RANKS = 64
 MAX_NUM_SEQS = 64
 TEXT_MODES = ("image-to-text", "text-to-text")  # these run only the AR stage
-DENOISE_DEGREES = ("tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size")  # their product: ranks
+# Their product is the number of ranks.
+DENOISE_DEGREES = (
+    "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size", "pipeline_parallel_size"
+)  # fmt: skip
 DEGREES = (*DENOISE_DEGREES, "ar_tensor_parallel_size", "vae_patch_parallel_size")
 _ATTENTION_ALIASES = {  # the names in vLLM, vLLM-Omni, SGLang and transformers
     **dict.fromkeys(("flash_attn", "flash_attn_3", "flash_attention_3", "fa"), "fa3"),
@@ -107,11 +111,22 @@ class Options(Checked):
     cfg_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=2)
     """The degree of CFG parallelism: 2 runs the two guidance branches on different devices."""
 
+    pipeline_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
+    """The degree of pipeline parallelism (PP), which gives each rank a range of the layers. It suits PCIe."""
+
+    pipeline_layer_partition: Annotated[tuple[PositiveInt, ...] | None, Topic.PARALLELISM] = Field(
+        default=None, min_length=1, max_length=MAX_RANKS
+    )
+    """The layers of each pipeline rank, as in 12,10,10, or their proportions. By default they follow the GPUs."""
+
     ar_tensor_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
     """The TP degree of the AR phase. By default tensor_parallel_size."""
 
     vae_patch_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
     """The number of devices that share the VAE's work on an image, with the same result. By default all."""
+
+    interconnect: Annotated[str | None, Topic.PARALLELISM] = None
+    """The GPUs' links, for choosing a layout: nvlink, pcie4, pcie5 or a bandwidth in GB/s. By default detected."""
 
     vae_use_tiling: Annotated[bool, Topic.MEMORY] = False
     """Run the VAE tile by tile. It needs less GPU memory and gives the same image, but is slower."""
@@ -221,12 +236,17 @@ class Options(Checked):
         split = ([entry] if entry.startswith("re:") else entry.split(",") for entry in entries)
         return tuple(name.strip() for names in split for name in names if name.strip())
 
-    @field_validator("devices", mode="before")
+    @field_validator("devices", "pipeline_layer_partition", mode="before")
     @classmethod
-    def _list_devices(cls, devices: object) -> object:
-        if isinstance(devices, str):
-            return devices.strip("[] ").replace(",", " ").split()
-        return [devices] if isinstance(devices, int) else devices
+    def _list_numbers(cls, numbers: object) -> object:
+        if isinstance(numbers, str):
+            return numbers.strip("[] ").replace(",", " ").split()
+        return [numbers] if isinstance(numbers, int) else numbers
+
+    @field_validator("interconnect", mode="before")
+    @classmethod
+    def _link_name(cls, interconnect: object) -> str | None:
+        return None if interconnect == "auto" else link_of(str(interconnect)).name
 
     @field_validator("attention_backend", mode="before")
     @classmethod

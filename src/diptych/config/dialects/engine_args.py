@@ -25,6 +25,8 @@ def read_engine_args(layer: ConfigLayer, section: ConfigSection, skip: Collectio
     """Read `section` into `layer`, and return the layer. `skip` names the keys that the caller reads itself."""
     _read_section(layer, section, skip)
     _expand_sequence_parallel_size(layer)
+    if (partition := layer.options.get("pipeline_layer_partition")) and isinstance(partition.value, tuple):
+        layer.options.setdefault("pipeline_parallel_size", partition._replace(value=len(partition.value)))
     return layer
 
 

@@ -74,7 +74,6 @@ VALUE_ALIASES: Mapping[str, Mapping[str, str]] = {
 RESIDUAL_CACHES = ("tea_cache", "cache_dit")
 
 _UNSUPPORTED = {
-    **_unsupported(int, "pipeline_parallel_size", "layers are not split among devices; use tensor_parallel_size", 1),
     **_unsupported(str, "lora_backend", "only PEFT-style LoRAs are supported; leave it out", "peft"),
     **_unsupported(str, "feature_caching", "use use_taylor_cache, or cache_backend='residual'", "NoCaching"),
     **_unsupported(bool, "use_hsdp", "weights are split only by tensor_parallel_size; use that"),

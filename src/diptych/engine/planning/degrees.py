@@ -31,6 +31,8 @@ def choose_degrees(build: Callable[[BuildConfig], Model], options: Options, mach
     build_config = requested_build_config(options, machine)
     model = build_on_meta(build, build_config)
     given = {name: degree for name in DENOISE_DEGREES if (degree := getattr(options, name))}
+    if given.pop("pipeline_parallel_size", 1) > 1:
+        raise InputError("Layers are not split among devices; use tensor_parallel_size.")
     others = {name: getattr(options, name) for name in ("ar_tensor_parallel_size", "vae_patch_parallel_size")}
     implied = math.prod(given.values()) if given else max(degree or 1 for degree in others.values())
     ranks = options.gpus or implied
@@ -94,7 +96,7 @@ def _candidates(options: Options, ranks: int, given: dict[str, int], model: Mode
     vae_degree = options.vae_patch_parallel_size or ranks
     for tensor, cfg, ring in itertools.product(tensor_degrees, cfg_degrees, _divisors(ranks)):
         ulysses, rest = divmod(ranks, tensor * cfg * ring)
-        degrees = dict(zip(DENOISE_DEGREES, (tensor, ulysses, ring, cfg), strict=True))
+        degrees = dict(zip(DENOISE_DEGREES, (tensor, ulysses, ring, cfg, 1), strict=True))
         if rest or not given.items() <= degrees.items():
             continue
         if not model.family.has_ar_phase:
