@@ -117,13 +117,13 @@ def test_only_groups_that_exchange_tokens_are_warmed_with_an_all_to_all(monkeypa
 
         monkeypatch.setattr(Communicator, name, collective)
 
-    for name in ("_all_reduce", "_all_gather", "_all_to_all"):
+    for name in ("all_reduce", "all_gather", "all_to_all"):
         record(name, getattr(Communicator, name))
     layouts = World(Degrees(4, 2, 1, 1, 8, 1)).layouts()
     monkeypatch.setattr(type(layouts[0].branch), "exchange_halos", lambda *arguments: None)
     warm_up(layouts, torch.device("cpu"), [64])
-    assert calls == {(name, size) for name in ("_all_reduce", "_all_gather") for size in (2, 4, 8)} | {
-        ("_all_to_all", 2)
+    assert calls == {(name, size) for name in ("all_reduce", "all_gather") for size in (2, 4, 8)} | {
+        ("all_to_all", 2)
     }
     assert estimated_nccl_bytes(World().layouts()) == 0 < estimated_nccl_bytes(layouts)
 

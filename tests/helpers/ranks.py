@@ -82,7 +82,7 @@ def generate_with_unequal_sums(files, options, world, argument):
     (request, error), own_tokens = argument, []
 
     def all_reduce(self, x):
-        terms = self._all_gather(x)
+        terms = self.all_gather(x)
         if 0 in dist.get_process_group_ranks(self._process_group):
             return sum(terms)
         return _SUM_ERRORS[error](sum(reversed(terms)))
@@ -92,7 +92,7 @@ def generate_with_unequal_sums(files, options, world, argument):
         return tokens
 
     recorded = patch.object(Kernels, "sample", staticmethod(record))
-    with patch.object(TorchCommunicator, "_all_reduce", all_reduce), recorded:
+    with patch.object(TorchCommunicator, "all_reduce", all_reduce), recorded:
         return generate_latents(files, options, world, [request])[0], own_tokens
 
 

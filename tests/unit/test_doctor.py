@@ -49,6 +49,7 @@ def test_a_sound_machine_passes_on_two_ranks_and_no_secret_is_shown(doctor, chec
     passed = {line[9:].partition(":")[0] for line in run.output.splitlines() if line.startswith("ok ")}
     assert passed >= {"special tokens", "tensors", "contents", "built-in model", "built-in model on 2 ranks"}
     assert passed >= {"commands", "all-reduce", "all-gather", "all-to-all", "ring shift", "halo exchange"}
+    assert passed >= {"reduce-scatter", "send and receive"}
     assert "NCCL_DEBUG=WARN" in run.output
     assert "secret" not in run.output
 

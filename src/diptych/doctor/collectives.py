@@ -30,6 +30,23 @@ def _all_to_all(group: Group, x: Tensor) -> Tensor:
     return group.communicator.all_to_all(x, shares, [shares[group.rank]] * group.size)()
 
 
+def _reduce_scatter_and_gather(group: Group, x: Tensor) -> Tensor:
+    """Sum two micro-batches as tensor parallelism does, with both under way at once. One is gathered in eight bits."""
+    first, second = (group.start_reduce_scatter(terms) for terms in (x % 4, x % 2))
+    gathered = group.start_all_gather(first(), len(x)), group.start_all_gather(second().to(torch.int8), len(x))
+    return gathered[0]() + gathered[1]()
+
+
+def _pipeline(group: Group, x: Tensor) -> Tensor:
+    """Pass a running sum from each rank to the next, and then from the last rank to all."""
+    total, last = x % 4, group.size - 1
+    if group.rank > 0:
+        total += group.receive(torch.empty_like(x), group.rank - 1)()
+    if group.rank < last:
+        group.send(total, group.rank + 1)()
+    return group.start_broadcast(total, last)()
+
+
 def _halos(group: Group, x: Tensor) -> Tensor:
     return torch.cat([x[:0], *(halo for halo in group.exchange_halos(x, -x) if halo is not None)])
 
@@ -54,6 +71,11 @@ _COLLECTIVES: dict[str, tuple[Exchange, Definition]] = {
         lambda group, x: torch.cat(group.communicator.all_gather(x)),
         lambda rank, inputs: torch.cat(list(inputs)),
     ),
+    "reduce-scatter": (
+        _reduce_scatter_and_gather,
+        lambda rank, inputs: torch.stack([x % 4 + x % 2 for x in inputs]).sum(0),
+    ),
+    "send and receive": (_pipeline, _ALL_REDUCE[1]),
     "all-to-all": (_all_to_all, lambda rank, inputs: torch.cat([x.tensor_split(len(inputs))[rank] for x in inputs])),
     "ring shift": (lambda group, x: group.ring_shift(x)(), lambda rank, inputs: inputs[rank - 1]),
     "halo exchange": (_halos, _halos_of),

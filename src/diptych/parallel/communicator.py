@@ -1,6 +1,5 @@
-"""The three collectives from which every exchange in a group is built: all-reduce, all-gather and all-to-all."""
+"""The collectives and point-to-point calls from which every exchange in a group is built."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diptych.parallel import waiting
+
+# Newer releases of torch have renamed these two, and warn of the old names.
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+Pending = Callable[[], Tensor]
+"""An exchange that has been started. Calling it waits, and returns the result.
+
+On a GPU only the current stream waits, and never the host. Every exchange must be waited for, and its input must not be
+written to until then.
+"""
 
 
 @dataclass
@@ -23,6 +33,17 @@ class Traffic:
         return Traffic(self.calls - other.calls, self.bytes - other.bytes)
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """One call, as one rank sees it."""
+
+    input: Tensor | None  # None if the rank only receives
+    output: Tensor
+    sent_bytes: float
+    received_bytes: float
+    launch: Callable[[dist.ProcessGroup], dist.Work]  # starts the call in torch.distributed
+
+
 class Communicator:
     """One rank's collectives within a group.
 
@@ -31,47 +52,116 @@ class Communicator:
     """
 
     captures = captures_small_all_reduce = True  # whether a CUDA graph can capture its calls
+    multiprocessors = 0  # how many a running collective occupies
 
     def __init__(self, rank: int, size: int, traffic: Traffic) -> None:
         self.rank, self.size, self._traffic = rank, size, traffic
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum of `x` over the ranks, with the same bits on each. `x` may be overwritten."""
-        self._count(2 * x.nbytes * (self.size - 1) / self.size)
-        return self._all_reduce(x.contiguous())
+        return self.start_all_reduce(x)()
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
         """Return every rank's `x`. They must all have the same shape."""
-        self._count(x.nbytes * (self.size - 1))
-        return self._all_gather(x.contiguous())
+        return list(self.start_all_gather(x[None], [1] * self.size)())
 
-    def all_to_all(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Callable[[], Tensor]:
-        """Start an all-to-all, and return a function that waits for it and returns the received elements.
+    def start_all_reduce(self, x: Tensor) -> Pending:
+        """Start summing `x` over the ranks. `x` may be overwritten."""
+        x = x.contiguous()
+        moved = self._all_reduce_bytes(x)
+        return self._start(Exchange(x, x, moved, moved, lambda group: dist.all_reduce(x, group=group, async_op=True)))
+
+    def start_reduce_scatter(self, x: Tensor, lengths: Sequence[int]) -> Pending:
+        """Start summing `x` over the ranks, each of which gets its `lengths[rank]` rows. `x` may be overwritten."""
+        x = x.contiguous()
+        output = x.split(list(lengths))[self.rank]  # NCCL works in place if the output lies here
+        moved = x.nbytes * (self.size - 1) / self.size
+
+        def launch(group: dist.ProcessGroup) -> dist.Work:
+            if not x.is_cuda:  # gloo has no reduce-scatter of uneven shares
+                return dist.all_reduce(x, group=group, async_op=True)
+            if len(set(lengths)) == 1:
+                return _reduce_scatter_single(output, x, group=group, async_op=True)
+            return dist.reduce_scatter(output, list(x.split(list(lengths))), group=group, async_op=True)
+
+        return self._start(Exchange(output, output, moved, moved, launch))
+
+    def start_all_gather(self, x: Tensor, lengths: Sequence[int]) -> Pending:
+        """Start concatenating the ranks' `x`, each of which has its `lengths[rank]` rows."""
+        x = x.contiguous()
+        output = x.new_empty(sum(lengths), *x.shape[1:])
+        moved = output.nbytes * (self.size - 1) / self.size
+
+        def launch(group: dist.ProcessGroup) -> dist.Work:
+            own, whole = _as_bytes(x), _as_bytes(output)
+            shares = [_as_bytes(rows) for rows in output.split(list(lengths))]
+            if not x.is_cuda:  # gloo has no all-gather of uneven shares
+                received, sent = [len(share) for share in shares], [len(own)] * self.size
+                return dist.all_to_all_single(whole, own.repeat(self.size), received, sent, group, async_op=True)
+            if len(set(lengths)) == 1:
+                return _all_gather_single(whole, own, group, async_op=True)
+            return dist.all_gather(shares, own, group, async_op=True)
+
+        return self._start(Exchange(x, output, moved, moved, launch))
+
+    def all_to_all(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Pending:
+        """Start an all-to-all, whose result is the received elements.
 
         `sent` and `received` count the elements for each rank. Both `flat` and the result are in the order of the
         ranks.
         """
-        self._count((sum(sent) - sent[self.rank]) * flat.itemsize)
-        return self._all_to_all(flat, list(sent), list(received))
+        output = flat.new_empty(sum(received))
+        sent_bytes = flat.nbytes - sent[self.rank] * flat.itemsize
+        received_bytes = output.nbytes - received[self.rank] * flat.itemsize
 
-    def _count(self, bytes: float) -> None:
+        def launch(group: dist.ProcessGroup) -> dist.Work:
+            return dist.all_to_all_single(output, flat, list(received), list(sent), group, async_op=True)
+
+        return self._start(Exchange(flat, output, sent_bytes, received_bytes, launch))
+
+    def start_broadcast(self, x: Tensor, source: int) -> Pending:
+        """Start overwriting `x`, which must be contiguous, with that of rank `source`."""
+
+        def launch(group: dist.ProcessGroup) -> dist.Work:
+            return dist.broadcast(_as_bytes(x), group=group, group_src=source, async_op=True)
+
+        if self.rank == source:
+            return self._start(Exchange(x, x, x.nbytes, 0, launch))
+        return self._start(Exchange(None, x, 0, x.nbytes, launch))
+
+    def send(self, x: Tensor, target: int) -> Pending:
+        """Start sending `x` to rank `target`, which must `receive` its messages in the order of their sending."""
+        x = x.contiguous()
+        return self._start(Exchange(x, x, x.nbytes, 0, lambda group: _point_to_point(dist.isend, x, target, group)))
+
+    def receive(self, output: Tensor, source: int) -> Pending:
+        """Start filling `output`, which must be contiguous, with what rank `source` sends."""
+
+        def launch(group: dist.ProcessGroup) -> dist.Work:
+            return _point_to_point(dist.irecv, output, source, group)
+
+        return self._start(Exchange(None, output, 0, output.nbytes, launch))
+
+    def _all_reduce_bytes(self, x: Tensor) -> float:
+        return 2 * x.nbytes * (self.size - 1) / self.size
+
+    def _count(self, sent_bytes: float) -> None:
         self._traffic.calls += 1
-        self._traffic.bytes += bytes
+        self._traffic.bytes += sent_bytes
 
-    def _all_reduce(self, x: Tensor) -> Tensor:
-        return x
+    def _start(self, exchange: Exchange) -> Pending:
+        self._count(exchange.sent_bytes)
+        return self._transport(exchange)
 
-    def _all_gather(self, x: Tensor) -> list[Tensor]:
-        return [x] * self.size
-
-    def _all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Callable[[], Tensor]:
-        count = sum(received)
-
-        def wait() -> Tensor:
-            enough = flat if count <= len(flat) else flat.repeat(math.ceil(count / len(flat)))
-            return enough[:count]
-
-        return wait
+    def _transport(self, exchange: Exchange) -> Pending:
+        """Fill the output with stand-ins of an ordinary size. Zeros would send all tokens to the same experts."""
+        source, output = exchange.input, exchange.output
+        if source is None or not source.numel():
+            output.copy_(torch.randn(output.shape, device=output.device) if output.is_floating_point() else 0)
+        elif source is not output:
+            for part in output.view(-1).split(source.numel()):
+                part.copy_(source.view(-1)[: len(part)])
+        return lambda: output
 
 
 class TorchCommunicator(Communicator):
@@ -111,11 +201,13 @@ class TorchCommunicator(Communicator):
         self.captures_small_all_reduce = True
         return None
 
-    def _all_reduce(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
+        self._count(self._all_reduce_bytes(x))
+        x = x.contiguous()
         buffer, count = self._symmetric_buffer, x.numel()
         if buffer is None or x.dtype != buffer.dtype or count > len(buffer):
             with waiting.FOR_PEERS:
-                dist.all_reduce(x, group=self._process_group)
+                dist.all_reduce(x, group=self._process_group)  # on the current stream, which saves two events
             return x
         flat = x.flatten()
         if count % 8:  # the kernel moves 16 bytes at a time
@@ -123,23 +215,28 @@ class TorchCommunicator(Communicator):
         total = _one_shot_all_reduce(buffer[: len(flat)], flat, self._process_group)
         return total[:count].view_as(x)
 
-    def _all_gather(self, x: Tensor) -> list[Tensor]:
-        outputs = [torch.empty_like(x) for _ in range(self.size)]
+    def _transport(self, exchange: Exchange) -> Pending:
         with waiting.FOR_PEERS:
-            dist.all_gather(outputs, x, group=self._process_group)
-        return outputs
-
-    def _all_to_all(self, flat: Tensor, sent: list[int], received: list[int]) -> Callable[[], Tensor]:
-        output = flat.new_empty(sum(received))
-        with waiting.FOR_PEERS:
-            work = dist.all_to_all_single(output, flat, received, sent, self._process_group, async_op=True)
+            work = exchange.launch(self._process_group)
 
         def wait() -> Tensor:
             with waiting.FOR_PEERS:
                 work.wait()
-            return output
+            return exchange.output
 
         return wait
+
+
+def _as_bytes(x: Tensor) -> Tensor:
+    """Return a flat view of a contiguous tensor's bytes, which every backend can move whatever the dtype."""
+    assert x.is_contiguous()
+    return x.as_strided([x.numel()], [1]).view(torch.uint8)
+
+
+def _point_to_point(operation: Callable[..., object], x: Tensor, peer: int, group: dist.ProcessGroup) -> dist.Work:
+    """Start a send or a receive. As a batch of one, it uses the group's NCCL communicator and creates no other."""
+    (work,) = dist.batch_isend_irecv([dist.P2POp(operation, _as_bytes(x), group=group, group_peer=peer)])
+    return work
 
 
 def _symmetric_buffer(size: int, device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diptych.errors import InputError
-from diptych.parallel.communicator import Communicator, Traffic
+from diptych.parallel.communicator import Communicator, Pending, Traffic
 
 Item = TypeVar("Item")
 
@@ -49,6 +49,40 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else self.communicator.all_reduce(x)
+
+    def start_all_reduce(self, x: Tensor) -> Pending:
+        """Start summing `x` over the ranks. `x` may be overwritten."""
+        return (lambda: x) if self.size == 1 else self.communicator.start_all_reduce(x)
+
+    def own_rows(self, count: int) -> range:
+        """Return which of `count` rows this rank gets from a reduce-scatter, and gives to an all-gather.
+
+        Unlike a `span` of the weights, they follow the order of the communicator's ranks.
+        """
+        return split_range(range(count), self.size, self.communicator.rank)
+
+    def start_reduce_scatter(self, x: Tensor) -> Pending:
+        """Start summing `x` over the ranks. The result is this rank's `own_rows`, and `x` may be overwritten."""
+        return (lambda: x) if self.size == 1 else self.communicator.start_reduce_scatter(x, self._row_counts(len(x)))
+
+    def start_all_gather(self, x: Tensor, count: int) -> Pending:
+        """Start concatenating the ranks' `own_rows` of `count` rows."""
+        return (lambda: x) if self.size == 1 else self.communicator.start_all_gather(x, self._row_counts(count))
+
+    def start_broadcast(self, x: Tensor, source: int) -> Pending:
+        """Start overwriting `x`, which must be contiguous, with that of rank `source`."""
+        return (lambda: x) if self.size == 1 else self.communicator.start_broadcast(x, source)
+
+    def send(self, x: Tensor, target: int) -> Pending:
+        """Start sending `x` to rank `target`, which must `receive` its messages in the order of their sending."""
+        return self.communicator.send(x, target)
+
+    def receive(self, output: Tensor, source: int) -> Pending:
+        """Start filling `output`, which must be contiguous, with what rank `source` sends."""
+        return self.communicator.receive(output, source)
+
+    def _row_counts(self, count: int) -> list[int]:
+        return [len(split_range(range(count), self.size, rank)) for rank in range(self.size)]
 
     def all_reduce_onto(self, residual: Tensor | None, compute: Callable[[Tensor | None], Tensor]) -> Tensor:
         """Return `residual` plus the sum of all ranks' terms, where `compute(x)` returns this rank's term plus `x`.
@@ -95,7 +129,7 @@ class Group:
         """Return a row for each of all `count` items, given a row for each of this rank's items."""
         return x if count < self.size else self.all_gather(x, 0, count)
 
-    def ring_shift(self, x: Tensor) -> Callable[[], Tensor]:
+    def ring_shift(self, x: Tensor) -> Pending:
         """Start sending `x` to the next rank. Return a function that waits for the previous rank's tensor."""
         sent, received = [0] * self.size, [0] * self.size
         sent[(self.rank + 1) % self.size] = x.numel()
