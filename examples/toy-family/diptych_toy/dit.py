@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from diptych.kernels.attention import RopeAngles
 from diptych.layers.batch import PassBatch, Row, shard_rows
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.embedding import Embedding, sinusoids
 from diptych.layers.lora import Linear, LoRA
@@ -23,7 +24,7 @@ from diptych.layers.norm import RMSNorm
 from diptych.layers.rope import Grid, axial_rope, grid_positions
 from diptych.layers.self_attention import SelfAttention
 from diptych.models.common.config import ConfigFile
-from diptych.runtime.step_cache import StepCache, run_blocks
+from diptych.runtime.step_cache import StepCache
 
 PATCH = 16  # pixels along each side of a token
 HEAD_DIM = 32
@@ -90,9 +91,8 @@ class ToyDiT(nn.Module):
         self.text_embedding = Embedding(256, width, dtype)
         self.scalars_in = Linear(2 * width, width, dtype=dtype)
         self.patches_in = Linear(3 * PATCH**2, width, dtype=dtype)
-        self.blocks = nn.ModuleList(
-            Block(config.num_heads, build_config, f"blocks.{number}") for number in range(config.num_layers)
-        )
+        blocks = [Block(config.num_heads, build_config, f"blocks.{number}") for number in range(config.num_layers)]
+        self.blocks = BlockStack(blocks, build_config.layout)
         self.norm = RMSNorm(width, EPS, build_config)
         self.patches_out = Linear(width, 3 * PATCH**2, dtype=dtype)
 
@@ -124,7 +124,7 @@ class ToyDiT(nn.Module):
             patches = self.patches_in(_patchify(image).to(dtype), lora)
             sequences += [torch.cat([condition[None], branch.text, patches]) for branch in branches]
 
-        x = run_blocks(self.blocks, shard.split(torch.cat(sequences)), (inputs, lora), cache, shard)
+        x = self.blocks(shard.split(torch.cat(sequences)), inputs, lora, batch=inputs.batch, cache=cache)
         x = shard.all_gather(self.patches_out(self.norm(x, lora), lora))
 
         outputs = iter(x.split([len(sequence) for sequence in sequences]))

@@ -1,9 +1,11 @@
 """`Layout`, the process groups that one phase runs on, and `Degrees`, from which layouts are derived."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
+from diptych.errors import InputError
 from diptych.parallel.communicator import Communicator
 from diptych.parallel.group import Group
 
@@ -42,6 +44,12 @@ class Layout:
     replicas: Group = Group()
     """While decoding: this rank and its counterparts in the other TP groups, which all take the first one's tokens."""
 
+    pipeline: Group = Group()
+    """Pipeline parallelism, which splits a network's layers. Both phases have the same group."""
+
+    pipeline_layer_partition: tuple[int, ...] = ()
+    """The layers are divided among the pipeline ranks in these proportions, or evenly if there are none."""
+
     ep_size: int = 1
     """The degree of expert parallelism: `tensor` splits the experts this many ways, and only then each expert."""
 
@@ -53,10 +61,40 @@ class Layout:
         """Whether a CUDA graph can capture a denoising pass's collectives."""
         return all(group.communicator.captures for group in (self.tensor, self.sequence, self.branch))
 
+    def layer_ranges(self, layers: int) -> list[range]:
+        """Return which of a network's layers each pipeline rank holds."""
+        return split_layers(layers, self.pipeline_layer_partition or (1,) * self.pipeline.size)
+
+    def layer_range(self, layers: int) -> range:
+        """Return which of a network's layers this rank holds."""
+        return self.layer_ranges(layers)[self.pipeline.rank]
+
+    def without_pipeline(self) -> "Layout":
+        """Return the layout of a network that every pipeline rank holds and runs whole."""
+        return replace(self, pipeline=Group(), pipeline_layer_partition=())
+
+
+def split_layers(layers: int, shares: Sequence[int]) -> list[range]:
+    """Divide layers into consecutive ranges of at least one, as nearly in the proportions of `shares` as possible."""
+    if len(shares) == 1:
+        return [range(layers)]
+    if layers < len(shares):
+        raise InputError(
+            f"pipeline_parallel_size is {len(shares)}, but one of the model's networks has only {layers} layers. "
+            f"Use at most {layers}."
+        )
+    counts = [1] * len(shares)
+    for _ in range(layers - len(shares)):  # each further layer goes where it adds the least load
+        counts[min(range(len(shares)), key=lambda rank: (counts[rank] + 1) / shares[rank])] += 1
+    return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
+
 
 @dataclass(frozen=True)
 class Degrees:
-    """The parallel degrees, named as in `Options`. In rank order, TP varies fastest, then Ulysses, ring and CFG."""
+    """The parallel degrees, named as in `Options`.
+
+    In rank order, TP varies fastest, then Ulysses, ring, CFG and the pipeline.
+    """
 
     tensor_parallel_size: int = 1
     ulysses_degree: int = 1
@@ -65,9 +103,16 @@ class Degrees:
     ar_tensor_parallel_size: int = 1
     vae_patch_parallel_size: int = 1
     enable_expert_parallel: bool = False
+    pipeline_parallel_size: int = 1
+    pipeline_layer_partition: tuple[int, ...] = ()  # as in `Layout`
 
     @property
     def ranks(self) -> int:
+        return self.ranks_per_layer * self.pipeline_parallel_size
+
+    @property
+    def ranks_per_layer(self) -> int:
+        """The number of ranks that hold the same range of layers. `ar_tensor_parallel_size` divides it."""
         return self.tensor_parallel_size * self.ulysses_degree * self.ring_degree * self.cfg_parallel_size
 
     def __str__(self) -> str:
@@ -76,6 +121,7 @@ class Degrees:
             "Ulysses": self.ulysses_degree,
             "ring": self.ring_degree,
             "CFG": self.cfg_parallel_size,
+            "PP": self.pipeline_parallel_size,
         }
         return " x ".join(f"{name}{degree}" for name, degree in named.items() if degree > 1) or "one device"
 
@@ -101,10 +147,12 @@ class Degrees:
             sequence=group(ulysses * self.ring_degree, tensor),
             ulysses=group(ulysses, tensor),
             ring=group(self.ring_degree, tensor * ulysses),
-            branch=group(self.ranks // self.cfg_parallel_size),
-            cfg=group(self.cfg_parallel_size, self.ranks // self.cfg_parallel_size),
+            branch=group(self.ranks_per_layer // self.cfg_parallel_size),
+            cfg=group(self.cfg_parallel_size, self.ranks_per_layer // self.cfg_parallel_size),
             vae_patches=group(self.vae_patch_parallel_size),
             weight_peers=group(finer, tensor),
+            pipeline=group(self.pipeline_parallel_size, self.ranks_per_layer),
+            pipeline_layer_partition=self.pipeline_layer_partition,
             ep_size=tensor if self.enable_expert_parallel else 1,
             kv_head_shards=tensor * ulysses,
         )
@@ -112,7 +160,12 @@ class Degrees:
         if finer > 1:
             ar_tensor = replace(ar_tensor, rank=denoise.tensor.rank * finer + denoise.weight_peers.rank, finer=finer)
         return denoise, Layout(
-            tensor=ar_tensor, replicas=group(self.ranks // ar, ar), ep_size=denoise.ep_size, kv_head_shards=ar
+            tensor=ar_tensor,
+            replicas=group(self.ranks_per_layer // ar, ar),
+            pipeline=denoise.pipeline,
+            pipeline_layer_partition=self.pipeline_layer_partition,
+            ep_size=denoise.ep_size,
+            kv_head_shards=ar,
         )
 
 

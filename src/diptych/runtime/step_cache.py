@@ -1,13 +1,13 @@
 """Step caches, which skip a network's blocks on some denoising steps. Each image of a request has its own cache."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from diptych.config.step_cache import ResidualConfig, TaylorConfig
+from diptych.layers.block_stack import RunBlocks
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.sequence_parallel import SequenceShard
 from diptych.parallel import Group
@@ -49,6 +49,10 @@ class TaylorCache:
             self._differences, self._dtype = new, hidden.dtype
         return hidden
 
+    def run(self, run_blocks: RunBlocks, x: Tensor, seq_shard: SequenceShard) -> Tensor:
+        """Run all blocks. The network calls this cache around its whole pass."""
+        return run_blocks(x, slice(None))
+
     def drop_unconditional_branch(self) -> None:
         """Start the series again from the next step, which is computed in full, because guidance has ended."""
         self._differences = []
@@ -88,12 +92,9 @@ class ResidualCache:
         self._steps = self._skipped = self._consecutive_skips = 0
         self._residuals: tuple[Tensor, Tensor] | None = None  # of the first block, and of the others together
 
-    def run(
-        self, blocks: Iterable[Callable[..., Tensor]], x: Tensor, arguments: tuple[Any, ...], seq_shard: SequenceShard
-    ) -> Tensor:
+    def run(self, run_blocks: RunBlocks, x: Tensor, seq_shard: SequenceShard) -> Tensor:
         """Run the first block, and the others unless they can be skipped."""
-        first, *others = blocks
-        hidden = first(x, *arguments)
+        hidden = run_blocks(x, slice(1))
         residual = hidden - x
         self._steps += 1
         if (
@@ -105,7 +106,7 @@ class ResidualCache:
             self._consecutive_skips += 1
             self._on_skip()
             return hidden + self._residuals[1]
-        x = run_blocks(others, hidden, arguments, None, seq_shard)
+        x = run_blocks(hidden, slice(1, None))
         self._residuals, self._consecutive_skips = (residual, x - hidden), 0
         return x
 
@@ -152,18 +153,3 @@ def make_step_cache(build_config: BuildConfig, job: Job, steps: int) -> StepCach
 def step_cache_bytes(build_config: BuildConfig, tokens: int, width: int) -> int:
     """Return the device memory that a cache holds between steps, for hidden states of `[tokens, width]`."""
     return 0 if build_config.step_cache is None else 2 * build_config.step_cache.tensors * tokens * width
-
-
-def run_blocks(
-    blocks: Iterable[Callable[..., Tensor]],
-    x: Tensor,
-    arguments: tuple[Any, ...],
-    cache: StepCache | None,
-    seq_shard: SequenceShard,
-) -> Tensor:
-    """Run `x` through the blocks, with the residual cache if there is one. The caller applies a Taylor cache."""
-    if isinstance(cache, ResidualCache):
-        return cache.run(blocks, x, arguments, seq_shard)
-    for block in blocks:
-        x = block(x, *arguments)
-    return x

@@ -19,6 +19,7 @@ from diptych.kernels.attention import RopeAngles
 from diptych.kernels.norm import Norm, ResidualNorm
 from diptych.kv.pool import NULL_PAGE, Integers
 from diptych.layers.batch import PassBatch, Row, shard_rows
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.embedding import Embedding, sinusoids
 from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -27,7 +28,7 @@ from diptych.layers.rope import Grid, axial_rope, grid_positions
 from diptych.layers.self_attention import UnpackedAttention
 from diptych.models.glm_image.config import DiTConfig
 from diptych.runtime.cuda_graph import CudaGraphRunner
-from diptych.runtime.step_cache import StepCache, run_blocks
+from diptych.runtime.step_cache import StepCache
 
 _EPS = 1e-5
 _IMAGE, _TEXT = 0, 1  # the token types, each of which has its own modulation
@@ -127,8 +128,8 @@ class GlmDiT(nn.Module):
         self.final_modulation = Linear(time_dim, 2 * width)
         self.proj_out = Linear(width, patch_dim)
         self.to(self.dtype)
-        self.transformer_blocks = nn.ModuleList(
-            TransformerBlock(config, layer_index, build_config) for layer_index in range(config.num_layers)
+        self.transformer_blocks = BlockStack(
+            (TransformerBlock(config, index, build_config) for index in range(config.num_layers)), self.layout
         )
         heads = self.layout.ulysses.span(len(self.layout.tensor.span(config.num_attention_heads)))
         self._kv_shape = 2, len(heads), config.attention_head_dim
@@ -207,7 +208,7 @@ class GlmDiT(nn.Module):
         for indices, own in zip(inputs.image_indices, patches, strict=True):
             x[indices] += self.image_projector(own.flatten(1).T, lora)
         x = seq_shard.split(x)
-        x = run_blocks(self.transformer_blocks, x, (time_emb, inputs, lora), cache, seq_shard)
+        x = self.transformer_blocks(x, time_emb, inputs, lora, batch=inputs.batch, cache=cache)
 
         scale, shift = (part.contiguous() for part in self.final_modulation(time_emb, lora).chunk(2, 1))
         final_norm = Norm(1 + scale, _EPS, "layer", shift, inputs.token_types // 2)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from diptych.kernels.attention import RopeAngles
 from diptych.kv.pool import PageShape
 from diptych.layers.batch import Batch
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.embedding import Embedding
 from diptych.layers.linear import LMHead
@@ -17,7 +18,7 @@ from diptych.layers.norm import RMSNorm
 from diptych.layers.rope import interleaved_rope
 from diptych.layers.self_attention import SelfAttention
 from diptych.models.hunyuan_image3.config import Config, at_layer
-from diptych.runtime.step_cache import StepCache, run_blocks
+from diptych.runtime.step_cache import StepCache
 
 # Despite its name, gate_and_up_proj has the up projection first.
 _EXPERT_NAMES = MLPNames("gate_and_up_proj", "gate_and_up_proj", "down_proj", gate_first=False)
@@ -58,7 +59,7 @@ class Backbone(nn.Module):
         self.kernels = build_config.kernels
         self.wte = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
         layers = [DecoderLayer(config, index, build_config) for index in range(config.num_hidden_layers)]
-        self.layers = nn.ModuleList(layers)
+        self.layers = BlockStack(layers, build_config.layout)
         self.ln_f = RMSNorm(config.hidden_size, config.rms_norm_eps, build_config)
         self.lm_head = LMHead(config.hidden_size, config.vocab_size, build_config, "lm_head")
         self.kv_heads = layers[0].self_attn.kv_heads  # on all ranks
@@ -72,7 +73,7 @@ class Backbone(nn.Module):
     def forward(self, x: Tensor, batch: Batch, lora: LoRA, cache: StepCache | None = None) -> Tensor:
         """Run `[tokens, width]` through all layers. `logits` applies `ln_f`, since the image head does not."""
         rope_angles = interleaved_rope(batch.positions, self.config.attention_head_dim, self.config.rope_theta)
-        return run_blocks(self.layers, x, (rope_angles, batch, lora), cache, batch.seq_shard)
+        return self.layers(x, rope_angles, batch, lora, batch=batch, cache=cache)
 
     def logits(self, hidden: Tensor, lora: LoRA) -> Tensor:
         return self.lm_head(hidden, self.ln_f.fused(lora), lora)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.layers.batch import Row, shard_rows
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.embedding import sinusoids
 from diptych.layers.lora import Linear, LoRA
@@ -24,7 +25,7 @@ from diptych.models.krea2.blocks import BlockInputs, TransformerBlock, modulated
 from diptych.models.krea2.config import PATCH_SIZE, DiTConfig
 from diptych.models.krea2.text_fusion import TextFusion
 from diptych.runtime.cuda_graph import CudaGraphRunner
-from diptych.runtime.step_cache import StepCache, run_blocks
+from diptych.runtime.step_cache import StepCache
 
 NORM_WEIGHT = re.compile(r"\.norm(1|2|_q|_k)?\.weight$")  # the checkpoint stores these scales minus one
 
@@ -113,10 +114,11 @@ class Krea2DiT(LoadableModule):
         self.time_mod_proj = Linear(self.width, 6 * self.width, dtype=dtype)
         self.text_fusion = TextFusion(config, build_config)
         self.txt_in = TextProjection(config, build_config)
-        self.transformer_blocks = nn.ModuleList(
+        blocks = [
             TransformerBlock(config.main_block, build_config, f"transformer.transformer_blocks.{number}")
             for number in range(config.num_layers)
-        )
+        ]
+        self.transformer_blocks = BlockStack(blocks, self.layout)
         self.final_layer = FinalLayer(config, build_config)
         self.graph_runner = CudaGraphRunner(build_config)
         for module in self.modules():
@@ -177,7 +179,7 @@ class Krea2DiT(LoadableModule):
         rows = [(text, images[number]) for text, number in zip(inputs.texts, inputs.row_images, strict=True)]
 
         x = seq_shard.split(torch.cat([part for row in rows for part in row]))
-        x = run_blocks(self.transformer_blocks, x, (inputs.blocks, lora, time_modulation), cache, seq_shard)
+        x = self.transformer_blocks(x, inputs.blocks, lora, time_modulation, batch=inputs.blocks.batch, cache=cache)
         patches = seq_shard.all_gather(self.final_layer(x, inputs.blocks, lora, time_emb))
 
         velocities: list[list[Tensor]] = [[] for _ in latents]

@@ -19,6 +19,7 @@ from diptych.kernels.attention import RopeAngles
 from diptych.kernels.norm import Norm, ResidualNorm
 from diptych.kv.pool import PageShape
 from diptych.layers.batch import PassBatch, Row, SpanBatch, shard_rows
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.embedding import sinusoids
 from diptych.layers.lora import Linear, LoRA, Sequential
@@ -29,7 +30,7 @@ from diptych.layers.self_attention import UnpackedAttention
 from diptych.layers.sequence_parallel import SequenceShard
 from diptych.models.qwen_image21.config import DiTConfig
 from diptych.runtime.cuda_graph import CudaGraphRunner
-from diptych.runtime.step_cache import StepCache, run_blocks
+from diptych.runtime.step_cache import StepCache
 
 _TIME_FEATURES = 256
 _ROPE_THETA = 10000.0
@@ -118,8 +119,8 @@ class QwenImageDiT(nn.Module):
         self.txt_in = TextProjection(config, build_config)
         self.img_in = linear(config.in_channels, width)
         self.modulation = Sequential(nn.SiLU(), linear(width, 4 * width))
-        self.transformer_blocks = nn.ModuleList(
-            TransformerBlock(config, layer, build_config) for layer in range(config.num_layers)
+        self.transformer_blocks = BlockStack(
+            (TransformerBlock(config, layer, build_config) for layer in range(config.num_layers)), self.layout
         )
         self.norm_out = nn.ModuleDict({"linear": linear(width, width)})
         self.proj_out = linear(width, config.in_channels)
@@ -147,8 +148,8 @@ class QwenImageDiT(nn.Module):
         """
         seq_shard = SequenceShard(len(x), sequence=self.layout.ulysses, ulysses=self.layout.ulysses)
         modulation = self._modulation(self._embed_time(x.new_zeros(1), lora), None, lora)
-        arguments = modulation, self._rope_angles(batch), replace(batch, seq_shard=seq_shard), lora
-        run_blocks(self.transformer_blocks, seq_shard.split(x), arguments, None, seq_shard)
+        batch = replace(batch, seq_shard=seq_shard)
+        self.transformer_blocks(seq_shard.split(x), modulation, self._rope_angles(batch), batch, lora, batch=batch)
 
     def denoise_inputs(self, images: Sequence[Sequence[GuidanceBranch]], lora: LoRA) -> DenoiseInputs:
         """Lay out the rows of this rank's guidance branches."""
@@ -186,7 +187,7 @@ class QwenImageDiT(nn.Module):
         x = self.img_in(seq_shard.split(torch.cat(cells).to(self.dtype)), lora)
         modulation = self._modulation(time_emb, inputs.token_images, lora)
         arguments = modulation, inputs.rope_angles, inputs.batch, lora
-        x = run_blocks(self.transformer_blocks, x, arguments, cache, seq_shard)
+        x = self.transformer_blocks(x, *arguments, batch=inputs.batch, cache=cache)
 
         final_norm = self._layer_norm(self.norm_out["linear"](F.silu(time_emb), lora), inputs.token_images)
         output = seq_shard.all_gather(self.proj_out(self.kernels.normalize(x, final_norm), lora))

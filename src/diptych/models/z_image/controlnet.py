@@ -4,15 +4,14 @@ This is the network that the publisher trains in VideoX-Fun. diffusers computes 
 noise refiner's hints from the DiT's own tokens.
 """
 
-import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from diptych.errors import CheckpointError
+from diptych.layers.block_stack import BlockCache, BlockStack, States
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.lora import Linear, LoRA
 from diptych.models.common.config import ConfigFile
@@ -104,7 +103,7 @@ class ControlNet(nn.Module):
         self,
         control: Tensor,
         x: Tensor,
-        refiner: nn.ModuleList,
+        refiner: BlockStack[TransformerBlock],
         scales: Tensor,
         inputs: BlockInputs,
         lora: LoRA,
@@ -122,34 +121,35 @@ class ControlNet(nn.Module):
                 control, hint = block(control, x, inputs, lora, time_emb)
                 if len(hints) < len(places):  # version 2.0 runs all its main blocks here, and uses only the first hints
                     hints.append(hint)
-        for steered in _with_hints(refiner, places, iter(hints), inputs.by_token(scales)):
-            x = steered(x, inputs, lora, time_emb)
+        hint_at = dict(zip(sorted(places), hints, strict=False))
+        for number, block in enumerate(refiner):
+            x = block(x, inputs, lora, time_emb)
+            if number in hint_at:
+                x = x.addcmul(hint_at[number], inputs.by_token(scales))
         return control, x
 
     def steer(
         self,
-        blocks: nn.ModuleList,
+        blocks: BlockStack[TransformerBlock],
         control: Tensor,
         x: Tensor,
         scales: Tensor,
         inputs: BlockInputs,
         lora: LoRA,
         time_emb: Tensor,
-    ) -> Iterable[Callable[..., Tensor]]:
-        """Return the DiT's main `blocks` with their hints. Each is computed when due, so a step cache skips it too."""
+        cache: BlockCache | None,
+    ) -> Tensor:
+        """Run `x` through the DiT's main `blocks`. Each hint is computed when due, so a step cache skips it too."""
+        places = self.config.control_layers_places
 
-        def hints(control: Tensor) -> Iterator[Tensor]:
-            for block in self.control_layers:
-                control, hint = block(control, x, inputs, lora, time_emb)
-                yield hint
+        def run_range(numbers: range, states: States, inputs: BlockInputs) -> States:
+            x, control = states
+            for number in numbers:
+                output = blocks[number](x, inputs, lora, time_emb)
+                if number in places:
+                    control, hint = self.control_layers[places.index(number)](control, x, inputs, lora, time_emb)
+                    output = output.addcmul(hint, inputs.by_token(scales))
+                x = output
+            return x, control
 
-        return _with_hints(blocks, self.config.control_layers_places, hints(control), inputs.by_token(scales))
-
-
-def _with_hints(
-    blocks: nn.ModuleList, places: list[int], hints: Iterator[Tensor], scale: Tensor
-) -> list[Callable[..., Tensor]]:
-    def run(block: nn.Module, *arguments: object) -> Tensor:
-        return block(*arguments).addcmul(next(hints), scale)
-
-    return [functools.partial(run, block) if number in places else block for number, block in enumerate(blocks)]
+        return blocks(x, inputs, batch=inputs.batch, cache=cache, run_range=run_range, carried=(control,))

@@ -5,7 +5,7 @@ branch as one sequence with full attention: the image's tokens, and then the cap
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from diptych.kv.pool import Integers
 from diptych.layers.batch import Row, shard_rows
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.embedding import sinusoids
 from diptych.layers.lora import Linear, LoRA, Sequential
@@ -25,7 +26,7 @@ from diptych.models.z_image.config import DiTConfig
 from diptych.models.z_image.controlnet import ControlNet
 from diptych.parallel import Layout
 from diptych.runtime.cuda_graph import CudaGraphRunner
-from diptych.runtime.step_cache import StepCache, run_blocks
+from diptych.runtime.step_cache import StepCache
 
 PAD_MULTIPLE = 32  # captions and images are padded to a multiple of it, with learned tokens that are not masked
 
@@ -101,14 +102,14 @@ class ZImageDiT(nn.Module):
         )
         self.x_pad_token, self.cap_pad_token = (nn.Parameter(torch.empty(1, width, dtype=dtype)) for _ in range(2))
 
-        def blocks(name: str, count: int, modulated: bool) -> nn.ModuleList:
-            return nn.ModuleList(
-                TransformerBlock(config, build_config, f"transformer.{name}.{n}", modulated) for n in range(count)
-            )
+        def blocks(name: str, count: int, modulated: bool) -> list[TransformerBlock]:
+            return [TransformerBlock(config, build_config, f"transformer.{name}.{n}", modulated) for n in range(count)]
 
-        self.noise_refiner = blocks("noise_refiner", config.n_refiner_layers, modulated=True)
-        self.context_refiner = blocks("context_refiner", config.n_refiner_layers, modulated=False)
-        self.layers = blocks("layers", config.n_layers, modulated=True)
+        # The refiners have few blocks, so every pipeline rank holds them all.
+        whole = self.layout.without_pipeline()
+        self.noise_refiner = BlockStack(blocks("noise_refiner", config.n_refiner_layers, modulated=True), whole)
+        self.context_refiner = BlockStack(blocks("context_refiner", config.n_refiner_layers, modulated=False), whole)
+        self.layers = BlockStack(blocks("layers", config.n_layers, modulated=True), self.layout)
         self.all_final_layer = nn.ModuleDict({"2-1": FinalLayer(width, patch_dim)}).to(dtype)
         self.graph_runner = CudaGraphRunner(build_config)
 
@@ -120,9 +121,7 @@ class ZImageDiT(nn.Module):
         """Project, pad and refine the text encoder's `[tokens, width]`. No timestep enters, so it is done once."""
         x = _pad(self.cap_embedder(features.to(self.cap_pad_token), lora), self.cap_pad_token)
         inputs = self._block_inputs([self._caption_positions(len(x))], [0], Layout())  # every rank refines all of it
-        for block in self.context_refiner:
-            x = block(x, inputs, lora)
-        return x
+        return self.context_refiner(x, inputs, lora, batch=inputs.batch)
 
     def denoise_inputs(self, images: Sequence[Sequence[GuidanceBranch]], lora: LoRA) -> DenoiseInputs:
         """Lay out the rows of this rank's guidance branches, with their tokens' positions.
@@ -176,18 +175,17 @@ class ZImageDiT(nn.Module):
 
         # Refine the images alone, then append each row's caption, and run the main blocks.
         x = inputs.image.batch.seq_shard.split(torch.cat(row_tokens))
-        blocks: Iterable[Callable[..., Tensor]] = self.layers
         if inputs.controls:
             (controlnet,), scales = self._controlnets, scalars[:, 1:].to(dtype)
             embedder = controlnet.control_all_x_embedder["2-1"]
             control = torch.cat([self._embed(embedder, values, lora) for values in inputs.controls])
             control = inputs.image.batch.seq_shard.split(control)
             control, x = controlnet.refine(control, x, self.noise_refiner, scales, inputs.image, lora, time_emb)
-            x = with_captions(x)
-            blocks = controlnet.steer(self.layers, with_captions(control), x, scales, inputs.joint, lora, time_emb)
+            x, control = with_captions(x), with_captions(control)
+            x = controlnet.steer(self.layers, control, x, scales, inputs.joint, lora, time_emb, cache)
         else:
-            x = with_captions(run_blocks(self.noise_refiner, x, (inputs.image, lora, time_emb), None, joint_shard))
-        x = run_blocks(blocks, x, (inputs.joint, lora, time_emb), cache, joint_shard)
+            x = with_captions(self.noise_refiner(x, inputs.image, lora, time_emb, batch=inputs.image.batch))
+            x = self.layers(x, inputs.joint, lora, time_emb, batch=inputs.joint.batch, cache=cache)
 
         output = joint_shard.all_gather(self.all_final_layer["2-1"](x, inputs.joint, lora, time_emb))
         rows = output.split([len(image) + len(text) for image, text in zip(row_tokens, inputs.captions, strict=True)])
