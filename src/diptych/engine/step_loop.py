@@ -20,6 +20,7 @@ from diptych.errors import DeviceLostError, DiptychError, InputError, OutOfMemor
 from diptych.kernels import MANY_TOKENS
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix_cache import PrefixCache
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.lora import NO_LORA
 from diptych.parallel import waiting
 from diptych.parallel.group import Group
@@ -376,7 +377,8 @@ def _interrupt_when(networks: nn.Module, is_unwanted: Callable[[], bool]) -> lis
         if is_unwanted() and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             raise _PassInterruptedError
 
-    blocks = {block for module in networks.modules() if isinstance(module, nn.ModuleList) for block in module}
+    stacks = [module for module in networks.modules() if isinstance(module, nn.ModuleList | BlockStack)]
+    blocks = {block for stack in stacks for block in stack}
     convolutions = {module for module in networks.modules() if isinstance(module, nn.Conv2d | nn.Conv3d)}
     return [module.register_forward_pre_hook(check) for module in blocks | convolutions]
 
