@@ -1,5 +1,6 @@
 """How ranks set up their connections, with the GPUs and the network mocked."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -38,9 +39,9 @@ def enable_on_four_ranks(monkeypatch, no_atomics=(), hosts="aaaa", gpus=range(4)
 
         world, group = object.__new__(ProcessWorld), object.__new__(TorchCommunicator)
         vars(world).update(rank=rank, _hosts=hosts, _device_ids=[_hash(str(gpu)) for gpu in gpus])
-        vars(world).update(all_reduce_min=all_reduce_min)
+        vars(world).update(all_reduce_min=all_reduce_min, _device=torch.device("cuda", gpus[rank] % 4))
         vars(group).update(size=2, _process_group=rank)
-        return world.enable_fast_all_reduce(group, torch.device("cuda", gpus[rank] % 4), allowed)
+        return world.enable_fast_all_reduce(group, world._device, allowed)
 
     with ThreadPoolExecutor(4) as threads:
         return list(threads.map(run, range(4))), sorted(shared)
@@ -69,24 +70,29 @@ def test_one_ranks_obstacle_keeps_all_from_symmetric_memory(host, reason, monkey
     assert shared == []
 
 
-@pytest.mark.parametrize(("gpus", "backend"), [((2, 3, 4, 5), "nccl"), ((3, 3, 3, 3), "gloo")])
-def test_every_group_has_our_timeout_and_an_nccl_group_has_the_ranks_gpu(gpus, backend, monkeypatch):
+@pytest.mark.parametrize("gpus", [(2, 3, 4, 5), (3, 3, 3, 3)])
+def test_every_nccl_group_has_our_timeout_and_the_ranks_gpu_and_a_shared_gpu_uses_loopback(gpus, monkeypatch):
     device, created = torch.device("cuda", gpus[1]), []
 
     def new_group(ranks, **arguments):
         created.append((ranks, arguments))
         return Mock(members=ranks)
 
+    monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": "eth0"})
     monkeypatch.setattr(dist, "new_group", new_group)
     monkeypatch.setattr(dist, "get_rank", lambda: 1)
-    monkeypatch.setattr(dist, "get_backend", lambda group: backend)
+    monkeypatch.setattr(dist, "get_backend", lambda group: "nccl")
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", Mock(Options=dict), raising=False)
     monkeypatch.setattr(peers, "gpu_id", str)
-    monkeypatch.setattr(ProcessWorld, "_all_gather_hash", lambda self, name: list(gpus))
+    monkeypatch.setattr(ProcessWorld, "_all_gather_hash", lambda self, name: list(gpus) if name == "3" else [0] * 4)
     layout, _ = World.layouts(ProcessWorld(Degrees(2, 2), device))
     assert [ranks for ranks, _ in created] == [[0, 1], [2, 3], [0, 2], [1, 3], [0, 1, 2, 3]]
-    expected = {"timeout": TIMEOUT, "backend": backend, "device_id": device if backend == "nccl" else None}
-    assert all(arguments == expected for _, arguments in created)
+    expected = {"timeout": TIMEOUT, "backend": "nccl", "device_id": device}
+    assert all(arguments == expected | {"pg_options": {"is_high_priority_stream": True}} for _, arguments in created)
     assert layout.ulysses.communicator._process_group.members == [1, 3]
+    shared = len(set(gpus)) == 1
+    assert os.environ["NCCL_SOCKET_IFNAME"] == ("lo" if shared else "eth0")
+    assert os.environ.get("NCCL_HOSTID", "").endswith(str(os.getpid())) == shared
 
 
 def test_the_driver_is_asked_for_access_and_atomics(monkeypatch):
@@ -122,9 +128,7 @@ def test_only_groups_that_exchange_tokens_are_warmed_with_an_all_to_all(monkeypa
     layouts = World(Degrees(4, 2, 1, 1, 8, 1)).layouts()
     monkeypatch.setattr(type(layouts[0].branch), "exchange_halos", lambda *arguments: None)
     warm_up(layouts, torch.device("cpu"), [64])
-    assert calls == {(name, size) for name in ("all_reduce", "all_gather") for size in (2, 4, 8)} | {
-        ("all_to_all", 2)
-    }
+    assert calls == {(name, size) for name in ("all_reduce", "all_gather") for size in (2, 4, 8)} | {("all_to_all", 2)}
     assert estimated_nccl_bytes(World().layouts()) == 0 < estimated_nccl_bytes(layouts)
 
 

@@ -117,7 +117,9 @@ class _Rank:
         world.layouts()
         self.group = Group(target.rank, size, world.all_ranks())
         if not self.group.communicator.captures:
-            return f"{size} over gloo, as on a CPU or a shared GPU"
+            return f"{size} over gloo, as on any CPU"
+        if world.ranks_per_device > 1:
+            return f"{size} over NCCL's loopback sockets, since they share a GPU; this tests no link between GPUs"
         return f"{size} over NCCL, which took {world.nccl_bytes / 2**30:.2f} GiB of GPU 0"
 
     def agree(self) -> str | Outcome:

@@ -10,9 +10,14 @@ from torch import Tensor
 
 from diptych.parallel import waiting
 
+MAX_ONE_SHOT_BYTES = 2**20  # of an all-reduce in symmetric memory; above this NCCL is faster, as it moves less data
+
 # Newer releases of torch have renamed these two, and warn of the old names.
 _all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+# NCCL's kernel takes one multiprocessor for each channel. These are its usual numbers of channels, on Hopper.
+NVLINK_CHANNELS, PCIE_CHANNELS = 24, 4
 
 Pending = Callable[[], Tensor]
 """An exchange that has been started. Calling it waits, and returns the result.
@@ -52,10 +57,14 @@ class Communicator:
     """
 
     captures = captures_small_all_reduce = True  # whether a CUDA graph can capture its calls
-    multiprocessors = 0  # how many a running collective occupies
 
     def __init__(self, rank: int, size: int, traffic: Traffic) -> None:
         self.rank, self.size, self._traffic = rank, size, traffic
+
+    @property
+    def multiprocessors(self) -> int:
+        """How many of the GPU's multiprocessors a running call occupies."""
+        return 0
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum of `x` over the ranks, with the same bits on each. `x` may be overwritten."""
@@ -93,8 +102,8 @@ class Communicator:
         moved = output.nbytes * (self.size - 1) / self.size
 
         def launch(group: dist.ProcessGroup) -> dist.Work:
-            own, whole = _as_bytes(x), _as_bytes(output)
-            shares = [_as_bytes(rows) for rows in output.split(list(lengths))]
+            own, whole = as_bytes(x), as_bytes(output)
+            shares = [as_bytes(rows) for rows in output.split(list(lengths))]
             if not x.is_cuda:  # gloo has no all-gather of uneven shares
                 received, sent = [len(share) for share in shares], [len(own)] * self.size
                 return dist.all_to_all_single(whole, own.repeat(self.size), received, sent, group, async_op=True)
@@ -123,7 +132,7 @@ class Communicator:
         """Start overwriting `x`, which must be contiguous, with that of rank `source`."""
 
         def launch(group: dist.ProcessGroup) -> dist.Work:
-            return dist.broadcast(_as_bytes(x), group=group, group_src=source, async_op=True)
+            return dist.broadcast(as_bytes(x), group=group, group_src=source, async_op=True)
 
         if self.rank == source:
             return self._start(Exchange(x, x, x.nbytes, 0, launch))
@@ -167,14 +176,16 @@ class Communicator:
 class TorchCommunicator(Communicator):
     """A communicator over a process group of torch.distributed."""
 
-    _MAX_ONE_SHOT_BYTES = 2**20  # above this NCCL is faster, because it moves less data
-    _MAX_DECODE_BYTES = 2**25  # the logits of a full batch
-
-    def __init__(self, process_group: dist.ProcessGroup, traffic: Traffic) -> None:
+    def __init__(self, process_group: dist.ProcessGroup, traffic: Traffic, multiprocessors: int = 0) -> None:
         super().__init__(process_group.rank(), process_group.size(), traffic)
         self._process_group = process_group
         self.captures = self.captures_small_all_reduce = dist.get_backend(process_group) == "nccl"
         self._symmetric_buffer: Tensor | None = None
+        self._multiprocessors = multiprocessors
+
+    @property
+    def multiprocessors(self) -> int:
+        return self._multiprocessors
 
     def try_symmetric_memory(self, device: torch.device, on_all_ranks: Callable[[bool], bool]) -> str | None:
         """Make small all-reduces one kernel that reads the peers' memory. Return the reason if that is not possible.
@@ -182,10 +193,9 @@ class TorchCommunicator(Communicator):
         All ranks must call this, and either all of them switch or none does. They agree through `on_all_ranks` after
         each step, since one that went on alone would wait forever.
         """
-        size = self._MAX_ONE_SHOT_BYTES if self.captures else self._MAX_DECODE_BYTES
         buffer, reason = None, None
         try:
-            buffer = _symmetric_buffer(size, device)
+            buffer = _symmetric_buffer(MAX_ONE_SHOT_BYTES, device)
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
         if not on_all_ranks(reason is None):
@@ -227,7 +237,7 @@ class TorchCommunicator(Communicator):
         return wait
 
 
-def _as_bytes(x: Tensor) -> Tensor:
+def as_bytes(x: Tensor) -> Tensor:
     """Return a flat view of a contiguous tensor's bytes, which every backend can move whatever the dtype."""
     assert x.is_contiguous()
     return x.as_strided([x.numel()], [1]).view(torch.uint8)
@@ -235,7 +245,7 @@ def _as_bytes(x: Tensor) -> Tensor:
 
 def _point_to_point(operation: Callable[..., object], x: Tensor, peer: int, group: dist.ProcessGroup) -> dist.Work:
     """Start a send or a receive. As a batch of one, it uses the group's NCCL communicator and creates no other."""
-    (work,) = dist.batch_isend_irecv([dist.P2POp(operation, _as_bytes(x), group=group, group_peer=peer)])
+    (work,) = dist.batch_isend_irecv([dist.P2POp(operation, as_bytes(x), group=group, group_peer=peer)])
     return work
 
 

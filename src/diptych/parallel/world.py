@@ -1,16 +1,18 @@
 """`World`: all the ranks that run one step loop, as one of them sees them."""
 
 import hashlib
+import os
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from diptych.parallel import peers, waiting
-from diptych.parallel.communicator import Communicator, TorchCommunicator, Traffic
+from diptych.parallel.communicator import NVLINK_CHANNELS, PCIE_CHANNELS, Communicator, TorchCommunicator, Traffic
 from diptych.parallel.group import Group
 from diptych.parallel.layout import Degrees, Layout
 
@@ -78,13 +80,16 @@ class World:
 
     def _connect(self, groups: list[list[int]]) -> Communicator:
         own = next(members for members in groups if self.rank in members)
-        return self._communicators.setdefault(str(groups), Communicator(own.index(self.rank), len(own), self.traffic))
+        return self._communicators.setdefault(str(groups), self._communicator(own.index(self.rank), len(own)))
+
+    def _communicator(self, rank: int, size: int) -> Communicator:
+        return Communicator(rank, size, self.traffic)
 
 
 class ProcessWorld(World):
     """A world over torch.distributed. The group from `init_default_group` carries the engine's own messages.
 
-    Tensors travel over NCCL. They use gloo on CPUs, and where ranks share a GPU, which NCCL refuses.
+    Tensors travel over NCCL, even between ranks that share a GPU. On CPUs they use gloo.
     """
 
     def __init__(self, degrees: Degrees, device: torch.device) -> None:
@@ -93,8 +98,10 @@ class ProcessWorld(World):
         self._hosts = self._all_gather_hash(host)
         self._device_ids = self._all_gather_hash(peers.gpu_id(device.index) if device.type == "cuda" else host)
         self.ranks_per_device = max(map(self._device_ids.count, self._device_ids))
-        self._backend = "nccl" if device.type == "cuda" and self.ranks_per_device == 1 else "gloo"
+        self._backend = "nccl" if device.type == "cuda" else "gloo"
         self._device = device
+        if self._backend == "nccl" and self.ranks_per_device > 1:
+            os.environ.update(_shared_gpu_environment(one_host=len(set(self._hosts)) == 1))
 
     def layouts(self) -> tuple[Layout, Layout]:
         """Return this rank's layouts, with NCCL's buffers allocated, so that the memory plan sees what is left."""
@@ -103,7 +110,8 @@ class ProcessWorld(World):
         with waiting.FOR_CONNECTIONS:
             before = self._free_bytes()
             layouts = super().layouts()
-            warm_up(layouts, self._device)
+            # Ranks that share a GPU take turns on it, so that each call takes milliseconds.
+            warm_up(layouts, self._device, _WARM_UP_SIZES if self.ranks_per_device == 1 else _WARM_UP_SIZES[:1])
             self.nccl_bytes = max(before - self._free_bytes(), 0)
         return layouts
 
@@ -126,19 +134,19 @@ class ProcessWorld(World):
         self, communicator: Communicator, device: torch.device, allowed: bool = True
     ) -> str | None:
         assert isinstance(communicator, TorchCommunicator)
-        obstacle = self._symmetric_memory_obstacle(communicator.size, device) if allowed else peers.TURNED_OFF
+        start = self.rank - self.rank % communicator.size  # decoding's ranks are consecutive
+        obstacle = self._peer_obstacle(range(start, start + communicator.size)) if allowed else peers.TURNED_OFF
         (first,) = self.all_reduce_min([peers.OBSTACLES.index(obstacle) if obstacle else len(peers.OBSTACLES)])
         if first < len(peers.OBSTACLES):
             return peers.OBSTACLES[first]
         with waiting.FOR_CONNECTIONS:
             return communicator.try_symmetric_memory(device, self.all_agree)
 
-    def _symmetric_memory_obstacle(self, size: int, device: torch.device) -> str | None:
-        """Return what this rank has against symmetric memory in its group of `size` consecutive ranks."""
-        first = self.rank - self.rank % size
+    def _peer_obstacle(self, members: Sequence[int]) -> str | None:
+        """Return why this rank cannot use the memory of some ranks' GPUs as it could over NVLink."""
         visible = {_hash(peers.gpu_id(index)): index for index in range(torch.cuda.device_count())}
-        gpus = [visible.get(device_id) for device_id in self._device_ids[first : first + size]]
-        return peers.find_obstacle(device.index, gpus, len(set(self._hosts[first : first + size])) == 1)
+        gpus = [visible.get(self._device_ids[member]) for member in members]
+        return peers.find_obstacle(self._device.index, gpus, len({self._hosts[member] for member in members}) == 1)
 
     def _free_bytes(self) -> int:
         with waiting.FOR_DEVICE:
@@ -155,15 +163,39 @@ class ProcessWorld(World):
         key = str(groups)
         if key in self._communicators:
             return self._communicators[key]
-        # From torch 2.15, NCCL picks the GPU of a group without a `device_id` by the rank, not by the current device.
-        # With one, it connects at once and not at the first collective.
-        device_id = self._device if self._backend == "nccl" else None
         with waiting.FOR_PEERS:
             for members in groups:  # every rank must take part in creating every group
-                process_group = dist.new_group(members, timeout=TIMEOUT, backend=self._backend, device_id=device_id)
+                process_group = dist.new_group(members, timeout=TIMEOUT, backend=self._backend, **self._nccl_settings())
                 if self.rank in members:
-                    self._communicators[key] = TorchCommunicator(process_group, self.traffic)
+                    self._communicators[key] = TorchCommunicator(process_group, self.traffic, self._channels(members))
         return self._communicators[key]
+
+    def _nccl_settings(self) -> dict[str, Any]:
+        """Return the arguments of `new_group` that only NCCL takes."""
+        if self._backend != "nccl":
+            return {}
+        # From torch 2.15, NCCL picks the GPU of a group without a `device_id` by the rank, not by the current device.
+        # With one, it connects at once and not at the first collective. Without a high priority, a collective would
+        # queue behind the arithmetic that it is to overlap with.
+        return {"device_id": self._device, "pg_options": dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)}
+
+    def _channels(self, members: Sequence[int]) -> int:
+        """Estimate how many channels NCCL uses among some ranks. It has no call that would say."""
+        if self._backend != "nccl":
+            return 0
+        has_nvlink = self.ranks_per_device == 1 and self._peer_obstacle(members) is None
+        return NVLINK_CHANNELS if has_nvlink else PCIE_CHANNELS
+
+
+def _shared_gpu_environment(one_host: bool) -> dict[str, str]:
+    """Return the variables with which NCCL accepts ranks that share a GPU.
+
+    It refuses them on one host. With a host id of its own, each rank counts as a host, and they talk over sockets.
+    """
+    environment = {"NCCL_HOSTID": f"{socket.gethostname()}-{os.getpid()}", "NCCL_RAS_ENABLE": "0"}
+    if one_host:
+        environment |= {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return environment
 
 
 def warm_up(layouts: Sequence[Layout], device: torch.device, sizes: Iterable[int] = _WARM_UP_SIZES) -> None:
