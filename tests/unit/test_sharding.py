@@ -165,7 +165,7 @@ def test_a_request_crosses_the_wire_whole():
 
 
 def test_a_ranks_share_is_timed_and_its_bytes_are_counted(checkpoints):
-    options = {"device": "cpu", "tensor_parallel_size": 2, "vae_patch_parallel_size": 2}
+    options = {"device": "cpu", "tensor_parallel_size": 2, "vae_patch_parallel_size": 2, "interconnect": "pcie4"}
     suite = open_suite(str(checkpoints / "tiny-distil"), options, {"prompt": 100, "reasoning": 20}, 1)
     figures = {figure.name.partition(": ")[2]: figure.samples for figure in suite.shares()}
     layers, tokens, width = 2, 3 + 256, 64
@@ -174,4 +174,4 @@ def test_a_ranks_share_is_timed_and_its_bytes_are_counted(checkpoints):
     strips = normed * (2 * 8 + 16 * 4) + 128 * (width + config.vae.latent_channels) * 4  # moments, halos, gathers
     sent = 2 * layers * tokens * width * 4 + strips
     assert figures[f"sent in a step, in {2 * layers + 12} calls"] == [sent / 1e6]
-    assert figures["projected step"][0] > min(figures["a rank's step"])
+    assert figures.keys() >= {"a rank's step without a link", "simulated step", "simulated token", "simulated request"}

@@ -1,76 +1,174 @@
-"""One rank's share of a layout, timed on one device without its peers, and what follows for the whole layout."""
+"""One rank's share of a layout, timed on one device while a simulated link stands in for its peers."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
-from itertools import pairwise
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from diptych.bench.figures import Figure
 from diptych.bench.timing import token_ms
-from diptych.config import resolve
+from diptych.config.interconnect import LINKS, Link, link_of
 from diptych.config.options import Options
-from diptych.engine.core import EngineCore
-from diptych.engine.executor.uniproc import UniProcExecutor
+from diptych.engine.executor.inputs import parse_request
 from diptych.engine.planning.degrees import choose_degrees
-from diptych.engine.planning.placement import traits_of
 from diptych.engine.startup import start
+from diptych.engine.step_loop import Submission
+from diptych.errors import DiptychError
 from diptych.models.registry import open_family
 from diptych.parallel.communicator import Traffic
-from diptych.parallel.world import World
+from diptych.parallel.simulation import SimulatedWorld
 from diptych.request import Request
 from diptych.result import Progress, Result
-from diptych.runtime.cuda_graph import without_cuda_graphs
-
-# Assumed for NVLink, and never overlapped with arithmetic.
-BYTES_PER_SECOND = 300e9  # of the 450 GB/s that a Hopper GPU can send
-CALL_SECONDS, DECODING_SUM_SECONDS = 20e-6, 10e-6
+from diptych.runtime.cuda_graph import CudaGraphRunner, without_cuda_graphs
 
 _STEPS = 9
 
 
-def _seconds(traffic: Traffic) -> float:
-    return traffic.bytes / BYTES_PER_SECOND + traffic.calls * CALL_SECONDS
+class Tick(NamedTuple):
+    """What happened in one tick of the step loop."""
+
+    seconds: float
+    traffic: Traffic
+    messages: list[int]  # the bytes of each micro-batch that went to the next pipeline stage
+    events: list[Any]
+
+    @property
+    def images(self) -> int:
+        """The number of images that it took one step further."""
+        return sum(isinstance(event, Progress) for event in self.events)
 
 
-def share(model: str, options: Mapping[str, Any], request: Request) -> Iterator[Figure]:
-    """Time rank 0's share of a layout, which is the largest, and project the whole layout's time for `request`."""
-    checked = Options(**{"max_num_seqs": 1, **options})
-    checkpoint, build = open_family(model, checked)
-    world = World(choose_degrees(build, checked))
-    loaded = start(checkpoint, build, checked, world)
-    with EngineCore(resolve({}, traits_of(loaded.model)), UniProcExecutor(loaded)) as engine:
-        with_one_step, with_two_steps = (_traffic(engine, world, request, steps) for steps in (1, 2))
-        timestamps = []
-        for result in engine.stream(request.model_copy(update={"num_inference_steps": _STEPS})):
-            if isinstance(result, Progress):
-                timestamps.append(time.perf_counter())
-        assert isinstance(result, Result)
-        with engine.stream(request) as events:
-            default_steps = next(event.total for event in events if isinstance(event, Progress))
+class SimulatedRank:
+    """Rank 0 of the layout that `options` name, without its peers. No rank has a larger share of a split.
 
-    name, ar_ranks = str(world.degrees), world.degrees.ar_tensor_parallel_size
-    # The first step, with its capture, is counted with all that happens once.
-    step_seconds = [later - earlier for earlier, later in pairwise(timestamps)]
-    once = result.timings["total_seconds"] - sum(step_seconds) + _seconds(with_one_step)
-    if ar_ranks > 1 and loaded.model.ar_model:
-        name += f", decoding as TP{ar_ranks}"
-        all_reduces = 2 * loaded.model.ar_model.page_shape.layers + 1
-        once += len(result.token_ids) * all_reduces * DECODING_SUM_SECONDS
-    sent = with_two_steps - with_one_step
-    projected_step = median(step_seconds) + _seconds(sent)
-    yield Figure(f"{name}: a rank's step", "ms", [1e3 * seconds for seconds in step_seconds])
-    yield Figure(f"{name}: sent in a step, in {sent.calls} calls", "MB", [sent.bytes / 1e6])
+    It runs the engine's step loop in the caller's thread. The link is the option `interconnect`, or else NVLink.
+    """
+
+    def __init__(self, model: str, options: Mapping[str, Any]) -> None:
+        checked = Options(**options)
+        checkpoint, build = open_family(model, checked)
+        self.world = SimulatedWorld(choose_degrees(build, checked), link_of(checked.interconnect or "nvlink"))
+        self._loaded = start(checkpoint, build, checked, self.world)
+        self.model = self._loaded.model
+        self.stages = checked.pipeline_parallel_size or 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._loaded.free()
+
+    def use(self, link: Link | None) -> None:
+        """Denoise over another link from now on. Over None, calls take no time."""
+        self.world.link = link
+        for module in self.model.networks.modules():
+            if isinstance(module, CudaGraphRunner):
+                module.clear()
+
+    def step_ms(self, requests: Sequence[Request], steps: int = _STEPS) -> list[float]:
+        """Submit requests at once, and return this rank's milliseconds for each image of the fullest passes."""
+        return [1e3 * tick.seconds / tick.images for tick in self._fullest_steps(requests, steps)]
+
+    def eager_step(self, requests: Sequence[Request]) -> Tick:
+        """Return one of the fullest passes with what it sends, which the replay of a CUDA graph would not count."""
+        with without_cuda_graphs(self.model.networks):
+            return self._fullest_steps(requests, steps=len(requests) + 1)[-1]
+
+    def with_fill_and_drain(self, step_ms: float, step: Tick) -> float:
+        """Return a whole pipeline's milliseconds for each image, given its first stage's and an `eager_step`.
+
+        The first stage never waits for a micro-batch, and without peers it does not wait for the later stages either.
+        Each of those adds the time of the largest micro-batch, and that of its way over the link.
+        """
+        if not step.messages:
+            return step_ms
+        largest, link = max(step.messages), self.world.link
+        hop_ms = 1e3 * link.seconds(largest) / step.images if link else 0
+        return step_ms + (self.stages - 1) * (step_ms * largest / sum(step.messages) + hop_ms)
+
+    def ticks(self, requests: Sequence[Request]) -> Iterator[Tick]:
+        """Submit requests at once, and yield each tick until they are done. Closing the generator cancels them."""
+        loop = self._loaded.loop
+        events: list[Any] = []
+        programs = [self._loaded.bind(parse_request(self.model, request)) for request in requests]
+        try:
+            with loop.torch_context():
+                for program in programs:
+                    loop.submit(Submission(program, events.append))
+            while loop.submissions or events:
+                began, before = time.perf_counter(), replace(self.world.traffic)
+                self.world.messages = []
+                with loop.torch_context():
+                    loop.tick()
+                if errors := [event for event in events if isinstance(event, DiptychError)]:
+                    raise errors[0]
+                yield Tick(time.perf_counter() - began, self.world.traffic - before, self.world.messages, events.copy())
+                events.clear()
+        finally:
+            for submission in loop.submissions:
+                loop.end(submission)
+
+    def _fullest_steps(self, requests: Sequence[Request], steps: int) -> list[Tick]:
+        """Return the ticks that denoise the most images, without the first, which prepares and captures the pass."""
+        ticks, remaining = [], steps * sum(request.n for request in requests)
+        with closing(self.ticks([each.model_copy(update={"num_inference_steps": steps}) for each in requests])) as run:
+            for tick in run:
+                ticks.append(tick)
+                remaining -= tick.images
+                if not remaining:  # the VAE is not needed
+                    break
+        most = max(tick.images for tick in ticks)
+        return [tick for tick in ticks if tick.images == most][1:]
+
+
+def share(model: str, options: Mapping[str, Any], make_request: Callable[[], Request]) -> Iterator[Figure]:
+    """Simulate a layout's step over the link that `options` name, or else over NVLink and over PCIe.
+
+    A whole request is simulated too, over the first of those. A pipeline gets a request for each stage instead.
+    """
+    stages = options.get("pipeline_parallel_size") or 1
+    with SimulatedRank(model, {"max_num_seqs": stages, **options}) as rank:
+        degrees, request = rank.world.degrees, make_request()
+        links = [link_of(options["interconnect"])] if options.get("interconnect") else [LINKS["nvlink"], LINKS["pcie4"]]
+        if degrees.ranks == 1:
+            yield Figure(f"{degrees}: step", "ms", rank.step_ms([request]))
+            yield from _whole_request(rank, request, f"{degrees}: ")
+            return
+        yield from _steps(rank, [request], links, str(degrees))
+        if rank.stages > 1:
+            requests = [make_request() for _ in range(rank.stages)]
+            yield from _steps(rank, requests, links, f"{degrees}, {len(requests)} requests at once, for each image")
+            return
+        rank.use(links[0])
+        decoding = f", decoding as TP{degrees.ar_tensor_parallel_size}" if rank.model.ar_model else ""
+        yield from _whole_request(rank, request, f"{degrees}{decoding}, {links[0]}: simulated ")
+
+
+def _steps(rank: SimulatedRank, requests: Sequence[Request], links: Sequence[Link], name: str) -> Iterator[Figure]:
+    """Yield what a step sends, its time if that were free, and its time over each link."""
+    step = rank.eager_step(requests)
+    yield Figure(
+        f"{name}: sent in a step, in {step.traffic.calls} calls", "MB", [step.traffic.bytes / step.images / 1e6]
+    )
+    rank.use(None)
+    yield Figure(f"{name}: a rank's step without a link", "ms", rank.step_ms(requests))
+    for link in links:
+        rank.use(link)
+        samples = [rank.with_fill_and_drain(sample, step) for sample in rank.step_ms(requests)]
+        yield Figure(f"{name}, {link}: simulated step", "ms", samples)
+
+
+def _whole_request(rank: SimulatedRank, request: Request, prefix: str) -> Iterator[Figure]:
+    """Yield the time of a token, and that of the request with its own number of steps, from a shorter run."""
+    with closing(rank.ticks([request])) as run:
+        steps = next(event.total for tick in run for event in tick.events if isinstance(event, Progress))
+    for count in (1, _STEPS):  # the first run compiles the VAE's kernels
+        ticks = list(rank.ticks([request.model_copy(update={"num_inference_steps": count})]))
+    result = ticks[-1].events[-1]
+    assert isinstance(result, Result)
     if result.token_ids:
-        yield Figure(f"{name}: a rank's token", "ms", [token_ms(result)])
-    yield Figure(f"{name}: projected step", "ms", [1e3 * projected_step])
-    yield Figure(f"{name}: projected request", "s", [once + (default_steps - 1) * projected_step])
-
-
-def _traffic(engine: EngineCore, world: World, request: Request, steps: int) -> Traffic:
-    """Return what a request of so many steps sends. It runs eagerly, since a graph's replay counts nothing."""
-    before = replace(world.traffic)
-    with without_cuda_graphs(engine.model.networks):
-        engine.generate(request.model_copy(update={"num_inference_steps": steps}))
-    return world.traffic - before
+        yield Figure(f"{prefix}token", "ms", [token_ms(result)])
+    step_seconds = median(tick.seconds for tick in ticks if tick.images)
+    yield Figure(f"{prefix}request", "s", [result.timings["total_seconds"] + (steps - _STEPS) * step_seconds])

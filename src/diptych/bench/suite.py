@@ -3,7 +3,7 @@
 import math
 import pkgutil
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from rich.table import Table
@@ -121,12 +121,12 @@ class Suite:
         return first_image(self.model, self.options, self.size, self.device)
 
     def shares(self) -> Iterator[Figure]:
-        """Time one rank's share of each parallel layout, and project the whole layout's time from it."""
-        return self._shares(self.make_request(), self.options)
+        """Time one rank of each parallel layout, with a simulated link in place of its peers."""
+        return self._shares(self.make_request, self.options)
 
-    def _shares(self, request: Request, options: Mapping[str, Any]) -> Iterator[Figure]:
+    def _shares(self, make_request: Callable[[], Request], options: Mapping[str, Any]) -> Iterator[Figure]:
         for layout in [{}] if self.parallel else self.LAYOUTS:
-            yield from share(self.model, {**options, **layout}, request)
+            yield from share(self.model, {**options, **layout}, make_request)
 
     @property
     def size(self) -> dict[str, Any]:

@@ -150,10 +150,9 @@ class HunyuanSuite(Suite):
                 yield Figure(f"loading {size / 1e9:.1f} GB from {source}", "GB/s", [size / 1e9 / seconds])
 
     def shares(self) -> Iterator[Figure]:
-        """Time one rank's share of each parallel layout, and project the whole layout's time from it."""
+        """Time one rank of each parallel layout, with a simulated link in place of its peers."""
         precision = default_eight_bits(self.device)  # as one device would run it
-        request = Workload(self.meta_model, self.lengths).whole_request()
-        return self._shares(request, precision | self.options)
+        return self._shares(Workload(self.meta_model, self.lengths).whole_request, precision | self.options)
 
     def lossy(self) -> Iterator[Figure]:
         """Time each lossy setting."""
