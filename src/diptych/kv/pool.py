@@ -1,4 +1,4 @@
-"""The paged KV cache. A page holds one token's keys and values in every layer.
+"""The paged KV cache. A page holds one token's keys and values in every layer of this rank.
 
 In vLLM's terms, a page is a block of size 1, `PagePool` is the block pool, and `Lease.pages` is a sequence's block
 table. With pages that small a sequence can be forked at any token, and a shared page is never copied or written.
@@ -8,7 +8,7 @@ This module only hands out pages. `layers.attention.Attention` writes the KV int
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ class PageShape(NamedTuple):
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
+    first_layer: int = 0  # its number in the network, whose earlier layers are on other pipeline ranks
 
     @property
     def bytes(self) -> int:
@@ -44,6 +45,7 @@ class PagePool:
 
     def __init__(self, shape: PageShape, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
+        self.layers = range(shape.first_layer, shape.first_layer + shape.layers)  # by their numbers in the network
         self.storage = torch.empty(
             shape.layers, capacity + 1, 2, shape.kv_heads, shape.head_dim, dtype=shape.dtype, device=device
         )
@@ -124,7 +126,7 @@ class Lease:
         """Return a copy of the committed KV, as `[layers, tokens, 2, kv_heads, head_dim]`."""
         return self.pool.storage.index_select(1, self._index(self.pages[: len(self)]))
 
-    def import_kv(self, token_keys: Integers, heads: Sequence[torch.Tensor]) -> None:
+    def import_kv(self, token_keys: Integers, heads: Iterable[torch.Tensor]) -> None:
         """Replace the content with KV from another pool. Each of `heads` is `[layers, tokens, 2, head_dim]`."""
         self.release()
         storage, pages = self.pool.storage, self._index(self.grow(len(token_keys)))

@@ -27,14 +27,14 @@ class PrefixCache:
     """
 
     def __init__(self, pool: PagePool, max_entries: int) -> None:
-        self._pool = pool
+        self.pool = pool
         self._max_entries = max_entries
         self._entries: list[_Entry] = []
 
     @property
     def pages(self) -> int:
         """The number of distinct pages that the entries hold. Any thread may read it."""
-        held = np.zeros(self._pool.capacity + 1, np.bool_)
+        held = np.zeros(self.pool.capacity + 1, np.bool_)
         for entry in list(self._entries):
             held[entry.lease.pages] = True
         return int(np.count_nonzero(held))
@@ -42,7 +42,7 @@ class PrefixCache:
     def longest_match(self, token_keys: Integers, salt: str | None = None, lora: Hashable = None) -> Lease:
         """Return the lease open to `salt` that shares the longest prefix with `token_keys`, or else an empty one."""
         leases = [entry.lease for entry in self._entries if entry.owner in (salt, _EVERYONE) and entry.lora == lora]
-        return max(leases, key=lambda lease: lease.common_prefix_length(token_keys), default=Lease(self._pool))
+        return max(leases, key=lambda lease: lease.common_prefix_length(token_keys), default=Lease(self.pool))
 
     def insert(self, lease: Lease, salt: str | None = None, public_length: int = 0, lora: Hashable = None) -> None:
         """Cache what `lease` holds now for requests with this salt, and its first `public_length` tokens for all."""
@@ -52,12 +52,12 @@ class PrefixCache:
 
     def make_room(self, pages: int) -> None:
         """Evict entries until `pages` pages of the pool are free, or the cache is empty."""
-        while self._entries and self._pool.free < pages:
+        while self._entries and self.pool.free < pages:
             self._evict(self._entries[0])
 
     def _insert(self, source: Lease, length: int, owner: Hashable, lora: Hashable) -> None:
         """Add an entry, in place of the same owner's entries that are a prefix of it."""
-        lease = Lease(self._pool)
+        lease = Lease(self.pool)
         lease.fork(source, length)
         for entry in list(self._entries):
             is_prefix = entry.lease.common_prefix_length(lease.token_keys) == len(entry.lease)

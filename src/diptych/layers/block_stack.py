@@ -1,19 +1,27 @@
 """`BlockStack`, the one place that runs a network's transformer blocks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
+from diptych.kv.pool import PageShape
 from diptych.layers.batch import Batch
+from diptych.layers.pipeline import States, run_pipeline
+from diptych.layers.self_attention import SelfAttention
 from diptych.layers.sequence_parallel import SequenceShard
-from diptych.layers.weight_loader import LoadableModule, WeightLoader, child_weight_loaders
+from diptych.layers.weight_loader import (
+    LoadableModule,
+    WeightLoader,
+    child_weight_loaders,
+    find_weight_loaders,
+    held_elsewhere,
+    nest,
+)
 from diptych.parallel import Layout
 
 Block = TypeVar("Block", bound=nn.Module)
-
-States = tuple[Tensor, ...]
-"""What passes from block to block: the hidden states, and any further `[tokens, ...]` that travel with them."""
 
 RunRange = Callable[..., States]
 """Takes `(numbers, states, *arguments)`, and runs the states through the blocks with those consecutive numbers."""
@@ -32,15 +40,22 @@ class BlockCache(Protocol):
 class BlockStack(LoadableModule, Generic[Block]):
     """A network's blocks, named by their numbers as in an `nn.ModuleList`.
 
-    `count` is the number of blocks on all ranks, and `held` has the numbers of this rank's. Iterating gives only those.
+    With pipeline parallelism a rank keeps only the blocks whose numbers are in `held`, and iterating gives only those.
+    `count` is the number of blocks on all ranks. The layout divides them, unless `ranges` gives each rank's.
     """
 
-    def __init__(self, blocks: Iterable[Block], layout: Layout) -> None:
+    def __init__(self, blocks: Iterable[Block], layout: Layout, ranges: Sequence[range] | None = None) -> None:
         super().__init__()
-        for number, block in enumerate(blocks):
-            self.add_module(str(number), block)
-        self.count = len(self._modules)
-        self.held = layout.layer_range(self.count)
+        all_blocks = list(blocks)
+        self.count, self.group = len(all_blocks), layout.pipeline
+        self.ranges = ranges or layout.layer_ranges(self.count)
+        self.held = self.ranges[self.group.rank]
+        self._others = {str(number): block for number, block in enumerate(all_blocks) if number not in self.held}
+        for number in self.held:
+            self.add_module(str(number), all_blocks[number])
+        attentions = [module.attention for module in self.modules() if isinstance(module, SelfAttention)]
+        for index, attention in enumerate(attentions):
+            attention.layer = index  # a rank's KV pool has only its own layers
 
     def __getitem__(self, number: int) -> Block:
         return cast(Block, self._modules[str(range(self.count)[number])])
@@ -51,8 +66,13 @@ class BlockStack(LoadableModule, Generic[Block]):
     def __iter__(self) -> Iterator[Block]:
         return (self[number] for number in self.held)
 
+    def page_shape(self, kv_heads: int, head_dim: int, dtype: torch.dtype) -> PageShape:
+        """Return the shape of a page with the KV of this rank's blocks."""
+        return PageShape(len(self.held), kv_heads, head_dim, dtype, first_layer=self.held.start)
+
     def weight_loaders(self) -> dict[str, WeightLoader]:
-        return child_weight_loaders(self)
+        others = nest({name: find_weight_loaders(block) for name, block in self._others.items()})
+        return child_weight_loaders(self) | {name: held_elsewhere(loader, self) for name, loader in others.items()}
 
     def forward(
         self,
@@ -70,11 +90,21 @@ class BlockStack(LoadableModule, Generic[Block]):
 
         def run_blocks(x: Tensor, blocks: slice) -> Tensor:
             nonlocal carried
-            states = (run_range or self._run_range)(range(self.count)[blocks], (x, *carried), *arguments)
+            states = self.run((x, *carried), *arguments, blocks=blocks, run_range=run_range)
             carried = states[1:]
             return states[0]
 
         return run_blocks(x, slice(None)) if cache is None else cache.run(run_blocks, x, batch.seq_shard)
+
+    def run(
+        self, states: States, *arguments: Any, blocks: slice = slice(None), run_range: RunRange | None = None
+    ) -> States:
+        """Run states through a slice of the blocks. All pipeline ranks call it alike, and get the same result."""
+        run_range, numbers = run_range or self._run_range, range(self.count)[blocks]
+        if self.group.size == 1 or not numbers:
+            return run_range(numbers, states, *arguments)
+        ranges = [range(max(own.start, numbers.start), min(own.stop, numbers.stop)) for own in self.ranges]
+        return run_pipeline(self.group, ranges, [states], lambda _, own, states: run_range(own, states, *arguments))[0]
 
     def _run_range(self, numbers: range, states: States, *arguments: Any) -> States:
         (x,) = states

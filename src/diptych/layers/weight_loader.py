@@ -49,6 +49,12 @@ class WeightLoader(NamedTuple):
     shard: ShardSpec | None = None  # the only part that is read and passed to `load`; None is the whole tensor
     shard_lora: Callable[[LoRAWeights], list[LoRAShard]] | None = None  # takes a LoRA's update to the whole tensor
     quant_method: QuantMethod = UnquantizedMethod()  # how the model holds the tensor
+    is_elsewhere: bool = False  # it has no `load` only because another pipeline rank reads it
+
+    @property
+    def is_used(self) -> bool:
+        """Whether any rank reads the tensor."""
+        return self.load is not None or self.is_elsewhere
 
     @classmethod
     def of(cls, parameter: Tensor) -> "WeightLoader":
@@ -85,6 +91,22 @@ def child_weight_loaders(module: nn.Module) -> dict[str, WeightLoader]:
 def nest(groups: Mapping[str, Mapping[str, WeightLoader]]) -> dict[str, WeightLoader]:
     """Join groups of loaders, with each group's key as a prefix of its names."""
     return {f"{prefix}.{name}": loader for prefix, group in groups.items() for name, loader in group.items()}
+
+
+def held_elsewhere(loader: WeightLoader, parent: nn.Module) -> WeightLoader:
+    """Return what stands for the loader of a tensor that only another pipeline rank has within `parent`.
+
+    A LoRA's update to it is dropped, but its modules and `parent` are named. So every rank sees which networks and
+    kinds of layers the LoRA targets, and runs the same passes.
+    """
+
+    def name_modules(lora: LoRAWeights) -> list[LoRAShard]:
+        assert loader.shard_lora is not None
+        return [(parent, None, None), *((module, key, None) for module, key, _ in loader.shard_lora(lora))]
+
+    return loader._replace(
+        load=None, shard_lora=name_modules if loader.shard_lora else None, is_elsewhere=loader.is_used
+    )
 
 
 def unused(modules: Mapping[str, nn.Module]) -> dict[str, WeightLoader]:

@@ -42,7 +42,10 @@ class Layout:
     """The ranks that hold the same weights while denoising, and subdivide them while decoding."""
 
     replicas: Group = Group()
-    """While decoding: this rank and its counterparts in the other TP groups, which all take the first one's tokens."""
+    """While decoding: this rank and its counterparts in the other TP groups, which all take the first one's tokens.
+
+    That includes those of other pipeline ranks, since unequal cards may round the same logits differently.
+    """
 
     pipeline: Group = Group()
     """Pipeline parallelism, which splits a network's layers. Both phases have the same group."""
@@ -59,7 +62,7 @@ class Layout:
     @property
     def captures(self) -> bool:
         """Whether a CUDA graph can capture a denoising pass's collectives."""
-        return all(group.communicator.captures for group in (self.tensor, self.sequence, self.branch))
+        return all(group.communicator.captures for group in (self.tensor, self.sequence, self.branch, self.pipeline))
 
     def layer_ranges(self, layers: int) -> list[range]:
         """Return which of a network's layers each pipeline rank holds."""
@@ -68,6 +71,10 @@ class Layout:
     def layer_range(self, layers: int) -> range:
         """Return which of a network's layers this rank holds."""
         return self.layer_ranges(layers)[self.pipeline.rank]
+
+    def most_layers(self, layers: int) -> int:
+        """Return the most of a network's layers that any rank holds."""
+        return max(map(len, self.layer_ranges(layers)))
 
     def without_pipeline(self) -> "Layout":
         """Return the layout of a network that every pipeline rank holds and runs whole."""
@@ -161,7 +168,7 @@ class Degrees:
             ar_tensor = replace(ar_tensor, rank=denoise.tensor.rank * finer + denoise.weight_peers.rank, finer=finer)
         return denoise, Layout(
             tensor=ar_tensor,
-            replicas=group(self.ranks_per_layer // ar, ar),
+            replicas=group(self.ranks // ar, ar),
             pipeline=denoise.pipeline,
             pipeline_layer_partition=self.pipeline_layer_partition,
             ep_size=denoise.ep_size,

@@ -48,6 +48,7 @@ class HandoffMetadata(Struct, frozen=True, tag=True):
     timings: dict[str, int | float]
     token_keys: list[int]  # of the tokens in the exported KV cache
     kv_heads: list[int]  # the checkpoint's numbers of the heads in it
+    kv_layers: list[int]  # and those of its layers
     tensors: dict[str, TensorHandle]
     export_error: str  # empty unless exporting failed
 
@@ -76,7 +77,8 @@ class KVTransfer:
         with ExitStack() as exports:
             tensors, error = yield Transfer(lambda _: self._export(handoff, bool(token_keys), exports), 0)
             job.release()
-            job.emit(HandoffMetadata(values, dict(job.timings), token_keys, list(self.kv_heads), tensors, error))
+            heads, layers = list(self.kv_heads), list(self.cache.pool.layers)
+            job.emit(HandoffMetadata(values, dict(job.timings), token_keys, heads, layers, tensors, error))
             while True:
                 yield Hold()
 
@@ -116,7 +118,7 @@ class _RemoteHandoff(Handoff):
     def wait_for_transfer(self, job: Job, max_tokens: int) -> Steps[None]:
         """Fetch the tensors in a thread, and poll it from the loop, so that a slow network delays no other request."""
         transfer = self._transfer
-        fetched: Future[tuple[dict[str, Tensor], list[Tensor]]] = Future()
+        fetched: Future[tuple[dict[str, Tensor], list[list[Tensor]]]] = Future()
         token_keys = np.array(self._handoffs[0].token_keys[:max_tokens] if job.kv_reuse else [], np.int64)
         deadline = time.monotonic() + transfer.connector.timeout
 
@@ -137,7 +139,7 @@ class _RemoteHandoff(Handoff):
                 self.tensors, heads = fetched.result()
                 transfer.cache.make_room(len(token_keys))
                 self.lease = job.lease()
-                self.lease.import_kv(token_keys, heads)
+                self.lease.import_kv(token_keys, (torch.stack(layers) for layers in heads))
             return state
 
         threading.Thread(target=fetch, name="diptych-fetch", daemon=True).start()
@@ -153,8 +155,8 @@ class _RemoteHandoff(Handoff):
                 cause = f"it took longer than transfer_timeout, {transfer.connector.timeout:g} s"
             self.warnings.append(f"The handoff from the AR stage was lost, so its KV cache was recomputed: {cause}.")
 
-    def _fetch(self, tokens: int) -> tuple[dict[str, Tensor], list[Tensor]]:
-        """Return the handoff's tensors, and the KV of this rank's heads, each from the first AR rank that has it."""
+    def _fetch(self, tokens: int) -> tuple[dict[str, Tensor], list[list[Tensor]]]:
+        """Return the handoff's tensors, and this rank's KV: each head of each layer from the first AR rank with it."""
         connector, handoffs = self._transfer.connector, self._handoffs
         for handoff in handoffs:
             if handoff.export_error:
@@ -170,12 +172,15 @@ class _RemoteHandoff(Handoff):
         tensors: dict[str, Tensor] = {}
         for sender, handoff in enumerate(handoffs):
             tensors |= {name: fetch(sender, name) for name in handoff.tensors if name != _KV}
-        heads = []
-        if tokens:
-            for head in self._transfer.kv_heads:
-                sender = next(rank for rank, handoff in enumerate(handoffs) if head in handoff.kv_heads)
-                heads.append(fetch(sender, _KV)[:, :tokens, :, handoffs[sender].kv_heads.index(head)])
-        return tensors, heads
+
+        def kv_of(head: int, layer: int) -> Tensor:
+            sender = next(rank for rank, own in enumerate(handoffs) if head in own.kv_heads and layer in own.kv_layers)
+            own = handoffs[sender]
+            return fetch(sender, _KV)[own.kv_layers.index(layer), :tokens, :, own.kv_heads.index(head)]
+
+        layers = self._transfer.cache.pool.layers
+        heads = self._transfer.kv_heads if tokens else ()
+        return tensors, [[kv_of(head, layer) for layer in layers] for head in heads]
 
 
 def _first_line(error: BaseException) -> str:

@@ -139,10 +139,11 @@ class GlmDiT(nn.Module):
         return self.proj_out.weight.device
 
     def kv_cache_bytes(self, tokens: int) -> int:
-        """Return the memory that the KV of this many tokens takes on the rank with the most heads."""
+        """Return the memory that the KV of this many tokens takes on the rank with the most heads and layers."""
         config = self.config
         heads = math.ceil(config.num_attention_heads / self.layout.kv_head_shards)
-        return tokens * config.num_layers * 2 * heads * config.attention_head_dim * self.dtype.itemsize
+        layers = self.layout.most_layers(config.num_layers)
+        return tokens * layers * 2 * heads * config.attention_head_dim * self.dtype.itemsize
 
     def new_kv_cache(self, tokens: int) -> Tensor:
         """Allocate storage for the KV of one request's input images. Their pages start after `NULL_PAGE`.
@@ -150,7 +151,7 @@ class GlmDiT(nn.Module):
         It is separate from the engine's KV pool, whose pages have the shape of the AR model.
         """
         pages = NULL_PAGE + 1 + tokens
-        return torch.empty(self.config.num_layers, pages, *self._kv_shape, dtype=self.dtype, device=self.device)
+        return torch.empty(len(self.transformer_blocks), pages, *self._kv_shape, dtype=self.dtype, device=self.device)
 
     def denoise_inputs(
         self, images: Sequence[Sequence[GuidanceBranch]], lora: LoRA, store_pages: Integers | None = None

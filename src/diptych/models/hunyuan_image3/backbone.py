@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from diptych.kernels.attention import RopeAngles
-from diptych.kv.pool import PageShape
 from diptych.layers.batch import Batch
 from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
@@ -65,7 +64,7 @@ class Backbone(nn.Module):
         self.kv_heads = layers[0].self_attn.kv_heads  # on all ranks
         self.kv_head_numbers: Sequence[int] = layers[0].self_attn.kv_head_numbers
         kv_heads = len(self.kv_head_numbers)
-        self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.attention_head_dim, build_config.dtype)
+        self.page_shape = self.layers.page_shape(kv_heads, config.attention_head_dim, build_config.dtype)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.wte.weight[ids]

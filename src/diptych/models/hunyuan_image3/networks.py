@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from diptych.errors import InputError
 from diptych.layers.batch import ChainedBatch, PassBatch, Row, SpanBatch, shard_rows
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.lora import LoRA
-from diptych.models.hunyuan_image3.backbone import Backbone, DecoderLayer
+from diptych.models.hunyuan_image3.backbone import Backbone
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.latent_projection import LatentsToTokens, ScalarEmbedding, TokensToVelocity
 from diptych.models.hunyuan_image3.vae import Vae
@@ -93,8 +93,8 @@ class Networks(nn.Module):
             return OffloadUnit(self.backbone.get_submodule(name), work_kinds, streams, views)
 
         in_every_pass, experts = (PREFILL, DECODE, DENOISE), []
-        for index, layer in enumerate(self.backbone.layers):
-            moe, offloaded = cast(DecoderLayer, layer).mlp, self.build_config.offloaded_experts
+        for index in self.backbone.layers.held:
+            moe, offloaded = self.backbone.layers[index].mlp, self.build_config.offloaded_experts
             parts = {"down": [moe.down], "routed": [moe.up, moe.down], "all": []}[offloaded]
             experts.append(backbone_unit(f"layers.{index}.mlp", in_every_pass, streams=True)._replace(parts=parts))
         return [
@@ -132,12 +132,17 @@ class Networks(nn.Module):
         if not needs_all_gather(self.layout):
             return 0
         heads = math.ceil(self.backbone.kv_heads / self.layout.tensor.size / self.layout.ulysses.size)
-        return pages * self.backbone.page_shape._replace(kv_heads=heads).bytes
+        return pages * self._page_bytes(heads)
 
     def handoff_bytes_per_token(self) -> int:
         """Return the size of one token's KV in the AR phase, on the rank with the most heads."""
         heads = math.ceil(self.backbone.kv_heads / self.build_config.ar_layout.tensor.size)
-        return self.backbone.page_shape._replace(kv_heads=heads).bytes
+        return self._page_bytes(heads)
+
+    def _page_bytes(self, heads: int) -> int:
+        """Return the size of one token's KV for so many heads, on the rank with the most layers."""
+        layers = self.layout.most_layers(self.backbone.layers.count)
+        return self.backbone.page_shape._replace(layers=layers, kv_heads=heads).bytes
 
     def embed_input_latents(self, latents: Tensor, lora: LoRA) -> Tensor:
         """Return an input image's `<timestep>` token, at 0, and its latent tokens: `[1 + rows * columns, width]`."""

@@ -44,8 +44,7 @@ def _unpatchify(patches: Tensor, shape: Sequence[int]) -> Tensor:
 def _plus_one(loader: WeightLoader) -> WeightLoader:
     """Return a loader that stores one more than the checkpoint's values."""
     load = loader.load
-    assert load is not None
-    return loader._replace(load=lambda stored: load(stored.float() + 1))
+    return loader if load is None else loader._replace(load=lambda stored: load(stored.float() + 1))
 
 
 class GuidanceBranch(NamedTuple):

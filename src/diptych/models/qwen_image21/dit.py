@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from diptych.kernels.attention import RopeAngles
 from diptych.kernels.norm import Norm, ResidualNorm
-from diptych.kv.pool import PageShape
 from diptych.layers.batch import PassBatch, Row, SpanBatch, shard_rows
 from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
@@ -127,7 +126,7 @@ class QwenImageDiT(nn.Module):
         self.graph_runner = CudaGraphRunner(build_config)
         # The pool holds the heads that this rank attends with.
         heads = self.layout.ulysses.span(len(self.layout.tensor.span(config.num_attention_heads)))
-        self.page_shape = PageShape(config.num_layers, len(heads), config.attention_head_dim, self.dtype)
+        self.page_shape = self.transformer_blocks.page_shape(len(heads), config.attention_head_dim, self.dtype)
 
     @property
     def device(self) -> torch.device:

@@ -5,15 +5,18 @@ noise refiner's hints from the DiT's own tokens.
 """
 
 import re
+from bisect import bisect_left
 from typing import Literal
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from diptych.errors import CheckpointError
-from diptych.layers.block_stack import BlockCache, BlockStack, States
+from diptych.layers.block_stack import BlockCache, BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.lora import Linear, LoRA
+from diptych.layers.pipeline import States
 from diptych.models.common.config import ConfigFile
 from diptych.models.z_image.blocks import BlockInputs, TransformerBlock
 from diptych.models.z_image.config import DiTConfig
@@ -84,20 +87,25 @@ class ControlNet(nn.Module):
         self.config = config
         self.inpaints = config.control_in_dim == 2 * dit.in_channels + 1  # it also reads a mask and the masked image
 
-        def hint_blocks(name: str, count: int) -> nn.ModuleList:
-            return nn.ModuleList(HintBlock(dit, build_config, f"controlnet.{name}.{n}", n == 0) for n in range(count))
+        def hint_blocks(name: str, count: int) -> list[TransformerBlock]:
+            return [HintBlock(dit, build_config, f"controlnet.{name}.{n}", n == 0) for n in range(count)]
 
         embedder = Linear(4 * config.control_in_dim, dit.dim, dtype=build_config.dtype)
         self.control_all_x_embedder = nn.ModuleDict({"2-1": embedder})
-        self.control_layers = hint_blocks("control_layers", len(places))
-        self.control_noise_refiner = nn.ModuleList()
+        # Each of these blocks is on the pipeline rank of the block that it steers.
+        layout = build_config.layout
+        steered = layout.layer_ranges(dit.n_layers)
+        ranges = [range(bisect_left(places, own.start), bisect_left(places, own.stop)) for own in steered]
+        self.control_layers = BlockStack(hint_blocks("control_layers", len(places)), layout, ranges)
+        refiner = []
         if config.add_control_noise_refiner == "control_noise_refiner":
-            self.control_noise_refiner = hint_blocks("control_noise_refiner", config.n_refiner_layers)
+            refiner = hint_blocks("control_noise_refiner", config.n_refiner_layers)
         elif config.add_control_noise_refiner is None:
-            self.control_noise_refiner.extend(
+            refiner = [
                 TransformerBlock(dit, build_config, f"controlnet.control_noise_refiner.{n}", modulated=True)
                 for n in range(config.n_refiner_layers)
-            )
+            ]
+        self.control_noise_refiner = BlockStack(refiner, layout.without_pipeline())
 
     def refine(
         self,
@@ -110,23 +118,34 @@ class ControlNet(nn.Module):
         time_emb: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Return the refined control tokens, and the image's tokens `x` after the DiT's `refiner` with its hints."""
-        places: list[int] = []
-        hints: list[Tensor] = []
-        if (name := self.config.add_control_noise_refiner) is None:
-            for block in self.control_noise_refiner:
-                control = block(control, inputs, lora, time_emb)
-        else:
-            places = self.config.control_refiner_layers_places
-            for block in getattr(self, name):
-                control, hint = block(control, x, inputs, lora, time_emb)
-                if len(hints) < len(places):  # version 2.0 runs all its main blocks here, and uses only the first hints
-                    hints.append(hint)
-        hint_at = dict(zip(sorted(places), hints, strict=False))
-        for number, block in enumerate(refiner):
-            x = block(x, inputs, lora, time_emb)
-            if number in hint_at:
-                x = x.addcmul(hint_at[number], inputs.by_token(scales))
-        return control, x
+        name, arguments = self.config.add_control_noise_refiner, (inputs, lora, time_emb)
+        if name is None:
+            control = self.control_noise_refiner(control, *arguments, batch=inputs.batch)
+            return control, refiner(x, *arguments, batch=inputs.batch)
+
+        # Version 2.0 runs all its main blocks here, and uses only the first hints.
+        hint_blocks: BlockStack[TransformerBlock] = getattr(self, name)
+        places = sorted(self.config.control_refiner_layers_places)
+
+        def make_hints(numbers: range, states: States, inputs: BlockInputs) -> States:
+            control, x, *hints = states
+            for number in numbers:
+                control, hint = hint_blocks[number](control, x, inputs, lora, time_emb)
+                if number < len(hints):
+                    hints[number] = hint
+            return control, x, *hints
+
+        def add_hints(numbers: range, states: States, inputs: BlockInputs) -> States:
+            x, *hints = states
+            for number in numbers:
+                x = refiner[number](x, inputs, lora, time_emb)
+                if number in places:
+                    x = x.addcmul(hints[places.index(number)], inputs.by_token(scales))
+            return x, *hints
+
+        no_hints = [torch.zeros_like(x)] * len(places)
+        control, _, *hints = hint_blocks.run((control, x, *no_hints), inputs, run_range=make_hints)
+        return control, refiner(x, inputs, batch=inputs.batch, run_range=add_hints, carried=tuple(hints))
 
     def steer(
         self,

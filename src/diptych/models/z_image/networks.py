@@ -22,14 +22,16 @@ class Networks(nn.Module):
         self.vae = Autoencoder(config.vae, build_config)
 
     def denoising_blocks(self) -> list[nn.Module]:
-        """Return the blocks of a denoising step, in the order in which it runs them."""
+        """Return this rank's blocks of a denoising step, in the order in which it runs them."""
         dit, controlnet = self.transformer, self.controlnet
         if controlnet is None:
             return [*dit.noise_refiner, *dit.layers]
         blocks: list[nn.Module] = [*controlnet.control_noise_refiner, *dit.noise_refiner]
-        hint_blocks = dict(zip(controlnet.config.control_layers_places, controlnet.control_layers, strict=True))
-        for number, block in enumerate(dit.layers):
-            blocks += [block, hint_blocks[number]] if number in hint_blocks else [block]
+        places = controlnet.config.control_layers_places
+        for number in dit.layers.held:
+            blocks.append(dit.layers[number])
+            if number in places:
+                blocks.append(controlnet.control_layers[places.index(number)])
         return blocks
 
     def scale_latents(self, latents: Tensor) -> Tensor:
