@@ -17,7 +17,7 @@ def _weight_loaders(model, options):
 def for_every_layer(model, only="", **options):
     """Return random matrices A and B for each layer that takes a LoRA, by its checkpoint name without `.weight`."""
     generator, found = torch.Generator().manual_seed(0), {}
-    for name, (shape, load, _, shard_lora, _) in _weight_loaders(model, options).items():
+    for name, (shape, load, _, shard_lora, *_) in _weight_loaders(model, options).items():
         if shard_lora and load and only in name and len(shape) == 2:
             down, up = (torch.randn(size, generator=generator) for size in ((2, shape[1]), (shape[0], 2)))
             found[name.removesuffix(".weight")] = down * shape[1] ** -0.5, up * 0.05

@@ -26,7 +26,7 @@ def log_conversions(
     rounded_twice, overruled = set[Path](), set[str]()
     for weight in stored:
         loader = weight_loaders[weight.name]
-        if weight.format is None or loader.load is None:
+        if weight.format is None or not loader.is_used:
             continue
         source = weight.path.parent if "-of-" in weight.path.name else weight.path
         method = loader.quant_method

@@ -35,7 +35,9 @@ def match_weights(
     """
     found = {weight.name: weight for weight in stored}
     found |= {name: found[name].fitted(loader.shape) for name, loader in weight_loaders.items() if name in found}
-    missing = [name for name, loader in weight_loaders.items() if name not in found and (loader.load or not replaced)]
+    missing = [
+        name for name, loader in weight_loaders.items() if name not in found and (loader.is_used or not replaced)
+    ]
     unexpected = [name for name in found if name not in weight_loaders]
     misshapen = [name for name in found if name in weight_loaders and found[name].shape != weight_loaders[name].shape]
     problems = {

@@ -72,7 +72,7 @@ def _replica_factory(placement: Placement) -> Callable[[int], Executor[PackedReq
         if len(stages) == 1:
             return launch_stage(stages[0], replica)
         ar, denoise = (launch_stage(stage, replica) for stage in stages)
-        settings = connector | {"ar_tensor_parallel_size": stages[0].degrees.ranks}
+        settings = connector | {"ar_tensor_parallel_size": stages[0].degrees.ranks_per_layer}
         return DisaggRouter(ar, denoise, options.max_inflight or options.max_num_seqs, settings)
 
     return launch_replica

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor, nn
 from diptych.errors import CheckpointError
 from diptych.kernels.attention import RopeAngles, Segment
 from diptych.kernels.matrix import Matrix
-from diptych.kv.pool import Integers, PageShape
+from diptych.kv.pool import Integers
 from diptych.layers.batch import Batch, SpanBatch
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.embedding import Embedding
 from diptych.layers.lora import LoRA
@@ -79,12 +79,14 @@ class Qwen3Encoder(LoadableModule):
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
         layers = [DecoderLayer(config, index, build_config) for index in range(config.num_hidden_layers)]
         norm = RMSNorm(config.hidden_size, config.rms_norm_eps, build_config)
+        count = len(layers) if self._GENERATES else max(output_layers)
+        layout = build_config.layout
+        self.layers = BlockStack(layers[:count], layout if count >= layout.pipeline.size else layout.without_pipeline())
         if self._GENERATES:
-            self.layers, self.norm = nn.ModuleList(layers), norm
+            self.norm = norm
             self._unused_loaders = {}
         else:
-            self.layers = nn.ModuleList(layers[: max(output_layers)])
-            dropped = {f"layers.{index}": layers[index] for index in range(len(self.layers), len(layers))}
+            dropped = {f"layers.{index}": layers[index] for index in range(count, len(layers))}
             self._unused_loaders = unused({**dropped, "norm": norm})
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
@@ -132,8 +134,8 @@ class Qwen3Encoder(LoadableModule):
         for start, levels in image_tokens:
             x[start : start + levels.shape[1]] = levels[0]
         outputs = {0: x}
-        for number, layer in enumerate(self.layers[: max(self.output_layers)], 1):
-            x = layer(x, rope_angles, batch, lora)
+        for number in range(1, max(self.output_layers) + 1):
+            (x,) = self.layers.run((x,), rope_angles, batch, lora, blocks=slice(number - 1, number))
             for start, levels in image_tokens:
                 if number < len(levels):  # DeepStack
                     x[start : start + levels.shape[1]] += levels[number]
@@ -167,22 +169,19 @@ class Qwen3LanguageModel(Qwen3Encoder):
     def __init__(self, config: Qwen3Config, build_config: BuildConfig, output_layers: Sequence[int]) -> None:
         super().__init__(config, build_config, output_layers)
         self.vocab_size, self.kernels, self.group = config.vocab_size, build_config.kernels, build_config.layout.tensor
-        self.kv_head_numbers: Sequence[int] = cast(DecoderLayer, self.layers[0]).self_attn.kv_head_numbers
-        self.page_shape = PageShape(len(self.layers), len(self.kv_head_numbers), config.head_dim, build_config.dtype)
+        self.kv_head_numbers: Sequence[int] = next(iter(self.layers)).self_attn.kv_head_numbers
+        self.page_shape = self.layers.page_shape(len(self.kv_head_numbers), config.head_dim, build_config.dtype)
 
     def offload_units(self) -> list[OffloadUnit]:
-        encoding = max(self.output_layers)
-        return [
-            *(OffloadUnit(layer, (ENCODE, PREFILL, DECODE), streams=True) for layer in self.layers[:encoding]),
-            *(OffloadUnit(layer, (PREFILL, DECODE), streams=True) for layer in self.layers[encoding:]),
-            OffloadUnit(self.embed_tokens, (DECODE,)),  # as the LM head, all of it is read
-        ]
+        units = []
+        for number in self.layers.held:
+            work_kinds = (ENCODE, PREFILL, DECODE) if number < max(self.output_layers) else (PREFILL, DECODE)
+            units.append(OffloadUnit(self.layers[number], work_kinds, streams=True))
+        return [*units, OffloadUnit(self.embed_tokens, (DECODE,))]  # as the LM head, all of it is read
 
     def forward(self, x: Tensor, batch: Batch, lora: LoRA) -> Tensor:
         rope_angles = interleaved_rope(batch.positions, self.config.head_dim, self.config.rope_base)
-        for layer in self.layers:
-            x = layer(x, rope_angles, batch, lora)
-        return x
+        return self.layers(x, rope_angles, batch, lora, batch=batch)
 
     def logits(self, hidden: Tensor, lora: LoRA) -> Tensor:
         """Every rank holds the whole table, and computes the logits of its share of the vocabulary."""

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import cast
 
 from torch import Tensor, nn
 
 from diptych.kernels.attention import RopeAngles
 from diptych.kernels.norm import InputNorm, ResidualNorm
-from diptych.kv.pool import PageShape
 from diptych.layers.batch import Batch
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.embedding import Embedding
 from diptych.layers.linear import LMHead
 from diptych.layers.lora import LoRA
 from diptych.layers.mlp import MLPNames, SwiGLU
 from diptych.layers.norm import RMSNorm
+from diptych.layers.pipeline import States
 from diptych.layers.rope import sectioned_rope
 from diptych.layers.self_attention import UnpackedAttention
 from diptych.models.glm_image.config import ARConfig
@@ -81,12 +81,12 @@ class GlmARModel(nn.Module):
         self.kernels = build_config.kernels
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, build_config.dtype)
         layers = [DecoderLayer(config, index, build_config) for index in range(config.num_hidden_layers)]
-        self.layers = nn.ModuleList(layers)
+        self.layers = BlockStack(layers, build_config.layout)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, build_config)
         self.lm_head = LMHead(config.hidden_size, self.vocab_size, build_config, "vision_language_encoder.lm_head")
         self.kv_head_numbers: Sequence[int] = layers[0].self_attn.kv_head_numbers
         kv_heads = len(self.kv_head_numbers)
-        self.page_shape = PageShape(config.num_hidden_layers, kv_heads, config.head_dim, build_config.dtype)
+        self.page_shape = self.layers.page_shape(kv_heads, config.head_dim, build_config.dtype)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.embed_tokens.weight[ids]
@@ -94,12 +94,15 @@ class GlmARModel(nn.Module):
     def forward(self, x: Tensor, batch: Batch, lora: LoRA) -> Tensor:
         rope = self.config.rope_parameters
         rope_angles = sectioned_rope(batch.positions, rope.mrope_section, self.config.head_dim, rope.rope_theta)
-        layers = cast(list[DecoderLayer], list(self.layers))
+        return self.layers(x, rope_angles, batch, lora, batch=batch, run_range=self._run_layers)
+
+    def _run_layers(self, numbers: range, states: States, rope_angles: RopeAngles, batch: Batch, lora: LoRA) -> States:
+        (x,), layers = states, [self.layers[number] for number in numbers]
         x, residual = layers[0](x, layers[0].input_layernorm.fused(lora), rope_angles, batch, lora)
         for previous, layer in pairwise(layers):
             norm = ResidualNorm.of(previous.post_mlp_layernorm.fused(lora), residual, layer.input_layernorm.fused(lora))
             x, residual = layer(x, norm, rope_angles, batch, lora)
-        return layers[-1].post_mlp_layernorm(x, lora, residual)
+        return (layers[-1].post_mlp_layernorm(x, lora, residual),)
 
     def logits(self, hidden: Tensor, lora: LoRA) -> Tensor:
         return self.lm_head(hidden, self.norm.fused(lora), lora)

@@ -42,6 +42,6 @@ class Networks(LoadableModule):
         encoder = self.text_encoder
         features = encoder.encode(ids, lora)[PREFIX_TOKENS:]
         for index, layer in enumerate(encoder.output_layers):
-            if layer == len(encoder.layers):  # transformers gives this layer's output after the final norm
+            if layer == encoder.layers.count:  # transformers gives this layer's output after the final norm
                 features[:, index] = encoder.norm(features[:, index], lora)
         return self.transformer.embed_text(features, lora)
