@@ -1,114 +1,264 @@
-"""Several processes that share one GPU, at the real widths. Run with -s to see what is measured."""
+"""Ranks that share one GPU and talk over NCCL, at the real widths. Run with -s to see what is measured.
 
-from concurrent.futures import ThreadPoolExecutor
+They take turns on the GPU, so that a collective takes milliseconds. Hence the small images and the few tokens.
+"""
 
+import functools
+import math
+import os
+import signal
+
+import psutil
 import pytest
 import torch
-import torch.distributed as dist
 
-from diptych import Engine, InputError, Request
+import loras
+from diptych import DiptychError, Engine, InputError, Progress, Request
 from diptych.bench import eval
+from diptych.config.interconnect import link_of
+from diptych.config.options import DENOISE_DEGREES
+from diptych.doctor import diagnosis
+from diptych.doctor.checks import Target
+from diptych.engine.api import core_of
+from diptych.kernels.sampling import sample
 from diptych.parallel import Degrees
-from diptych.parallel.world import ProcessWorld, init_default_group
+from diptych.parallel.simulation import SimulatedWorld
 from diptych.runtime.cuda_graph import capture
-from ranks import run_on_ranks
-from support import relative_error
+from gpu_ranks import RunningRanks, passes, sampling_steps, vae_peaks
+from support import alive, relative_error
 
 pytestmark = pytest.mark.gpu
 
-INSTRUCT, GLM, TURBO = "tencent/HunyuanImage-3.0-Instruct", "zai-org/GLM-Image", "Tongyi-MAI/Z-Image-Turbo"
 TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
-AR, FP8 = "ar_tensor_parallel_size", {"quantization": "fp8"}
+AR, EP, FP8 = "ar_tensor_parallel_size", "enable_expert_parallel", {"quantization": "fp8"}
 # Without "none", a GPU that is short of memory would quantize the references.
 SHARED = {"device": "cuda:0", "load_format": "dummy", "max_num_seqs": 2, "quantization": "none"}
 
-PAINT = {"num_inference_steps": 1, "guidance_scale": 2, "seed": 1, "return_latents": True}
+MODELS = {
+    "hunyuan": "tencent/HunyuanImage-3.0-Instruct",
+    "glm": "zai-org/GLM-Image",
+    "zimage": "Tongyi-MAI/Z-Image-Turbo",
+    "qwen": "Qwen/Qwen-Image-2.1",
+    "krea": "krea/Krea-2-Raw",
+}
 SMALL_VAE = {"vae": {"block_out_channels": [32] * 4}}
-FAMILIES = {
-    INSTRUCT: (
-        {"num_hidden_layers": 2, "vae": {"block_out_channels": [32] * 5}, "vit": {"num_hidden_layers": 1}},
-        [Request(prompt="A fox " * 40, bot_task="image", aspect_ratio="9:16", **PAINT),
-         Request(prompt="A fox", output="text", max_new_tokens=5, seed=1)],
-        [{TP: 4} | FP8, {TP: 2, ULYSSES: 2, AR: 4} | FP8, {TP: 2, CFG: 2, AR: 4, "enable_expert_parallel": True} | FP8,
-         {TP: 2, RING: 2, AR: 4}],
-    ),
-    GLM: (
-        SMALL_VAE | {"transformer": {"num_layers": 2},
-                     "vision_language_encoder": {"text_config": {"num_hidden_layers": 2}}},
-        [Request(prompt="'Hi'", height=1280, width=704, prior_token_ids=list(range(880)), **PAINT)],
-        [{TP: 4} | FP8, {ULYSSES: 2, CFG: 2, AR: 4}],
-    ),
-    TURBO: (
-        SMALL_VAE | {"transformer": {"n_layers": 2, "n_refiner_layers": 1}, "text_encoder": {"num_hidden_layers": 2}},
-        [Request(prompt="A fox", height=1280, width=720, **PAINT)],
-        [{TP: 4} | FP8, {ULYSSES: 4}, {ULYSSES: 2, RING: 2}],
-    ),
+QWEN_ENCODER = {"text_config": {"num_hidden_layers": 4, "vocab_size": 512}}
+SHALLOW = {
+    "hunyuan": {"num_hidden_layers": 2, "num_experts": 16, "image_base_size": 512,
+                "vae": {"block_out_channels": [32] * 5}, "vit": {"num_hidden_layers": 1}},
+    "glm": SMALL_VAE | {"transformer": {"num_layers": 3},
+                        "vision_language_encoder": {"text_config": {"num_hidden_layers": 3},
+                                                    "vision_config": {"depth": 1}}},
+    "zimage": SMALL_VAE | {"transformer": {"n_layers": 4, "n_refiner_layers": 1},
+                           "text_encoder": {"num_hidden_layers": 4}},
+    "qwen": {"transformer": {"num_layers": 3},
+             "text_encoder": QWEN_ENCODER | {"vision_config": {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}}},
+    "krea": {"transformer": {"num_layers": 3, "num_text_layers": 3}, "text_encoder": QWEN_ENCODER,
+             "text_encoder_select_layers": [1, 2, 3]},
 }  # fmt: skip
 
+# The second step replays the graph that the first has captured.
+PAINT = {"prompt": "A fox", "num_inference_steps": 2, "guidance_scale": 2, "seed": 1, "return_latents": True}
+TALL = PAINT | {"height": 672, "width": 352, "negative_prompt": "blurred"}
+REQUESTS = {
+    "hunyuan": [
+        Request(**PAINT, bot_task="image", height=512, width=512),
+        Request(prompt="A fox", output="text", max_new_tokens=3, seed=1),
+    ],
+    "glm": [Request(**TALL | {"prompt": "'Hi'", "negative_prompt": None}, prior_token_ids=list(range(21 * 11)))],
+    "zimage": [Request(**TALL)],
+    "qwen": [Request(**TALL)],
+    "krea": [Request(**TALL), Request(**TALL | {"num_inference_steps": 1}, rewrite_prompt=True, max_new_tokens=3)],
+}
 
-@pytest.mark.parametrize("model", FAMILIES)
-def test_the_tuned_kernels_under_each_layout(model, tmp_path_factory):
-    """A layout may be a fifth further from float32 than one device is in the same precision."""
-    if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8 arithmetic")
-    overrides, requests, layouts = FAMILIES[model]
+# Between them, each family's layouts use every kind of parallelism. All split the VAE over their ranks.
+COMMON_LAYOUTS = {"TP4_fp8": {TP: 4} | FP8, "TP2_Ulysses2": {TP: 2, ULYSSES: 2}, "ring2_CFG2": {RING: 2, CFG: 2}}
+LAYOUTS = {
+    "hunyuan": {
+        "TP4_fp8": {TP: 4} | FP8,
+        "TP2_Ulysses2_AR4_fp8": {TP: 2, ULYSSES: 2, AR: 4} | FP8,
+        "EP2_CFG2_AR4_fp8": {TP: 2, CFG: 2, AR: 4, EP: True} | FP8,
+        "TP2_ring2": {TP: 2, RING: 2},
+    },
+    "glm": COMMON_LAYOUTS | {"Ulysses2_CFG2_AR4": {ULYSSES: 2, CFG: 2, AR: 4}},
+    "zimage": COMMON_LAYOUTS | {"Ulysses4": {ULYSSES: 4}, "Ulysses2_ring2": {ULYSSES: 2, RING: 2}},
+    "qwen": COMMON_LAYOUTS,
+    "krea": COMMON_LAYOUTS,
+}
 
-    def run(count, settings, folder):
-        common = SHARED | {"hf_overrides": overrides, "kv_cache_memory_bytes": 2**27}
-        jobs = {number: ("passes", model, common | own, requests) for number, own in enumerate(settings)}
-        outputs = []
-        for ranks in run_on_ranks(count, jobs, folder).values():
-            seen = [[(result.token_ids, result.images) for result in rank["results"]] for rank in ranks]
-            assert all(own == seen[0] for own in seen)
-            outputs.append({"latents": ranks[0].pop("results")[0].latents, **ranks[0]})
-        return outputs
 
-    settings = [[{"dtype": "float32"}, {}, FP8], *([layout] for layout in layouts)]
-    with ThreadPoolExecutor(4) as threads:
-        folders = [tmp_path_factory.mktemp("ranks") for _ in settings]
-        (exact, *alone), *spread = threads.map(run, [1, *[4] * len(layouts)], settings, folders)
-    ratios = []
-    for layout, (outputs,) in zip(layouts, spread, strict=True):
+def options_of(family):
+    return SHARED | {"hf_overrides": SHALLOW[family], "kv_cache_memory_bytes": 2**27}
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """`ranks(count)` returns so many running ranks, and starts them if a failure has ended the last."""
+    running = {}
+
+    def get(count):
+        if count not in running or not running[count].alive:
+            running[count] = RunningRanks(count, tmp_path_factory.mktemp("ranks") / "store")
+        return running[count]
+
+    yield get
+    for each in running.values():
+        each.close()
+
+
+@pytest.fixture(scope="module")
+def compare(ranks, tmp_path_factory):
+    """`compare(family, layout)` requires that a layout is at most a fifth further from float32 than one device is."""
+
+    @functools.cache
+    def references(family, with_lora):
+        requests, options = REQUESTS[family], options_of(family)
+        if with_lora:
+            pairs = loras.for_every_layer(MODELS[family], **options)
+            path = loras.save(pairs, tmp_path_factory.mktemp("lora"))
+            requests = [Request(**request.model_dump(exclude_unset=True), lora=path) for request in requests]
+        precisions = [{"dtype": "float32"}, {}] if with_lora else [{"dtype": "float32"}, {}, FP8]
+        outcomes = ranks(4).apart([(passes, MODELS[family], options | each, requests) for each in precisions])
+        return requests, [outputs for _, outputs in outcomes]
+
+    def run(family, layout, with_lora=False):
+        if "quantization" in layout and torch.cuda.get_device_capability() < (8, 9):
+            pytest.skip("this GPU has no FP8 arithmetic")
+        requests, (exact, *one_device) = references(family, with_lora)
+        count = math.prod(layout.get(name, 1) for name in DENOISE_DEGREES)
+        (seen, outputs), *others = ranks(count).together(passes, MODELS[family], options_of(family) | layout, requests)
+        assert all(own == seen for own, _ in others)
+        alone, ratios = one_device["quantization" in layout], []
         for name, expected in exact.items():
-            error, single = (
-                relative_error(path[name], expected) for path in (outputs, alone["quantization" in layout])
-            )
-            print(f"{model} {layout} {name}: against float32 {error:.4f}, and one device {single:.4f}")
+            error, single = relative_error(outputs[name], expected), relative_error(alone[name], expected)
+            print(f"{family} {layout} {name}: against float32 {error:.4f}, and one device {single:.4f}")
             ratios.append(error / single)
-    assert all(ratio < 1.2 for ratio in ratios)
+        assert all(ratio < 1.2 for ratio in ratios)
+
+    return run
 
 
-@pytest.mark.parametrize(
-    ("model", "sides"),
-    [(TURBO, [1024, 2048]), (GLM, [1024, 2048]), (INSTRUCT, [1024]), (INSTRUCT, [2048])],
-    ids=["Z-Image", "GLM-Image", "Hunyuan-1024", "Hunyuan-2048"],
-)
-def test_the_vaes_activations_fall_with_the_ranks(model, sides, tmp_path_factory):
-    def run(options, folder):
-        return run_on_ranks(options["gpus"], {"": ("vae_peaks", model, SHARED | options, sides)}, folder)[""]
+@pytest.mark.parametrize(("family", "name"), [(family, name) for family in LAYOUTS for name in LAYOUTS[family]])
+def test_a_layout_matches_one_device(family, name, compare):
+    compare(family, LAYOUTS[family][name])
 
-    settings = [{"gpus": 1}, {"gpus": 2}, {"gpus": 4}, {"gpus": 1, "vae_use_tiling": True}]
-    with ThreadPoolExecutor(2) as threads:  # all four at once take over 60 GiB in activations alone
-        (serial,), *others = threads.map(run, settings, [tmp_path_factory.mktemp("ranks") for _ in settings])
+
+@pytest.mark.parametrize("family", ["hunyuan", "zimage"])
+def test_a_lora_matches_one_device(family, compare):
+    compare(family, {TP: 2, ULYSSES: 2}, with_lora=True)
+
+
+@pytest.mark.parametrize("layout", [{TP: 4}, {TP: 2, RING: 2}], ids=["TP4", "TP2_ring2"])
+def test_sampled_text_differs_only_by_rounding(layout, ranks):
+    """Up to the first token that differs, the sampler's only other input is the logits, which differ by rounding.
+
+    The yardstick for rounding is how far one device's logits are from float32's, at the first step.
+    """
+    request = Request(prompt="A fox", output="text", max_new_tokens=8, seed=1, temperature=1, top_k=1024)
+    model, options = MODELS["hunyuan"], options_of("hunyuan")
+    jobs = [(sampling_steps, model, options | precision, request) for precision in ({"dtype": "float32"}, {})]
+    (_, (exact_logits, *_)), (expected, (expected_logits, *expected_settings)) = ranks(4).apart(jobs)
+    (tokens, (logits, *settings)), *others = ranks(4).together(sampling_steps, model, options | layout, request)
+    assert all(own == tokens for own, _ in others)
+
+    differing = [step for step, pair in enumerate(zip(tokens, expected, strict=True)) if len(set(pair)) > 1]
+    steps = differing[0] + 1 if differing else len(tokens)  # those with the same tokens before them
+    settings = [rows[:steps] for rows in settings]
+    assert all(torch.equal(rows, other[:steps]) for rows, other in zip(settings, expected_settings, strict=True))
+    assert sample(logits[:steps], *settings).tolist() == tokens[:steps]
+    assert sample(expected_logits[:steps], *settings).tolist() == expected[:steps]
+    rounding = relative_error(expected_logits[0], exact_logits[0])
+    error = relative_error(logits[:steps], expected_logits[:steps])
+    print(f"{layout}: steps {differing} differ; logits within {error:.4f}, and one device's of float32 {rounding:.4f}")
+    assert error < 2 * rounding  # each of the two may be that far from float32
+
+
+@pytest.mark.parametrize("side", [1024, 2048])
+@pytest.mark.parametrize("family", ["zimage", "glm", "hunyuan"])
+def test_the_vaes_activations_fall_with_the_ranks(family, side, ranks):
+    def job(**options):
+        return vae_peaks, MODELS[family], SHARED | options, side
+
+    (*whole, pixels), tiled = ranks(4).apart([job(), job(vae_use_tiling=True)])
+    splits = {
+        "2 ranks": (0.6, ranks(2).together(*job(ulysses_degree=2))),
+        "4 ranks": (0.35, ranks(4).together(*job(ulysses_degree=4))),
+        "tiled": (1, [tiled]),
+    }
     passed = []
-    for options, most, ranks in zip(settings[1:], (0.6, 0.35, 1), others, strict=True):
-        for side, (*whole, pixels) in serial.items():
-            pairs = [(max(rank[side][part] for rank in ranks) / 2**30, whole[part] / 2**30) for part in range(2)]
-            worst = ((ranks[0][side][2] - pixels).square().mean((0, 1, 3)).max() / pixels.square().mean()).sqrt()
-            shares = [f"{own:.2f} of {alone:.2f} GiB" for own, alone in pairs]
-            print(f"{model} at {side}, {options}: decoding {shares[0]}, encoding {shares[1]}, worst row {worst:.4f}")
-            # No row, at a cut or elsewhere, may be further off than rounding explains.
-            passed += [worst < 0.03, *(own <= most * alone for own, alone in pairs)]
+    for name, (most, outcomes) in splits.items():
+        pairs = [(max(outcome[part] for outcome in outcomes) / 2**30, whole[part] / 2**30) for part in range(2)]
+        worst = ((outcomes[0][2] - pixels).square().mean((0, 1, 3)).max() / pixels.square().mean()).sqrt()
+        shares = [f"{own:.2f} of {alone:.2f} GiB" for own, alone in pairs]
+        print(f"{family} at {side}, {name}: decoding {shares[0]}, encoding {shares[1]}, worst row {worst:.4f}")
+        # No row, at a cut or elsewhere, may be further off than rounding explains.
+        passed += [worst < 0.03, *(own <= most * alone for own, alone in pairs)]
     assert all(passed)
 
 
-def test_the_built_in_model_means_the_same_on_two_ranks(caplog):
+# The rest run the built-in model, through workers as a user's engine starts them.
+BUILT_IN = {"device": "cuda:0", "max_num_seqs": 2, "kv_cache_memory_bytes": 2**25}
+QUESTION = Request(prompt="how many sides does a triangle have?", output="text", temperature=0, max_new_tokens=8)
+ENDLESS = Request(prompt="a red circle", bot_task="image", aspect_ratio="1:1", num_inference_steps=1000)
+
+
+def workers_of(engine):
+    return [worker.process.pid for worker in core_of(engine).executor.workers.values()]
+
+
+def test_two_workers_answer_and_cancel_on_loopback_and_shut_down(caplog, capfd):
     questions = [question for task in eval.TASKS for question in eval.questions(task, 1)]
-    with Engine(device="cuda:0", tensor_parallel_size=2, max_num_seqs=2) as engine:
+    with Engine(**BUILT_IN, tensor_parallel_size=2) as engine:
         results = engine.generate([question.request for question in questions])
+        with engine.stream(ENDLESS) as events:
+            assert isinstance(next(events), Progress)
+        assert engine.generate(QUESTION).text == "three."
+        workers = workers_of(engine)
+        for process in map(psutil.Process, workers):
+            assert {each.laddr.ip for each in process.net_connections()} <= {"127.0.0.1", "::1"}
     assert all(judge(result) for (_, judge), result in zip(questions, results, strict=True))
+    assert not any(map(alive, workers))
     assert "2 ranks share one GPU" in caplog.text
     assert "symmetric" not in caplog.text
+    assert "NCCL" not in capfd.readouterr().err
+
+
+def test_a_killed_worker_fails_the_request_and_leaves_no_process():
+    """Its peer is left inside one of NCCL's kernels. Decoding's all-reduces go over NCCL here too."""
+    with Engine(**BUILT_IN, tensor_parallel_size=2, disable_custom_all_reduce=True) as engine:
+        assert engine.generate(QUESTION).text == "three."
+        workers = workers_of(engine)
+        with engine.stream(ENDLESS) as events:
+            next(events)
+            os.kill(workers[1], signal.SIGKILL)
+            with pytest.raises(DiptychError, match=r"Rank 1 .*SIGKILL"):
+                list(events)
+    assert not any(map(alive, workers))
+
+
+def test_workers_in_stages_apart_hand_over_their_kv():
+    (question,) = eval.questions(next(iter(eval.TASKS)), 1)
+    stages = {"ar": {"devices": "0,1", TP: 2}, "denoise": {"devices": "2,3", ULYSSES: 2}}
+    with Engine(**BUILT_IN, stage_overrides=stages) as engine:
+        result = engine.generate(question.request)
+    assert question.judge(result)
+    assert result.timings["phase_reused_tokens"] > 0
+    assert not any("handoff" in warning for warning in result.warnings)
+
+
+def test_doctor_runs_every_collective_eagerly_and_captured(tmp_path):
+    targets = [Target(device="cuda:0", gpus=3, rank=rank, store=str(tmp_path / "store")) for rank in range(3)]
+    run = diagnosis.Run("collectives", targets, 120)
+    found = {}
+    try:
+        for finding in run.findings():
+            print(finding)
+            found[finding.name] = finding
+    finally:
+        run.close()
+    assert {finding.status for finding in found.values()} == {"ok"}
+    assert "NCCL" in found["connecting ranks"].detail
+    assert found.keys() >= {"reduce-scatter, captured", "send and receive, captured", "custom all-reduce, captured"}
 
 
 def test_more_ranks_than_gpus_are_refused():
@@ -116,27 +266,15 @@ def test_more_ranks_than_gpus_are_refused():
         Engine(ring_degree=torch.cuda.device_count() + 1)
 
 
-def test_nccl_calls_can_be_captured(tmp_path, monkeypatch):
-    """In a group of one, which is all that NCCL allows on one GPU."""
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    init_default_group(dist.FileStore(str(tmp_path / "store")), rank=0, ranks=1)
-    try:
-        device = torch.device("cuda", torch.cuda.current_device())
-        communicator = ProcessWorld(Degrees(), device).all_ranks()
-        assert communicator.captures
-        assert communicator._process_group.bound_device_id == device
-        x = torch.zeros(6, dtype=torch.bfloat16, device=device)
+def test_a_simulated_links_calls_can_be_captured():
+    group = SimulatedWorld(Degrees(4), link_of("nvlink")).layouts()[0].tensor
+    x = torch.zeros(1001, 33, dtype=torch.bfloat16, device="cuda")
 
-        def exchange():
-            return communicator.all_to_all(communicator.all_gather(communicator.all_reduce(x + 1))[0], [6], [6])()
+    def exchange():
+        return group.start_all_gather(group.start_reduce_scatter(group.all_reduce(x + 1))(), len(x))()
 
-        exchange()
-        graph, received = capture(exchange, torch.cuda.Stream(), None)
-        x.normal_()
-        graph.replay()
-        assert communicator.captures
-        assert torch.equal(received, x + 1)
-        del graph
-    finally:
-        dist.destroy_process_group()
+    exchange()
+    graph, gathered = capture(exchange, torch.cuda.Stream(), None)
+    x.normal_()
+    graph.replay()
+    assert torch.equal(gathered, (x + 1)[:251].repeat(4, 1)[:1001])

@@ -1,4 +1,4 @@
-"""Runs jobs on several ranks. CPU ranks are forked from one process, so that torch is imported only once.
+"""Runs jobs on several CPU ranks. They are forked from one process, so that torch is imported only once.
 
 Usage: python ranks.py FILE. The file holds the number of ranks and the jobs, and then each rank's outcomes.
 """
@@ -14,7 +14,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -24,20 +23,13 @@ from diptych.engine.executor.lockstep import Lockstep
 from diptych.engine.executor.messages import Stop, Submit, encode
 from diptych.engine.executor.serialization import prepare_for_workers
 from diptych.engine.planning.degrees import choose_degrees
-from diptych.engine.planning.hardware import choose_build_config, choose_device
+from diptych.engine.planning.hardware import choose_device
 from diptych.engine.startup import start
 from diptych.kernels import Kernels
-from diptych.kernels.attention import BlockTables
 from diptych.kernels.sampling import sample
-from diptych.layers.batch import PagedBatch, Row, SpanBatch
-from diptych.layers.lora import NO_LORA
-from diptych.layers.weight_loader import find_weight_loaders
-from diptych.loader.weights import load_dummy_weights
 from diptych.models.registry import open_family
 from diptych.parallel.communicator import TorchCommunicator
 from diptych.parallel.world import ProcessWorld, init_default_group
-from diptych.runtime.cuda_graph import capture
-from diptych.runtime.model import build_on_meta
 from support import pages_in_use, python
 
 
@@ -47,7 +39,7 @@ def run_on_ranks(count, jobs, folder):
     `jobs` maps a name to (the name of a function in this module, model, options, that function's last argument).
     """
     (file := folder / "jobs").write_bytes(pickle.dumps((count, jobs)))
-    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
+    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     run = python(__file__, file, env=env)
     assert run.returncode == 0, run.stderr
     outcomes = [pickle.loads(file.with_suffix(f".{rank}").read_bytes()) for rank in range(count)]
@@ -55,14 +47,14 @@ def run_on_ranks(count, jobs, folder):
 
 
 def generate(files, options, world, requests):
-    return _generate(start(*files, options, world), world, requests)
+    return generate_in_lockstep(start(*files, options, world), world, requests)
 
 
 def generate_latents(files, options, world, requests):
     """Run requests without decoding their latents, which takes most of a tiny model's time."""
     loaded = start(*files, options, world)
     loaded.model.networks.vae.decode = lambda latents, *lora: torch.zeros(1, 3, *latents.shape[2:])
-    return _generate(loaded, world, requests)
+    return generate_in_lockstep(loaded, world, requests)
 
 
 _SUM_ERRORS = {
@@ -110,10 +102,10 @@ def generate_on_unequal_hosts(files, options, world, argument):
             parsed = parsed._replace(request=parsed.request.model_copy(update={"lora": other_lora}))
         return loaded.bind(parsed, handoffs)
 
-    return _generate(SimpleNamespace(model=loaded.model, loop=loaded.loop, bind=bind), world, requests), []
+    return generate_in_lockstep(SimpleNamespace(model=loaded.model, loop=loaded.loop, bind=bind), world, requests), []
 
 
-def _generate(loaded, world, requests):
+def generate_in_lockstep(loaded, world, requests):
     """Run all requests concurrently, as an engine's workers do, and return their results."""
     results, inbox = {}, queue.SimpleQueue()
 
@@ -128,56 +120,6 @@ def _generate(loaded, world, requests):
     Lockstep(loaded, world, inbox, emit).run()
     assert pages_in_use(loaded.loop) == 0
     return [results[number] for number in range(len(requests))]
-
-
-def passes(files, options, world, requests):
-    """Return the requests' results on a GPU, and the outputs of one decode step, which must be capturable."""
-    loaded = start(*files, options, world)
-    found = {"results": _generate(loaded, world, requests)}
-    if (ar_model := loaded.model.ar_model) is not None:
-        pool, pages = loaded.loop.pool.storage, np.arange(1, 302)
-        positions, x = (
-            np.arange(301)[:, None].repeat(ar_model.position_axes, 1),
-            ar_model.embed(torch.arange(301).cuda()),
-        )
-        ar_model(x[:300], SpanBatch.pack([Row(positions[:300])], pool.device, pool, pages[:300]), NO_LORA)
-        table, rows, length, last = (torch.tensor(v).cuda() for v in (pages[None], [0], [301], positions[300:]))
-        batch = PagedBatch(last, BlockTables(table.int(), rows, length), length, pool)
-
-        def step():
-            return (hidden := ar_model(x[300:], batch, NO_LORA)).float() - x[300:], ar_model.logits(hidden, NO_LORA)
-
-        added, logits = step()
-        if options.dtype != "float32":
-            assert options.max_num_seqs + 1 in loaded.loop._decoder._graphs
-            graph, captured = capture(step, torch.cuda.Stream(), None)
-            graph.replay()
-            assert all(map(torch.equal, captured, (added, logits)))
-        found |= {"token": added.cpu(), "logits": logits.cpu()}
-    loaded.free()
-    return found
-
-
-def vae_peaks(files, options, world, sides):
-    """Return, by image side, the peak activation bytes of decoding and of encoding, and a sample of the pixels."""
-    model, found = build_on_meta(files[1], choose_build_config(options, cuda := choose_device(options), world)), {}
-    vae = model.networks.vae.to_empty(device=cuda)
-    load_dummy_weights(find_weight_loaders(vae), model.random_weight, cuda)
-    scale, channels = (16, 32) if model.family.name.startswith("Hunyuan") else (8, 16)
-    lora = () if model.family.name.startswith("Hunyuan") else (NO_LORA,)  # its VAE has no linear layer
-
-    def peak(run, argument):
-        torch.cuda.reset_peak_memory_stats()
-        before, output = torch.cuda.memory_allocated(), run(argument, *lora)
-        return torch.cuda.max_memory_allocated() - before, output
-
-    for side in sides:
-        latents = torch.randn(1, channels, side // scale, side // scale, generator=torch.manual_seed(0)).cuda()
-        decoding, pixels = peak(vae.decode, latents)
-        encoding = 0 if model.family.name == "Z-Image" else peak(vae.encode, pixels)[0]
-        found[side] = decoding, encoding, pixels[..., ::64].float().cpu()
-        torch.cuda.empty_cache()
-    return found
 
 
 def _rank(rank, count, jobs, file):
@@ -204,12 +146,11 @@ def _guarded(*arguments):
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     size, work = pickle.loads(path.read_bytes())
-    if on_cpu := all(options["device"] == "cpu" for _, _, options, _ in work.values()):
-        import transformers
+    import transformers
 
-        assert all((transformers.T5EncoderModel, transformers.GlmImageVisionModel))  # imported on first use
+    assert all((transformers.T5EncoderModel, transformers.GlmImageVisionModel))  # imported on first use
     gc.freeze()  # or each rank's collector would walk, and so copy, all the imported objects
-    context = multiprocessing.get_context("fork" if on_cpu else "spawn")
+    context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=_guarded, args=(rank, size, work, path)) for rank in range(size)]
     for process in ranks:
         process.start()
