@@ -121,7 +121,7 @@ class Networks(nn.Module):
     def defers_prefills(self) -> bool:
         """Whether prefills may be deferred to a denoising pass. That needs offloading, shared passes and one layout."""
         layout, build_config = self.layout, self.build_config
-        is_one_layout = not self._views and layout.sequence.size == layout.cfg.size == 1
+        is_one_layout = not self._views and layout.sequence.size == layout.cfg.size == layout.pipeline.size == 1
         return build_config.offloads and build_config.batches_images and is_one_layout
 
     def with_prefills(self, inputs: DenoiseInputs, prefills: Sequence[DeferredPrefill]) -> DenoiseInputs:
