@@ -66,6 +66,9 @@ class Model(ABC):
     max_length = 0  # the longest sequence of `prefill_model`, in tokens
     min_pool_tokens: int | None = None  # the KV pool may be this small if memory is short; None is `max_length`
     default_pages_per_seq = 0  # the KV pages to allocate for each of `max_num_seqs` requests, if memory allows
+    # These two weigh the phases against each other when a layout is chosen.
+    usual_new_tokens = 0  # that the AR phase decodes for an image, by default
+    default_steps: int | None = None  # of denoising; needed only if the program is no `DiffusionProgram`
 
     @property
     def prefill_model(self) -> PrefillModel | None:

@@ -50,6 +50,7 @@ class GlmImage(Model):
 
     family = FAMILY
     default_pages_per_seq = 1536  # a prompt, and the 1,280 codes of 1024 x 1024
+    usual_new_tokens = 1280
     networks: Networks
 
     def __init__(self, config: Config, tokenizer: Tokenizer, build_config: BuildConfig) -> None:

@@ -23,6 +23,7 @@ from diptych.runtime.model import Model
 from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE
 
+_USUAL_REASONING_TOKENS = 400
 _SAMPLING_BYTES = 1024  # for each token of the vocabulary, in a full batch; plain PyTorch takes twice as many
 _LIVE_TENSORS = 16  # a pass's peak memory in tensors of the size of the hidden states, besides the experts' own
 _LIVE_VAE_TENSORS = 8  # peak memory in full-resolution tensors, with convolution workspace and allocator slack
@@ -53,6 +54,8 @@ class HunyuanImage3(Model):
         self.request_parser = HunyuanRequestParser(config, defaults, self.template, system_prompts)
         self.max_length = self.request_parser.max_length
         self.default_pages_per_seq = 2 * self.max_length  # for two guidance branches
+        self.default_steps = defaults.diff_infer_steps
+        self.usual_new_tokens = 0 if defaults.bot_task == "image" else _USUAL_REASONING_TOKENS
 
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
         config, build_config = self.config, self.networks.build_config
