@@ -26,6 +26,7 @@ from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE
 _USUAL_REASONING_TOKENS = 400
 _SAMPLING_BYTES = 1024  # for each token of the vocabulary, in a full batch; plain PyTorch takes twice as many
 _LIVE_TENSORS = 16  # a pass's peak memory in tensors of the size of the hidden states, besides the experts' own
+_LIVE_PASS_TENSORS = 8  # those that a pipeline's rank holds for all rows: embedded, sent, received, joined and cached
 _LIVE_VAE_TENSORS = 8  # peak memory in full-resolution tensors, with convolution workspace and allocator slack
 
 
@@ -73,7 +74,11 @@ class HunyuanImage3(Model):
         branches = 1 if config.cfg_distilled else 2
         step_tokens = branches * (len(self.template.timestep_tokens) + image_tokens)
         workspace = moe.up.method.workspace_bytes(moe.up.shape)
-        return max(tokens, step_tokens) * values_per_token * build_config.dtype.itemsize + workspace
+        values = max(tokens, step_tokens) * values_per_token
+        if work == DENOISE and build_config.layout.pipeline.size > 1:  # the layers see one row at a time
+            values = step_tokens // branches * values_per_token
+            values += max(tokens, step_tokens) * _LIVE_PASS_TENSORS * moe.width
+        return values * build_config.dtype.itemsize + workspace
 
     def step_tokens(self, request: Request) -> int:
         branches = 1 if self.config.cfg_distilled else 2
