@@ -4,99 +4,85 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from diptych.config.options import DENOISE_DEGREES, Options
-from diptych.engine.planning.hardware import Machine, requested_build_config
-from diptych.engine.planning.memory import CONTEXT_BYTES, least_bytes
+from diptych.engine.planning.dry_run import DryRun
+from diptych.engine.planning.hardware import Machine
+from diptych.engine.planning.search import LayoutSearch
+from diptych.engine.planning.topology import find_topology
 from diptych.errors import InputError
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.moe import MoE
 from diptych.parallel import Degrees
-from diptych.parallel.world import World, estimated_nccl_bytes
 from diptych.runtime.model import Model, build_on_meta
 
 log = logging.getLogger("diptych")
 
-_MAX_AR_TP = 8  # the GPUs of one board; across more, the all-reduces would cost decoding more than it gains
-_USABLE = 0.95  # the most of a GPU's memory that a layout counts on
+
+def count_ranks_of(options: Options) -> int:
+    """Return the number of ranks that some options ask for."""
+    if given := _given_degrees(options):
+        return options.gpus or math.prod(given.values())
+    return options.gpus or max(options.ar_tensor_parallel_size or 1, options.vae_patch_parallel_size or 1)
 
 
-def choose_degrees(build: Callable[[BuildConfig], Model], options: Options, machine: Machine | None = None) -> Degrees:
-    """Return the degrees that the options give, with the open ones filled in.
+def choose_degrees(build: Callable[[BuildConfig], Model], options: Options) -> Degrees:
+    """Return the degrees that the options give, with the open ones chosen for this machine's first devices."""
+    machine = Machine.find(options)
+    topology = find_topology(machine, options, [range(count_ranks_of(options))])
+    return best_degrees(LayoutSearch(DryRun(build, options, machine, topology)))
 
-    Spare GPUs go to CFG parallelism first, and then to Ulysses. Tensor parallelism is used only as far as memory
-    demands.
-    """
-    machine = machine or Machine.find(options)
-    build_config = requested_build_config(options, machine)
-    model = build_on_meta(build, build_config)
-    given = {name: degree for name in DENOISE_DEGREES if (degree := getattr(options, name))}
-    if given.pop("pipeline_parallel_size", 1) > 1:
-        raise InputError("Layers are not split among devices; use tensor_parallel_size.")
-    others = {name: getattr(options, name) for name in ("ar_tensor_parallel_size", "vae_patch_parallel_size")}
-    implied = math.prod(given.values()) if given else max(degree or 1 for degree in others.values())
-    ranks = options.gpus or implied
-    for name, degree in others.items():
-        if degree and ranks % degree:
-            raise InputError(
-                f"{name} is {degree}, but it must divide the {ranks} ranks that denoise: use one of "
-                f"{_divisors(ranks)}, or add ranks with gpus={math.lcm(ranks, degree)}."
-            )
 
-    def build_rank_zero(degrees: Degrees) -> Model | InputError:
-        """Return rank 0's model on the meta device, or the error that says why it cannot be split so."""
+def best_degrees(search: LayoutSearch) -> Degrees:
+    """Return the quickest layout that agrees with the options, and is as exact as the memory allows."""
+    options, model = search.dry_run.options, search.model
+    _check_sizes(options, model)
+    layouts = candidates(search)
+    if not layouts:
+        named = " x ".join(f"{name}={degree}" for name, degree in _given_degrees(options).items())
+        raise InputError(
+            f"gpus is {options.gpus}, which {named} cannot fill: the degrees of denoising must multiply to it."
+        )
+
+    def obstacle(degrees: Degrees) -> InputError | None:
+        """Return the error that says why the model cannot be split so, if it cannot."""
         try:
-            return build_on_meta(build, requested_build_config(options, machine, World(degrees)))
+            build_on_meta(search.dry_run.build, search.dry_run.build_config(degrees))
         except InputError as error:
             return error
+        return None
 
-    max_ar_tp = min(machine.launch.local_ranks if machine.launch else ranks, _MAX_AR_TP)
-    candidates = list(_candidates(options, ranks, given, model, max_ar_tp))
-    if not candidates:
-        named = " x ".join(f"{name}={degree}" for name, degree in given.items())
-        raise InputError(f"gpus is {ranks}, which {named} cannot fill: the degrees of denoising must multiply to it.")
-    chosen = None
-    for degrees in candidates:
-        if chosen and chosen.tensor_parallel_size == degrees.tensor_parallel_size:
-            continue  # it would need as much memory
-        if not isinstance(built := build_rank_zero(degrees), InputError):
-            chosen = degrees
-            if least_bytes(built, build_config, options) <= _bytes_per_rank(machine, options, degrees):
-                break
-    else:
-        if chosen and options.tensor_parallel_size is None and chosen.tensor_parallel_size < ranks:
-            log.warning(
-                "The weights may not fit: with %d ranks and these degrees tensor_parallel_size is only %d. "
-                "A power of two for gpus splits them furthest.", ranks, chosen.tensor_parallel_size,
-            )  # fmt: skip
+    best = next(search.ranked(layouts), None) if len(layouts) > 1 else None
+    chosen = best.degrees if best else next((degrees for degrees in layouts if not obstacle(degrees)), None)
     if chosen is None:
-        last = candidates[-1] if given else candidates[0]
-        raise InputError(
-            f"{model.family.name} cannot run as {describe(last, model)}: {build_rank_zero(last)}. "
-            f"{_advice(last, build_rank_zero)}"
-        )
+        refused = layouts[0]
+        advice = _advice(refused, lambda degrees: not obstacle(degrees))
+        reason = str(obstacle(refused)).removesuffix(".")
+        raise InputError(f"{model.family.name} cannot run as {describe(refused, model)}: {reason}. {advice}")
     if chosen.ring_degree > 1 and options.diffusion_kv_cache_dtype == "fp8":
         raise InputError("diffusion_kv_cache_dtype='fp8' does not work in a ring; use ulysses_degree, or leave it out.")
-
     if options.enable_expert_parallel and not chosen.enable_expert_parallel:
         log.warning("enable_expert_parallel has no effect: it needs a tensor_parallel_size above 1.")
     return chosen
 
 
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+def candidates(search: LayoutSearch) -> list[Degrees]:
+    """Return every layout that agrees with the options. Those that split the weights less come first."""
+    layouts = _degrees_that_agree(search.dry_run.options, search.model)
+    return [each for degrees in layouts for each in search.with_partitions(degrees)]
 
 
-def _candidates(options: Options, ranks: int, given: dict[str, int], model: Model, max_ar_tp: int) -> Iterator[Degrees]:
-    """Yield every layout of so many ranks that agrees with the `given` degrees, the fastest first."""
+def _degrees_that_agree(options: Options, model: Model) -> Iterator[Degrees]:
+    ranks, given = count_ranks_of(options), _given_degrees(options)
     has_experts = any(isinstance(module, MoE) for module in model.networks.modules())
-    experts = options.enable_expert_parallel and has_experts
-    tensor_degrees = [*_divisors(ranks)[1:], 1] if experts else _divisors(ranks)  # one rank cannot split the experts
-    cfg_degrees = (2, 1) if model.uses_cfg() else (1, 2)
-    vae_degree = options.vae_patch_parallel_size or ranks
-    for tensor, cfg, ring in itertools.product(tensor_degrees, cfg_degrees, _divisors(ranks)):
-        ulysses, rest = divmod(ranks, tensor * cfg * ring)
-        degrees = dict(zip(DENOISE_DEGREES, (tensor, ulysses, ring, cfg, 1), strict=True))
+    pipelines = _divisors(ranks) if _has_block_stack(model) else [1]
+    has_fp8_attention = options.diffusion_kv_cache_dtype == "fp8"  # which does not work in a ring
+    rings = [options.ring_degree or 1] if has_fp8_attention else _divisors(ranks)
+    for pipeline, tensor, ring, cfg in itertools.product(pipelines, _divisors(ranks), rings, (1, 2)):
+        ulysses, rest = divmod(ranks, pipeline * tensor * ring * cfg)
+        degrees = dict(zip(DENOISE_DEGREES, (tensor, ulysses, ring, cfg, pipeline), strict=True))
         if rest or not given.items() <= degrees.items():
             continue
         if not model.family.has_ar_phase:
@@ -104,48 +90,89 @@ def _candidates(options: Options, ranks: int, given: dict[str, int], model: Mode
         elif options.ar_tensor_parallel_size or (given and not options.gpus):
             ar_degrees = [options.ar_tensor_parallel_size or tensor]
         else:
-            ar_degrees = [degree for degree in reversed(_divisors(ranks)) if degree <= max(max_ar_tp, tensor)]
+            ar_degrees = _divisors(ranks // pipeline)[::-1]
         for ar in ar_degrees:
-            yield Degrees(tensor, ulysses, ring, cfg, ar, vae_degree, enable_expert_parallel=experts and tensor > 1)
+            if ranks // pipeline % ar == 0:
+                yield Degrees(
+                    **degrees,
+                    ar_tensor_parallel_size=ar,
+                    vae_patch_parallel_size=options.vae_patch_parallel_size or ranks,
+                    enable_expert_parallel=options.enable_expert_parallel and has_experts and tensor > 1,
+                    pipeline_layer_partition=options.pipeline_layer_partition or (),
+                )
 
 
 def describe(degrees: Degrees, model: Model) -> str:
     """Return a layout in words, for messages."""
-    ar, phases = degrees.ar_tensor_parallel_size, f"{degrees} for denoising"
+    phases = f"{degrees} for denoising"
     if model.family.has_ar_phase:
-        phases += f", TP{ar} for decoding" if ar > 1 else ", one device for decoding"
+        phases += f", {for_decoding(degrees)} for decoding"
+    if degrees.pipeline_layer_partition:
+        phases += f", the layers as {':'.join(map(str, degrees.pipeline_layer_partition))}"
     return f"{phases}, the VAE in {degrees.vae_patch_parallel_size}"
 
 
-def _advice(refused: Degrees, build_rank_zero: Callable[[Degrees], Model | InputError]) -> str:
+def for_decoding(degrees: Degrees) -> Degrees:
+    """Return the degrees that split the AR phase."""
+    return Degrees(degrees.ar_tensor_parallel_size, pipeline_parallel_size=degrees.pipeline_parallel_size)
+
+
+def _given_degrees(options: Options) -> dict[str, int]:
+    given = {name: degree for name in DENOISE_DEGREES if (degree := getattr(options, name))}
+    if options.pipeline_layer_partition:
+        given.setdefault("pipeline_parallel_size", len(options.pipeline_layer_partition))
+    return given
+
+
+def _has_block_stack(model: Model) -> bool:
+    return any(isinstance(module, BlockStack) for module in model.networks.modules())
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _check_sizes(options: Options, model: Model) -> None:
+    """Refuse sizes that contradict each other, or that no layout of this model has."""
+    ranks, pipeline = count_ranks_of(options), _given_degrees(options).get("pipeline_parallel_size", 1)
+    if (partition := options.pipeline_layer_partition) and len(partition) != pipeline:
+        raise InputError(
+            f"pipeline_layer_partition has {len(partition)} entries, but pipeline_parallel_size is {pipeline}. "
+            "Give one for each pipeline rank, or leave it out."
+        )
+    if pipeline > 1 and not _has_block_stack(model):
+        raise InputError(
+            f"{model.family.name} has no pipeline parallelism, since its blocks are not in a BlockStack. "
+            "Use tensor_parallel_size to split its weights."
+        )
+    decoding = "denoise" if pipeline == 1 else "hold the same layers"
+    groups = {"ar_tensor_parallel_size": (pipeline, decoding), "vae_patch_parallel_size": (1, "denoise")}
+    for name, (count, which) in groups.items():
+        size = ranks // count
+        if (degree := getattr(options, name)) and size % degree:
+            raise InputError(
+                f"{name} is {degree}, but it must divide the {size} ranks that {which}: use one of "
+                f"{_divisors(size)}, or add ranks with gpus={count * math.lcm(size, degree)}."
+            )
+
+
+def _advice(refused: Degrees, can_run: Callable[[Degrees], bool]) -> str:
     """Return a sentence that lists the degrees that would work in place of the `refused` ones."""
 
     def works(tensor: int, ar: int, ulysses: int = 1, ring: int = 1) -> bool:
         experts = refused.enable_expert_parallel
         degrees = Degrees(tensor, ulysses, ring, ar_tensor_parallel_size=ar, enable_expert_parallel=experts)
-        return not isinstance(build_rank_zero(degrees), InputError)
+        return can_run(degrees)
 
-    tensor = refused.tensor_parallel_size
+    tensor, ranks = refused.tensor_parallel_size, refused.ranks_per_layer
     tensors = [degree for degree in range(1, 9) if works(degree, ar=degree)]
     if tensor not in tensors:
         return f"Up to 8, these values of tensor_parallel_size work: {tensors}. ring_degree may be any number."
+    if can_run(replace(refused, pipeline_parallel_size=1, pipeline_layer_partition=(), vae_patch_parallel_size=1)):
+        return "The other degrees work."
     ulysses = [degree for degree in range(1, 9) if works(tensor, ar=tensor, ulysses=degree)]
-    ar_degrees = [ar for ar in _divisors(refused.ranks) if works(tensor, ar, ring=refused.ranks // tensor)]
+    ar_degrees = [ar for ar in _divisors(ranks) if works(tensor, ar, ring=ranks // tensor)]
     return (
         f"With tensor_parallel_size={tensor}, ulysses_degree may be {ulysses}, ar_tensor_parallel_size "
         f"{ar_degrees}, and ring_degree any number."
     )
-
-
-def _bytes_per_rank(machine: Machine, options: Options, degrees: Degrees) -> float:
-    """Estimate the memory of one rank. The ranks measure what is really free once they have started.
-
-    An estimate that is too high would have the ranks quantize, where more tensor parallelism would have fitted.
-    """
-    if not machine.on_gpu:
-        return machine.bytes / degrees.ranks
-    allowed = (options.gpu_memory_utilization or 1) * machine.bytes
-    if options.names_a_gpu and machine.launch is None:
-        return min(allowed, _USABLE * machine.bytes) / degrees.ranks - CONTEXT_BYTES
-    overhead = CONTEXT_BYTES + estimated_nccl_bytes(World(degrees).layouts())
-    return min(allowed - overhead, _USABLE * machine.bytes)

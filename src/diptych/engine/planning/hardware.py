@@ -17,6 +17,7 @@ import torch
 from diptych.config.options import Options
 from diptych.config.step_cache import parse_cache_config
 from diptych.config.torchrun import Launch
+from diptych.engine.planning.cards import Card
 from diptych.errors import InputError
 from diptych.kernels import Kernels
 from diptych.kernels.attention_backends import AttentionBackend, FP8Attention
@@ -118,6 +119,7 @@ class Machine(NamedTuple):
     capability: Capability | None  # None for a CPU
     gpus: int
     launch: Launch | None = None  # set if a launcher such as torchrun has started this engine's processes
+    assumed_cards: tuple[Card, ...] = ()  # in place of the real GPUs, by their numbers; one stands for any number
 
     @classmethod
     def find(cls, options: Options, launch: Launch | None = None) -> "Machine":

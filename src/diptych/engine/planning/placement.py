@@ -14,12 +14,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from diptych.config import Deployment, ModelTraits, Stage, preview, resolve
+from diptych.config import Deployment, ModelTraits, Stage, preview, resolve, with_defaults
 from diptych.config.options import Options, Phase, Topic, options_about
 from diptych.config.step_cache import parse_cache_config
 from diptych.config.torchrun import Launch, find_launch
-from diptych.engine.planning.degrees import choose_degrees, describe
+from diptych.engine.planning.degrees import best_degrees, count_ranks_of, describe
+from diptych.engine.planning.dry_run import DryRun
 from diptych.engine.planning.hardware import Machine
+from diptych.engine.planning.search import LayoutSearch
+from diptych.engine.planning.topology import Topology, find_topology
+from diptych.engine.planning.workload import USUAL_REQUEST
 from diptych.errors import InputError
 from diptych.family import Family
 from diptych.layers.build_config import BuildConfig
@@ -44,6 +48,7 @@ class StagePlacement(NamedTuple):
     degrees: Degrees
     devices: Sequence[Sequence[int]]  # for each replica
     machine: Machine
+    search: LayoutSearch  # which chose the degrees
 
 
 class Placement(NamedTuple):
@@ -76,26 +81,30 @@ class _LaunchWorld(World):
 _launch_world = functools.cache(_LaunchWorld)  # rank 0 may host the store, which must stay open for the others
 
 
-def find_machine(options: Options, launch: Launch | None) -> Machine:
-    """Describe this machine. A launcher's processes each choose the layout, so they first agree on one description."""
-    machine = Machine.find(options, launch)
+def _is_chosen_by_each_process(options: Options, launch: Launch) -> bool:
+    """Return whether a launcher's processes share one engine, whose layout depends on the hardware."""
     is_one_group = options.data_parallel_size == 1 and options.distributed_executor_backend == "mp"
-    if launch and is_one_group and options.gpus == launch.ranks and options.tensor_parallel_size is None:
-        return _agreed_once(machine, launch)
-    return machine
+    has_a_choice = options.gpus is not None or (options.pipeline_parallel_size or 1) > 1
+    return is_one_group and has_a_choice and count_ranks_of(options) == launch.ranks
 
 
 @functools.cache  # a process that plans more often than the others must not wait for them again
-def _agreed_once(machine: Machine, launch: Launch) -> Machine:
-    return machine.agreed(_launch_world(launch))
+def _agreed_once(machine: Machine, topology: Topology, launch: Launch) -> tuple[Machine, Topology]:
+    """Return the hardware as all of a launcher's processes see it. They each choose the layout, and must agree."""
+    world = _launch_world(launch)
+    return machine.agreed(world), topology.agreed(world)
 
 
 def place_stages(
     name: str | os.PathLike[str] | None,
     given: Mapping[str, Any],
-    find: Callable[[Options, Launch | None], Machine] = find_machine,
+    find: Callable[[Options, Launch | None], Machine] = Machine.find,
+    alone: bool = False,
 ) -> Placement:
-    """Open the model's configuration, resolve the deployment for that model, and place its stages."""
+    """Open the model's configuration, resolve the deployment for that model, and place its stages.
+
+    Under a launcher all its processes must call this, unless each plans `alone`.
+    """
     launch = find_launch()
     known = preview(given)
     first_options = known.options
@@ -114,7 +123,7 @@ def place_stages(
     declared = None if options.load_format == "dummy" else checkpoint.declared_quantization()
     if declared and declared.quantization:
         deployment = _with_stored_quantization(deployment, declared.quantization, checkpoint.name)
-    stages = _place(deployment, build, model, lambda options: find(options, launch))
+    stages = _place(deployment, build, model, lambda options: find(options, launch), alone)
     return Placement(deployment, checkpoint, build, model, stages, launch, known.config_files)
 
 
@@ -147,7 +156,11 @@ def _with_stored_quantization(deployment: Deployment, stored: str, name: str) ->
 
 
 def _place(
-    deployment: Deployment, build: Callable[[BuildConfig], Model], model: Model, find: Callable[[Options], Machine]
+    deployment: Deployment,
+    build: Callable[[BuildConfig], Model],
+    model: Model,
+    find: Callable[[Options], Machine],
+    alone: bool,
 ) -> list[StagePlacement]:
     """Choose each stage's degrees. A stage that names no devices gets the first ones that no other stage names."""
     stages = deployment.stages
@@ -159,17 +172,21 @@ def _place(
     disaggregated = len(stages) > 1
     named = {device for stage in stages for devices in stage.devices or () for device in devices}
     free = (device for device in itertools.count() if device not in named)
+    request = with_defaults(USUAL_REQUEST, deployment, model.family)
     placed = []
     for stage in stages:
-        machine = find(stage.options)
-        phase = stage.phase if disaggregated else None
-        degrees = _degrees(build, stage, phase, machine)
-        replicas = range(stage.options.data_parallel_size)
-        devices = stage.devices or [list(itertools.islice(free, degrees.ranks)) for _ in replicas]
-        if len(devices[0]) < degrees.ranks:
-            raise InputError(f"The layout has {degrees.ranks} ranks, but devices names {len(devices[0])}; add more.")
-        own = [list(each[: degrees.ranks]) for each in devices]
-        placed.append(StagePlacement(phase, stage.options, degrees, own, machine))
+        machine, options = find(stage.options), _options_for_layout(stage)
+        phase, ranks = stage.phase if disaggregated else None, count_ranks_of(options)
+        devices = stage.devices or [list(itertools.islice(free, ranks)) for _ in range(options.data_parallel_size)]
+        if len(devices[0]) < ranks:
+            raise InputError(f"The layout has {ranks} ranks, but devices names {len(devices[0])}; add more.")
+        own = [list(each[:ranks]) for each in devices]
+        topology = find_topology(machine, options, own)
+        if machine.launch and not alone and _is_chosen_by_each_process(options, machine.launch):
+            machine, topology = _agreed_once(machine, topology, machine.launch)
+        search = LayoutSearch(DryRun(build, options, machine, topology, phase), request, stage.phase)
+        degrees = best_degrees(search) if options.parallel or options.enable_expert_parallel else Degrees()
+        placed.append(StagePlacement(phase, stage.options, degrees, own, machine, search))
     if disaggregated and model.family.shares_weights:
         ranks = len({device for stage in placed for device in stage.devices[0]})
         log.warning(
@@ -180,14 +197,14 @@ def _place(
     return placed
 
 
-def _degrees(build: Callable[[BuildConfig], Model], stage: Stage, phase: Phase | None, machine: Machine) -> Degrees:
+def _options_for_layout(stage: Stage) -> Options:
+    """Return a stage's options, without the choices that an AR stage lacks: only its weights can be split."""
     options = stage.options
-    if stage.phase == "ar":
-        ranks = options.tensor_parallel_size or options.ar_tensor_parallel_size or options.gpus
-        options = options.model_copy(update={"tensor_parallel_size": ranks})
-    if not (options.parallel or options.enable_expert_parallel):
-        return Degrees()
-    return choose_degrees(lambda config: build(replace(config, phase=phase)), options, machine)
+    if stage.phase != "ar":
+        return options
+    tensor = options.tensor_parallel_size or options.ar_tensor_parallel_size
+    unsplit = {"ulysses_degree": 1, "ring_degree": 1, "cfg_parallel_size": 1}
+    return options.model_copy(update=unsplit | {"tensor_parallel_size": tensor})
 
 
 def count_ranks(placed: Sequence[StagePlacement]) -> int:

@@ -1,7 +1,7 @@
 """The report of `diptych plan`: what an engine would do with some options, found without loading any weight."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,16 +9,15 @@ import torch
 from diptych.config import ResolvedOption
 from diptych.config.options import DENOISE_DEGREES, MAX_RANKS, Options, Phase
 from diptych.config.torchrun import Launch
-from diptych.engine.planning.degrees import describe
-from diptych.engine.planning.hardware import Machine, requested_build_config
-from diptych.engine.planning.memory import CONTEXT_BYTES, GIB, MemoryPlan, activation_bytes, plan_memory, weight_bytes
+from diptych.engine.planning.cards import card_like
+from diptych.engine.planning.comparison import compare_layouts
+from diptych.engine.planning.degrees import describe, for_decoding
+from diptych.engine.planning.hardware import Machine
+from diptych.engine.planning.memory_plan import GIB, MemoryPlan, activation_bytes, weight_bytes
 from diptych.engine.planning.placement import StagePlacement, check_devices, choose_connector, place_stages, with_shares
 from diptych.errors import InputError, OutOfMemoryError
-from diptych.layers.build_config import BuildConfig
-from diptych.parallel.world import World, estimated_nccl_bytes
-from diptych.quant import Capability, UnquantizedMethod
+from diptych.quant import Capability
 from diptych.request import Request
-from diptych.runtime.model import Model
 from diptych.runtime.work import DECODE, DENOISE
 
 _ASSUMED_CAPABILITY = (9, 0)  # of a GPU that is described only by its memory
@@ -27,13 +26,14 @@ _ASSUMED_CAPABILITY = (9, 0)  # of a GPU that is described only by its memory
 def make_report(
     name: str | None,
     given: Mapping[str, Any],
-    gpu_bytes: int | None = None,
+    gpu_bytes: int | Sequence[int] | None = None,
     host_bytes: int | None = None,
     capability: Capability | None = None,
     sized: Request | None = None,
 ) -> dict[str, Any]:
     """Plan for this machine with its GPUs idle, or for one with as many GPUs of `gpu_bytes` as the layout takes.
 
+    A sequence of `gpu_bytes` gives each GPU's memory.
     `sized` is a request whose image size to plan for, in place of the default size.
     """
 
@@ -41,17 +41,23 @@ def make_report(
         if gpu_bytes and options.device == "cpu":
             raise InputError("--gpu-memory is for GPUs, but device is 'cpu'; leave one of them out.")
         machine = Machine.find(options.model_copy(update={"device": "cpu"}) if gpu_bytes else options)
-        if gpu_bytes:
-            machine = Machine(torch.device("cuda"), gpu_bytes, machine.host_bytes, _ASSUMED_CAPABILITY, MAX_RANKS**2)
-        if capability and not machine.on_gpu:
+        if capability and not gpu_bytes and not machine.on_gpu:
             raise InputError("--compute-capability is for a GPU, but there is none; give --gpu-memory too.")
-        machine = machine._replace(capability=capability or machine.capability, launch=launch)
+        if gpu_bytes:
+            sizes = [gpu_bytes] if isinstance(gpu_bytes, int) else gpu_bytes
+            cards = tuple(card_like(size, capability) for size in sizes)
+            gpus = MAX_RANKS**2 if len(sizes) == 1 else len(sizes)
+            device, assumed = torch.device("cuda"), capability or _ASSUMED_CAPABILITY
+            machine = Machine(device, sizes[0], machine.host_bytes, assumed, gpus, assumed_cards=cards)
+        elif capability:
+            machine = machine._replace(capability=capability, assumed_cards=(card_like(machine.bytes, capability),))
+        machine = machine._replace(launch=launch)
         host = host_bytes or machine.host_bytes
         return machine._replace(host_bytes=host, bytes=machine.bytes if machine.on_gpu else host)
 
-    deployment, checkpoint, build, model, placed, *_ = place_stages(name, given, find)
+    deployment, checkpoint, _, model, placed, *_ = place_stages(name, given, find, alone=True)
     problems, notes, choices = [], [], []
-    phases, memory = {}, {}
+    phases, memory, by_pipeline_rank, estimates = {}, {}, {}, {}
     tokens = model.step_tokens(sized) if sized else 0
     try:
         check_devices(placed)
@@ -60,16 +66,20 @@ def make_report(
         problems.append(str(error))
     for stage in placed:
         chosen: dict[str, Any] = {"connector": choose_connector(placed)} if len(placed) > 1 else {}
+        dry_run = dataclasses.replace(stage.search.dry_run, options=stage.options)  # with its share of the GPU
         try:
-            found = _fit(build, stage, tokens)
+            found, *_ = plans = dry_run.plans(stage.degrees, tokens, announce=True)
         except OutOfMemoryError as error:
             problems.append(str(error))
         else:
             chosen |= {"quantization": found.quant.name, "kv_cache_memory_bytes": found.pool or None}
             chosen |= {"vae_use_tiling": found.build_config.vae_tiling, "dtype": found.dtype}
-            choices.append(_describe(found, stage))
+            choices.append(_describe(plans, stage))
             memory[stage.phase or "all"] = _budget(found, tokens)
-            if tokens and (flags := _flags_to_get(found, _fit(build, stage, 0, announce=False))):
+            if len(plans) > 1:
+                by_pipeline_rank[stage.phase or "all"] = [_budget(plan, tokens) for plan in plans]
+            estimates[stage.phase or "all"] = compare_layouts(stage, plans, sized)
+            if tokens and (flags := _flags_to_get(found, dry_run.plans(stage.degrees)[0])):
                 notes.append(f"An engine plans for the default image size. For this size, pass {flags}.")
         for phase, settings in deployment.settings.items():
             if stage.phase in (None, phase) and (phase != "ar" or model.family.has_ar_phase):
@@ -84,40 +94,26 @@ def make_report(
         "stages_apart": len(placed) > 1,
         "phases": phases,
         "memory_gib": memory,
+        "memory_gib_by_pipeline_rank": by_pipeline_rank,
+        "estimates": estimates,
         "notes": notes,
     }
 
 
-def _describe(plan: MemoryPlan, stage: StagePlacement) -> str:
-    """Return a sentence that says how a stage runs."""
+def _describe(plans: Sequence[MemoryPlan], stage: StagePlacement) -> str:
+    """Return a sentence that says how a stage runs, given the plans of its pipeline ranks."""
     subject = {"ar": "The AR stage", "denoise": "The denoising stage", None: "It"}[stage.phase]
-    precision = plan.dtype if plan.quant.name == UnquantizedMethod.name else plan.quant.label
+    plan = max(plans, key=lambda plan: plan.offloaded_bytes)
     where = "one GPU" if stage.machine.on_gpu else "the CPU"
     if stage.degrees.ranks > 1:
         layout = describe(stage.degrees, plan.model) if stage.phase is None else str(stage.degrees)
         where = f"{stage.degrees.ranks} {'GPUs' if stage.machine.on_gpu else 'CPU ranks'} ({layout})"
-    sentence = f"{subject} runs in {precision} on {where}"
+    sentence = f"{subject} runs in {plan.precision} on {where}"
     if plan.offloaded_bytes:
-        streams = any(plan.streamed_bytes[work] for work in (DECODE, DENOISE))
+        streams = any(each.streamed_bytes[work] for each in plans for work in (DECODE, DENOISE))
         how = "some of which are streamed at every step" if streams else "which move to the GPU for their phase"
         sentence += f", with {plan.offloaded_bytes / GIB:.1f} GiB of weights in host memory, {how}"
     return f"{sentence}."
-
-
-def _fit(
-    build: Callable[[BuildConfig], Model], stage: StagePlacement, tokens: int, announce: bool = True
-) -> MemoryPlan:
-    """Return the memory plan of a stage's rank 0, which has the largest shard."""
-    machine, options, world = stage.machine, stage.options, World(stage.degrees)
-    graphs = machine.on_gpu and not options.enforce_eager
-    requested = requested_build_config(options, machine, world)
-    build_config = dataclasses.replace(requested, phase=stage.phase, cuda_graphs=graphs)
-    world.ranks_per_device = stage.degrees.ranks if options.names_a_gpu or not machine.on_gpu else 1
-    if machine.on_gpu and world.ranks_per_device == 1:
-        world.nccl_bytes = estimated_nccl_bytes(world.layouts())
-    context_bytes = world.ranks_per_device * CONTEXT_BYTES if machine.on_gpu else 0
-    free = machine.bytes - context_bytes - world.nccl_bytes
-    return plan_memory(build, build_config, options, machine, world, free, tokens, announce)
 
 
 def _flags_to_get(wanted: MemoryPlan, default: MemoryPlan) -> str:
@@ -145,8 +141,9 @@ def _budget(found: MemoryPlan, tokens: int) -> dict[str, float]:
 def _layout(stage: StagePlacement, phase: Phase) -> dict[str, Any]:
     """Return the degrees and devices of one phase, under the names of their options."""
     degrees = dataclasses.asdict(stage.degrees)
+    degrees["pipeline_layer_partition"] = list(stage.degrees.pipeline_layer_partition) or None
     if phase == "ar":
-        degrees |= dict.fromkeys(DENOISE_DEGREES, 1) | {"tensor_parallel_size": degrees["ar_tensor_parallel_size"]}
+        degrees |= {name: getattr(for_decoding(stage.degrees), name) for name in DENOISE_DEGREES}
     devices = [device for replica in stage.devices for device in replica]
     return degrees | {"devices": devices, "gpus": len(devices), "device": stage.machine.device.type}
 

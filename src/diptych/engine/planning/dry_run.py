@@ -1,0 +1,98 @@
+"""Makes the memory plans that a layout's ranks would make on idle devices, in this process and without them."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from diptych.config.options import Options, Phase
+from diptych.engine.planning.hardware import Machine, requested_build_config
+from diptych.engine.planning.memory import CONTEXT_BYTES, building_once, plan_memory
+from diptych.engine.planning.memory_plan import MemoryPlan
+from diptych.engine.planning.topology import Topology
+from diptych.layers.block_stack import BlockStack
+from diptych.layers.build_config import BuildConfig
+from diptych.parallel import Degrees
+from diptych.parallel.world import World, estimated_nccl_bytes
+from diptych.runtime.model import Model, build_on_meta
+
+
+class _ThreadWorld(World):
+    """A `World` of threads, each of which stands for the first and largest share of one pipeline rank."""
+
+    def __init__(self, degrees: Degrees, number: int, barrier: threading.Barrier, board: list[Sequence[int]]) -> None:
+        super().__init__(degrees, number * degrees.ranks_per_layer)
+        self._number, self._barrier, self._board = number, barrier, board
+
+    def all_reduce_min(self, values: Sequence[int]) -> list[int]:
+        self._board[self._number] = values
+        self._barrier.wait()
+        minima = [min(column) for column in zip(*self._board, strict=True)]
+        self._barrier.wait()
+        return minima
+
+
+@dataclasses.dataclass(frozen=True)
+class DryRun:
+    """One stage of a model on some hardware, for which any layout can be planned."""
+
+    build: Callable[[BuildConfig], Model]
+    options: Options
+    machine: Machine
+    topology: Topology
+    phase: Phase | None = None  # set if the other phase runs in a stage of its own
+
+    def build_config(self, degrees: Degrees, rank: int = 0) -> BuildConfig:
+        """Return what the options ask of one rank."""
+        requested = requested_build_config(self.options, self.machine, World(degrees, rank))
+        graphs = self.machine.on_gpu and not self.options.enforce_eager
+        return dataclasses.replace(requested, phase=self.phase, cuda_graphs=graphs)
+
+    @property
+    def shares_one_device(self) -> bool:
+        return not self.machine.on_gpu or (self.options.names_a_gpu and self.machine.launch is None)
+
+    def plans(self, degrees: Degrees, tokens: int = 0, margin: float = 0, announce: bool = False) -> list[MemoryPlan]:
+        """Return each pipeline rank's plan, or raise the error that the ranks would.
+
+        `tokens` are as in `plan_memory`, and `margin` is a share of each device's memory to leave out.
+        """
+        cards, lock, build_once = self.topology.pipeline_cards(degrees), threading.Lock(), building_once(self.build)
+        barrier = threading.Barrier(len(cards))
+        board: list[Sequence[int]] = [()] * len(cards)
+
+        def build(config: BuildConfig) -> Model:
+            with lock:
+                return build_once(config)
+
+        def plan(number: int, config: BuildConfig) -> MemoryPlan:
+            world, machine = _ThreadWorld(degrees, number, barrier, board), self.machine
+            if machine.on_gpu:
+                machine = machine._replace(bytes=cards[number].bytes)
+            if self.shares_one_device:
+                world.ranks_per_device = degrees.ranks
+            else:
+                world.nccl_bytes = estimated_nccl_bytes(world.layouts())
+            contexts = world.ranks_per_device * CONTEXT_BYTES if machine.on_gpu else 0
+            free = int((1 - margin) * machine.bytes) - contexts - world.nccl_bytes
+            try:
+                return plan_memory(build, config, self.options, machine, world, free, tokens, announce and number == 0)
+            except BaseException:
+                barrier.abort()  # or the other threads would wait for this one
+                raise
+
+        if len(cards) == 1:
+            return [plan(0, self.build_config(degrees))]
+        configs = self._configs_by_pipeline_rank(build, degrees)
+        with ThreadPoolExecutor(len(cards)) as pool:
+            futures = [pool.submit(plan, number, config) for number, config in enumerate(configs)]
+        futures.sort(key=lambda future: isinstance(future.exception(), threading.BrokenBarrierError))
+        return [future.result() for future in futures]
+
+    def _configs_by_pipeline_rank(self, build: Callable[[BuildConfig], Model], degrees: Degrees) -> list[BuildConfig]:
+        """Return each pipeline rank's config. Ranks with as many layers share one, since a model is slow to build."""
+        configs = [self.build_config(degrees, rank) for rank in range(0, degrees.ranks, degrees.ranks_per_layer)]
+        modules = build_on_meta(build, configs[0]).networks.modules()
+        depths = [stack.count for stack in modules if isinstance(stack, BlockStack) and len(stack) < stack.count]
+        held = [[len(config.layout.layer_range(depth)) for depth in depths] for config in configs]
+        return [configs[held.index(layers)] for layers in held]

@@ -1,0 +1,207 @@
+"""Tries to fit one build of a model into the ranks' memory, with its weights on the device or partly on the host."""
+
+import bisect
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+
+from diptych.config.options import Options
+from diptych.engine.planning.costs import useful_pass_tokens
+from diptych.engine.planning.hardware import Machine
+from diptych.engine.planning.memory_messages import Need, precision_of
+from diptych.engine.planning.memory_plan import GIB, MemoryPlan, activation_bytes, main_quantization, weight_bytes
+from diptych.errors import InputError
+from diptych.layers.build_config import BuildConfig
+from diptych.parallel.world import World
+from diptych.runtime.model import Model, page_shape
+from diptych.runtime.offload.policy import OffloadPolicy, choose_resident
+from diptych.runtime.work import DECODE, DENOISE, WORK_KINDS
+
+_LARGEST_DEFAULT_POOL = 12 * GIB
+_UNCOUNTED = 3 * GIB // 2  # kept free on a full device, for kernel code, workspaces and fragmentation
+_HELD_BY_REQUESTS = 2 * GIB  # the most that requests may hold outside the pool, for which offloaded weights make way
+_MOST_BATCH_TOKENS = 2**17
+_LARGEST_ENCODER_CACHE = GIB
+_ENCODER_CACHES_OF_HOST = 0.05  # the share of all ranks' together
+
+# Offloaded weights are pinned, so they cannot be swapped out to make room for anything else.
+_USABLE_OF_HOST = 0.9
+_HOST_OF_PROCESS = 2 * GIB  # Python, torch, CUDA's libraries, and the tensor that is being loaded
+_HOST_OF_SYSTEM = 2 * GIB
+
+
+def least_among_peers(world: World, value: int) -> int:
+    """Return the least `value` among the ranks that hold the same layers as this one."""
+    return _least_by_pipeline_rank(world, value)[world.rank // world.degrees.ranks_per_layer]
+
+
+def _least_by_pipeline_rank(world: World, value: int) -> list[int]:
+    """Return, for each pipeline rank, the least `value` among the ranks that hold its layers."""
+    own = world.rank // world.degrees.ranks_per_layer
+    return world.all_reduce_min(
+        [value if rank == own else 2**62 for rank in range(world.degrees.pipeline_parallel_size)]
+    )
+
+
+@dataclass
+class Fitter:
+    """Tries to fit one model. `resident` and `offloaded` return a plan, or else the memory that it would need.
+
+    Pipeline ranks differ in their weights, their KV pages and their `available` bytes. So the ranks agree on numbers
+    of pages and tokens, and on by how much they are short, and not on sizes.
+    """
+
+    model: Model
+    build_config: BuildConfig
+    options: Options
+    machine: Machine
+    world: World
+    available: int
+    tokens: int
+    context_share: float
+
+    def __post_init__(self) -> None:
+        self._precision = precision_of(main_quantization(self.model, self.build_config))
+        self._page = self._largest_among_peers(page_shape(self.model, self.build_config.dtype).bytes)
+        (self._largest_page,) = self.world.all_reduce_max([self._page])
+        self._least_pages = self._count_least_pages()
+        self._plan = functools.partial(MemoryPlan, self.model, self.build_config, self.available, self._page)
+
+    def resident(self) -> MemoryPlan | Need:
+        """Plan with all weights on the device. The pool takes what is left, as far as that is useful."""
+        model, least_pool = self.model, self._least_pages * self._page
+        activations = activation_bytes(model, self.tokens)
+        fixed = self._largest_among_peers(weight_bytes(model) + activations)
+        if (least := self._with_largest_shortfall(fixed + least_pool)) > self.available:
+            return Need(self._precision, least)
+        if self.build_config.layout.pipeline.size > 1:
+            # Only a pass of several images keeps a pipeline busy, so its activations take up to half of what is left.
+            wanted = model.activation_bytes(DENOISE, useful_pass_tokens(self.build_config.layout)) - activations
+            further = min(self._largest_among_peers(max(wanted, 0)), (self.available - fixed - least_pool) // 2)
+            activations, fixed = activations + further, fixed + further
+        room = self.available - fixed
+        if model.min_pool_tokens:  # its longest context is rare, so half of the rest stays free for large images
+            room = (room + least_pool) // 2
+        for_all_seqs = self.options.max_num_seqs * model.default_pages_per_seq * self._page
+        pool = self._agreed_pool(
+            min(room, max(min(for_all_seqs, _LARGEST_DEFAULT_POOL), model.max_length * self._page))
+        )
+        (spare,) = self.world.all_reduce_min([self.available - fixed - pool])
+        return self._plan(pool=pool, peak=fixed + pool, spare=spare, most_tokens=self._most_tokens(activations))
+
+    def offloaded(self, policy: OffloadPolicy, may_stream: bool) -> MemoryPlan | Need:
+        """Plan with some weights on the host.
+
+        Unless it `may_stream`, only idle weights are there, and a network is on the device for the whole of its phase.
+        The pool is small, since each of its bytes displaces one of weights. If the model allows less than its longest
+        context, the pool grows toward that only as far as no weights have to stream for it.
+        """
+        model = self.model
+        units = [unit for unit in model.offload_units() if unit.bytes]
+        sizes = [unit.bytes for unit in units]
+        fixed = weight_bytes(model) - sum(sizes)
+        uncounted = _UNCOUNTED if self.machine.on_gpu else 0
+        whole_phase = max(
+            model.activation_bytes(work, self.tokens) + sum(unit.bytes for unit in units if work in unit.work_kinds)
+            for work in (DECODE, DENOISE)
+        )
+        pool = self._least_pages * self._page
+        if model.min_pool_tokens:
+            for_any_work = activation_bytes(model, self.tokens) + _HELD_BY_REQUESTS
+            taken = uncounted + fixed + max(whole_phase, for_any_work)
+            pool = self._agreed_pool(min(self.available - taken, model.max_length * self._page))
+        fixed += pool
+
+        def choices(room: int) -> list[tuple[frozenset[int], int]]:
+            """Return, for each kind of work, the units that stay on the device and the memory in use."""
+            found = []
+            for work in WORK_KINDS:
+                activations = model.activation_bytes(work, self.tokens)
+                residency = choose_resident(units, sizes, work, room - activations, policy)
+                found.append((residency.resident, fixed + residency.bytes + activations))
+            return found
+
+        room = self.available - uncounted - fixed
+        staying = frozenset.intersection(*(resident for resident, _ in choices(room - _HELD_BY_REQUESTS)))
+        if any(unit.streams and number not in staying for number, unit in enumerate(units)):
+            # Once some layers stream, offload every network that can be moved whole, even if it fits here. At run time
+            # its memory may hold one more layer.
+            staying = frozenset(number for number in staying if units[number].streams)
+        offloaded = [unit for number, unit in enumerate(units) if number not in staying]
+        least = self._with_largest_shortfall(uncounted + max(need for _, need in choices(0)))
+        least_without_streaming = self._with_largest_shortfall(uncounted + fixed + whole_phase)
+        peak = self._largest_among_peers(max(need for _, need in choices(room)))
+        host = self._host_bytes(sum(unit.bytes for unit in offloaded))
+        if not may_stream and least_without_streaming > self.available:
+            return Need(self._precision, max(least, least_without_streaming))
+        if least > self.available or host > self.machine.host_bytes:
+            return Need(self._precision, least if least > self.available else None, host)
+        spare = min(self.available - least, _HELD_BY_REQUESTS)
+        least_for_denoising = choose_resident(units, sizes, DENOISE, room=0, policy=policy).bytes
+        most_tokens = self._most_tokens(room - spare - least_for_denoising)
+        streamed = {
+            work: sum(sizes[n] for n, unit in enumerate(units) if work in unit.work_kinds and n not in resident)
+            for work, (resident, _) in zip(WORK_KINDS, choices(room), strict=True)
+        }
+        plan = self._plan(pool=pool, peak=peak, spare=spare, most_tokens=most_tokens)
+        return dataclasses.replace(plan, offloaded_units=offloaded, policy=policy, streamed_bytes=streamed)
+
+    def encoder_cache_bytes(self) -> int:
+        """Return the bound of the encoder cache, which is the same on all ranks."""
+        share = int(_ENCODER_CACHES_OF_HOST * self.machine.host_bytes) // self._ranks_on_host()
+        (bound,) = self.world.all_reduce_min([min(share, _LARGEST_ENCODER_CACHE)])
+        return bound if self.options.enable_prefix_caching else 0
+
+    def _count_least_pages(self) -> int:
+        """Return the pages of the smallest pool that will do."""
+        if not self._largest_page:
+            return 0
+        if not (size := self.options.kv_cache_memory_bytes):
+            return self.model.min_pool_tokens or int(self.context_share * self.model.max_length)
+        if size < self._largest_page:
+            raise InputError(f"kv_cache_memory_bytes is {size}, but one token takes {self._largest_page} bytes.")
+        return size // self._largest_page
+
+    def _agreed_pool(self, room: int) -> int:
+        """Return the bytes of this rank's pool, which has as many pages as fit into every rank's `room`."""
+        if not self._page or self.options.kv_cache_memory_bytes:
+            return self._least_pages * self._page
+        (pages,) = self.world.all_reduce_min([room // self._page])
+        return max(pages, self._least_pages) * self._page
+
+    def _largest_among_peers(self, size: int) -> int:
+        """Return the largest `size` among the ranks that hold the same layers as this one."""
+        return -least_among_peers(self.world, -size)
+
+    def _with_largest_shortfall(self, need: int) -> int:
+        """Return a need that exceeds this rank's available memory by as much as any rank's `need` exceeds its own."""
+        (shortfall,) = self.world.all_reduce_max([need - self.available])
+        return self.available + shortfall
+
+    def _host_bytes(self, offloaded: int) -> int:
+        """Return the memory that a host needs if this rank offloads so many bytes. It is the same on all ranks."""
+        by_pipeline_rank = [-size for size in _least_by_pipeline_rank(self.world, -offloaded)]
+        launch, ranks = self.machine.launch, self._ranks_on_host()
+        is_one_host = launch is None or launch.local_ranks == launch.ranks
+        pinned = ranks * (sum(by_pipeline_rank) // len(by_pipeline_rank) if is_one_host else max(by_pipeline_rank))
+        if not pinned:
+            return 0
+        caches = ranks * _LARGEST_ENCODER_CACHE if self.options.enable_prefix_caching else 0
+        beside = ranks * _HOST_OF_PROCESS + caches + _HOST_OF_SYSTEM
+        return max(pinned + beside, math.ceil(pinned / _USABLE_OF_HOST))
+
+    def _most_tokens(self, room: int) -> int:
+        """Return the most tokens of a denoising pass whose activations fit in `room`, or in those of a usual pass."""
+        room = max(room, self.model.activation_bytes(DENOISE, self.tokens))
+        return bisect.bisect(range(_MOST_BATCH_TOKENS), room, key=lambda n: self.model.activation_bytes(DENOISE, n)) - 1
+
+    def _ranks_on_host(self) -> int:
+        """Return how many ranks share this host's memory.
+
+        Another stage is assumed to need as much as this one. Where Ray puts other groups is not known.
+        """
+        if launch := self.machine.launch:
+            return launch.local_ranks
+        groups = self.options.data_parallel_size * (2 if self.build_config.phase else 1)
+        return self.world.degrees.ranks * (groups if self.options.distributed_executor_backend == "mp" else 1)
