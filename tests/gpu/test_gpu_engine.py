@@ -251,7 +251,7 @@ def test_down_projections_that_stream_and_a_deferred_prefill_give_the_resident_r
         return [memory._Candidate(replace(asked, offloads=True, offloaded_experts="down"))]
 
     monkeypatch.setattr("diptych.engine.planning.memory._candidates", with_down)
-    monkeypatch.setattr("diptych.engine.planning.memory._Planner._most_tokens", lambda *_: 2**14)
+    monkeypatch.setattr("diptych.engine.planning.fitting.Fitter._most_tokens", lambda *_: 2**14)
     with Engine(INSTRUCT, enable_layerwise_offload=True, **options) as engine:
         assert torch.equal(engine.generate(request).latents, expected.latents)
 

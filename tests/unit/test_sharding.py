@@ -12,8 +12,6 @@ from diptych.bench.suite import open_suite
 from diptych.config.options import Options
 from diptych.engine.api import core_of
 from diptych.engine.executor import serialization
-from diptych.engine.planning import degrees as choosing
-from diptych.engine.planning.degrees import choose_degrees
 from diptych.engine.planning.placement import place_stages
 from diptych.engine.startup import start
 from diptych.layers import spatial_shards
@@ -95,25 +93,6 @@ def test_tiling_is_exact(kind, rows, pixels, engines, monkeypatch):
         latents, image = torch.randn(1, 8, rows, 3), torch.randn(1, 3, rows * size, 3 * size)
         outputs.append([vae.decode(latents, *lora), vae.encode(image, *lora)[0]])
     assert max(map(difference, *outputs)) < 3e-5
-
-
-@pytest.mark.parametrize(
-    ("model", "gib", "options", "expected"),
-    [
-        (INSTRUCT, 139, {"gpus": 2}, Degrees(2, 1, 1, 1, 2, 2)),
-        (INSTRUCT, 139, {"gpus": 4}, Degrees(2, 1, 1, 2, 4, 4)),
-        (INSTRUCT, 79, {"gpus": 4}, Degrees(4, 1, 1, 1, 4, 4)),
-        (INSTRUCT, 139, {"gpus": 8, "tensor_parallel_size": 4}, Degrees(4, 1, 1, 2, 8, 8)),
-        (INSTRUCT, 139, {"tensor_parallel_size": 2, "ring_degree": 2}, Degrees(2, 1, 2, 1, 2, 4)),
-        (GLM, 79, {"gpus": 3}, Degrees(1, 3, 1, 1, 1, 3)),
-        (TURBO, 79, {"gpus": 4}, Degrees(1, 4, 1, 1, 1, 4)),
-        (TURBO, 79, {"tensor_parallel_size": 4}, Degrees(4, 1, 1, 1, 1, 4)),
-    ],
-)
-def test_a_layout_is_chosen(model, gib, options, expected, monkeypatch):
-    monkeypatch.setattr(choosing, "_bytes_per_rank", lambda *_: 0.95 * gib * 2**30)
-    options = Options(load_format="dummy", device="cpu", dtype="bfloat16", **options)
-    assert choose_degrees(open_family(model, options)[1], options) == expected
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from diptych.engine.identity import changed_options
 from diptych.engine.planning import memory
 from diptych.engine.planning.costs import estimate_costs
 from diptych.engine.planning.hardware import Machine, choose_build_config, choose_device
+from diptych.engine.planning.memory_plan import MemoryPlan
 from diptych.engine.step_loop import StepLoop
 from diptych.family import no_effect
 from diptych.kv.pool import PagePool
@@ -178,7 +179,7 @@ def start(
 
 
 def _result_settings(
-    checkpoint: Checkpoint, plan: memory.MemoryPlan, options: Options, device: torch.device, world: World
+    checkpoint: Checkpoint, plan: MemoryPlan, options: Options, device: torch.device, world: World
 ) -> dict[str, Any]:
     """Return the engine's entries in `Result.settings`."""
     settings: dict[str, Any] = {

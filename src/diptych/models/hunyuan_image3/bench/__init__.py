@@ -17,7 +17,8 @@ from diptych.bench.figures import Figure, reset_peak_memory
 from diptych.bench.suite import LOSSY, Suite, open_on_meta
 from diptych.bench.timing import CONCURRENT, TIMED_STEPS, first_image, noise_image, step_ms, time_burst, time_requests
 from diptych.engine.core import EngineCore
-from diptych.engine.planning.memory import CONTEXT_BYTES, GIB
+from diptych.engine.planning.memory import CONTEXT_BYTES
+from diptych.engine.planning.memory_plan import GIB
 from diptych.errors import InputError
 from diptych.models.hunyuan_image3 import DISTIL, FAMILY, INSTRUCT
 from diptych.models.hunyuan_image3.bench.baseline import baseline
