@@ -72,9 +72,13 @@ class Job:
         The reservation shrinks to what `reserve` last asked for. A step of one image has `image_tokens`. With the
         `batch_key` None, each image has a pass to itself.
         """
-        together = 1 if batch_key is None else max(min(images, self._batch_tokens // image_tokens), 1)
+        together = 1 if batch_key is None else self.images_in_pass(image_tokens, images)
         self.denoising = Denoising(together * image_tokens, object() if batch_key is None else (batch_key, self.lora))
         self.reserved = self._needed
+
+    def images_in_pass(self, image_tokens: int, images: int) -> int:
+        """Return how many of `images`, each with `image_tokens` in a step, fit in one pass. One always does."""
+        return max(min(images, self._batch_tokens // image_tokens), 1)
 
     def fits_in_pass(self, tokens: int) -> bool:
         """Return whether so many more tokens may share the job's denoising pass."""

@@ -131,7 +131,7 @@ class ImageStep(NamedTuple):
     latents: Tensor  # [1, C, H, W]
     scalars: Sequence[float]  # its timestep, and any other number that the family's network is conditioned on
     branches: Sequence[Any]  # the family's conditioning for each guidance branch; the same objects at every step
-    cache: Any = None  # its step cache; an image that has one never shares a pass
+    cache: Any = None  # a step cache that the network applies; an image that has one never shares a pass
 
 
 @dataclass(frozen=True, eq=False)

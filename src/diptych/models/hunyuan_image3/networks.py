@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from diptych.config.step_cache import TaylorConfig
 from diptych.errors import InputError
 from diptych.layers.batch import ChainedBatch, PassBatch, Row, SpanBatch, shard_rows
 from diptych.layers.build_config import BuildConfig
@@ -22,7 +23,7 @@ from diptych.parallel.layout import with_shared_kv_heads
 from diptych.runtime.cuda_graph import CudaGraphRunner
 from diptych.runtime.kv_reshard import needs_all_gather, reshard_prefix_kv
 from diptych.runtime.offload.policy import OffloadUnit
-from diptych.runtime.step_cache import StepCache, TaylorCache
+from diptych.runtime.step_cache import StepCache
 from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE, PREFILL, DeferredPrefill
 
 
@@ -179,7 +180,7 @@ class Networks(nn.Module):
         def run_both(latents: Sequence[Tensor], scalars: Tensor, lora: LoRA) -> list[Tensor]:
             return run_image_head(run_backbone(latents, scalars, lora), scalars, lora)
 
-        if isinstance(cache, TaylorCache):  # it may skip the backbone, but never the head
+        if cache and isinstance(self.build_config.step_cache, TaylorConfig):  # it skips the backbone, never the head
             hidden = cache(
                 lambda: inputs.graph_runner(run_backbone, latents, scalars, lora=lora, tokens=graph_tokens)[0]
             )
