@@ -1,155 +1,145 @@
-"""Step caches, which skip a network's blocks on some denoising steps. Each image of a request has its own cache."""
+"""The step cache, which forecasts a tensor on some denoising steps instead of computing it.
 
-import math
-from collections.abc import Callable
+A `StepCache` is a `Schedule`, which says when to forecast, and a `Predictor`, which says how. It has four uses:
+
+    setting     tensor                                     predictor
+    spectrum    the velocities                             `ChebyshevFit`
+    taylor      the hidden states before an image head     `TaylorSeries`
+    residual    what the blocks after the first one add    `LastValue`
+    cfg_gate    the difference between guidance branches   `LastValue`
+
+The first and the last stand outside the network, which therefore runs as it does without a cache, or not at all.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from diptych.config.step_cache import ResidualConfig, TaylorConfig
+from diptych.config.step_cache import Schedule, SpectrumConfig, StepCacheConfig, TaylorConfig
 from diptych.layers.block_stack import RunBlocks
-from diptych.layers.build_config import BuildConfig
 from diptych.layers.sequence_parallel import SequenceShard
 from diptych.parallel import Group
 from diptych.runtime.job import Job
+from diptych.runtime.predictors import ChebyshevFit, LastValue, Predictor, TaylorSeries
+from diptych.runtime.work import Denoise, Steps
 
-_LOW_BAND = 0.1  # where the low band ends, as a fraction of the highest frequency
 
+class StepCache:
+    """Follows one tensor through the steps. Its owner sets `step` before each of them."""
 
-class TaylorCache:
-    """Predicts the blocks' output with a Taylor series, as TaylorSeer does.
+    def __init__(self, schedule: Schedule, make_predictor: Callable[[], Predictor]) -> None:
+        self._schedule, self._make_predictor = schedule, make_predictor
+        self._predictor: Predictor | None = None
+        self.step = self.skipped = self._last_computed = 0
 
-    The derivatives are finite differences over the steps that were computed.
-    """
+    def is_due(self) -> bool:
+        """Return whether this step must be computed."""
+        distance = self.step - self._last_computed
+        return self._predictor is None or not self._schedule.may_skip(self.step, distance, self.skipped)
 
-    def __init__(self, config: TaylorConfig, steps: int, on_skip: Callable[[], None]) -> None:
-        self._config, self._on_skip = config, on_skip
-        self._first_skippable = config.first_enhance_steps if config.enable_first_enhance else 1
-        self._end_skippable = steps - config.tailing_enhance_steps if config.enable_tailing_enhance else steps
-        self._step, self._last_computed = -1, 0
-        self._differences: list[Tensor] = []  # of order 0, 1, 2 and so on
+    def record(self, value: Tensor) -> Tensor:
+        """Take this step's computed value, and return it."""
+        self._predictor = self._predictor or self._make_predictor()
+        self._predictor.record(self.step, value)
+        self._last_computed = self.step
+        return value
+
+    def forecast(self) -> Tensor:
+        """Skip this step, which is not due, and return the predictor's value for it."""
+        assert self._predictor is not None
+        self.skipped += 1
+        return self._predictor.forecast(self.step)
+
+    def restart(self) -> None:
+        """Forget the values, because the tensor's shape changes. The schedule's limits keep counting."""
+        self._predictor = None
 
     def __call__(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Return this step's hidden states, `[branches, tokens, width]`, from `compute` or by extrapolation.
-
-        It must be called exactly once in each step.
-        """
-        self._step += 1
-        gap = self._step - self._last_computed
-        may_skip = self._first_skippable <= self._step < self._end_skippable and gap < self._config.interval
-        if may_skip and self._differences:
-            self._on_skip()
-            return self._extrapolate(gap)
-        hidden = compute()
-        self._last_computed = self._step
-        if self._step >= self._first_skippable - 1:
-            new = [hidden.float()]
-            for old in self._differences[: max(self._config.orders)]:
-                new.append((new[-1] - old) / gap)
-            self._differences, self._dtype = new, hidden.dtype
-        return hidden
+        """Return this step's value, from `compute` or from the predictor."""
+        return self.record(compute()) if self.is_due() else self.forecast()
 
     def run(self, run_blocks: RunBlocks, x: Tensor, seq_shard: SequenceShard) -> Tensor:
-        """Run all blocks. The network calls this cache around its whole pass."""
+        """Run a `BlockStack`. A cache with a fixed schedule decides before the pass, so all blocks run."""
         return run_blocks(x, slice(None))
 
-    def drop_unconditional_branch(self) -> None:
-        """Start the series again from the next step, which is computed in full, because guidance has ended."""
-        self._differences = []
 
-    def _extrapolate(self, gap: int) -> Tensor:
-        """Sum the series for `gap` steps after the last computed one.
+class FirstBlockCache(StepCache):
+    """The residual cache, which skips only if the first block adds nearly what it did at the last computed step."""
 
-        The low and the high frequencies along the tokens each have their own order. A term that both bands include
-        needs no FFT.
-        """
-        low, high = self._config.orders
-        total = self._differences[0].clone()
-        for order, term in enumerate(self._differences[1:], 1):
-            if order > min(low, high):
-                frequencies = torch.fft.rfftfreq(term.shape[1], device=term.device)[:, None]
-                is_low = frequencies <= _LOW_BAND * frequencies.max()
-                band = is_low == (low > high)  # the one with the higher order
-                term = torch.fft.irfft(torch.fft.rfft(term, dim=1) * band, term.shape[1], 1)
-            total.add_(term, alpha=gap**order / math.factorial(order))
-        return total.to(self._dtype)
-
-
-class ResidualCache:
-    """A first-block cache, which decides from the first block's residual whether to skip the others.
-
-    If that residual is close to the one at the last fully computed step, the other blocks' residual is reused.
-    """
-
-    def __init__(
-        self,
-        config: ResidualConfig,
-        cfg_group: Group,
-        on_skip: Callable[[], None],
-        on_all_ranks: Callable[[bool], bool],
-    ) -> None:
-        self._config, self._cfg_group, self._on_skip, self._on_all_ranks = config, cfg_group, on_skip, on_all_ranks
-        self._steps = self._skipped = self._consecutive_skips = 0
-        self._residuals: tuple[Tensor, Tensor] | None = None  # of the first block, and of the others together
+    def __init__(self, schedule: Schedule, threshold: float, cfg_group: Group, job: Job) -> None:
+        super().__init__(schedule, LastValue)
+        self._threshold, self._cfg_group, self._job = threshold, cfg_group, job
 
     def run(self, run_blocks: RunBlocks, x: Tensor, seq_shard: SequenceShard) -> Tensor:
         """Run the first block, and the others unless they can be skipped."""
         hidden = run_blocks(x, slice(1))
-        residual = hidden - x
-        self._steps += 1
-        if (
-            self._residuals is not None
-            and self._may_skip()
-            and self._is_similar(residual, self._residuals[0], seq_shard)
-        ):
-            self._skipped += 1
-            self._consecutive_skips += 1
-            self._on_skip()
-            return hidden + self._residuals[1]
-        x = run_blocks(hidden, slice(1, None))
-        self._residuals, self._consecutive_skips = (residual, x - hidden), 0
-        return x
-
-    def drop_unconditional_branch(self) -> None:
-        """Make the next step run all blocks, because guidance has ended. The limits keep counting."""
-        self._residuals = None
-
-    def _may_skip(self) -> bool:
-        config = self._config
-        return (
-            self._steps > config.max_warmup_steps
-            and self._skipped != config.max_cached_steps  # a limit of -1 is never reached
-            and self._consecutive_skips != config.max_continuous_cached_steps
-        )
+        first_residual = hidden - x
+        if not self.is_due() and self._is_similar(first_residual, self._first_residual, seq_shard):
+            return hidden + self.forecast()
+        output = run_blocks(hidden, slice(1, None))
+        self._first_residual: Tensor = first_residual
+        self.record(output - hidden)
+        return output
 
     def _is_similar(self, new: Tensor, old: Tensor, seq_shard: SequenceShard) -> bool:
         """Return whether the relative L1 distance is below the threshold.
 
         It is summed over all tokens of all branches, so that every layout decides alike.
         """
-        unpadded = max(seq_shard.tokens - seq_shard.sequence.rank * seq_shard.local_tokens, 0)
-        sums = torch.stack([values[:unpadded].abs().sum(dtype=torch.float32) for values in (new - old, old)])
-        distance, norm = self._cfg_group.all_reduce(seq_shard.sequence.all_reduce(sums)).tolist()
-        return self._on_all_ranks(distance < self._config.threshold * norm)
+        by_token = torch.stack([values.abs().sum(1, dtype=torch.float32) for values in (new - old, old)], 1)
+        distance, norm = self._cfg_group.all_reduce(seq_shard.all_gather(by_token).sum(0)).tolist()
+        return self._job.on_all_ranks(distance < self._threshold * norm)
 
 
-StepCache = TaylorCache | ResidualCache
+MakePass = Callable[[int, StepCache | None], Denoise]
+"""Returns a step's work, given how many guidance branches run and the cache that the network is to apply."""
 
 
-def make_step_cache(build_config: BuildConfig, job: Job, steps: int) -> StepCache | None:
-    """Return a new cache for one image, or None if step caching is off. It counts its skips in the job's timings."""
+class CachedSteps:
+    """Gets the velocities of a group of images at each step, with as few passes as the cache's settings allow."""
 
-    def count_skip() -> None:
-        job.timings["cached_steps"] += 1
+    def __init__(self, config: StepCacheConfig, steps: int, branches: int, cfg_group: Group, job: Job) -> None:
+        """`branches` is the number of guidance branches at the first step."""
+        schedule = config.schedule(steps)
+        if isinstance(config, SpectrumConfig):
+            fit = functools.partial(ChebyshevFit, steps, config.degree, config.ridge, config.blend)
+            self._cache = StepCache(schedule, fit)
+        elif isinstance(config, TaylorConfig):
+            series = functools.partial(TaylorSeries, config.orders, first_step=schedule.warmup - 1)
+            self._cache = StepCache(schedule, series)
+        else:
+            self._cache = FirstBlockCache(schedule, config.threshold, cfg_group, job)
+        self._difference = StepCache(config.guidance_schedule(steps), LastValue)
+        self._in_network, self._all_branches, self._running_branches = config.in_network, branches, branches
+        self.ran_pass = False  # at the latest step
 
-    if build_config.step_cache is None:
-        return None
-    job.timings.setdefault("cached_steps", 0)
-    if isinstance(build_config.step_cache, TaylorConfig):
-        return TaylorCache(build_config.step_cache, steps, count_skip)
-    return ResidualCache(build_config.step_cache, build_config.layout.cfg, count_skip, job.on_all_ranks)
+    def velocities(self, step: int, branches: int, make_pass: MakePass) -> Steps[Tensor]:
+        """Return `[images, branches, C, H, W]`. `branches` falls to 1 where guidance ends."""
+        self._cache.step = self._difference.step = step
+        self.ran_pass = self._in_network or self._cache.is_due()
+        if not self.ran_pass:
+            return self._cache.forecast()[:, :branches]
+        velocities = yield from self._run_pass(branches, make_pass)
+        if not self._in_network:  # its shape stays when guidance ends, so that the conditional branch keeps its history
+            self._cache.record(velocities.expand(-1, self._all_branches, -1, -1, -1))
+        return velocities
 
+    def counts(self) -> dict[str, int]:
+        """Return what each image has skipped, by the names in `Result.timings`."""
+        return {"cached_steps": self._cache.skipped, "cached_guidance_steps": self._difference.skipped}
 
-def step_cache_bytes(build_config: BuildConfig, tokens: int, width: int) -> int:
-    """Return the device memory that a cache holds between steps, for hidden states of `[tokens, width]`."""
-    return 0 if build_config.step_cache is None else 2 * build_config.step_cache.tensors * tokens * width
+    def _run_pass(self, branches: int, make_pass: MakePass) -> Steps[Tensor]:
+        """Run the network, without the unconditional branch if the difference between the branches is reused."""
+        running = branches if self._difference.is_due() else 1
+        if self._in_network and running != self._running_branches:
+            self._cache.restart()
+        self._running_branches = running
+        outcome: Sequence[Tensor] = yield make_pass(running, self._cache if self._in_network else None)
+        velocities = torch.stack(list(outcome)).float()
+        if running < branches:
+            return torch.cat([velocities, velocities - self._difference.forecast()], 1)
+        if branches == 2:
+            self._difference.record(velocities[:, :1] - velocities[:, 1:])
+        return velocities

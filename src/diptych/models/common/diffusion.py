@@ -1,5 +1,6 @@
 """The denoising phase that all families share, from a request's parameters to its result."""
 
+import functools
 import math
 import secrets
 from abc import ABC, abstractmethod
@@ -12,19 +13,30 @@ from PIL import Image
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from diptych.config.step_cache import FEW_STEPS
 from diptych.layers.lora import LoRA
 from diptych.layers.rope import Grid
 from diptych.models.common.config import ConfigModel
 from diptych.models.common.controls import Controls, NoiseSource
 from diptych.models.common.request_parser import RequestParser, or_default
-from diptych.models.common.source_image import to_image
+from diptych.models.common.source_image import to_image, to_pixels
 from diptych.request import Request
 from diptych.result import Preview, Progress, Result
+from diptych.runtime.encoder_cache import content_hash
 from diptych.runtime.flow_matching import SOLVERS, apply_cfg, shift_sigmas
 from diptych.runtime.handoff import Handoff
 from diptych.runtime.job import Job
-from diptych.runtime.step_cache import make_step_cache, step_cache_bytes
-from diptych.runtime.work import PIXELS_PER_COST, DecodeImage, DeferredPrefill, Denoise, Denoiser, ImageStep, Steps
+from diptych.runtime.step_cache import CachedSteps, StepCache
+from diptych.runtime.work import (
+    PIXELS_PER_COST,
+    DecodeImage,
+    DeferredPrefill,
+    Denoise,
+    Denoiser,
+    Encode,
+    ImageStep,
+    Steps,
+)
 
 
 class SchedulerConfig(ConfigModel):
@@ -161,6 +173,14 @@ class DiffusionProgram(ABC):
     def decode(self, latents: Tensor, lora: LoRA) -> Tensor:
         """Return the pixels of an image's latents, as `[1, 3, H, W]` in -1..1."""
 
+    def encode(self, pixels: Tensor, lora: LoRA) -> Tensor:
+        """Return the latents of `[1, C, H, W]` in -1..1. Only a family that calls `encode_source` needs it."""
+        raise NotImplementedError
+
+    def prepare_source(self, image: Image.Image) -> Image.Image:
+        """Return the image to start from as it is resized and encoded. `finish` undoes any change."""
+        return image
+
     def held_bytes(self, pages: int) -> int:
         """Return the device memory that the request holds between steps, besides its KV pages and its step cache."""
         return 0
@@ -216,9 +236,7 @@ class DiffusionProgram(ABC):
 
     def reserve(self, job: Job, pages: int) -> Steps[None]:
         """Reserve KV pages and all that denoising holds. An AR phase does so too, so that it is not preempted later."""
-        denoiser, image_tokens = self.denoiser, self.num_branches * self.branch_tokens
-        cache_bytes = step_cache_bytes(denoiser.build_config, image_tokens, denoiser.width)
-        return job.reserve(pages, self.held_bytes(pages) + cache_bytes)
+        return job.reserve(pages, self.held_bytes(pages) + self._step_cache_bytes(job))
 
     def begin(self, job: Job, pages: int = 0, handoff: Handoff | None = None, handoff_tokens: int = 0) -> Steps[None]:
         """Reserve memory, wait for any handoff with the KV of at most `handoff_tokens`, and join the queue."""
@@ -227,6 +245,19 @@ class DiffusionProgram(ABC):
             yield from handoff.wait_for_transfer(job, handoff_tokens)
         batch_key = (self.denoiser, self.batch_key()) if self.denoiser.build_config.batches_images else None
         job.begin_denoising(self.num_branches * self.branch_tokens, self.most_images_together(), batch_key)
+
+    def encode_source(self, job: Job) -> Steps[Tensor | None]:
+        """Return the latents of the image that denoising starts from, if there is one."""
+        source, height, width = self.params.controls.source, self.params.height, self.params.width
+        if source is None:
+            return None
+        image = self.prepare_source(source.image)
+
+        def run(lora: LoRA) -> Tensor:
+            return self.encode(to_pixels(image, height, width).to(self.denoiser.device), lora)
+
+        latents = yield Encode(run, height * width // PIXELS_PER_COST, content_hash("source", image, height, width))
+        return job.require_finite(latents, "The latents of an input image")
 
     def denoise(
         self,
@@ -241,6 +272,11 @@ class DiffusionProgram(ABC):
         """
         assert job.denoising is not None, "`begin` comes first"
         params, request, finished = self.params, self.params.request, []
+        if self.denoiser.build_config.step_cache is not None and params.steps <= FEW_STEPS:
+            params.warnings.append(
+                f"A step cache is meant for many steps, and this request has {params.steps}. "
+                "Each skipped step may then change the image visibly; leave cache_backend out for such a model."
+            )
         together = job.denoising.tokens // (self.num_branches * self.branch_tokens)
         for first in range(0, request.n, together):
             prefills = (yield from prefill(first)) if prefill else []
@@ -282,18 +318,22 @@ class DiffusionProgram(ABC):
             given = self.params.controls.initial_latents(number, denoiser.device)
             latents.append((task.noised(sigmas[0]) if given is None else given).float())
         solvers = [SOLVERS[request.sampler or "euler"](sigmas) for _ in tasks]
-        caches = [make_step_cache(denoiser.build_config, job, steps) for _ in tasks]
+        config, cfg_group = denoiser.build_config.step_cache, denoiser.build_config.layout.cfg
+        cached = None if config is None else CachedSteps(config, steps, self._branches_at(sigmas[0]), cfg_group, job)
+
+        def make_pass(step: int, branches: int, cache: StepCache | None = None) -> Denoise:
+            images = [
+                ImageStep(x, scalars[step], task.branches[:branches], cache)
+                for x, task in zip(latents, tasks, strict=True)
+            ]
+            return Denoise(denoiser, images, len(tasks) * branches * self.branch_tokens, prefills)
 
         for step in range(steps):
             branches = self._branches_at(sigmas[step])
-            if step and branches != self._branches_at(sigmas[step - 1]):
-                for cache in filter(None, caches):
-                    cache.drop_unconditional_branch()
-            images = [
-                ImageStep(x, scalars[step], task.branches[:branches], cache)
-                for x, task, cache in zip(latents, tasks, caches, strict=True)
-            ]
-            predictions = yield Denoise(denoiser, images, len(tasks) * branches * self.branch_tokens, prefills)
+            if cached is None:
+                predictions = yield make_pass(step, branches)
+            else:
+                predictions = yield from cached.velocities(step, branches, functools.partial(make_pass, step))
             while prefills:
                 prefills.pop().publish()
 
@@ -302,16 +342,34 @@ class DiffusionProgram(ABC):
                 x = solvers[row].step(latents[row], velocity, step)
                 if mask is not None:
                     x = torch.where(mask, x, task.noised(sigmas[step + 1]))
-                latents[row] = job.require_finite(x, f"The latents after denoising step {step + 1}")
+                if (
+                    cached is None or cached.ran_pass or step == steps - 1
+                ):  # the check waits for the device and the ranks
+                    job.require_finite(x, f"The latents after denoising step {step + 1}")
+                latents[row] = x
                 job.emit(Progress(numbers[0] * steps + step * len(tasks) + row + 1, request.n * steps))
                 if step + 1 in preview_steps:  # a preview shows where this velocity would lead in a single step
                     preview = yield self._decode_image(job, x - sigmas[step + 1] * velocity)
                     job.emit(Preview(preview, numbers[row], preview_steps.index(step + 1)))
 
+        if cached is not None:
+            for name, count in cached.counts().items():
+                job.timings[name] = job.timings.get(name, 0) + count * len(tasks)
         finished = []
         for x in latents:
             finished.append((x, (yield self._decode_image(job, x))))
         return finished
+
+    def _step_cache_bytes(self, job: Job) -> int:
+        """Return the memory of the step caches of the images that are denoised together."""
+        build_config, image_tokens = self.denoiser.build_config, self.num_branches * self.branch_tokens
+        if build_config.step_cache is None:
+            return 0
+        images = job.images_in_pass(image_tokens, self.most_images_together()) if build_config.batches_images else 1
+        return images * build_config.step_cache.held_bytes(
+            hidden_values=image_tokens * self.denoiser.width,
+            velocity_values=self.num_branches * math.prod(self.params.latent_shape),
+        )
 
     def _schedule(self) -> tuple[Tensor, Sequence[Sequence[float]]]:
         """Return the noise level of each step that runs, and then 0, and the scalars of those steps."""

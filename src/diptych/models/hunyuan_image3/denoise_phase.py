@@ -13,7 +13,6 @@ from diptych.layers.batch import Row
 from diptych.layers.lora import LoRA
 from diptych.models.common.controls import NoiseSource
 from diptych.models.common.diffusion import DiffusionProgram, ImageTask
-from diptych.models.common.source_image import to_pixels
 from diptych.models.hunyuan_image3.buckets import Bucket
 from diptych.models.hunyuan_image3.conditioning import Conditioning, encode_images
 from diptych.models.hunyuan_image3.networks import GuidanceBranch, Networks
@@ -22,10 +21,9 @@ from diptych.models.hunyuan_image3.request_parser import ParsedRequest
 from diptych.models.hunyuan_image3.sequence import TokenSequence
 from diptych.models.hunyuan_image3.template import ChatTemplate
 from diptych.result import Result
-from diptych.runtime.encoder_cache import content_hash
 from diptych.runtime.handoff import Handoff
 from diptych.runtime.job import Job
-from diptych.runtime.work import DeferredPrefill, Encode, Prefill, Steps
+from diptych.runtime.work import DeferredPrefill, Prefill, Steps
 
 
 def pages_needed(job: Job, start: TokenSequence, length: int, guided: bool) -> int:
@@ -67,7 +65,7 @@ class DenoisePhase(DiffusionProgram):
         if self.parsed.guided:
             leases.append(job.lease())
         input_images = yield from encode_images(job, networks, self.parsed.input_images, handoff.tensors)
-        source = yield from self._encode_source(job)
+        source = yield from self.encode_source(job)
         branches: list[GuidanceBranch] = []
 
         def prefill(number: int) -> Steps[list[DeferredPrefill]]:
@@ -94,6 +92,14 @@ class DenoisePhase(DiffusionProgram):
 
     def scalars(self, sigmas: Tensor) -> Sequence[Sequence[float]]:
         return [(*timesteps, 1000 * self.params.guidance) for timesteps in pairwise((1000 * sigmas).tolist())]
+
+    def prepare_source(self, image: Image.Image) -> Image.Image:
+        letterbox = self.parsed.letterbox_in(self.bucket)
+        return letterbox.pad(image) if letterbox else image
+
+    def encode(self, pixels: Tensor, lora: LoRA) -> Tensor:
+        mean, _ = self.networks.vae.encode(pixels)
+        return mean * self.networks.vae.scaling_factor
 
     def decode(self, latents: Tensor, lora: LoRA) -> Tensor:
         return self.networks.vae.decode(latents)  # it has no layer that a LoRA can target
@@ -142,19 +148,3 @@ class DenoisePhase(DiffusionProgram):
         sequence = prefix + self.template.image_tokens(self.bucket)
         positions = sequence.positions()[len(prefix) :]
         return [GuidanceBranch(Row(positions, sequence.spans, lease.pages), lease.pool.storage) for lease in leases]
-
-    def _encode_source(self, job: Job) -> Steps[Tensor | None]:
-        """Return the latents of the image that denoising starts from, if there is one."""
-        source, networks, bucket = self.params.controls.source, self.networks, self.bucket
-        if source is None:
-            return None
-        letterbox = self.parsed.letterbox_in(bucket)
-
-        def encode(lora: LoRA) -> Tensor:
-            image = letterbox.pad(source.image) if letterbox else source.image
-            mean, _ = networks.vae.encode(to_pixels(image, bucket.height, bucket.width).to(networks.device))
-            return mean * networks.vae.scaling_factor
-
-        box = (letterbox.width, letterbox.height) if letterbox else None
-        key = content_hash("source", source.image, bucket.height, bucket.width, box)
-        return job.require_finite((yield Encode(encode, 2 * bucket.tokens, key)), "The latents of an input image")
