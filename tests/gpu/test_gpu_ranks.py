@@ -30,7 +30,8 @@ from support import alive, relative_error
 pytestmark = pytest.mark.gpu
 
 TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
-AR, EP, FP8 = "ar_tensor_parallel_size", "enable_expert_parallel", {"quantization": "fp8"}
+PP, AR, EP = "pipeline_parallel_size", "ar_tensor_parallel_size", "enable_expert_parallel"
+FP8 = {"quantization": "fp8"}
 # Without "none", a GPU that is short of memory would quantize the references.
 SHARED = {"device": "cuda:0", "load_format": "dummy", "max_num_seqs": 2, "quantization": "none"}
 
@@ -72,16 +73,22 @@ REQUESTS = {
 }
 
 # Between them, each family's layouts use every kind of parallelism. All split the VAE over their ranks.
-COMMON_LAYOUTS = {"TP4_fp8": {TP: 4} | FP8, "TP2_Ulysses2": {TP: 2, ULYSSES: 2}, "ring2_CFG2": {RING: 2, CFG: 2}}
+COMMON_LAYOUTS = {
+    "TP4_fp8": {TP: 4} | FP8,
+    "TP2_Ulysses2": {TP: 2, ULYSSES: 2},
+    "ring2_CFG2": {RING: 2, CFG: 2},
+    "TP2_PP2": {TP: 2, PP: 2},
+}
 LAYOUTS = {
     "hunyuan": {
         "TP4_fp8": {TP: 4} | FP8,
         "TP2_Ulysses2_AR4_fp8": {TP: 2, ULYSSES: 2, AR: 4} | FP8,
         "EP2_CFG2_AR4_fp8": {TP: 2, CFG: 2, AR: 4, EP: True} | FP8,
         "TP2_ring2": {TP: 2, RING: 2},
+        "TP2_PP2_fp8": {TP: 2, PP: 2} | FP8,
     },
     "glm": COMMON_LAYOUTS | {"Ulysses2_CFG2_AR4": {ULYSSES: 2, CFG: 2, AR: 4}},
-    "zimage": COMMON_LAYOUTS | {"Ulysses4": {ULYSSES: 4}, "Ulysses2_ring2": {ULYSSES: 2, RING: 2}},
+    "zimage": COMMON_LAYOUTS | {"Ulysses4": {ULYSSES: 4}, "Ulysses2_ring2": {ULYSSES: 2, RING: 2}, "PP4": {PP: 4}},
     "qwen": COMMON_LAYOUTS,
     "krea": COMMON_LAYOUTS,
 }

@@ -49,10 +49,13 @@ class SimulatedRank:
     def __init__(self, model: str, options: Mapping[str, Any]) -> None:
         checked = Options(**options)
         checkpoint, build = open_family(model, checked)
-        self.world = SimulatedWorld(choose_degrees(build, checked), link_of(checked.interconnect or "nvlink"))
+        degrees = choose_degrees(build, checked)
+        most_layers_first = tuple(sorted(degrees.pipeline_layer_partition, reverse=True))
+        degrees = replace(degrees, pipeline_layer_partition=most_layers_first)
+        self.world = SimulatedWorld(degrees, link_of(checked.interconnect or "nvlink"))
         self._loaded = start(checkpoint, build, checked, self.world)
         self.model = self._loaded.model
-        self.stages = checked.pipeline_parallel_size or 1
+        self.stages = degrees.pipeline_parallel_size
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +83,8 @@ class SimulatedRank:
         """Return a whole pipeline's milliseconds for each image, given its first stage's and an `eager_step`.
 
         The first stage never waits for a micro-batch, and without peers it does not wait for the later stages either.
-        Each of those adds the time of the largest micro-batch, and that of its way over the link.
+        Each of those adds the largest micro-batch's share of the step, and its time on the link. That errs on the slow
+        side, since the step also holds the embedding, the head and the outputs' way back, which no stage repeats.
         """
         if not step.messages:
             return step_ms

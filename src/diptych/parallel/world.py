@@ -214,6 +214,10 @@ def warm_up(layouts: Sequence[Layout], device: torch.device, sizes: Iterable[int
                 ulysses.communicator.all_to_all(x[: sum(shares)], shares, shares)()
             if layout.ring.size > 1:
                 layout.ring.ring_shift(x)()
+            if (pipeline := layout.pipeline).rank > 0:
+                pipeline.receive(x, pipeline.rank - 1)()
+            if pipeline.rank + 1 < pipeline.size:
+                pipeline.send(x, pipeline.rank + 1)()
             for group in (layout.vae_patches, layout.branch):  # those that split convolutions
                 group.exchange_halos(x[: 2**18], x[: 2**18])
 
@@ -221,6 +225,7 @@ def warm_up(layouts: Sequence[Layout], device: torch.device, sizes: Iterable[int
 def estimated_nccl_bytes(layouts: Sequence[Layout]) -> int:
     """Return roughly what NCCL takes on one rank's GPU. Ranks that really run measure their free memory instead."""
     peers = sum(group.size - 1 for layout in layouts for group in (layout.ulysses, layout.ring))
+    peers += min(layouts[0].pipeline.size - 1, 2)  # its neighbors, which both phases share
     return len(_groups_of(layouts)) * _BYTES_PER_COMMUNICATOR + peers * _BYTES_PER_PEER
 
 

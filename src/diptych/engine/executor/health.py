@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping
 
+from diptych.config.options import MAX_RANKS
 from diptych.engine.executor.messages import WorkerStatus
 from diptych.errors import DiptychError
 
@@ -28,10 +29,11 @@ class Watchdog:
     """Finds the rank to blame when ranks fail or stop making progress.
 
     Ranks work in lockstep, so when one hangs, all soon stand still. The others are then further on, and waiting.
+    Within a tick that holds only among `ranks_per_layer` consecutive ranks, since pipeline ranks make different calls.
     """
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, ranks_per_layer: int = MAX_RANKS) -> None:
+        self._timeout, self._ranks_per_layer = timeout, ranks_per_layer
         self._previous: Mapping[int, WorkerStatus] = {}
         self._durations: dict[tuple[str, int], float] = defaultdict(float)
 
@@ -74,8 +76,7 @@ class Watchdog:
                 stalled = False
 
         suspect = min(statuses, key=lambda rank: (statuses[rank].waiting, statuses[rank].progress))
-        diverged = len({status.progress for status in statuses.values()}) > 1
-        if duration("behind", stalled and diverged) > limit:
+        if duration("behind", stalled and self._have_diverged(statuses)) > limit:
             return _hang_error(f"Rank {suspect} has kept the others waiting for {limit:g} s", suspect, statuses)
         if duration("asleep", stalled and all(status.asleep for status in statuses.values())) > limit:
             return _hang_error(f"Rank {suspect} has done nothing for {limit:g} s", suspect, statuses)
@@ -83,6 +84,14 @@ class Watchdog:
             summary = f"No rank has made progress for {longest:g} s. The likely cause is rank {suspect}"
             return _hang_error(summary, suspect, statuses)
         return None
+
+    def _have_diverged(self, statuses: Mapping[int, WorkerStatus]) -> bool:
+        """Return whether a rank is in another iteration than the rest, or at another call than its layers' ranks."""
+        iterations = {status.progress[0] for status in statuses.values()}
+        calls = defaultdict(set)
+        for rank, status in statuses.items():
+            calls[rank // self._ranks_per_layer].add(status.progress[1])
+        return len(iterations) > 1 or any(len(counts) > 1 for counts in calls.values())
 
 
 def _hang_error(summary: str, rank: int, statuses: Mapping[int, WorkerStatus]) -> DiptychError:

@@ -236,7 +236,7 @@ class MultiprocExecutor(RemoteExecutor):
 
     def _supervise(self, rendezvous: Rendezvous) -> None:
         """Return once the workers have stopped or are to be killed, or raise the reason why they have failed."""
-        watchdog = Watchdog(self._stage.options.rank_timeout)
+        watchdog = Watchdog(self._stage.options.rank_timeout, self._stage.degrees.ranks_per_layer)
         idle_release, seen_requests = IdleRelease(), 0
         last_check = time.monotonic()
         while self._torchrun or not self._aborted:

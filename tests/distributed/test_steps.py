@@ -1,0 +1,70 @@
+"""What a denoising step costs besides its arithmetic: waiting for the host, for other ranks and for a link."""
+
+import pytest
+import torch
+
+from diptych.bench.shares import SimulatedRank
+from diptych.config.interconnect import Link
+from diptych.engine.executor.health import Watchdog
+from diptych.engine.executor.messages import WorkerStatus
+from diptych.parallel import Degrees, simulation
+from support import small_request
+
+LINK = Link("slow", bytes_per_second=1000, call_seconds=0.5)
+
+
+class Clock:
+    """Stands in for the module `time`. It moves only when it is told to sleep."""
+
+    now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(simulation, "time", clock)
+    monkeypatch.setattr("diptych.bench.shares.time", clock)
+    return clock
+
+
+def test_simulated_calls_take_turns_on_the_link_and_overlap_with_arithmetic(clock):
+    layout, _ = simulation.SimulatedWorld(Degrees(4, 2), LINK).layouts()
+    x = torch.ones(1000)
+    layout.tensor.all_reduce(x)
+    assert clock.now == 0.5 + 6  # twice three quarters of 4000 bytes
+    clock.now = 10
+    scattered, gathered = layout.tensor.start_reduce_scatter(x), layout.ulysses.start_all_gather(x, 2000)
+    clock.sleep(5)
+    assert (scattered().shape, clock.now) == ((250,), 15)  # hidden
+    assert (gathered().shape, clock.now) == ((2000,), 10 + 3.5 + 4.5)
+
+
+def test_a_pipelines_fill_and_drain_are_added_to_its_first_stage(models, clock):
+    options = {"device": "cpu", "pipeline_parallel_size": 2, "max_num_seqs": 2}
+    with SimulatedRank(str(models("z_image")), options) as rank:
+        rank.use(LINK)
+        step = rank.eager_step([small_request("z_image", height=32, width=32, seed=seed) for seed in range(2)])
+        assert step.images == 2
+        assert step.messages
+        # The second stage ends one hop, and the larger micro-batch's 3/4 of the work, after the first.
+        assert rank.with_fill_and_drain(100, step._replace(messages=[500, 1500])) == 100 + 75 + 2000 / step.images
+
+
+def test_pipeline_ranks_at_different_calls_of_a_long_pass_do_not_hang():
+    def first_error(*progress):
+        watchdog = Watchdog(timeout=6, ranks_per_layer=2)
+        for second in range(1, 100):
+            statuses = [WorkerStatus(state="running", heartbeat=second, progress=each) for each in progress]
+            if watchdog.check(dict(enumerate(statuses)), elapsed=1):
+                return second
+        return None
+
+    assert first_error((1, 4), (1, 4), (1, 8), (1, 8)) == 61  # as when all ranks are in the same operation
+    assert first_error((1, 4), (1, 4), (1, 8), (1, 7)) == 7
+    assert first_error((1, 4), (1, 4), (2, 0), (2, 0)) == 7
