@@ -48,6 +48,7 @@ class HunyuanSuite(Suite):
         {"tensor_parallel_size": 2, "ulysses_degree": 2, "ar_tensor_parallel_size": 4},
         {"tensor_parallel_size": 2, "cfg_parallel_size": 2, "ar_tensor_parallel_size": 4},
         {"tensor_parallel_size": 2, "gpus": 8},
+        {"pipeline_parallel_size": 4},
     )
     # In tokens: a whole request's prompt with its template, its reasoning, and what precedes a timed step or token.
     LENGTHS = {"prompt": 1250, "reasoning": 400, "context": 1600}  # noqa: RUF012
