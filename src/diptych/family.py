@@ -105,7 +105,7 @@ class Family(abc.ABC):
     fields: Set[str] = SHARED_FIELDS  # those of `Request` that it takes
     own_fields: type[FamilyFields] = FamilyFields  # those that it adds to `Request`
     options: Set[str] = ENGINE_OPTIONS
-    step_caches: Sequence[str] = ()  # the values of `cache_backend` that work, besides "none"
+    step_caches: Sequence[str] = ()  # the values of `cache_backend` that its network applies; "spectrum" needs no help
     ar_output: Literal["text", "prompt", "image_tokens"] | None = None  # what its AR phase decodes, if it has one
     max_images: int | None = None  # input images in a request; None if only the context's length limits them
     default_strength: float | None = None  # for an input image without a mask; None if it is then only a condition
@@ -211,8 +211,9 @@ class Family(abc.ABC):
 
     def check_options(self, options: "Options") -> tuple["Options", list[str]]:
         """Refuse a step cache that the family lacks. Return `options` without those that it ignores, and warnings."""
-        if options.cache_backend not in ("none", *self.step_caches):
-            choices = " or ".join(f"cache_backend={name!r}" for name in self.step_caches or ["none"])
+        backends = ["spectrum", *self.step_caches]
+        if options.cache_backend not in ("none", *backends):
+            choices = " or ".join(f"cache_backend={name!r}" for name in backends)
             raise InputError(f"{self.name} has no {options.cache_backend!r} step cache; use {choices}.")
         defaults = type(options)()
         ignored = {name: default for name, default in defaults if name not in self.options}

@@ -27,7 +27,7 @@ JOBS = {
     "tokens": ("tiny-instruct", TWO_GROUPS | {"cfg_parallel_size": 2}, ANSWER, None),
     "codes": ("glm_image", TWO_GROUPS | {TP: 2, "ulysses_degree": 2, "cfg_parallel_size": 2}, CODES, "coarse"),
     "skips": ("z_image", RESIDUAL | {TP: 4, "ring_degree": 2}, STEPS, None),
-    "tipped skips": ("z_image", RESIDUAL | {TP: 4, "ring_degree": 2}, STEPS, "distance"),
+    "tipped skips": ("z_image", RESIDUAL | {TP: 4, "cfg_parallel_size": 2}, STEPS, "distance"),
     "overflow": ("tiny-instruct", {TP: 4, "cfg_parallel_size": 2}, UNGUIDED, "overflow"),
 }
 

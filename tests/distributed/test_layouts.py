@@ -61,11 +61,13 @@ def ranks_of(options):
 
 # Features that must not depend on the layout: the model, the options of both, the layout, and the request.
 RESIDUAL = {"cache_backend": "residual", "cache_config": {"threshold": 0.9, "max_warmup_steps": 1}}
+SPECTRUM = {"cache_backend": "spectrum", "cache_config": {"warmup_steps": 2, "cfg_gate": 0.5}}
 THINKS = dict(quick(bot_task="think", max_new_tokens=4, temperature=0)) | {"lora": True}
 MASKED = {"images": [random_image(96, 32)], "mask": box_mask(96, 32, (8, 8, 48, 24)), "n": 2}
 STEERED = Z_SMALL[0] | MASKED | {"control_image": random_image(80, 48, 1)}
 FEATURES = {
     "Taylor": ("tiny-instruct", Case("t2i_taylor").options, {ULYSSES: 2, CFG: 2}, dict(Case("t2i_taylor").request())),
+    "Spectrum": ("z_image", SPECTRUM, {ULYSSES: 2, CFG: 2}, Z_SMALL[0] | {"num_inference_steps": 8}),
     "residual": (
         "z_image",
         RESIDUAL,

@@ -3,6 +3,7 @@
 import math
 import pkgutil
 import random
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -37,6 +38,7 @@ from diptych.runtime.model import Model, build_on_meta
 from diptych.runtime.work import DENOISE
 
 LOSSY: Mapping[str, Mapping[str, Any]] = {
+    "spectrum": {"cache_backend": "spectrum"},
     "taylor": {"cache_backend": "taylor"},
     "taylor-3": {"cache_backend": "taylor", "cache_config": {"interval": 3}},
     "residual": {"cache_backend": "residual"},
@@ -54,7 +56,7 @@ class Suite:
     # The names of those methods, as `--only` takes them.
     DEFAULT: ClassVar[tuple[str, ...]] = ("request", "concurrent", "startup")
     PARALLEL: ClassVar[tuple[str, ...]] = ("request", "concurrent")  # the default if the options give a layout
-    OPTIONAL: ClassVar[tuple[str, ...]] = ("int8", "fp8", "shares")
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("int8", "fp8", "spectrum", "shares")
 
     LAYOUTS: ClassVar[Sequence[Mapping[str, int]]] = ({}, {"gpus": 2})  # for `shares`, unless the options give one
     # The lengths that flags may set, with their defaults. A side of 0 leaves the size to the model.
@@ -108,6 +110,18 @@ class Suite:
     def fp8(self) -> Iterator[Figure]:
         """Measure the same as `request`, in FP8."""
         return self._single_requests("FP8 ", quantization="fp8")
+
+    def spectrum(self) -> Iterator[Figure]:
+        """Time a whole request without a step cache and with Spectrum, or with the cache that the options name."""
+        backend, medians = self.options.get("cache_backend", "spectrum"), []
+        no_cache = {"cache_backend": "none", "cache_config": {}}
+        for name, options in (("no step cache", no_cache), (backend, {"cache_backend": backend})):
+            with self.open(**options) as engine:
+                engine.generate(self.make_request(num_inference_steps=1))  # compiles the kernels
+                whole, *parts = time_requests(engine, name, [self.make_request() for _ in range(self.repeats)])
+            medians.append(statistics.median(whole.samples))
+            yield from (whole, *parts)
+        yield Figure(f"{backend}: time over that without a step cache", "times", [medians[1] / medians[0]])
 
     def concurrent(self) -> Iterator[Figure]:
         """Time several requests that are submitted together."""

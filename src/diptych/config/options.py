@@ -137,11 +137,11 @@ class Options(Checked):
     enable_layerwise_offload: Annotated[bool, Topic.MEMORY] = False
     """Keep the denoiser's layers, or the experts, in CPU memory, and stream them to the GPU."""
 
-    cache_backend: Annotated[Literal["none", "taylor", "residual"], Topic.APPROXIMATION] = "none"
+    cache_backend: Annotated[Literal["none", "spectrum", "taylor", "residual"], Topic.APPROXIMATION] = "none"
     """The step cache, which skips most of the network on some denoising steps."""
 
     cache_config: Annotated[dict[str, Any], Topic.APPROXIMATION] = Field(default_factory=dict)
-    """The step cache's settings, such as {"interval": 5} or {"threshold": 0.1}."""
+    """The step cache's settings, such as {"flex_window": 3}, {"interval": 5} or {"cfg_gate": 0.5}."""
 
     diffusion_kv_cache_dtype: Annotated[Literal["auto", "fp8"], Topic.APPROXIMATION] = "auto"
     """The precision of the denoiser's attention. fp8 runs it in FP8."""

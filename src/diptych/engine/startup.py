@@ -193,6 +193,8 @@ def _result_settings(
         # To repeat the result, leave the option out: it would also quantize the layers that the files spare.
         settings["quantization_from_files"] = True
     settings |= changed_options(options, set(RESULT_OPTIONS) - settings.keys())
+    if step_cache := plan.build_config.step_cache:  # with its defaults, so that a record outlasts a change to them
+        settings["cache_config"] = step_cache.model_dump(exclude_none=True)
     if world.degrees.ranks > 1:
         settings |= dataclasses.asdict(world.degrees)
     return settings

@@ -36,7 +36,7 @@ class BuildConfig:
     def batches_images(self) -> bool:
         """Whether images may share a denoising pass.
 
-        A step cache skips blocks for each image by itself, and FP8 attention takes its scales from the whole pass.
+        A step cache in the network serves one image, and FP8 attention takes its scales from the whole pass.
         """
         backend = self.kernels.attention_backend
-        return self.step_cache is None and backend.exact is backend
+        return not (self.step_cache and self.step_cache.in_network) and backend.exact is backend

@@ -16,7 +16,6 @@ from diptych.kv.pool import NULL_PAGE, Integers
 from diptych.layers.lora import LoRA
 from diptych.models.common.controls import NoiseSource
 from diptych.models.common.diffusion import DiffusionProgram, ImageTask
-from diptych.models.common.source_image import to_pixels
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.dit import GlmDiT, GuidanceBranch
 from diptych.models.glm_image.networks import Networks
@@ -26,7 +25,7 @@ from diptych.result import Result
 from diptych.runtime.encoder_cache import content_hash
 from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
-from diptych.runtime.work import DENOISE, PIXELS_PER_COST, Decode, Encode, Prefill, Prefix, Steps
+from diptych.runtime.work import DENOISE, Decode, Encode, Prefill, Prefix, Steps
 
 _TOKENS_PER_CODE = 4  # a code covers 2 x 2 of the DiT's tokens
 
@@ -95,7 +94,7 @@ class GlmImageProgram(DiffusionProgram, TwoStageProgram):
         # Only the conditional branch sees the codes and the input images.
         branches = [GuidanceBranch(glyphs, self.params.grid, codes, kv_cache, input_pages)]
         branches += [GuidanceBranch(own, self.params.grid, None, kv_cache) for own in negative]
-        source = yield from self._encode_source(job)
+        source = yield from self.encode_source(job)
 
         def make_task(noise_source: NoiseSource) -> ImageTask:
             return ImageTask(branches, noise_source.draw(self.params.latent_shape, self.denoiser.dtype), source)
@@ -119,6 +118,9 @@ class GlmImageProgram(DiffusionProgram, TwoStageProgram):
         """The DiT is given the unshifted timesteps. Only the sigmas of the solver's steps are shifted."""
         return [[timestep - 1] for timestep in self._timesteps()]
 
+    def encode(self, pixels: Tensor, lora: LoRA) -> Tensor:
+        return self.networks.encode_pixels(pixels, lora)
+
     def decode(self, latents: Tensor, lora: LoRA) -> Tensor:
         return self.networks.decode_latents(latents, lora)
 
@@ -133,18 +135,6 @@ class GlmImageProgram(DiffusionProgram, TwoStageProgram):
         if sigmas is None:
             return np.linspace(train_steps, 1, self.params.steps + 1)[:-1].astype(np.int64).tolist()
         return [max(round(sigma * train_steps), 1) for sigma in sigmas]
-
-    def _encode_source(self, job: Job) -> Steps[Tensor | None]:
-        """Return the latents of the image that denoising starts from, if there is one."""
-        source, height, width = self.params.controls.source, self.params.height, self.params.width
-        if source is None:
-            return None
-        latents = yield Encode(
-            lambda lora: self.networks.encode_pixels(to_pixels(source.image, height, width), lora),
-            height * width // PIXELS_PER_COST,
-            content_hash("source", source.image, height, width),
-        )
-        return job.require_finite(latents, "The latents of an input image")
 
     def _generate_codes(self, job: Job, prompt: ARPrompt, input_codes: Sequence[Tensor]) -> Steps[list[int]]:
         """Prefill and decode. The number of tokens is fixed, and only codes that the DiT knows may be sampled."""

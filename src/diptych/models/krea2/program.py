@@ -11,7 +11,6 @@ from torch import Tensor
 from diptych.layers.lora import LoRA
 from diptych.models.common.controls import NoiseSource
 from diptych.models.common.diffusion import DiffusionProgram, ImageTask
-from diptych.models.common.source_image import to_pixels
 from diptych.models.krea2.dit import GuidanceBranch, Krea2DiT
 from diptych.models.krea2.networks import Networks
 from diptych.models.krea2.rewriting import Rewriting, Rewritten
@@ -21,7 +20,7 @@ from diptych.runtime.encoder_cache import content_hash
 from diptych.runtime.flow_matching import apply_cfg
 from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
-from diptych.runtime.work import PIXELS_PER_COST, Encode, Steps
+from diptych.runtime.work import Encode, Steps
 
 Prompt = list[int] | Tensor  # its ids in the template, or the text encoder's features
 
@@ -76,6 +75,10 @@ class Krea2Program(DiffusionProgram, TwoStageProgram):
         """Apply Krea's classifier-free guidance, whose scale is one less than the usual."""
         return apply_cfg(velocities, self.params.guidance + 1)
 
+    def encode(self, pixels: Tensor, lora: LoRA) -> Tensor:
+        mean, _ = self.networks.vae.encode(pixels, lora)
+        return mean
+
     def decode(self, latents: Tensor, lora: LoRA) -> Tensor:
         return self.networks.vae.decode(latents, lora)
 
@@ -109,24 +112,12 @@ class Krea2Program(DiffusionProgram, TwoStageProgram):
                 encode = functools.partial(self.networks.encode_text, prompt)
                 text = yield Encode(encode, len(prompt), cache_key=content_hash("prompt", prompt))
             branches.append(GuidanceBranch(text, params.grid))
-        source = yield from self._encode_source(job)
+        source = yield from self.encode_source(job)
+        if source is not None:
+            job.timings["prompt_tokens"] += math.prod(params.grid)
+            job.timings["input_image_tokens"] += math.prod(params.grid)
 
         def make_task(noise_source: NoiseSource) -> ImageTask:
             return ImageTask(branches, noise_source.draw(params.latent_shape, self.denoiser.build_config.dtype), source)
 
         return (yield from self.denoise(job, make_task))
-
-    def _encode_source(self, job: Job) -> Steps[Tensor | None]:
-        """Return the latents of the image that denoising starts from, if there is one: the mean of the posterior."""
-        source, height, width = self.params.controls.source, self.params.height, self.params.width
-        if source is None:
-            return None
-
-        def encode(lora: LoRA) -> Tensor:
-            return self.networks.vae.encode(to_pixels(source.image, height, width).to(self.denoiser.device), lora)[0]
-
-        cache_key = content_hash("source", source.image, height, width)
-        mean = yield Encode(encode, height * width // PIXELS_PER_COST, cache_key=cache_key)
-        job.timings["prompt_tokens"] += math.prod(self.params.grid)
-        job.timings["input_image_tokens"] += math.prod(self.params.grid)
-        return job.require_finite(mean, "The latents of an input image")

@@ -64,7 +64,7 @@ class QwenImageProgram(DiffusionProgram):
         image_tokens = sum(math.prod(reference.grid) for reference in self.references)
         job.timings["input_image_tokens"] = image_tokens
         job.timings["prompt_tokens"] = image_tokens + sum(len(run) for each in self.prompts for run in each.runs)
-        source = yield from self._encode_source(job)
+        source = yield from self.encode_source(job)
         branches = yield from self._prefill(job, layouts)
 
         def make_task(noise: NoiseSource) -> ImageTask:
@@ -83,6 +83,10 @@ class QwenImageProgram(DiffusionProgram):
             return sigmas
         progress = 1 - sigmas[:-1]
         return F.pad(1 - progress * (1 - terminal) / progress[-1], (0, 1))
+
+    def encode(self, pixels: Tensor, lora: LoRA) -> Tensor:
+        mean, _ = self.networks.vae.encode(pixels, lora)
+        return mean
 
     def decode(self, latents: Tensor, lora: LoRA) -> Tensor:
         return self.networks.vae.decode(latents, lora)
@@ -123,23 +127,8 @@ class QwenImageProgram(DiffusionProgram):
         return branches
 
     def _encode_reference(self, image: Image.Image, lora: LoRA) -> EncodedReference:
-        latents = self._encode_pixels(image, image.height, image.width, lora)
+        latents = self.encode(to_pixels(image, image.height, image.width).to(self.denoiser.device), lora)
         return EncodedReference(self.networks.text_encoder.visual(image, lora), latents)
-
-    def _encode_pixels(self, image: Image.Image, height: int, width: int, lora: LoRA) -> Tensor:
-        """Return the mode of the VAE's posterior."""
-        mean, _ = self.networks.vae.encode(to_pixels(image, height, width).to(self.denoiser.device), lora)
-        return mean
-
-    def _encode_source(self, job: Job) -> Steps[Tensor | None]:
-        """Return the latents of the image that denoising starts from, if there is one."""
-        source, height, width = self.params.controls.source, self.params.height, self.params.width
-        if source is None:
-            return None
-        encode = functools.partial(self._encode_pixels, source.image, height, width)
-        key = content_hash("source", source.image, height, width)
-        latents = yield Encode(encode, height * width // PIXELS_PER_COST, cache_key=key)
-        return job.require_finite(latents, "The latents of an input image")
 
     def _encode_prompt(self, prompt: Prompt, images: Sequence[EncodedReference]) -> Steps[Tensor]:
         """Return the features of the prompt's runs. The DiT sees neither those of the images nor the system turn's."""
