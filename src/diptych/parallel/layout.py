@@ -87,8 +87,7 @@ def split_layers(layers: int, shares: Sequence[int]) -> list[range]:
         return [range(layers)]
     if layers < len(shares):
         raise InputError(
-            f"pipeline_parallel_size is {len(shares)}, but one of the model's networks has only {layers} layers. "
-            f"Use at most {layers}."
+            f"one of its networks has only {layers} layers, so pipeline_parallel_size can be at most {layers}"
         )
     counts = [1] * len(shares)
     for _ in range(layers - len(shares)):  # each further layer goes where it adds the least load
