@@ -7,12 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from diptych.errors import InputError
 from diptych.family import Family
 from diptych.kernels import Kernels
 from diptych.kv.pool import PageShape
 from diptych.layers.batch import Batch, SpanBatch
-from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.linear import share_weights
 from diptych.layers.lora import LoRA
@@ -131,13 +129,8 @@ class Model(ABC):
 
 def build_on_meta(build: Callable[[BuildConfig], Model], build_config: BuildConfig | None = None) -> Model:
     """Build the model on the meta device, where its weights have shapes but no storage."""
-    build_config = build_config or BuildConfig()
     with torch.device("meta"):
-        model = build(build_config)
-    stacks = (module for module in model.networks.modules() if isinstance(module, BlockStack))
-    if build_config.layout.pipeline.size > 1 and not any(len(stack) < stack.count for stack in stacks):
-        raise InputError("it has no layers that pipeline_parallel_size can split; use tensor_parallel_size")
-    return model
+        return build(build_config or BuildConfig())
 
 
 def allocate_weights(model: Model, device: torch.device) -> None:
