@@ -100,6 +100,16 @@ def test_a_larger_image_is_planned_for_with_the_flags_that_it_needs(capsys):
     assert large["notes"][0].endswith("pass --enable-cpu-offload.")
 
 
+def test_the_plan_counts_a_step_cache():
+    def sizes(backend):
+        options = {"load_format": "dummy", "enforce_eager": True, "cache_backend": backend}
+        return make_report("Tongyi-MAI/Z-Image", options, 80 * GIB, 64 * GIB)["memory_gib"]["all"]
+
+    plain, cached = sizes("none"), sizes("residual")
+    assert (plain["step_cache"], cached["step_cache"]) == (0, 0.12)  # two residuals of 8,448 x 3,840 in bfloat16
+    assert cached["peak"] - plain["peak"] == pytest.approx(0.12, abs=0.015)
+
+
 def test_stages_and_replicas_are_counted_together_and_each_for_what_it_holds():
     apart = {"load_format": "dummy", "deploy_config": EXAMPLES / "stages-apart.yaml"}
     assert [make_report(INSTRUCT, apart, 24 * GIB, host * GIB)["fits"] for host in (64, 128)] == [False, True]

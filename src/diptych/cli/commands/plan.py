@@ -21,6 +21,7 @@ _SIZES = {  # each figure's name, and whether it is of the device's memory
     "peak": ("Planned peak", True),
     "kv_pool": ("KV cache", True),
     "activations": ("Activations", True),
+    "step_cache": ("Step cache of one image", True),
     "weights_on_host": ("Offloaded weights", False),
     "encoder_cache": ("Encoder cache, at most", False),
 }

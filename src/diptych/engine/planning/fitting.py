@@ -10,7 +10,14 @@ from diptych.config.options import Options
 from diptych.engine.planning.costs import useful_pass_tokens
 from diptych.engine.planning.hardware import Machine
 from diptych.engine.planning.memory_messages import Need, precision_of
-from diptych.engine.planning.memory_plan import GIB, MemoryPlan, activation_bytes, main_quantization, weight_bytes
+from diptych.engine.planning.memory_plan import (
+    GIB,
+    MemoryPlan,
+    activation_bytes,
+    main_quantization,
+    step_cache_bytes,
+    weight_bytes,
+)
 from diptych.errors import InputError
 from diptych.layers.build_config import BuildConfig
 from diptych.parallel.world import World
@@ -66,13 +73,14 @@ class Fitter:
         self._page = self._largest_among_peers(page_shape(self.model, self.build_config.dtype).bytes)
         (self._largest_page,) = self.world.all_reduce_max([self._page])
         self._least_pages = self._count_least_pages()
+        self._step_cache = step_cache_bytes(self.model, self.build_config, self.tokens)
         self._plan = functools.partial(MemoryPlan, self.model, self.build_config, self.available, self._page)
 
     def resident(self) -> MemoryPlan | Need:
         """Plan with all weights on the device. The pool takes what is left, as far as that is useful."""
         model, least_pool = self.model, self._least_pages * self._page
         activations = activation_bytes(model, self.tokens)
-        fixed = self._largest_among_peers(weight_bytes(model) + activations)
+        fixed = self._largest_among_peers(weight_bytes(model) + activations + self._step_cache)
         if (least := self._with_largest_shortfall(fixed + least_pool)) > self.available:
             return Need(self._precision, least)
         if self.build_config.layout.pipeline.size > 1:
@@ -87,7 +95,7 @@ class Fitter:
         pool = self._agreed_pool(
             min(room, max(min(for_all_seqs, _LARGEST_DEFAULT_POOL), model.max_length * self._page))
         )
-        (spare,) = self.world.all_reduce_min([self.available - fixed - pool])
+        (spare,) = self.world.all_reduce_min([self.available - fixed - pool + self._step_cache])
         return self._plan(pool=pool, peak=fixed + pool, spare=spare, most_tokens=self._most_tokens(activations))
 
     def offloaded(self, policy: OffloadPolicy, may_stream: bool) -> MemoryPlan | Need:
@@ -100,7 +108,7 @@ class Fitter:
         model = self.model
         units = [unit for unit in model.offload_units() if unit.bytes]
         sizes = [unit.bytes for unit in units]
-        fixed = weight_bytes(model) - sum(sizes)
+        fixed = weight_bytes(model) - sum(sizes) + self._step_cache
         uncounted = _UNCOUNTED if self.machine.on_gpu else 0
         whole_phase = max(
             model.activation_bytes(work, self.tokens) + sum(unit.bytes for unit in units if work in unit.work_kinds)

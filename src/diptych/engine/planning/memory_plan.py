@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from diptych.engine.planning.loads import denoiser_load
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight import Weight
 from diptych.quant import QuantConfig, QuantMethod, UnquantizedMethod
@@ -14,6 +15,9 @@ from diptych.runtime.offload.policy import OffloadPolicy, OffloadUnit
 from diptych.runtime.work import WORK_KINDS
 
 GIB = 2**30
+
+_USUAL_STEP = 2 * (4096 + 128)  # the tokens of a guided step at 1024 x 1024
+_VELOCITIES_PER_TOKEN = 64  # the most among the published models
 
 
 @dataclass(frozen=True)
@@ -79,3 +83,11 @@ def weight_bytes(model: Model) -> int:
 def activation_bytes(model: Model, tokens: int = 0) -> int:
     """Return the activation memory of the kind of work that needs the most."""
     return max(model.activation_bytes(work, tokens) for work in WORK_KINDS)
+
+
+def step_cache_bytes(model: Model, build_config: BuildConfig, tokens: int = 0) -> int:
+    """Return what one image's step cache holds, at the default size or with `tokens` in a step if those are more."""
+    if build_config.step_cache is None or build_config.phase == "ar":
+        return 0
+    tokens = max(tokens, _USUAL_STEP)
+    return build_config.step_cache.held_bytes(tokens * denoiser_load(model).width, tokens * _VELOCITIES_PER_TOKEN)

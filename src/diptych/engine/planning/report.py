@@ -13,7 +13,7 @@ from diptych.engine.planning.cards import card_like
 from diptych.engine.planning.comparison import compare_layouts
 from diptych.engine.planning.degrees import describe, for_decoding
 from diptych.engine.planning.hardware import Machine
-from diptych.engine.planning.memory_plan import GIB, MemoryPlan, activation_bytes, weight_bytes
+from diptych.engine.planning.memory_plan import GIB, MemoryPlan, activation_bytes, step_cache_bytes, weight_bytes
 from diptych.engine.planning.placement import StagePlacement, check_devices, choose_connector, place_stages, with_shares
 from diptych.errors import InputError, OutOfMemoryError
 from diptych.quant import Capability
@@ -135,6 +135,7 @@ def _budget(found: MemoryPlan, tokens: int) -> dict[str, float]:
     sizes = {"available": found.available, "weights": weight_bytes(found.model)}
     sizes |= {"weights_on_host": found.offloaded_bytes, "encoder_cache": found.encoder_cache, "kv_pool": found.pool}
     sizes |= {"activations": activation_bytes(found.model, tokens), "peak": found.peak}
+    sizes["step_cache"] = step_cache_bytes(found.model, found.build_config, tokens)
     return {name: round(size / GIB, 2) for name, size in sizes.items()}
 
 
