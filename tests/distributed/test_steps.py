@@ -1,7 +1,10 @@
 """What a denoising step costs besides its arithmetic: waiting for the host, for other ranks and for a link."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from diptych.bench.shares import SimulatedRank
 from diptych.config.interconnect import Link
@@ -54,6 +57,31 @@ def test_a_pipelines_fill_and_drain_are_added_to_its_first_stage(models, clock):
         assert step.messages
         # The second stage ends one hop, and the larger micro-batch's 3/4 of the work, after the first.
         assert rank.with_fill_and_drain(100, step._replace(messages=[500, 1500])) == 100 + 75 + 2000 / step.images
+
+
+class HostReads(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU to read a tensor."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("__bool__", "item", "tolist", "cpu", "numpy"):
+            self.count += 1
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("family", ["z_image", "glm_image"])
+def test_a_step_waits_once_for_the_device_and_once_for_the_ranks_however_many_images_it_has(family, models):
+    request = small_request(family, height=32, width=32, num_inference_steps=5, n=2, sampler="unipc")
+    with SimulatedRank(str(models(family)), {"device": "cpu", "tensor_parallel_size": 2, "max_num_seqs": 3}) as rank:
+        rank.world.all_reduce_min = exchanges = Mock(wraps=rank.world.all_reduce_min)
+        counts = []
+        with HostReads() as reads:
+            for tick in rank.ticks([request] * 3):
+                if tick.images == 6:
+                    counts.append((reads.count, exchanges.call_count))
+                reads.count = exchanges.call_count = 0
+    assert counts[1:] == [(1, 1)] * (len(counts) - 1) != []  # the first also prepares the pass
 
 
 def test_pipeline_ranks_at_different_calls_of_a_long_pass_do_not_hang():

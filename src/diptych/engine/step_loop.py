@@ -39,6 +39,7 @@ from diptych.runtime.work import (
     DECODE,
     DENOISE,
     WORK_KINDS,
+    Agree,
     Compute,
     Decode,
     Denoise,
@@ -218,12 +219,34 @@ class StepLoop:
         self._scheduler.charge(batch, cost)
         for submission in batch:
             self._running[submission].job.timings[f"{work.name}_seconds"] += time.perf_counter() - began
-        for submission, outcome in outcomes.items():
-            if isinstance(outcome, DiptychError):
-                self.end(submission, outcome)
-            else:
-                self._resume(submission, outcome)
+        while outcomes:
+            for submission, outcome in outcomes.items():
+                if isinstance(outcome, DiptychError):
+                    self.end(submission, outcome)
+                else:
+                    self._resume(submission, outcome)
+            outcomes = self._agree(batch)
         return True
+
+    def _agree(self, batch: list[Submission[Program]]) -> dict[Submission[Program], Any]:
+        """Return the answers, or the errors, for those requests of a batch whose work is now `Agree`.
+
+        This is where a denoising step waits for the device, so the host has queued the samplers' work by then.
+        """
+        states = {submission: self._running[submission] for submission in batch if submission in self._running}
+        asked = {owner: state.work.condition for owner, state in states.items() if isinstance(state.work, Agree)}
+        if not asked:
+            return {}
+        began = time.perf_counter()
+        try:
+            with waiting.FOR_DEVICE:
+                own = torch.stack(list(asked.values())).tolist()
+        except RuntimeError as error:
+            return {submission: self._explain(error, Denoise.activity) for submission in asked}
+        answers = self._world.all_reduce_min([int(holds) for holds in own])
+        for submission in asked:
+            states[submission].job.timings[f"{DENOISE}_seconds"] += time.perf_counter() - began
+        return {submission: bool(answer) for submission, answer in zip(asked, answers, strict=True)}
 
     def _run(self, batch: list[Submission[Program]]) -> tuple[dict[Submission[Program], Any], float]:
         """Run a batch's work. Return the outcomes or errors of the requests whose work is over, and the cost."""
@@ -327,7 +350,8 @@ class StepLoop:
                 outcomes = [outcome]
             else:
                 outcomes, tokens = [work.run(lora)], work.tokens
-        if self.pool.storage.is_cuda:  # so that this work's time and errors are not attributed to the next
+        # Wait, so that this work's time and errors are not attributed to the next. A denoising step waits in `_agree`.
+        if self.pool.storage.is_cuda and not isinstance(work, Denoise):
             with waiting.FOR_DEVICE:
                 torch.cuda.current_stream().synchronize()
         return dict(zip(batch, outcomes, strict=True)), self._costs.of(work.name, tokens)
@@ -343,7 +367,8 @@ class StepLoop:
         except Exception as error:
             self.end(submission, self._explain(error, "running the request"))
         else:
-            self._schedule(submission, work)
+            if not isinstance(work, Agree):
+                self._schedule(submission, work)
 
     def _schedule(self, submission: Submission[Program], work: Work) -> None:
         """Tell the scheduler what a request wants to do next."""

@@ -1,15 +1,16 @@
 """The state of one running request."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from diptych.errors import NotFiniteError
 from diptych.kv.pool import Lease, PagePool
 from diptych.parallel.world import World
 from diptych.runtime.lora import LoadedLoRA
-from diptych.runtime.work import WORK_KINDS, Reserve, Steps
+from diptych.runtime.work import WORK_KINDS, Agree, Reserve, Steps
 
 _SECONDS = (*WORK_KINDS, "total")
 _TOKENS = ("prompt", "input_image", "image", "prefill", "reused", "phase_reused", "branch_reused", "cache_reused")
@@ -95,13 +96,21 @@ class Job:
     def require_finite(self, values: Tensor, what: str) -> Tensor:
         """Return `values`, or raise `NotFiniteError` if any is NaN or infinite. `what` is a plural noun phrase."""
         if not self.on_all_ranks(bool(values.isfinite().all())):
-            raise NotFiniteError(
-                f"{what} are not finite. Lower guidance_scale, use higher precision, "
-                "or check that the checkpoint is intact."
-            )
+            raise _not_finite(what)
         return values
+
+    def require_finite_step(self, latents: Sequence[Tensor], what: str) -> Steps[None]:
+        """Do as `require_finite` for the latents after a denoising step, together with the other jobs of its pass."""
+        if not (yield Agree(torch.stack(list(latents)).isfinite().all())):
+            raise _not_finite(what)
 
     def release(self) -> None:
         """Free the pages of all the job's leases. The leases stay usable, and the reservation stands."""
         for lease in self._leases:
             lease.release()
+
+
+def _not_finite(what: str) -> NotFiniteError:
+    return NotFiniteError(
+        f"{what} are not finite. Lower guidance_scale, use higher precision, or check that the checkpoint is intact."
+    )

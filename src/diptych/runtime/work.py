@@ -195,7 +195,17 @@ class Transfer(Compute):
     name, activity = "handoff", "passing the handoff between stages"
 
 
-Work = Reserve | Hold | Prefill | Decode | Denoise | Compute
+@dataclass(frozen=True)
+class Agree:
+    """Asks whether a condition on the device holds on every rank, after a denoising step. It takes no tick.
+
+    The step loop answers all requests of the pass together, with one wait for the device and one exchange among ranks.
+    """
+
+    condition: Tensor  # a boolean scalar
+
+
+Work = Reserve | Hold | Agree | Prefill | Decode | Denoise | Compute
 
 Outcome = TypeVar("Outcome")
 Steps = Generator[Work, Any, Outcome]

@@ -337,19 +337,17 @@ class DiffusionProgram(ABC):
             while prefills:
                 prefills.pop().publish()
 
+            velocities = [self.guide(prediction) for prediction in predictions]
             for row, task in enumerate(tasks):
-                velocity = self.guide(predictions[row])
-                x = solvers[row].step(latents[row], velocity, step)
-                if mask is not None:
-                    x = torch.where(mask, x, task.noised(sigmas[step + 1]))
-                if (
-                    cached is None or cached.ran_pass or step == steps - 1
-                ):  # the check waits for the device and the ranks
-                    job.require_finite(x, f"The latents after denoising step {step + 1}")
-                latents[row] = x
+                x = solvers[row].step(latents[row], velocities[row], step)
+                latents[row] = x if mask is None else torch.where(mask, x, task.noised(sigmas[step + 1]))
+            if cached is None or cached.ran_pass or step == steps - 1:  # the check waits for the device and the ranks
+                yield from job.require_finite_step(latents, f"The latents after denoising step {step + 1}")
+
+            for row, x in enumerate(latents):
                 job.emit(Progress(numbers[0] * steps + step * len(tasks) + row + 1, request.n * steps))
                 if step + 1 in preview_steps:  # a preview shows where this velocity would lead in a single step
-                    preview = yield self._decode_image(job, x - sigmas[step + 1] * velocity)
+                    preview = yield self._decode_image(job, x - sigmas[step + 1] * velocities[row])
                     job.emit(Preview(preview, numbers[row], preview_steps.index(step + 1)))
 
         if cached is not None:
