@@ -88,8 +88,8 @@ def checks(target: Target) -> Iterator[Check]:
     yield Check("commands", rank.agree, COLLECTIVE_ADVICE)
     for name, collective in _COLLECTIVES.items():
         yield Check(name, functools.partial(rank.compare, *collective, _LARGE), COLLECTIVE_ADVICE)
-    if not rank.group.communicator.captures:
-        yield Check("captured collectives", lambda: Outcome("skipped", "a CUDA graph cannot capture gloo"))
+    if rank.device.type == "cpu":
+        yield Check("captured collectives", lambda: Outcome("skipped", "CUDA graphs are for GPUs"))
     else:
         for name, collective in _COLLECTIVES.items():
             run = functools.partial(rank.compare, *collective, _LARGE, captured=True)
@@ -109,14 +109,14 @@ class _Rank:
 
     def connect(self) -> str:
         target, size = self._target, self._size
-        self._device = choose_device(on_device(Options(device=target.device), target.rank))
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+        self.device = choose_device(on_device(Options(device=target.device), target.rank))
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
         init_default_group(open_store(StoreAddress(target.store)), target.rank, size)
-        self._world = world = ProcessWorld(Degrees(ulysses_degree=size, vae_patch_parallel_size=size), self._device)
+        self._world = world = ProcessWorld(Degrees(ulysses_degree=size, vae_patch_parallel_size=size), self.device)
         world.layouts()
         self.group = Group(target.rank, size, world.all_ranks())
-        if not self.group.communicator.captures:
+        if self.device.type == "cpu":
             return f"{size} over gloo, as on any CPU"
         if world.ranks_per_device > 1:
             return f"{size} over NCCL's loopback sockets, since they share a GPU; this tests no link between GPUs"
@@ -130,9 +130,9 @@ class _Rank:
         return "exact" if (extremes, received) == ([0, 1 - self._size], message) else Outcome("failed", "wrong values")
 
     def enable_symmetric_memory(self) -> str | Outcome:
-        if self._device.type == "cpu" or self._size == 1:
+        if self.device.type == "cpu" or self._size == 1:
             return Outcome("skipped", "it is for several ranks on GPUs")
-        if reason := self._world.enable_fast_all_reduce(self.group.communicator, self._device):
+        if reason := self._world.enable_fast_all_reduce(self.group.communicator, self.device):
             return Outcome("skipped", f"decoding does without it, since {reason}")
         self.has_symmetric_memory = True
         return "all ranks can use it"
@@ -157,5 +157,5 @@ class _Rank:
 
     def _inputs(self, count: int, turn: int) -> list[Tensor]:
         """Return every rank's input: integers that bfloat16 holds exactly."""
-        numbers = torch.arange(count, device=self._device) + 101 * turn
+        numbers = torch.arange(count, device=self.device) + 101 * turn
         return [((numbers + 3 * rank) % 251).bfloat16() for rank in range(self._size)]

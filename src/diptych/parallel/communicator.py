@@ -56,8 +56,6 @@ class Communicator:
     enough to build a layout without starting it, and to time one rank's share of the work.
     """
 
-    captures = captures_small_all_reduce = True  # whether a CUDA graph can capture its calls
-
     def __init__(self, rank: int, size: int, traffic: Traffic) -> None:
         self.rank, self.size, self._traffic = rank, size, traffic
 
@@ -179,7 +177,6 @@ class TorchCommunicator(Communicator):
     def __init__(self, process_group: dist.ProcessGroup, traffic: Traffic, multiprocessors: int = 0) -> None:
         super().__init__(process_group.rank(), process_group.size(), traffic)
         self._process_group = process_group
-        self.captures = self.captures_small_all_reduce = dist.get_backend(process_group) == "nccl"
         self._symmetric_buffer: Tensor | None = None
         self._multiprocessors = multiprocessors
 
@@ -208,7 +205,6 @@ class TorchCommunicator(Communicator):
         if not on_all_ranks(reason is None):
             return reason or "another rank cannot use it"
         self._symmetric_buffer = buffer
-        self.captures_small_all_reduce = True
         return None
 
     def all_reduce(self, x: Tensor) -> Tensor:

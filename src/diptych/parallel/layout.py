@@ -59,11 +59,6 @@ class Layout:
     kv_head_shards: int = 1
     """KV heads are repeated until they can be split this many ways."""
 
-    @property
-    def captures(self) -> bool:
-        """Whether a CUDA graph can capture a denoising pass's collectives."""
-        return all(group.communicator.captures for group in (self.tensor, self.sequence, self.branch, self.pipeline))
-
     def layer_ranges(self, layers: int) -> list[range]:
         """Return which of a network's layers each pipeline rank holds."""
         return split_layers(layers, self.pipeline_layer_partition or (1,) * self.pipeline.size)

@@ -99,7 +99,7 @@ class CudaGraphRunner(nn.Module):
         super().__init__()
         # Offloading changes where the weights are, and the residual cache changes which blocks run.
         is_dynamic = build_config.offloads or isinstance(build_config.step_cache, ResidualConfig)
-        self.enabled = build_config.cuda_graphs and build_config.layout.captures and not is_dynamic
+        self.enabled = build_config.cuda_graphs and not is_dynamic
         self._graphs: WeakKeyDictionary[LoRA, _Graphs] = WeakKeyDictionary()
         self._memory, self._build_config = _SharedPool(), build_config
 

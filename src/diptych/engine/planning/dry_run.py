@@ -71,8 +71,8 @@ class DryRun:
                 machine = machine._replace(bytes=cards[number].bytes)
             if self.shares_one_device:
                 world.ranks_per_device = degrees.ranks
-            else:
-                world.nccl_bytes = estimated_nccl_bytes(world.layouts())
+            if machine.on_gpu:
+                world.nccl_bytes = world.ranks_per_device * estimated_nccl_bytes(world.layouts())
             contexts = world.ranks_per_device * CONTEXT_BYTES if machine.on_gpu else 0
             free = int((1 - margin) * machine.bytes) - contexts - world.nccl_bytes
             try:

@@ -185,10 +185,8 @@ def choose_build_config(options: Options, device: torch.device, world: World | N
     needs_all_reduce = kernels.tuned and communicator.size > 1
     allowed = not options.disable_custom_all_reduce
     if needs_all_reduce and (reason := world.enable_fast_all_reduce(communicator, device, allowed)):
-        graphs &= communicator.captures_small_all_reduce
-        way = "NCCL" if communicator.captures_small_all_reduce else "gloo, without CUDA graphs"
         level = logging.WARNING if allowed else logging.INFO
-        log.log(level, "Decoding's all-reduce runs on %s, which is slower than symmetric memory: %s.", way, reason)
+        log.log(level, "Decoding's all-reduce runs on NCCL, which is slower than symmetric memory: %s.", reason)
     return replace(build_config, kernels=kernels, cuda_graphs=graphs)
 
 
