@@ -21,6 +21,7 @@ from diptych.engine.executor.worker_handle import worker_environment
 from diptych.engine.planning.degrees import choose_degrees
 from diptych.engine.planning.hardware import choose_build_config, choose_device
 from diptych.engine.startup import start
+from diptych.kernels import Kernels
 from diptych.kernels.attention import BlockTables
 from diptych.layers.batch import PagedBatch, Row, SpanBatch
 from diptych.layers.lora import NO_LORA
@@ -155,22 +156,22 @@ def _decode_step(loaded, captures):
 
 def sampling_steps(files, options, world, request):
     """Return a request's tokens, and each of the sampler's arguments with a row for each step, as graphs saw them."""
-    loaded = start(*files, options, world)
-    kernels, decoder, device = loaded.model.ar_model.kernels, loaded.loop._decoder, loaded.loop.pool.storage.device
-    records, step = [], torch.zeros(1, dtype=torch.int64, device=device)
+    from diptych.kernels.tuned import TunedKernels  # which needs Triton
+
+    records, step = [], torch.zeros(1, dtype=torch.int64, device=choose_device(options))
 
     def record(sample, *arguments):
-        if not records:
+        if not records:  # the first call is outside any graph
             records.extend(each.new_zeros(request.max_new_tokens, *each.shape[1:]) for each in arguments)
         for rows, argument in zip(records, arguments, strict=True):
-            rows.index_copy_(0, step, argument)
+            rows.index_copy_(0, step % len(rows), argument[:1])
         step.add_(1)
         return sample(*arguments)
 
-    with patch.object(kernels, "sample", functools.partial(record, kernels.sample)):
-        decoder._run_step(1, NO_LORA)  # which allocates the records outside any graph
+    kernels = Kernels if options.dtype == "float32" else TunedKernels
+    with patch.object(kernels, "sample", staticmethod(functools.partial(record, kernels.sample))):
+        loaded = start(*files, options, world)
         step.zero_()
-        decoder.clear_graphs()
         (result,) = generate_in_lockstep(loaded, world, [request])
     loaded.free()
     return result.token_ids, [rows.cpu() for rows in records]

@@ -77,7 +77,7 @@ class SimulatedRank:
     def eager_step(self, requests: Sequence[Request]) -> Tick:
         """Return one of the fullest passes with what it sends, which the replay of a CUDA graph would not count."""
         with without_cuda_graphs(self.model.networks):
-            return self._fullest_steps(requests, steps=len(requests) + 1)[-1]
+            return self._fullest_steps(requests, steps=2 if len(requests) == 1 else _STEPS)[-1]
 
     def with_fill_and_drain(self, step_ms: float, step: Tick) -> float:
         """Return a whole pipeline's milliseconds for each image, given its first stage's and an `eager_step`.
@@ -124,7 +124,8 @@ class SimulatedRank:
                 if not remaining:  # the VAE is not needed
                     break
         most = max(tick.images for tick in ticks)
-        return [tick for tick in ticks if tick.images == most][1:]
+        fullest = [tick for tick in ticks if tick.images == most]
+        return fullest[1:] or fullest
 
 
 def share(model: str, options: Mapping[str, Any], make_request: Callable[[], Request]) -> Iterator[Figure]:
@@ -143,7 +144,7 @@ def share(model: str, options: Mapping[str, Any], make_request: Callable[[], Req
         yield from _steps(rank, [request], links, str(degrees))
         if rank.stages > 1:
             requests = [make_request() for _ in range(rank.stages)]
-            yield from _steps(rank, requests, links, f"{degrees}, {len(requests)} requests at once, for each image")
+            yield from _steps(rank, requests, links, f"{degrees}, {len(requests)} requests at once")
             return
         rank.use(links[0])
         decoding = f", decoding as TP{degrees.ar_tensor_parallel_size}" if rank.model.ar_model else ""
@@ -153,6 +154,8 @@ def share(model: str, options: Mapping[str, Any], make_request: Callable[[], Req
 def _steps(rank: SimulatedRank, requests: Sequence[Request], links: Sequence[Link], name: str) -> Iterator[Figure]:
     """Yield what a step sends, its time if that were free, and its time over each link."""
     step = rank.eager_step(requests)
+    if len(requests) > 1:
+        name += f", for each of {step.images} images in a pass"
     yield Figure(
         f"{name}: sent in a step, in {step.traffic.calls} calls", "MB", [step.traffic.bytes / step.images / 1e6]
     )
