@@ -70,10 +70,9 @@ class HostReads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("family", ["z_image", "glm_image"])
-def test_a_step_waits_once_for_the_device_and_once_for_the_ranks_however_many_images_it_has(family, models):
-    request = small_request(family, height=32, width=32, num_inference_steps=5, n=2, sampler="unipc")
-    with SimulatedRank(str(models(family)), {"device": "cpu", "tensor_parallel_size": 2, "max_num_seqs": 3}) as rank:
+def test_a_step_waits_once_for_the_device_and_once_for_the_ranks_however_many_images_it_has(models):
+    request = small_request("z_image", height=32, width=32, num_inference_steps=5, n=2, sampler="unipc")
+    with SimulatedRank(str(models("z_image")), {"device": "cpu", "tensor_parallel_size": 2, "max_num_seqs": 3}) as rank:
         rank.world.all_reduce_min = exchanges = Mock(wraps=rank.world.all_reduce_min)
         counts = []
         with HostReads() as reads:

@@ -7,6 +7,8 @@ import functools
 import math
 import os
 import signal
+import statistics
+import warnings
 
 import psutil
 import pytest
@@ -15,6 +17,7 @@ import torch
 import loras
 from diptych import DiptychError, Engine, InputError, Progress, Request
 from diptych.bench import eval
+from diptych.bench.shares import SimulatedRank
 from diptych.config.interconnect import link_of
 from diptych.config.options import DENOISE_DEGREES
 from diptych.doctor import diagnosis
@@ -201,6 +204,22 @@ def test_the_vaes_activations_fall_with_the_ranks(family, side, ranks):
         # No row, at a cut or elsewhere, may be further off than rounding explains.
         passed += [worst < 0.03, *(own <= most * alone for own, alone in pairs)]
     assert all(passed)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_step_synchronizes_only_for_its_timesteps_and_its_check(family):
+    request, counts = REQUESTS[family][0].model_copy(update={"num_inference_steps": 4, "n": 2}), []
+    with SimulatedRank(MODELS[family], options_of(family) | {TP: 2, ULYSSES: 2}) as rank:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                for tick in rank.ticks([request] * 2):
+                    if tick.images > 1:
+                        counts.append(sum("synchronizing" in str(each.message) for each in caught))
+                    caught.clear()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert statistics.mode(counts) == 2, counts  # a pass with new rows also prepares them
 
 
 # The rest run the built-in model, through workers as a user's engine starts them.
