@@ -37,7 +37,7 @@ class StaticShapeKernels(Kernels):
         super().__init__(MaskedAttention())
 
     @staticmethod
-    def fused_moe(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor) -> Tensor:
+    def fused_moe(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor, gather: None) -> Tensor:
         """Run every expert on every token, with a gate of zero where the router did not choose it."""
         normed, up, down = normalize(x, norm), weights.up.values, weights.down.values
         choices, gates = route(normed, weights)

@@ -77,7 +77,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, inputs: Inputs, lora: LoRA) -> Tensor:
         x = self.attention(x, self.attention_norm.fused(lora), inputs.angles, inputs.batch, lora, residual=x)
-        return self.mlp(x, self.mlp_norm.fused(lora), lora, residual=x)
+        return self.mlp(x, self.mlp_norm.fused(lora), lora, inputs.batch.seq_shard, residual=x)
 
 
 class ToyDiT(nn.Module):

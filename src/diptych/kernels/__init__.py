@@ -15,7 +15,7 @@ from diptych.kernels.attention_backends import AttentionBackend
 
 MANY_TOKENS = 17  # from this many tokens on, a matmul is a GEMM; below, it is a GEMV
 
-FusedMoE = Callable[[Tensor, moe.ExpertWeights, norm.Norm, Tensor | None], Tensor]
+FusedMoE = Callable[[Tensor, moe.ExpertWeights, norm.Norm, Tensor | None, linear.Gather | None], Tensor]
 
 
 class Kernels:

@@ -1,7 +1,7 @@
 """Linear layers with their fused prologue and epilogue, and the 2D VAEs' convolution, in plain PyTorch."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,15 @@ Prologue = InputNorm | Activation | None
 """The norm or activation that is applied to each token before a matmul."""
 
 
+class Gather(Protocol):
+    """Adds the other ranks' tokens to a matmul's operand, and to any further tensors that have a row for each token.
+
+    A kernel calls it after its prologue and its quantization, so that no rank repeats those and fewer bytes travel.
+    """
+
+    def __call__(self, operand: Matrix, *extras: Tensor) -> tuple[Matrix, list[Tensor]]: ...
+
+
 class LoRAWeights(NamedTuple):
     """An adapter's update to one tensor: `up @ down`, or `up` alone if it is not of low rank."""
 
@@ -30,7 +39,13 @@ class LoRAWeights(NamedTuple):
 
     def add_to(self, y: Tensor, x: Tensor) -> Tensor:
         """Add the update's output for `x` to the base layer's output `y`. In place, which spares two passes over it."""
-        narrow = x if self.down is None else F.linear(x.to(self.down.dtype), self.down)
+        return self.add_up(y, self.project_down(x))
+
+    def project_down(self, x: Tensor) -> Tensor:
+        return x if self.down is None else F.linear(x.to(self.down.dtype), self.down)
+
+    def add_up(self, y: Tensor, narrow: Tensor) -> Tensor:
+        """Finish `add_to`, given the result of `project_down`."""
         y.view(-1, len(self.up)).addmm_(narrow.reshape(-1, self.up.shape[1]).to(y.dtype), self.up.T.to(y.dtype))
         return y
 
@@ -74,9 +89,13 @@ def quantize_for(x: Tensor, weight: Matrix) -> Matrix:
 
 def product(x: Tensor, weight: Matrix) -> Tensor:
     """Return `x @ weight.T`. With a quantized weight the result is float32."""
+    return _operand_product(quantize_for(x, weight), weight)
+
+
+def _operand_product(operand: Matrix, weight: Matrix) -> Tensor:
     if weight.format == "unquantized":
-        return F.linear(x, weight.values)
-    return F.linear(quantize_for(x, weight).apply_scale(), weight.apply_scale())
+        return F.linear(operand.values, weight.values)
+    return F.linear(operand.apply_scale(), weight.apply_scale())
 
 
 def linear(
@@ -87,14 +106,18 @@ def linear(
     bias: Tensor | None = None,
     lora: LoRAWeights | None = None,
     gated: bool = False,
+    gather: Gather | None = None,
 ) -> Tensor:
     """Return `residual + prologue(x) @ (weight + lora).T + bias` for `x [tokens, inputs]`.
 
     With `gated`, return `swiglu` of that. A gated layer has no residual.
     """
     x = apply_prologue(x, prologue)
-    y = product(x, weight)
-    y = y if lora is None else lora.add_to(y, x)
+    operand, narrow = quantize_for(x, weight), [] if lora is None else [lora.project_down(x)]
+    if gather is not None:
+        operand, narrow = gather(operand, *narrow)
+    y = _operand_product(operand, weight)
+    y = y if lora is None else lora.add_up(y, narrow[0])
     y = y if bias is None else y + bias
     y = y if residual is None else residual + y
     return (swiglu(y) if gated else y).to(x.dtype)

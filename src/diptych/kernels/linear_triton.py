@@ -6,7 +6,7 @@ from torch import Tensor
 
 from diptych.kernels.gemm_triton import fuses_lora, gemm
 from diptych.kernels.gemv_triton import GEMV_MAX_TOKENS, gemv
-from diptych.kernels.linear import LoRAWeights, Prologue
+from diptych.kernels.linear import Gather, LoRAWeights, Prologue
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.tokenwise_triton import prepare, swiglu
 
@@ -19,11 +19,15 @@ def linear(
     bias: Tensor | None = None,
     lora: LoRAWeights | None = None,
     gated: bool = False,
+    gather: Gather | None = None,
 ) -> Tensor:
     # A LoRA multiplies the prologue's output before it is quantized.
     kept = None if lora is None or prologue is None else x.new_empty(len(x), weight.shape[-1])
-    operand, lora_input = prepare(x, weight, prologue, kept), x if kept is None else kept
-    if len(x) <= GEMV_MAX_TOKENS:
+    operand = prepare(x, weight, prologue, kept)
+    narrow = [] if lora is None else [lora.project_down(x if kept is None else kept)]
+    if gather is not None:
+        operand, narrow = gather(operand, *narrow)
+    if len(operand.values) <= GEMV_MAX_TOKENS:
         if lora is None:
             return gemv(operand, weight, x.dtype, residual=residual, bias=bias, up=gated)
         y = gemv(operand, weight, x.dtype, residual=residual, bias=bias)
@@ -32,11 +36,11 @@ def linear(
     elif lora is None:
         return gemm(operand, weight, x.dtype, residual=residual, bias=bias, up=gated).values
     elif lora.down is not None and fuses_lora(*lora.down.shape):
-        low_rank = F.linear(lora_input, lora.down), lora.up.contiguous()
+        low_rank = narrow[0], lora.up.contiguous()
         return gemm(operand, weight, x.dtype, residual=residual, bias=bias, low_rank=low_rank, up=gated).values
     else:
         y = gemm(operand, weight, x.dtype, residual=residual, bias=bias).values
-    y = y if lora is None else lora.add_to(y, lora_input)
+    y = y if lora is None else lora.add_up(y, narrow[0])
     return swiglu(y) if gated else y
 
 

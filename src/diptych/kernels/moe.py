@@ -1,13 +1,13 @@
 """A mixture of SwiGLU experts, in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych.kernels.linear import product, swiglu
+from diptych.kernels.linear import Gather, product, quantize_for, swiglu
 from diptych.kernels.matrix import Matrix
 from diptych.kernels.norm import Norm, normalize
 
@@ -42,11 +42,25 @@ def route(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor]:
 
     An expert is given by its index in the stack, or as -1 if another rank runs it.
     """
-    logits, choices = F.linear(x.float(), weights.router).topk(weights.top_k)
-    choices = torch.where(choices // weights.held == weights.ep_rank, choices % weights.held, -1)
-    mine = torch.arange(len(x), device=x.device)[:, None] % weights.ep_size == weights.ep_rank
-    shared = torch.where(mine, torch.arange(weights.shared, device=x.device) + weights.held, -1)
-    return torch.cat([choices, shared], 1), F.pad(logits.softmax(-1), (0, weights.shared), value=1.0)
+    return _assign(*_top_experts(x, weights), weights)
+
+
+def _top_experts(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor]:
+    """Return each token's `top_k` experts, numbered over all ranks, and their routing weights."""
+    logits, experts = F.linear(x.float(), weights.router).topk(weights.top_k)
+    return experts.int(), logits.softmax(-1)
+
+
+def _assign(experts: Tensor, gates: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor]:
+    """Turn `_top_experts` into this rank's `route`."""
+    choices = torch.where(experts // weights.held == weights.ep_rank, experts % weights.held, -1)
+    mine = torch.arange(len(experts), device=experts.device)[:, None] % weights.ep_size == weights.ep_rank
+    shared = torch.where(mine, torch.arange(weights.shared, device=experts.device) + weights.held, -1)
+    return torch.cat([choices, shared], 1), F.pad(gates, (0, weights.shared), value=1.0)
+
+
+def _plain_product(x: Tensor, matrix: Matrix, key: tuple[str, int]) -> Tensor:
+    return product(x, matrix)
 
 
 def fused_moe(
@@ -54,15 +68,22 @@ def fused_moe(
     weights: ExpertWeights,
     norm: Norm,
     residual: Tensor | None = None,
-    multiply: Callable[[Tensor, Matrix, tuple[str, int]], Tensor] = lambda x, matrix, key: product(x, matrix),
+    gather: Gather | None = None,
+    multiply: Callable[[Tensor, Matrix, tuple[str, int]], Tensor] = _plain_product,
 ) -> Tensor:
     """Return `residual` plus the weighted sum of each token's experts on `norm(x)`. No token is dropped.
 
-    `multiply` computes one expert's matmul. A LoRA replaces it, to add its update.
+    `multiply` computes one expert's matmul. A LoRA replaces it, to add its update, and needs the tokens
+    unquantized.
     """
     normed = normalize(x, norm)
-    choices, gates = route(normed, weights)
-    total = torch.zeros_like(x, dtype=torch.float32)
+    routing: Sequence[Tensor] = _top_experts(normed, weights)
+    if gather is not None:
+        operand = quantize_for(normed, weights.up) if multiply is _plain_product else Matrix(normed)
+        operand, routing = gather(operand, *routing)
+        normed = operand.values if operand.scale is None else operand.dequantize()  # which quantizes to the same codes
+    choices, gates = _assign(routing[0], routing[1], weights)
+    total = torch.zeros_like(normed, dtype=torch.float32)
     for expert in choices[choices >= 0].unique().tolist():
         tokens, ranks = torch.where(choices == expert)
         inner = swiglu(multiply(normed[tokens], weights.up.select(expert), ("up", expert)))

@@ -8,9 +8,10 @@ from torch import Tensor
 from diptych.kernels.gemm_triton import gemm
 from diptych.kernels.gemv_triton import gemv
 from diptych.kernels.launch_triton import launch, pdl_options, pdl_wait
+from diptych.kernels.linear import Gather
 from diptych.kernels.moe import ExpertWeights
 from diptych.kernels.norm import Norm
-from diptych.kernels.routing_triton import route
+from diptych.kernels.routing_triton import route, sort_by_expert, top_experts
 from diptych.kernels.tokenwise_triton import prepare
 
 
@@ -38,10 +39,16 @@ def _weighted_sum(
     tl.store(out + token * WIDTH + columns, total, inside)
 
 
-def fused_moe(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | None = None) -> Tensor:
+def fused_moe(
+    x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | None = None, gather: Gather | None = None
+) -> Tensor:
     normed = torch.empty_like(x)
     tokens = prepare(x, weights.up, norm, keep=normed)
-    choices, gates, rows, groups = route(normed, weights)
+    if gather is None:
+        choices, gates, rows, groups = route(normed, weights)
+    else:
+        tokens, (experts, gates) = gather(tokens, *top_experts(normed, weights))
+        choices, gates, rows, groups = sort_by_expert(experts, gates, weights)
     in_fp8 = weights.down.activation_format == "fp8"
     if groups is None:  # too few tokens to sort
         inner_dtype = torch.float32 if in_fp8 else x.dtype
@@ -52,8 +59,8 @@ def fused_moe(x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | 
         if not in_fp8:
             inner = prepare(inner.values, weights.down)
         updates = gemm(inner, weights.down, x.dtype, groups=groups).values
-    count, width = x.shape
-    out = torch.empty_like(x)
+    count, width = tokens.values.shape
+    out = x.new_empty(count, width)
     launch(_weighted_sum, (count, triton.cdiv(width, 1024)))(
         updates, choices if weights.ep_size > 1 else None, rows, gates, residual, out, width, choices.shape[1], 1024,
         **pdl_options(x.device),

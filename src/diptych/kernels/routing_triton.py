@@ -1,5 +1,7 @@
 """`moe.route` in Triton, and the sort by expert that the grouped GEMM needs."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,8 @@ from diptych.kernels.gemm_triton import TILE_ROWS, SortedTokens
 from diptych.kernels.gemv_triton import GEMV_MAX_TOKENS
 from diptych.kernels.launch_triton import launch, pdl_options, pdl_wait, prefetch_lines
 from diptych.kernels.moe import ExpertWeights
+
+_CHOOSING_TOKENS = 32  # of one program, beyond decoding
 
 
 class Routing(NamedTuple):
@@ -71,13 +75,40 @@ def _choose(
     for turn in tl.static_range(TOP_K):
         best = experts == tl.argmax(left, 1)[:, None]
         left, place = tl.where(best, -float("inf"), left), tl.where(best, turn, place)
-    chosen = inside & (place >= 0)
     share = tl.where(place >= 0, tl.exp(logits - tl.max(logits, 1)[:, None]), 0.0)
+    share /= tl.sum(share, 1)[:, None]
+    _assign(place, share, tokens, choices, gates, ranks, loads, count, ep_rank, EP_SIZE, E, TOP_K, SHARED, BE)
 
+
+@triton.jit(do_not_specialize=["count", "ep_rank"])
+def _adopt(
+    top_experts: tl.tensor, top_gates: tl.tensor, choices: tl.tensor, gates: tl.tensor, ranks: tl.tensor,
+    loads: tl.tensor, count: int, ep_rank: int, EP_SIZE: tl.constexpr, E: tl.constexpr, TOP_K: tl.constexpr,
+    SHARED: tl.constexpr, BT: tl.constexpr, BE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Do what `_choose` does, for tokens whose top-k experts and their weights are already known."""
+    tokens = (tl.program_id(0) * BT + tl.arange(0, BT))[:, None]
+    place, share = tl.full((BT, BE), -1, tl.int32), tl.zeros((BT, BE), tl.float32)
+    for turn in tl.static_range(TOP_K):
+        at = tokens * TOP_K + turn
+        best = tl.arange(0, BE)[None, :] == tl.load(top_experts + at, tokens < count, -1)
+        place, share = tl.where(best, turn, place), tl.where(best, tl.load(top_gates + at, tokens < count, 0.0), share)
+    _assign(place, share, tokens, choices, gates, ranks, loads, count, ep_rank, EP_SIZE, E, TOP_K, SHARED, BE)
+
+
+@triton.jit
+def _assign(
+    place: tl.tensor, share: tl.tensor, tokens: tl.tensor, choices: tl.tensor, gates: tl.tensor, ranks: tl.tensor,
+    loads: tl.tensor, count: int, ep_rank: int, EP_SIZE: tl.constexpr, E: tl.constexpr, TOP_K: tl.constexpr,
+    SHARED: tl.constexpr, BE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store a block of tokens' choices. `place` is each expert's place in a token's top k, or -1."""
+    experts = tl.arange(0, BE)[None, :]
+    chosen = (tokens < count) & (experts < E) & (place >= 0)
     HELD: tl.constexpr = E // EP_SIZE
     pairs, here = tokens * (TOP_K + SHARED), experts // HELD == ep_rank
     tl.store(choices + pairs + place, tl.where(here, experts % HELD, -1), chosen)
-    tl.store(gates + pairs + place, share / tl.sum(share, 1)[:, None], chosen)
+    tl.store(gates + pairs + place, share, chosen)
     for shared in tl.static_range(SHARED):
         mine = tl.where(tokens % EP_SIZE == ep_rank, HELD + shared, -1)
         tl.store(choices + pairs + TOP_K + shared, mine, tokens < count)
@@ -121,10 +152,53 @@ def _place(
 
 def route(x: Tensor, weights: ExpertWeights) -> Routing:
     """Route `x [tokens, width]`. If there are too many tokens for the GEMV, also sort them by expert."""
+    if len(x) <= GEMV_MAX_TOKENS:
+        choices, gates = _new_choices(x, weights.top_k + weights.shared)
+        _launch_choose(x, weights, choices, gates)
+        return Routing(choices, gates)
+    return _sort(x, weights, functools.partial(_launch_choose, x, weights))
+
+
+def top_experts(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor]:
+    """Return each token's `top_k` experts, numbered over all ranks, and their routing weights."""
+    experts, gates = _new_choices(x, weights.top_k)
+    _launch_choose(x, weights._replace(ep_rank=0, ep_size=1), experts, gates)
+    return experts, gates
+
+
+def sort_by_expert(experts: Tensor, gates: Tensor, weights: ExpertWeights) -> Routing:
+    """Finish `route`, given the tokens' `top_experts`."""
+    count, routed = len(experts), len(weights.router)
+
+    def adopt(*outputs: Tensor) -> None:
+        launch(_adopt, (triton.cdiv(count, _CHOOSING_TOKENS),))(
+            experts, gates, *outputs, count, weights.ep_rank, weights.ep_size, routed, weights.top_k, weights.shared,
+            _CHOOSING_TOKENS, _block_experts(routed),
+        )  # fmt: skip
+
+    return _sort(experts, weights, adopt)
+
+
+def _block_experts(routed: int) -> int:
+    return max(triton.next_power_of_2(routed), 16)
+
+
+def _new_choices(x: Tensor, per_token: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(len(x), per_token, dtype=torch.int32), x.new_empty(len(x), per_token, dtype=torch.float32)
+
+
+def _launch_choose(
+    x: Tensor,
+    weights: ExpertWeights,
+    choices: Tensor,
+    gates: Tensor,
+    rows: Tensor | None = None,
+    loads: Tensor | None = None,
+) -> None:
+    """Fill `choices` and `gates`, whose columns after the first `top_k` are those of shared experts."""
     count, width = x.shape
-    routed, shared, per_token = len(weights.router), weights.shared, weights.top_k + weights.shared
-    few = count <= GEMV_MAX_TOKENS
-    block_experts = max(triton.next_power_of_2(routed), 16)
+    routed, shared, few = len(weights.router), choices.shape[1] - weights.top_k, count <= GEMV_MAX_TOKENS
+    block_experts = _block_experts(routed)
 
     # The width is split among programs, or a few tokens would leave one to read the whole router.
     span, block_tokens = (128, 16) if few else (1024, 128)
@@ -134,16 +208,19 @@ def route(x: Tensor, weights: ExpertWeights) -> Routing:
         **pdl_options(x.device),
     )  # fmt: skip
 
-    choices = x.new_empty(count, per_token, dtype=torch.int32)
-    gates = x.new_empty(count, per_token, dtype=torch.float32)
-    rows, loads = (None, None) if few else (torch.empty_like(choices), choices.new_zeros(routed))
-    block_tokens = 1 if few else 32
+    block_tokens = 1 if few else _CHOOSING_TOKENS
     launch(_choose, (triton.cdiv(count, block_tokens),))(
         parts, choices, gates, rows, loads, count, weights.ep_rank, weights.ep_size, len(parts), routed,
         weights.top_k, shared, block_tokens, block_experts, num_warps=1 if few else 4, **pdl_options(x.device),
     )  # fmt: skip
-    if few:
-        return Routing(choices, gates)
+
+
+def _sort(x: Tensor, weights: ExpertWeights, choose: Callable[[Tensor, Tensor, Tensor, Tensor], None]) -> Routing:
+    """Sort the tokens `x` by expert. `choose` fills the choices, the gates, the rows within an expert and the loads."""
+    count, shared, per_token = len(x), weights.shared, weights.top_k + weights.shared
+    choices, gates = _new_choices(x, per_token)
+    rows, loads = torch.empty_like(choices), choices.new_zeros(len(weights.router))
+    choose(choices, gates, rows, loads)
 
     most_tiles = count * per_token // TILE_ROWS + weights.held + shared
     groups = SortedTokens(

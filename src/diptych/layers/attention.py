@@ -1,11 +1,16 @@
 """The lower level of attention, as in vLLM. `self_attention.py` adds a model's projections and norms to it."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from diptych.kernels.attention import HeadNorm, RopeAngles
-from diptych.layers.batch import AttentionSpan, Batch, ChainedBatch, PagedBatch, RingBatch, SpanBatch
+from diptych.layers.batch import AttentionSpan, Batch, ChainedBatch, CutBatch, PagedBatch, RingBatch, SpanBatch
 from diptych.layers.build_config import BuildConfig
+from diptych.layers.sequence_parallel import pad_rows
+
+_MIN_GPU_QUERIES = 128 * 128  # tokens times heads: about one tile of queries for each streaming multiprocessor
 
 
 class Attention:
@@ -34,40 +39,76 @@ class Attention:
             q = self.kernels.rope_and_cache(qkv, rotation, norm, pool, batch.slot_mapping)
             return self.kernels.attend_paged(q, pool, batch.tables).flatten(1)
 
-        qkv = batch.seq_shard.to_heads(qkv, self.kv_heads)[: len(batch.positions)]
-        kv_heads = len(batch.seq_shard.ulysses.span(self.kv_heads))
+        assert not isinstance(batch, CutBatch), "Blocks must run in a BlockStack, which gives them one micro-batch."
+        attend = functools.partial(self._attend_to_pass, norm=norm, rotation=rotation, batch=batch)
+        return batch.seq_shard.lane.jointly(attend, qkv) if batch.seq_shard.is_half else attend(qkv)
+
+    def _attend_to_pass(
+        self, qkv: Tensor, norm: HeadNorm, rotation: RopeAngles, batch: SpanBatch | RingBatch
+    ) -> Tensor:
+        """Attend with this rank's tokens. Any padding that tensor-parallel ranks have added to them gets zeros."""
+        shard = batch.seq_shard
+        if shard.ulysses.size == 1:
+            return pad_rows(self._attend_with_heads(qkv, norm, rotation, batch, range(self.kv_heads)), len(qkv))
+
+        # Ulysses: the later chunks of heads arrive, and the earlier ones leave, while one chunk attends.
+        by_head = qkv[: shard.local_tokens].unflatten(1, (self.kv_heads, -1))
+        queries_per_head = len(batch.positions) * (by_head.shape[2] // (2 * rotation.cos.shape[1]) - 2)
+        chunks = shard.head_chunks(self.kv_heads, self._chunk_count(queries_per_head, batch))
+        arriving = [shard.start_to_heads(by_head, chunk) for chunk in chunks]
+        shard.lane.pass_turn()
+        leaving, heads = [], range(0)
+        for chunk, wait in zip(chunks, arriving, strict=True):
+            heads = range(heads.stop, heads.stop + len(chunk[shard.ulysses.rank]))
+            leaving.append(shard.start_to_tokens(self._attend_with_heads(wait(), norm, rotation, batch, heads), chunk))
+        shard.lane.pass_turn()
+        by_rank = zip(*(wait() for wait in leaving), strict=True)
+        return pad_rows(torch.cat([columns for own in by_rank for columns in own], 1), len(qkv))
+
+    def _chunk_count(self, queries_per_head: int, batch: SpanBatch | RingBatch) -> int:
+        """Return into how many chunks Ulysses cuts a rank's KV heads: up to four, each of which fills the device."""
+        shard = batch.seq_shard
+        if not shard.overlaps:
+            return 1
+        heads = self.kv_heads // shard.ulysses.size  # on the rank with the fewest
+        least_heads = -(-_MIN_GPU_QUERIES // queries_per_head) if batch.positions.is_cuda else 1
+        return min(max(heads // least_heads, 1), 4)
+
+    def _attend_with_heads(
+        self, qkv: Tensor, norm: HeadNorm, rotation: RopeAngles, batch: SpanBatch | RingBatch, heads: range
+    ) -> Tensor:
+        """Attend with some of the KV heads that this rank's pool holds. `qkv` has only those."""
+        qkv = qkv[: len(batch.positions)]
+        pool = None if batch.pool is None else batch.pool[self.layer, :, :, heads.start : heads.stop]
         if isinstance(batch, SpanBatch):
-            attended = self._attend_to_spans(qkv, norm, rotation, batch, kv_heads)
-        else:  # ring attention sends the KV on, so it goes into a buffer of its own
-            block = qkv.new_empty(len(qkv), 2, kv_heads, 2 * rotation.cos.shape[1])
-            q = self.kernels.rope_and_cache(qkv, rotation, norm, block, batch.slot_mapping)
-            attended = self._attend_in_ring(q, block, batch)
-        return batch.seq_shard.to_tokens(attended.flatten(1), self.kv_heads)
+            return self._attend_to_spans(qkv, norm, rotation, batch, pool, len(heads)).flatten(1)
+        block = qkv.new_empty(len(qkv), 2, len(heads), 2 * rotation.cos.shape[1])  # ring attention sends the KV on
+        q = self.kernels.rope_and_cache(qkv, rotation, norm, block, batch.slot_mapping)
+        return self._attend_in_ring(q, block, batch, pool).flatten(1)
 
     def _attend_to_spans(
-        self, qkv: Tensor, norm: HeadNorm, rotation: RopeAngles, batch: SpanBatch, kv_heads: int
+        self, qkv: Tensor, norm: HeadNorm, rotation: RopeAngles, batch: SpanBatch, pool: Tensor | None, kv_heads: int
     ) -> Tensor:
         """Run the attention of a prefill or of a denoising step."""
-        if batch.pool is None:  # the tokens see only each other, so their KV need not be copied
+        if pool is None:  # the tokens see only each other, so their KV need not be copied
             q, context = self.kernels.rope(qkv, rotation, norm, kv_heads)
             return self.backend.attend(q, context, batch.segments)
-        pool, cached = batch.pool[self.layer], slice(batch.cached_stop)
+        cached = slice(batch.cached_stop)
         context = pool.new_empty(len(batch.context), *pool.shape[1:])  # new KV goes beside the cached KV
         torch.index_select(pool, 0, batch.context[cached], out=context[cached])
         q = self.kernels.rope_and_cache(qkv, rotation, norm, context, batch.slot_mapping)
         if batch.store_pages is None:
             return self.backend.attend(q, context, batch.segments)
         # Only a prefill keeps its KV. Decoding may read that, so it is never approximated.
-        batch.pool[self.layer, batch.store_pages] = context[batch.slot_mapping]
+        pool[batch.store_pages] = context[batch.slot_mapping]
         return self.backend.exact.attend(q, context, batch.segments)
 
-    def _attend_in_ring(self, q: Tensor, kv: Tensor, batch: RingBatch) -> Tensor:
+    def _attend_in_ring(self, q: Tensor, kv: Tensor, batch: RingBatch, pool: Tensor | None) -> Tensor:
         """Run ring attention: this rank keeps its block `q`, and each block `kv` visits every rank.
 
         The next block travels while the current one is used.
         """
         ring = batch.seq_shard.ring
-        pool = None if batch.pool is None else batch.pool[self.layer]
         total = torch.zeros_like(q, dtype=torch.float32)
         lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from diptych.kernels.attention import BlockTables, Segment
 from diptych.kv.pool import NULL_PAGE, Integers
-from diptych.layers.sequence_parallel import SequenceShard
+from diptych.layers.sequence_parallel import CutShard, SequenceShard
 from diptych.parallel import Layout
+
+_MIN_GPU_TOKENS = 1024  # with fewer, a GPU's matmuls are bound by reading their weights, which each micro-batch repeats
 
 
 @dataclass(frozen=True)
@@ -158,8 +160,30 @@ class RingBatch:
         return cls(positions, slot_mapping, blocks, past, spans_into(old), whole.pool, whole.store_pages, seq_shard)
 
 
-PassBatch = SpanBatch | RingBatch
+@dataclass(frozen=True)
+class CutBatch:
+    """A batch whose rows are cut into micro-batches. A `BlockStack` gives its blocks one part at a time."""
+
+    parts: Sequence[SpanBatch | RingBatch]
+    store_pages: None = None  # a pass that stores its KV is never cut
+
+    @property
+    def positions(self) -> Tensor:
+        return torch.cat([part.positions for part in self.parts])
+
+    @property
+    def seq_shard(self) -> CutShard:
+        shards = [part.seq_shard for part in self.parts]
+        return CutShard(sum(shard.tokens for shard in shards), shards[0].sequence, parts=shards)
+
+
+PassBatch = SpanBatch | RingBatch | CutBatch
 Batch = PassBatch | PagedBatch | ChainedBatch
+
+
+def fills_device(tokens: int, device: torch.device) -> bool:
+    """Return whether so many tokens on a rank are worth a micro-batch, or a collective, of their own."""
+    return tokens >= (_MIN_GPU_TOKENS if device.type == "cuda" else 1)
 
 
 def shard_rows(
@@ -169,10 +193,31 @@ def shard_rows(
     pool: Tensor | None = None,
     store_pages: Integers | None = None,
 ) -> PassBatch:
-    """Build a batch whose tokens are split among the sequence-parallel ranks of `layout`.
+    """Build a batch whose tokens are split among the sequence-parallel ranks of `layout`, perhaps in micro-batches.
 
     `pool` holds the heads that this rank attends with.
     """
-    whole = SpanBatch.pack(rows, device, pool, store_pages)
-    seq_shard = SequenceShard(len(whole.slot_mapping), layout.sequence, layout.ulysses, layout.ring)
-    return replace(whole, seq_shard=seq_shard) if seq_shard.ring.size == 1 else RingBatch.of(whole, seq_shard)
+
+    def shard(rows: Sequence[Row]) -> SpanBatch | RingBatch:
+        whole = SpanBatch.pack(rows, device, pool, store_pages)
+        seq_shard = SequenceShard(
+            len(whole.slot_mapping), layout.sequence, layout.ulysses, layout.ring, layout.overlaps
+        )
+        return replace(whole, seq_shard=seq_shard) if seq_shard.ring.size == 1 else RingBatch.of(whole, seq_shard)
+
+    parts = [rows] if store_pages is not None else _cut_rows(rows, layout, device)
+    return shard(rows) if len(parts) == 1 else CutBatch([shard(part) for part in parts])
+
+
+def _cut_rows(rows: Sequence[Row], layout: Layout, device: torch.device) -> list[Sequence[Row]]:
+    """Return the rows of each micro-batch: one for a pipeline, or as near to half the tokens as rows allow."""
+    if layout.pipeline.size > 1:
+        return [[row] for row in rows]
+    if len(rows) == 1 or not layout.overlaps or layout.tensor.size == layout.ulysses.size == 1:
+        return [rows]
+    *ends, total = accumulate(len(row.positions) for row in rows)
+    smaller_parts = [min(end, total - end) for end in ends]
+    if not fills_device(max(smaller_parts) // layout.sequence.size, device):
+        return [rows]
+    cut = smaller_parts.index(max(smaller_parts)) + 1
+    return [rows[:cut], rows[cut:]]

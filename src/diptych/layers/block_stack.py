@@ -1,5 +1,6 @@
 """`BlockStack`, the one place that runs a network's transformer blocks."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 from diptych.kv.pool import PageShape
 from diptych.layers.batch import Batch
-from diptych.layers.pipeline import States, run_pipeline
+from diptych.layers.micro_batches import MicroBatch, States, join, run_overlapped, split
+from diptych.layers.pipeline import run_pipeline
 from diptych.layers.self_attention import SelfAttention
 from diptych.layers.sequence_parallel import SequenceShard
 from diptych.layers.weight_loader import (
@@ -47,7 +49,7 @@ class BlockStack(LoadableModule, Generic[Block]):
     def __init__(self, blocks: Iterable[Block], layout: Layout, ranges: Sequence[range] | None = None) -> None:
         super().__init__()
         all_blocks = list(blocks)
-        self.count, self.group = len(all_blocks), layout.pipeline
+        self.count, self.layout, self.group = len(all_blocks), layout, layout.pipeline
         self.ranges = ranges or layout.layer_ranges(self.count)
         self.held = self.ranges[self.group.rank]
         self._others = {str(number): block for number, block in enumerate(all_blocks) if number not in self.held}
@@ -90,21 +92,37 @@ class BlockStack(LoadableModule, Generic[Block]):
 
         def run_blocks(x: Tensor, blocks: slice) -> Tensor:
             nonlocal carried
-            states = self.run((x, *carried), *arguments, blocks=blocks, run_range=run_range)
+            states = self.run((x, *carried), *arguments, batch=batch, blocks=blocks, run_range=run_range)
             carried = states[1:]
             return states[0]
 
         return run_blocks(x, slice(None)) if cache is None else cache.run(run_blocks, x, batch.seq_shard)
 
     def run(
-        self, states: States, *arguments: Any, blocks: slice = slice(None), run_range: RunRange | None = None
+        self,
+        states: States,
+        *arguments: Any,
+        batch: Batch,
+        blocks: slice = slice(None),
+        run_range: RunRange | None = None,
     ) -> States:
         """Run states through a slice of the blocks. All pipeline ranks call it alike, and get the same result."""
-        run_range, numbers = run_range or self._run_range, range(self.count)[blocks]
-        if self.group.size == 1 or not numbers:
-            return run_range(numbers, states, *arguments)
+        whole, numbers = MicroBatch(states, arguments, batch), range(self.count)[blocks]
+
+        def run_part(part: MicroBatch, numbers: range) -> States:
+            return run_overlapped(functools.partial(run_range or self._run_range, numbers), part, self.layout)
+
+        if not numbers:
+            return states
+        if self.group.size == 1:
+            return run_part(whole, numbers)
         ranges = [range(max(own.start, numbers.start), min(own.stop, numbers.stop)) for own in self.ranges]
-        return run_pipeline(self.group, ranges, [states], lambda _, own, states: run_range(own, states, *arguments))[0]
+        parts = split(whole)
+
+        def run_stage(index: int, numbers: range, states: States) -> States:
+            return run_part(parts[index]._replace(states=states), numbers)
+
+        return join(run_pipeline(self.group, ranges, [part.states for part in parts], run_stage))
 
     def _run_range(self, numbers: range, states: States, *arguments: Any) -> States:
         (x,) = states

@@ -1,6 +1,6 @@
 """The settings that every layer receives when it is built."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -31,6 +31,10 @@ class BuildConfig:
     vae_dtype: torch.dtype = torch.float32
     vae_tiling: bool = False
     step_cache: StepCacheConfig | None = None
+
+    def __post_init__(self) -> None:
+        if self.offloads:  # offloaded weights come and go with a module's call, so two calls must not interleave
+            object.__setattr__(self, "layout", replace(self.layout, overlaps=False))
 
     @property
     def batches_images(self) -> bool:

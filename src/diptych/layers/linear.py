@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diptych.kernels.linear import Activation, LoRAWeights, Prologue, SigmoidGate
+from diptych.kernels.linear import Activation, Gather, LoRAWeights, Prologue, SigmoidGate
 from diptych.kernels.norm import InputNorm
 from diptych.kv.pool import Integers
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.lora import LoRA
+from diptych.layers.sequence_parallel import SequenceShard
 from diptych.layers.weight import Weight
 from diptych.layers.weight_loader import LoadableModule, LoRAShard, ShardSpec, Source, WeightLoader
 from diptych.quant.method import QuantMethod, SplitDim
@@ -75,12 +76,15 @@ class _ParallelLinear(LoadableModule):
         bias: Tensor | None,
         lora: LoRA,
         gated: bool = False,
+        gather: Gather | None = None,
     ) -> Tensor:
         """Run this rank's matmul, with an adapter's updates to the weight and the bias."""
         updates = lora.of(self)
         if bias is not None and "bias" in updates:
             bias = bias + updates["bias"].up
-        return self.kernels.linear(x, self.weight.matrix, prologue, residual, bias, updates.get("weight"), gated)
+        return self.kernels.linear(
+            x, self.weight.matrix, prologue, residual, bias, updates.get("weight"), gated, gather
+        )
 
 
 class ColumnParallelLinear(_ParallelLinear):
@@ -88,12 +92,12 @@ class ColumnParallelLinear(_ParallelLinear):
 
     SPLIT = -2
 
-    def forward(self, x: Tensor, norm: InputNorm, lora: LoRA, gated: bool = False) -> Tensor:
-        """Return this rank's outputs for `norm(x)`.
+    def forward(self, x: Tensor, norm: InputNorm, lora: LoRA, gather: Gather | None, gated: bool = False) -> Tensor:
+        """Return this rank's outputs for `norm(x)`, and for the other ranks' tokens if it must `gather` them.
 
         With `gated`, the rows alternate between up and gate, and SwiGLU is applied to each pair of outputs.
         """
-        return self._linear(x, norm, None, self.bias, lora, gated)
+        return self._linear(x, norm, None, self.bias, lora, gated, gather)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         return self._weight_loaders(self.full_shape[0], ShardSpec((self.weight.held,)), ..., ...)
@@ -131,7 +135,7 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """Computes `residual + W activation(x) + b` from this rank's share of the inputs, with an all-reduce."""
+    """Computes `residual + W activation(x) + b` from this rank's share of the inputs, and sums over the ranks."""
 
     SPLIT = -1
 
@@ -139,20 +143,20 @@ class RowParallelLinear(_ParallelLinear):
         self,
         x: Tensor,
         lora: LoRA,
+        shard: SequenceShard,
         residual: Tensor | None = None,
         activation: Activation | None = None,
-        reduce_results: bool = True,
     ) -> Tensor:
-        """With `reduce_results=False` the result is only this rank's term, and the caller does the all-reduce."""
+        """If `shard` scatters the tokens, `residual` and the result have only this rank's."""
+        return shard.reduce_onto(residual, lambda onto: self.local_term(x, lora, onto, activation), self.group)
+
+    def local_term(self, x: Tensor, lora: LoRA, onto: Tensor | None, activation: Activation | None = None) -> Tensor:
+        """Return `onto` plus this rank's term of the sum over the ranks."""
         if any(self.padding):
             x = F.pad(x, self.padding)  # every activation keeps zeros at zero
             if isinstance(activation, SigmoidGate):
                 activation = SigmoidGate(F.pad(activation.logits, self.padding))
-
-        def local_term(onto: Tensor | None) -> Tensor:
-            return self._linear(x, activation, onto, self.group.once(self.bias), lora)
-
-        return self.group.all_reduce_onto(residual, local_term) if reduce_results else local_term(residual)
+        return self._linear(x, activation, onto, self.group.once(self.bias), lora)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         shard = ShardSpec((self.weight.held,), 1)
@@ -178,5 +182,7 @@ class LMHead(ColumnParallelLinear):
         quant_method = build_config.quant.method_for("head", prefix)
         super().__init__(width, vocab_size, build_config, quant_method, unit=1)
 
-    def forward(self, x: Tensor, norm: InputNorm, lora: LoRA, gated: bool = False) -> Tensor:
-        return self.group.all_gather_columns(super().forward(x, norm, lora, gated), self.full_shape[0])
+    def forward(
+        self, x: Tensor, norm: InputNorm, lora: LoRA, gather: Gather | None = None, gated: bool = False
+    ) -> Tensor:
+        return self.group.all_gather_columns(super().forward(x, norm, lora, gather, gated), self.full_shape[0])

@@ -9,6 +9,7 @@ from diptych.kernels.norm import InputNorm
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.linear import ColumnParallelLinear, RowParallelLinear
 from diptych.layers.lora import LoRA
+from diptych.layers.sequence_parallel import SequenceShard
 from diptych.layers.weight_loader import LoadableModule, WeightLoader, nest
 from diptych.quant import Role
 
@@ -37,10 +38,10 @@ class SwiGLU(LoadableModule):
         self.down = RowParallelLinear(inner, width, build_config, down_method)
 
     def forward(
-        self, x: Tensor, norm: InputNorm, lora: LoRA, residual: Tensor | None = None, reduce_results: bool = True
+        self, x: Tensor, norm: InputNorm, lora: LoRA, shard: SequenceShard, residual: Tensor | None = None
     ) -> Tensor:
-        """Return `residual + mlp(norm(x))`, or without `reduce_results` only this rank's term of it."""
-        return self.down(self.up(x, norm, lora, gated=True), lora, residual, reduce_results=reduce_results)
+        """Return `residual + mlp(norm(x))` for the tokens of `shard`."""
+        return self.down(self.up(x, norm, lora, shard.gather(), gated=True), lora, shard, residual)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         names, units = self.names, np.array(self.units)

@@ -15,6 +15,7 @@ from diptych.layers.build_config import BuildConfig
 from diptych.layers.linear import scaled
 from diptych.layers.lora import LoRA
 from diptych.layers.mlp import MLPNames, SwiGLU
+from diptych.layers.sequence_parallel import SequenceShard
 from diptych.layers.weight import Weight
 from diptych.layers.weight_loader import LoadableModule, LoRAShard, ShardSpec, Source, WeightLoader, nest
 from diptych.parallel import Group
@@ -91,12 +92,12 @@ class MoE(LoadableModule):
         ep = self.ep_group
         return ExpertWeights(self.router, self.up.matrix, self.down.matrix, self.top_k, ep.rank, ep.size)
 
-    def forward(self, x: Tensor, norm: Norm, lora: LoRA) -> Tensor:
+    def forward(self, x: Tensor, norm: Norm, lora: LoRA, shard: SequenceShard) -> Tensor:
         """Return `x + experts(norm(x))`.
 
         A LoRA must be added before the activation, which is inside the fused kernel. So it runs experts one by one.
         """
-        updates = lora.of(self)
+        updates, gather = lora.of(self), shard.gather()
 
         def multiply(rows: Tensor, matrix: Matrix, key: Hashable) -> Tensor:
             y = self.kernels.linear(rows, matrix)
@@ -104,12 +105,13 @@ class MoE(LoadableModule):
 
         def local_term(onto: Tensor | None) -> Tensor:
             if self.shared_mlp is not None:
-                onto = self.shared_mlp(x, norm, lora, onto, reduce_results=False)
-            if updates:
-                return fused_moe(x, self.weights, norm, onto, multiply)
-            return self.kernels.fused_moe(x, self.weights, norm, onto)
+                inner = self.shared_mlp.up(x, norm, lora, gather, gated=True)
+                onto = self.shared_mlp.down.local_term(inner, lora, onto)
+            if self in lora.weights:  # on all ranks alike, even if only another rank's experts have updates
+                return fused_moe(x, self.weights, norm, onto, gather, multiply)
+            return self.kernels.fused_moe(x, self.weights, norm, onto, gather)
 
-        return self.group.all_reduce_onto(x, local_term)
+        return shard.reduce_onto(x, local_term, self.group)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         names = self.names

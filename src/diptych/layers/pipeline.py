@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from diptych.layers.micro_batches import States
 from diptych.parallel import Group
 from diptych.parallel.communicator import Pending
-
-States = tuple[Tensor, ...]
-"""What passes from block to block: the hidden states, and any further `[tokens, ...]` that travel with them."""
 
 RunMicroBatch = Callable[[int, range, States], States]
 """Takes a micro-batch's index, the numbers of some of this rank's blocks, and the states to run through them."""

@@ -74,13 +74,14 @@ class SelfAttention(LoadableModule):
         self, x: Tensor, norm: InputNorm, rotation: RopeAngles, batch: Batch, lora: LoRA, residual: Tensor | None = None
     ) -> Tensor:
         """Return `residual + attention(norm(x))`."""
-        return self.o_proj(self.attend(x, norm, rotation, batch, lora), lora, residual)
+        qkv = self.qkv_proj(x, norm, lora, batch.seq_shard.gather())
+        return self.o_proj(self.attend(qkv, rotation, batch, lora), lora, batch.seq_shard, residual)
 
-    def attend(self, x: Tensor, norm: InputNorm, rotation: RopeAngles, batch: Batch, lora: LoRA) -> Tensor:
-        """Return the outputs of this rank's heads, before the output projection."""
+    def attend(self, qkv: Tensor, rotation: RopeAngles, batch: Batch, lora: LoRA) -> Tensor:
+        """Return the outputs of this rank's heads, between the two projections."""
         head_norms = (self.query_layernorm, self.key_layernorm) if "rms" in self.style else ()
         head_norm = HeadNorm(self.style, self.eps, *(each.fused(lora).weight for each in head_norms))
-        return self.attention(self.qkv_proj(x, norm, lora), head_norm, rotation, batch)
+        return self.attention(qkv, head_norm, rotation, batch)
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         """Return loaders for a checkpoint whose QKV matrix is packed as ours is, but has no replicated heads."""

@@ -1,12 +1,20 @@
-"""Sequence parallelism (SP): which of a pass's tokens a rank computes, and the all-to-all exchanges of Ulysses."""
+"""Sequence parallelism (SP): which of a pass's tokens a rank computes, and how ranks exchange them.
 
+Ulysses exchanges tokens for heads. Tensor-parallel ranks scatter the tokens between sublayers, as in Megatron's SP.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diptych.kernels.matrix import Format, Matrix
+from diptych.layers.lanes import ALONE, Lane
 from diptych.parallel import Group
+from diptych.parallel.communicator import Pending
+from diptych.parallel.group import split_range
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,11 @@ class SequenceShard:
     sequence: Group = Group()
     ulysses: Group = Group()
     ring: Group = Group()
+    overlaps: bool = False  # whether Ulysses may exchange some heads while it attends with others
+    # `micro_batches.run_overlapped` sets these for the blocks that it runs:
+    tensor: Group = Group()  # the ranks that each hold a share of the local tokens between two sublayers
+    lane: Lane = ALONE
+    is_half: bool = False  # whether the other lane has the other half of the local tokens
 
     @property
     def local_tokens(self) -> int:
@@ -43,25 +56,111 @@ class SequenceShard:
         """Gather all ranks' rows on every rank, and drop the padding."""
         return x if self.sequence.size == 1 else self.sequence.all_gather(x, 0, self.sequence.size)[: self.tokens]
 
-    def to_heads(self, x: Tensor, heads: int) -> Tensor:
-        """Exchange this rank's tokens with all `heads` for its block's tokens with its own share of the heads."""
-        if (group := self.ulysses).size == 1:
-            return x
-        widths, flat = self._widths(heads, x.shape[1] // heads), x.new_empty(x.numel())
-        sent = [len(x) * width for width in widths]
-        for run, columns in zip(flat.split(sent), x.split(widths, 1), strict=True):
-            run.view_as(columns).copy_(columns)
-        return group.communicator.all_to_all(flat, sent, [sent[group.rank]] * group.size)().view(-1, widths[group.rank])
+    def gather(self) -> "TokenGather | None":
+        """Return what gathers one sublayer's input from the tensor-parallel ranks, or None if each has all of it."""
+        return None if self.tensor.size == 1 else TokenGather(self.tensor, self.lane)
 
-    def to_tokens(self, x: Tensor, heads: int) -> Tensor:
-        """Undo `to_heads` after attention. `x` may lack the padding."""
-        if (group := self.ulysses).size == 1:
-            return x
-        if missing := self.local_tokens * group.size - len(x):
-            x = F.pad(x, (0, 0, 0, missing))
-        received = [self.local_tokens * width for width in self._widths(heads, x.shape[1] // len(group.span(heads)))]
-        flat = group.communicator.all_to_all(x.flatten(), [received[group.rank]] * group.size, received)()
-        return torch.cat([run.view(self.local_tokens, -1) for run in flat.split(received)], 1)
+    def reduce_onto(self, residual: Tensor | None, compute: Callable[[Tensor | None], Tensor], group: Group) -> Tensor:
+        """Return `group.all_reduce_onto(residual, compute)`, or only this rank's share if the tokens are scattered."""
+        if self.tensor.size == 1:
+            return group.all_reduce_onto(residual, compute)
+        term = compute(None)
+        self.lane.begin_exchange(term)
+        total = self.tensor.start_reduce_scatter(term)()
+        return total if residual is None else total + residual
 
-    def _widths(self, heads: int, each: int) -> list[int]:
-        return [each * len(self.ulysses.span(heads, rank)) for rank in range(self.ulysses.size)]
+    def head_chunks(self, heads: int, count: int) -> list[list[range]]:
+        """Cut each Ulysses rank's share of `heads` into `count` chunks. Return each chunk's heads on every rank."""
+        spans = [self.ulysses.span(heads, rank) for rank in range(self.ulysses.size)]
+        return [[split_range(span, count, number) for span in spans] for number in range(count)]
+
+    def start_to_heads(self, x: Tensor, chunk: Sequence[range]) -> Pending:
+        """Start exchanging this rank's tokens, `[tokens, heads, width]`, for its block's with its heads of `chunk`."""
+        group, tokens, width = self.ulysses, len(x), x.shape[2]
+        sent = [tokens * len(heads) * width for heads in chunk]
+        flat = x.new_empty(sum(sent))
+        for run, heads in zip(flat.split(sent), chunk, strict=True):
+            run.view(tokens, -1, width).copy_(x[:, heads.start : heads.stop])
+        wait = group.communicator.all_to_all(flat, sent, [sent[group.rank]] * group.size)
+        return lambda: wait().view(tokens * group.size, -1)
+
+    def start_to_tokens(self, x: Tensor, chunk: Sequence[range]) -> Callable[[], list[Tensor]]:
+        """Start undoing `start_to_heads` after attention. The result has the columns that each rank computed."""
+        group, tokens = self.ulysses, self.local_tokens
+        width = x.shape[1] // len(chunk[group.rank])
+        received = [tokens * len(heads) * width for heads in chunk]
+        flat = pad_rows(x, tokens * group.size).flatten()
+        wait = group.communicator.all_to_all(flat, [received[group.rank]] * group.size, received)
+        return lambda: [run.view(tokens, -1) for run in wait().split(received)]
+
+
+@dataclass(frozen=True)
+class CutShard(SequenceShard):
+    """One rank's share of a pass that is cut into micro-batches: its share of each, one after another."""
+
+    parts: Sequence[SequenceShard] = ()
+
+    @property
+    def local_tokens(self) -> int:
+        return sum(part.local_tokens for part in self.parts)
+
+    def split(self, x: Tensor) -> Tensor:
+        """Return this rank's rows of `x [tokens, ...]`."""
+        return self._by_part(SequenceShard.split, x, [part.tokens for part in self.parts])
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Gather all ranks' rows on every rank, and drop the padding."""
+        return self._by_part(SequenceShard.all_gather, x, [part.local_tokens for part in self.parts])
+
+    def _by_part(self, function: Callable[[SequenceShard, Tensor], Tensor], x: Tensor, lengths: list[int]) -> Tensor:
+        if self.sequence.size == 1:
+            return x
+        return torch.cat(list(map(function, self.parts, x.split(lengths))))
+
+
+class TokenGather:
+    """Implements `kernels.linear.Gather` for one sublayer's input, over the tensor-parallel ranks.
+
+    Matmuls that read that input in the same format, such as QKV and an attention gate, share one all-gather of it.
+    """
+
+    def __init__(self, group: Group, lane: Lane) -> None:
+        self._group, self._lane = group, lane
+        self._gathered: dict[tuple[Format, int], Matrix] = {}
+
+    def __call__(self, operand: Matrix, *extras: Tensor) -> tuple[Matrix, list[Tensor]]:
+        key, count = (operand.format, operand.rotation), len(operand.values) * self._group.size
+        is_new = key not in self._gathered
+        if not is_new and not extras:
+            return self._gathered[key], []
+        small = list(extras)
+        if is_new and operand.scale is not None:
+            small.append(operand.scale)
+        values = self._group.start_all_gather(operand.values, count) if is_new else None
+        others = self._start_together(small, count)
+        self._lane.end_exchange()
+        gathered = others()
+        if values is not None:
+            scale = None if operand.scale is None else gathered.pop()
+            self._gathered[key] = operand._replace(values=values(), scale=scale)
+        return self._gathered[key], gathered
+
+    def _start_together(self, tensors: Sequence[Tensor], count: int) -> Callable[[], list[Tensor]]:
+        """Start one all-gather for several narrow tensors, whose rows travel side by side as bytes."""
+        if not tensors:
+            return list
+        columns = [x.reshape(len(x), -1).view(torch.uint8) for x in tensors]
+        wait = self._group.start_all_gather(columns[0] if len(columns) == 1 else torch.cat(columns, 1), count)
+
+        def unpack() -> list[Tensor]:
+            parts = wait().split([part.shape[1] for part in columns], 1)
+            return [
+                part.contiguous().view(x.dtype).view(-1, *x.shape[1:]) for part, x in zip(parts, tensors, strict=True)
+            ]
+
+        return unpack
+
+
+def pad_rows(x: Tensor, rows: int) -> Tensor:
+    """Return `x [tokens, width]` with zeros below it, up to so many rows."""
+    return x if len(x) == rows else F.pad(x, (0, 0, 0, rows - len(x)))

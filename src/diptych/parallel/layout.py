@@ -59,6 +59,9 @@ class Layout:
     kv_head_shards: int = 1
     """KV heads are repeated until they can be split this many ways."""
 
+    overlaps: bool = False
+    """Whether a denoising pass hides its collectives behind arithmetic, as `layers/micro_batches.py` describes."""
+
     def layer_ranges(self, layers: int) -> list[range]:
         """Return which of a network's layers each pipeline rank holds."""
         return split_layers(layers, self.pipeline_layer_partition or (1,) * self.pipeline.size)

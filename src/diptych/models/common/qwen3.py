@@ -47,7 +47,7 @@ class DecoderLayer(nn.Module):
 
     def forward(self, x: Tensor, rope_angles: RopeAngles, batch: Batch, lora: LoRA) -> Tensor:
         x = self.self_attn(x, self.input_layernorm.fused(lora), rope_angles, batch, lora, x)
-        return self.mlp(x, self.post_attention_layernorm.fused(lora), lora, x)
+        return self.mlp(x, self.post_attention_layernorm.fused(lora), lora, batch.seq_shard, x)
 
 
 class Qwen3Encoder(LoadableModule):
@@ -135,7 +135,7 @@ class Qwen3Encoder(LoadableModule):
             x[start : start + levels.shape[1]] = levels[0]
         outputs = {0: x}
         for number in range(1, max(self.output_layers) + 1):
-            (x,) = self.layers.run((x,), rope_angles, batch, lora, blocks=slice(number - 1, number))
+            (x,) = self.layers.run((x,), rope_angles, batch, lora, batch=batch, blocks=slice(number - 1, number))
             for start, levels in image_tokens:
                 if number < len(levels):  # DeepStack
                     x[start : start + levels.shape[1]] += levels[number]

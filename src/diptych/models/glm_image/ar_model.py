@@ -13,9 +13,9 @@ from diptych.layers.build_config import BuildConfig
 from diptych.layers.embedding import Embedding
 from diptych.layers.linear import LMHead
 from diptych.layers.lora import LoRA
+from diptych.layers.micro_batches import States
 from diptych.layers.mlp import MLPNames, SwiGLU
 from diptych.layers.norm import RMSNorm
-from diptych.layers.pipeline import States
 from diptych.layers.rope import sectioned_rope
 from diptych.layers.self_attention import UnpackedAttention
 from diptych.models.glm_image.config import ARConfig
@@ -67,7 +67,7 @@ class DecoderLayer(nn.Module):
         residual = norm.total if isinstance(norm, ResidualNorm) else x
         post_attention, pre_mlp = self.post_self_attn_layernorm.fused(lora), self.post_attention_layernorm.fused(lora)
         between = ResidualNorm.of(post_attention, residual, pre_mlp)
-        return self.mlp(attended, between, lora), between.total
+        return self.mlp(attended, between, lora, batch.seq_shard), between.total
 
 
 class GlmARModel(nn.Module):

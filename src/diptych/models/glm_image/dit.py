@@ -104,7 +104,8 @@ class TransformerBlock(nn.Module):
         mlp_norm, mlp_gate = _adaln(mlp_params, inputs.token_types)
         attended = self.attn1(x, attention_norm, inputs.rope_angles, inputs.batch, lora)
         between = ResidualNorm.of(attention_gate, x, mlp_norm)
-        update = self.down(self.up(attended, between, lora), lora, activation="gelu")
+        shard = inputs.batch.seq_shard
+        update = self.down(self.up(attended, between, lora, shard.gather()), lora, shard, activation="gelu")
         return self.kernels.normalize(update, mlp_gate, residual=between.total)
 
 

@@ -44,7 +44,7 @@ class DecoderLayer(nn.Module):
 
     def forward(self, x: Tensor, rope_angles: RopeAngles, batch: Batch, lora: LoRA) -> Tensor:
         x = self.self_attn(x, self.input_layernorm.fused(lora), rope_angles, batch, lora, x)  # x + attention(norm(x))
-        return self.mlp(x, self.post_attention_layernorm.fused(lora), lora)  # x + experts(norm(x))
+        return self.mlp(x, self.post_attention_layernorm.fused(lora), lora, batch.seq_shard)  # x + experts(norm(x))
 
 
 class Backbone(nn.Module):

@@ -50,8 +50,9 @@ class GatedAttention(UnpackedAttention):
     def forward(
         self, x: Tensor, norm: InputNorm, rotation: RopeAngles, batch: Batch, lora: LoRA, residual: Tensor | None = None
     ) -> Tensor:
-        attended = self.attend(x, norm, rotation, batch, lora)
-        return self.o_proj(attended, lora, residual, SigmoidGate(self.to_gate(x, norm, lora)))
+        gather = batch.seq_shard.gather()
+        qkv, gate = self.qkv_proj(x, norm, lora, gather), SigmoidGate(self.to_gate(x, norm, lora, gather))
+        return self.o_proj(self.attend(qkv, rotation, batch, lora), lora, batch.seq_shard, residual, gate)
 
     def channel_order(self, head_dim: int) -> Sequence[int]:
         return [*range(0, head_dim, 2), *range(1, head_dim, 2)]  # the checkpoint's RoPE pairs adjacent channels
@@ -76,7 +77,7 @@ class FusionBlock(_Block):
 
     def forward(self, x: Tensor, inputs: BlockInputs, lora: LoRA) -> Tensor:
         x = self.attn(x, self.norm1.fused(lora), inputs.rope_angles, inputs.batch, lora, residual=x)
-        return self.ff(x, self.norm2.fused(lora), lora, residual=x)
+        return self.ff(x, self.norm2.fused(lora), lora, inputs.batch.seq_shard, residual=x)
 
 
 class TransformerBlock(_Block):
@@ -98,4 +99,5 @@ class TransformerBlock(_Block):
 
         attended = self.attn(x, before_attention, inputs.rope_angles, inputs.batch, lora)
         between = ResidualNorm.of(after_attention, x, before_mlp)
-        return self.kernels.normalize(self.ff(attended, between, lora), after_mlp, residual=between.total)
+        update = self.ff(attended, between, lora, inputs.batch.seq_shard)
+        return self.kernels.normalize(update, after_mlp, residual=between.total)

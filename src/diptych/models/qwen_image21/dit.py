@@ -85,7 +85,7 @@ class TransformerBlock(nn.Module):
     def forward(self, x: Tensor, modulation: Modulation, angles: RopeAngles, batch: PassBatch, lora: LoRA) -> Tensor:
         attended = self.attn(x, modulation.attention_norm, angles, batch, lora)
         between = ResidualNorm.of(modulation.attention_gate, x, modulation.mlp_norm)
-        update = self.img_mlp(attended, between, lora)
+        update = self.img_mlp(attended, between, lora, batch.seq_shard)
         return self.kernels.normalize(update, modulation.mlp_gate, residual=between.total)
 
 

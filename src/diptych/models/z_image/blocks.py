@@ -77,4 +77,5 @@ class TransformerBlock(nn.Module):
         pre_attention, post_attention, pre_mlp, post_mlp = norms
         attended = self.attention(x, pre_attention, inputs.rope_angles, inputs.batch, lora)
         between = ResidualNorm.of(post_attention, x, pre_mlp)
-        return self.kernels.normalize(self.feed_forward(attended, between, lora), post_mlp, residual=between.total)
+        update = self.feed_forward(attended, between, lora, inputs.batch.seq_shard)
+        return self.kernels.normalize(update, post_mlp, residual=between.total)

@@ -16,7 +16,7 @@ from diptych.errors import CheckpointError
 from diptych.layers.block_stack import BlockCache, BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.lora import Linear, LoRA
-from diptych.layers.pipeline import States
+from diptych.layers.micro_batches import States
 from diptych.models.common.config import ConfigFile
 from diptych.models.z_image.blocks import BlockInputs, TransformerBlock
 from diptych.models.z_image.config import DiTConfig
@@ -144,7 +144,7 @@ class ControlNet(nn.Module):
             return x, *hints
 
         no_hints = [torch.zeros_like(x)] * len(places)
-        control, _, *hints = hint_blocks.run((control, x, *no_hints), inputs, run_range=make_hints)
+        control, _, *hints = hint_blocks.run((control, x, *no_hints), inputs, batch=inputs.batch, run_range=make_hints)
         return control, refiner(x, inputs, batch=inputs.batch, run_range=add_hints, carried=tuple(hints))
 
     def steer(

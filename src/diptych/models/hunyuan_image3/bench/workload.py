@@ -11,8 +11,7 @@ from torch import Tensor
 from diptych.bench.timing import filler, token_ms
 from diptych.engine.core import EngineCore
 from diptych.kernels.moe import route
-from diptych.kernels.norm import Norm, normalize
-from diptych.layers.lora import LoRA
+from diptych.kernels.norm import normalize
 from diptych.layers.moe import MoE
 from diptych.models.hunyuan_image3.model import HunyuanImage3
 from diptych.request import Request, ScriptedRequest
@@ -59,8 +58,8 @@ class Workload:
         """Collect how many tokens each routed expert gets, layer by layer, in the denoising passes of the block."""
         loads: list[Tensor] = []
 
-        def count(experts: MoE, arguments: tuple[Tensor, Norm, LoRA]) -> None:
-            x, norm, _ = arguments
+        def count(experts: MoE, arguments: tuple[Any, ...]) -> None:
+            x, norm, *_ = arguments
             if len(x) % len(self.model.template.image_tokens(self.model.template.square)) == 0:
                 choices, _ = route(normalize(x, norm), experts.weights)
                 loads.append(torch.bincount(choices[:, : experts.top_k].flatten(), minlength=experts.routed))
