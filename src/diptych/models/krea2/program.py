@@ -31,7 +31,7 @@ class Krea2Program(DiffusionProgram, TwoStageProgram):
 
     networks: Networks
     template: Template
-    prompts: list[Prompt]  # with guidance, the negative prompt comes second
+    prompts: list[Any]  # each a `Prompt`, a union that msgspec cannot decode; any negative prompt comes second
     rewriting: Rewriting | None
 
     @property
