@@ -1,7 +1,7 @@
 """One rank's share of a layout, timed on one device while a simulated link stands in for its peers."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from statistics import median
@@ -92,7 +92,7 @@ class SimulatedRank:
         hop_ms = 1e3 * link.seconds(largest) / step.images if link else 0
         return step_ms + (self.stages - 1) * (step_ms * largest / sum(step.messages) + hop_ms)
 
-    def ticks(self, requests: Sequence[Request]) -> Iterator[Tick]:
+    def ticks(self, requests: Sequence[Request]) -> Generator[Tick, None, None]:
         """Submit requests at once, and yield each tick until they are done. Closing the generator cancels them."""
         loop = self._loaded.loop
         events: list[Any] = []

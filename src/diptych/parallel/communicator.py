@@ -164,7 +164,9 @@ class Communicator:
         """Fill the output with stand-ins of an ordinary size. Zeros would send all tokens to the same experts."""
         source, output = exchange.input, exchange.output
         if source is None or not source.numel():
-            output.copy_(torch.randn(output.shape, device=output.device) if output.is_floating_point() else 0)
+            output.zero_()
+            if output.is_floating_point() and output.itemsize > 1:
+                output.normal_()
         elif source is not output:
             for part in output.view(-1).split(source.numel()):
                 part.copy_(source.view(-1)[: len(part)])

@@ -24,7 +24,14 @@ def occupy(source: Tensor, output: Tensor, seconds: float, multiprocessors: int)
 
 
 @triton.jit(do_not_specialize=["source_length", "output_length"])
-def _occupy(source, output, source_length, output_length, nanoseconds, BLOCK: tl.constexpr):
+def _occupy(
+    source: tl.tensor,
+    output: tl.tensor,
+    source_length: int,
+    output_length: int,
+    nanoseconds: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     deadline = globaltimer() + nanoseconds.to(tl.int64)
     for repeat in range(0, output_length, source_length):
         length = tl.minimum(source_length, output_length - repeat)
