@@ -23,6 +23,7 @@ from diptych.engine.planning.hardware import choose_build_config, choose_device
 from diptych.engine.startup import start
 from diptych.kernels import Kernels
 from diptych.kernels.attention import BlockTables
+from diptych.layers import batch
 from diptych.layers.batch import PagedBatch, Row, SpanBatch
 from diptych.layers.lora import NO_LORA
 from diptych.layers.weight_loader import find_weight_loaders
@@ -102,6 +103,7 @@ def _serve(rank, count, store, pipe):
         return groups[tuple(members)]
 
     dist.new_group = cached_group
+    batch._MIN_GPU_TOKENS = 128  # so that the tests' small images are cut into micro-batches, as large ones are
     while True:
         function, model, options, argument = pipe.recv()
         try:
@@ -139,10 +141,10 @@ def _decode_step(loaded, captures):
     table, rows, length, last = (
         torch.tensor(values, device=pool.device) for values in (pages[None], [0], [301], positions[300:])
     )
-    batch = PagedBatch(last, BlockTables(table.int(), rows, length), length, pool)
+    paged = PagedBatch(last, BlockTables(table.int(), rows, length), length, pool)
 
     def step():
-        hidden = ar_model(x[300:], batch, NO_LORA)
+        hidden = ar_model(x[300:], paged, NO_LORA)
         return hidden.float() - x[300:], ar_model.logits(hidden, NO_LORA)
 
     added, logits = step()
