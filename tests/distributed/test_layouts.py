@@ -13,7 +13,7 @@ from support import FINAL_LATENTS, Case, difference, levels, quick, relative_err
 from tiny_pipelines import box_mask, random_image, z_image_controlnet
 
 TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
-AR, EP = "ar_tensor_parallel_size", "enable_expert_parallel"
+AR, EP, PP = "ar_tensor_parallel_size", "enable_expert_parallel", "pipeline_parallel_size"
 
 HUNYUAN = {
     "TP2": ({TP: 2}, ["t2i_think_retokenised", "i2t"]),
@@ -26,6 +26,7 @@ HUNYUAN = {
     "EP2 x CFG2, AR4": ({TP: 2, EP: True, CFG: 2, AR: 4, "vae_patch_parallel_size": 2}, ["t2i_think_auto"]),
     "Ulysses2 x ring2, AR4": ({ULYSSES: 2, RING: 2, AR: 4}, ["edit_align"]),
     "ring4": ({RING: 4}, ["distil_t2i"]),
+    "Ulysses2 x PP2, AR2": ({ULYSSES: 2, PP: 2, AR: 2}, ["t2i_think_retokenised"]),
 }
 QUANTIZED = {
     "fp8": {TP: 2, ULYSSES: 2, AR: 4},
@@ -52,11 +53,12 @@ PIPELINES = {
     "glm_image, Ulysses2 x CFG2, AR4": ({"gpus": 4}, GLM_EDIT),
     "glm_image, TP2 x ring2, AR1": ({TP: 2, RING: 2, AR: 1}, GLM_EDIT),
     "glm_image, ring4": ({RING: 4}, [*GLM_EDIT, GLM_LEAST]),
+    "glm_image, TP2 x PP2": ({TP: 2, PP: 2}, GLM_EDIT),
 }
 
 
 def ranks_of(options):
-    return options.get("gpus") or math.prod(options.get(name, 1) for name in (TP, ULYSSES, RING, CFG))
+    return options.get("gpus") or math.prod(options.get(name, 1) for name in (TP, ULYSSES, RING, CFG, PP))
 
 
 # Features that must not depend on the layout: the model, the options of both, the layout, and the request.
@@ -81,6 +83,19 @@ FEATURES = {
     "batched, glm_image": ("glm_image", {}, {ULYSSES: 2, CFG: 2}, GLM | {"n": 2, "sampler": "unipc"}),
     "ControlNet, TP2 x Ulysses2": ("z_image", {}, {TP: 2, ULYSSES: 2}, STEERED),
     "ControlNet, ring2 x CFG2": ("z_image", {}, {RING: 2, CFG: 2}, STEERED),
+    "ControlNet, ring2 x PP2": ("z_image", {}, {RING: 2, PP: 2}, STEERED),
+    "LoRA, offloaded, EP2 x PP2": (
+        "tiny-instruct",
+        {"enable_layerwise_offload": True},
+        {TP: 2, EP: True, PP: 2},
+        THINKS,
+    ),
+    "Taylor, CFG2 x PP2": (
+        "tiny-instruct",
+        Case("t2i_taylor").options,
+        {CFG: 2, PP: 2},
+        dict(Case("t2i_taylor").request()),
+    ),
 }
 
 
