@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from diptych.kv.pool import PageShape
 from diptych.layers.batch import Batch
 from diptych.layers.micro_batches import MicroBatch, States, join, run_overlapped, split
-from diptych.layers.pipeline import run_pipeline
+from diptych.layers.pipeline import run_pipeline, run_side_by_side
 from diptych.layers.self_attention import SelfAttention
 from diptych.layers.sequence_parallel import SequenceShard
 from diptych.layers.weight_loader import (
@@ -44,12 +44,19 @@ class BlockStack(LoadableModule, Generic[Block]):
 
     With pipeline parallelism a rank keeps only the blocks whose numbers are in `held`, and iterating gives only those.
     `count` is the number of blocks on all ranks. The layout divides them, unless `ranges` gives each rank's.
+
+    A stack with too few blocks for that is `replicated`. Every rank then holds all of them, and runs some of the rows.
     """
 
-    def __init__(self, blocks: Iterable[Block], layout: Layout, ranges: Sequence[range] | None = None) -> None:
+    def __init__(
+        self, blocks: Iterable[Block], layout: Layout, ranges: Sequence[range] | None = None, replicated: bool = False
+    ) -> None:
         super().__init__()
         all_blocks = list(blocks)
         self.count, self.layout, self.group = len(all_blocks), layout, layout.pipeline
+        self.replicated = replicated
+        if replicated:
+            ranges = [range(self.count)] * self.group.size
         self.ranges = ranges or layout.layer_ranges(self.count)
         self.held = self.ranges[self.group.rank]
         self._others = {str(number): block for number, block in enumerate(all_blocks) if number not in self.held}
@@ -116,13 +123,16 @@ class BlockStack(LoadableModule, Generic[Block]):
             return states
         if self.group.size == 1:
             return run_part(whole, numbers)
-        ranges = [range(max(own.start, numbers.start), min(own.stop, numbers.stop)) for own in self.ranges]
         parts = split(whole)
+        inputs = [part.states for part in parts]
 
-        def run_stage(index: int, numbers: range, states: States) -> States:
+        def run_micro_batch(index: int, numbers: range, states: States) -> States:
             return run_part(parts[index]._replace(states=states), numbers)
 
-        return join(run_pipeline(self.group, ranges, [part.states for part in parts], run_stage))
+        if self.replicated:
+            return join(run_side_by_side(self.group, numbers, inputs, run_micro_batch))
+        ranges = [range(max(own.start, numbers.start), min(own.stop, numbers.stop)) for own in self.ranges]
+        return join(run_pipeline(self.group, ranges, inputs, run_micro_batch))
 
     def _run_range(self, numbers: range, states: States, *arguments: Any) -> States:
         (x,) = states

@@ -74,10 +74,6 @@ class Layout:
         """Return the most of a network's layers that any rank holds."""
         return max(map(len, self.layer_ranges(layers)))
 
-    def without_pipeline(self) -> "Layout":
-        """Return the layout of a network that every pipeline rank holds and runs whole."""
-        return replace(self, pipeline=Group(), pipeline_layer_partition=())
-
 
 def split_layers(layers: int, shares: Sequence[int]) -> list[range]:
     """Divide layers into consecutive ranges of at least one, as nearly in the proportions of `shares` as possible."""

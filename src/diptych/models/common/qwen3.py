@@ -81,7 +81,7 @@ class Qwen3Encoder(LoadableModule):
         norm = RMSNorm(config.hidden_size, config.rms_norm_eps, build_config)
         count = len(layers) if self._GENERATES else max(output_layers)
         layout = build_config.layout
-        self.layers = BlockStack(layers[:count], layout if count >= layout.pipeline.size else layout.without_pipeline())
+        self.layers = BlockStack(layers[:count], layout, replicated=count < layout.pipeline.size)
         if self._GENERATES:
             self.norm = norm
             self._unused_loaders = {}

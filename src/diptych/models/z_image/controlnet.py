@@ -105,7 +105,7 @@ class ControlNet(nn.Module):
                 TransformerBlock(dit, build_config, f"controlnet.control_noise_refiner.{n}", modulated=True)
                 for n in range(config.n_refiner_layers)
             ]
-        self.control_noise_refiner = BlockStack(refiner, layout.without_pipeline())
+        self.control_noise_refiner = BlockStack(refiner, layout, replicated=True)
 
     def refine(
         self,

@@ -102,14 +102,15 @@ class ZImageDiT(nn.Module):
         )
         self.x_pad_token, self.cap_pad_token = (nn.Parameter(torch.empty(1, width, dtype=dtype)) for _ in range(2))
 
-        def blocks(name: str, count: int, modulated: bool) -> list[TransformerBlock]:
-            return [TransformerBlock(config, build_config, f"transformer.{name}.{n}", modulated) for n in range(count)]
+        def stack(name: str, count: int, modulated: bool, replicated: bool = False) -> BlockStack[TransformerBlock]:
+            blocks = [
+                TransformerBlock(config, build_config, f"transformer.{name}.{n}", modulated) for n in range(count)
+            ]
+            return BlockStack(blocks, self.layout, replicated=replicated)
 
-        # The refiners have few blocks, so every pipeline rank holds them all.
-        whole = self.layout.without_pipeline()
-        self.noise_refiner = BlockStack(blocks("noise_refiner", config.n_refiner_layers, modulated=True), whole)
-        self.context_refiner = BlockStack(blocks("context_refiner", config.n_refiner_layers, modulated=False), whole)
-        self.layers = BlockStack(blocks("layers", config.n_layers, modulated=True), self.layout)
+        self.noise_refiner = stack("noise_refiner", config.n_refiner_layers, modulated=True, replicated=True)
+        self.context_refiner = stack("context_refiner", config.n_refiner_layers, modulated=False, replicated=True)
+        self.layers = stack("layers", config.n_layers, modulated=True)
         self.all_final_layer = nn.ModuleDict({"2-1": FinalLayer(width, patch_dim)}).to(dtype)
         self.graph_runner = CudaGraphRunner(build_config)
 
@@ -120,7 +121,7 @@ class ZImageDiT(nn.Module):
     def embed_caption(self, features: Tensor, lora: LoRA) -> Tensor:
         """Project, pad and refine the text encoder's `[tokens, width]`. No timestep enters, so it is done once."""
         x = _pad(self.cap_embedder(features.to(self.cap_pad_token), lora), self.cap_pad_token)
-        inputs = self._block_inputs([self._caption_positions(len(x))], [0], Layout())  # every rank refines all of it
+        inputs = self._block_inputs([self._caption_positions(len(x))], [0], Layout())  # its tokens are not split
         return self.context_refiner(x, inputs, lora, batch=inputs.batch)
 
     def denoise_inputs(self, images: Sequence[Sequence[GuidanceBranch]], lora: LoRA) -> DenoiseInputs:
