@@ -241,7 +241,7 @@ def announce(placed: Sequence[StagePlacement], model: Model) -> None:
     """Log the layout, unless there is only one rank."""
     if count_ranks(placed) == 1:
         return
-    for phase, _, degrees, devices, machine in placed:
+    for phase, _, degrees, devices, machine, *_ in placed:
         kind = "GPUs" if machine.on_gpu else "CPU ranks"
         if len(placed) == len(devices) == 1:
             log.info("Layout on %d %s: %s.", degrees.ranks, kind, describe(degrees, model))
