@@ -297,3 +297,51 @@ def test_the_preview_lists_every_file_that_was_read(write):
     base = write({"max_num_seqs": 2}, "base.yaml")
     path = write({"base_config": "base.yaml"})
     assert preview({"deploy_config": path}).config_files == [path, base]
+
+
+@pytest.mark.parametrize(
+    ("document", "options", "degrees", "devices"),
+    [
+        ({"pipeline_parallel": True}, {"gpus": 3}, "PP3", [0, 1, 2]),
+        ({"pipeline_parallel": True, "parallel": {"cfg_p_size": 2}}, {"gpus": 8}, "CFG2 x PP4", [*range(8)]),
+        (
+            {"parallel": {"pipeline_parallel": True, "seq_p_size": 2}},
+            {"devices": "4,5,6,7"},
+            "Ulysses2 x PP2",
+            [4, 5, 6, 7],
+        ),
+        ({"parallel": {"pipeline_devices": ["cuda:2", "cuda:0"]}}, {}, "PP2", [2, 0]),
+        ({"hunyuan_image3_pipeline_devices": "1, 3"}, {}, "PP2", [1, 3]),
+        ({"parallel": {"pipeline_parallel": False, "tensor_p_size": 2}}, {}, "TP2", [0, 1]),
+    ],
+)
+def test_lightx2vs_pipeline_takes_the_devices_that_its_other_degrees_leave(document, options, degrees, devices, write):
+    given = {"deploy_config": write(document), "load_format": "dummy", "device": "cpu", **options}
+    (stage,) = place_stages(TURBO, given).stages
+    assert (str(stage.degrees), stage.devices) == (degrees, [devices])
+
+
+def test_lightx2vs_pipeline_without_devices_for_it_is_named(write):
+    assert warned(resolve({"deploy_config": write({"pipeline_parallel": True})}), "no effect", "--gpus")
+
+
+def test_vllm_omnis_pipeline_settings(write, monkeypatch):
+    def resolved(ar, denoise, **options):
+        stages = [{"stage_id": number, "devices": "0,1", **own} for number, own in enumerate((ar, denoise))]
+        return resolve({"deploy_config": write({"stages": stages}), **options})
+
+    pipeline, tensor = {"parallel_config": {"pipeline_parallel_size": 2}}, {"tensor_parallel_size": 2}
+    assert [stage.options.pipeline_parallel_size for stage in resolved(pipeline, pipeline).stages] == [2]
+    assert [stage.options.pipeline_parallel_size for stage in resolved(tensor, pipeline).stages] == [None, 2]
+    assert [stage.options.pipeline_parallel_size for stage in resolved(pipeline, tensor).stages] == [2, None]
+    uneven = {"pipeline_layer_partition": [20, 12]}
+    assert chosen(resolved(uneven, uneven)) == {"pipeline_parallel_size": 2, "pipeline_layer_partition": (20, 12)}
+    assert warned(resolved(uneven, uneven, pipeline_parallel_size=1), "pipeline_layer_partition", "no effect")
+
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "10,22")
+    assert chosen(resolved(pipeline, pipeline))["pipeline_layer_partition"] == (10, 22)
+    assert chosen(resolved(uneven, uneven))["pipeline_layer_partition"] == (20, 12)
+    assert warned(resolve({"pipeline_parallel_size": 3}), "VLLM_PP_LAYER_PARTITION", "no effect")
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "half")
+    with pytest.raises(InputError, match="VLLM_PP_LAYER_PARTITION"):
+        resolve({"pipeline_parallel_size": 2})

@@ -7,7 +7,8 @@ import torch
 from diptych.config.options import Options
 from diptych.engine.planning.costs import estimate_costs
 from diptych.engine.planning.hardware import Machine, requested_build_config
-from diptych.engine.planning.memory import GIB, plan_memory
+from diptych.engine.planning.memory import plan_memory
+from diptych.engine.planning.memory_plan import GIB
 from diptych.models.registry import open_family
 from diptych.parallel.world import World
 from diptych.runtime.work import DECODE, DENOISE
@@ -27,7 +28,7 @@ def costs_of(model, gib, quantization):
 
 def test_costs_follow_the_model_and_its_precision():
     bf16, fp8 = (costs_of(TURBO, 80, quantization).of(DENOISE, IMAGE) for quantization in ("none", "fp8"))
-    assert 1.9 < bf16 / fp8 < 2.1
+    assert 1.85 < bf16 / fp8 < 1.95
     assert costs_of(DISTIL, 140, "w4a8").of(DENOISE, IMAGE) > 1.5 * fp8
 
 

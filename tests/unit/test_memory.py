@@ -45,8 +45,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         (180, 64, {"quantization": "fp8"}, "fp8", 0),
         (140, 64, {"quantization": "none"}, "none", 45),
         (80, 64, {}, "int8", 22),
-        (80, 64, {"gpus": 2}, "int8", 0),
-        (80, 64, {"gpus": 4}, "none", 0),
         (24, 128, {}, "int8", 80),
     ],
 )

@@ -9,11 +9,12 @@ from diptych.family import Family
 
 
 class ModelTraits(NamedTuple):
-    """What a config's meaning depends on: the model's family, and what differs among that family's checkpoints."""
+    """What a config's meaning depends on: the model's family, what differs among its checkpoints, and the devices."""
 
     family: Family | None = None  # None until the model is known
     guides_by_default: bool = True
     embeds_guidance: bool = False  # whether the scale is an input of its network, in place of an unconditional branch
+    devices_per_rank: int = 1  # at hand for each rank that the other degrees give, and so the longest pipeline
 
     @property
     def name(self) -> str:

@@ -5,16 +5,18 @@ All three describe how many devices the stage has. Where they disagree, the entr
 
 import itertools
 import operator
+import os
 from collections.abc import Sequence
 
 from diptych.config.documents import WarningLog
 from diptych.config.layer import OPTION, STAGE_CONFIGS, ConfigEntries, ConfigEntry
 from diptych.config.options import DEGREES, DENOISE_DEGREES
-from diptych.config.precedence import AR_TP_SIZE, warn_overruled
+from diptych.config.precedence import AR_TP_SIZE, PP_PARTITION, PP_SIZE, as_options, check_options, warn_overruled
 from diptych.config.stages import min_ranks, replicas
 from diptych.errors import InputError
 
 _SIZE_OPTIONS = (*DEGREES, "gpus", "data_parallel_size")
+_PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 _priority = operator.attrgetter("priority")
 
 
@@ -34,6 +36,7 @@ def fit(entries: ConfigEntries, log: WarningLog) -> ConfigEntries:
             if (entry := entries.get(name)) and count % entry.value and entry.priority < highest.priority:
                 entries[name] = highest._replace(key=name, value=count)
                 log.warn(f"{entry} becomes {count}, because it must divide the number of ranks given by {highest}.")
+    _fit_partition(entries, log)
     return entries
 
 
@@ -149,6 +152,20 @@ def _fit_to_listed_devices(entries: ConfigEntries, log: WarningLog) -> None:
             if name == "data_parallel_size":
                 raise InputError(f"{entry} needs {need} devices, but there is {devices}. List them all in the file.")
             warn_overruled(entries.pop(name), devices, log)
+
+
+def _fit_partition(entries: ConfigEntries, log: WarningLog) -> None:
+    """Drop a partition of the layers whose pipeline has been replaced. Without a partition, take vLLM's variable."""
+    size, partition = entries.get(PP_SIZE), entries.get(PP_PARTITION)
+    if partition and (not size or (size.value != len(partition.value) and size.priority > partition.priority)):
+        log.warn(f"{entries.pop(PP_PARTITION)} has no effect: it is for a pipeline of another size.")
+    elif not partition and size and size.value > 1 and (variable := os.environ.get(_PARTITION_VARIABLE)):
+        entry = ConfigEntry(_PARTITION_VARIABLE, variable, "environment", size.priority)
+        layers = as_options(check_options({PP_PARTITION: entry})).pipeline_layer_partition or ()
+        if len(layers) == size.value:
+            entries[PP_PARTITION] = entry._replace(value=layers)
+        else:
+            log.warn(f"{entry} has no effect on a stage with {size}.")
 
 
 def _per_replica(gpus: ConfigEntry, num_replicas: int) -> int:

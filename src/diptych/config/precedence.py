@@ -11,6 +11,7 @@ from diptych.request import Tag, fields_tagged
 from diptych.utils.validation import InvalidFieldsError
 
 TP_SIZE, AR_TP_SIZE = "tensor_parallel_size", "ar_tensor_parallel_size"
+PP_SIZE, PP_PARTITION = "pipeline_parallel_size", "pipeline_layer_partition"
 DENOISE_ONLY = ("ulysses_degree", "ring_degree", "cfg_parallel_size", "vae_patch_parallel_size")
 DISAGGREGATION_OPTIONS = options_about(Topic.DISAGGREGATION)
 SHARED_BY_STAGES = (
@@ -43,7 +44,9 @@ def merge_options(layers: Sequence[ConfigLayer], log: WarningLog) -> dict[Phase,
                 if layer.phase != "ar":
                     _put(denoise, name, entry, log)
                 elif name in DENOISE_ONLY and entry.value != 1:
-                    log.warn(f"{entry} has no effect: the AR stage is split only by tensor_parallel_size.")
+                    log.warn(
+                        f"{entry} has no effect: the AR stage is split only by tensor_parallel_size and a pipeline."
+                    )
                 if _applies_to_ar(name, layer, ar):
                     _put(ar, name, entry, log)
     for entries in (ar, denoise):

@@ -5,7 +5,7 @@ import math
 from diptych.config.documents import WarningLog
 from diptych.config.layer import ConfigEntries
 from diptych.config.options import DEFAULTS, DENOISE_DEGREES, Options, Topic, options_about
-from diptych.config.precedence import AR_TP_SIZE, DENOISE_ONLY, DISAGGREGATION_OPTIONS, TP_SIZE
+from diptych.config.precedence import AR_TP_SIZE, DENOISE_ONLY, DISAGGREGATION_OPTIONS, PP_SIZE, TP_SIZE
 
 _WEIGHT_OPTIONS = options_about(Topic.MODEL)
 # The two phases of one stage may have different values of these.
@@ -42,6 +42,9 @@ def conflict(ar: ConfigEntries, denoise: ConfigEntries) -> str | None:
                 return f"{one or unset} for the AR phase and {other or unset} for denoising"
         elif name not in _MAY_DIFFER and one and other and one.value != other.value:
             return f"{one} for the AR phase and {other} for denoising"
+    pipeline = denoise[PP_SIZE].value if PP_SIZE in denoise else 1
+    if PP_SIZE in ar and ar[PP_SIZE].value != pipeline and min_ranks(denoise):
+        return f"{ar[PP_SIZE]} for the AR phase and other degrees for denoising"
     ar_tp, denoise_tp = ar.get(TP_SIZE), denoise.get(TP_SIZE)
     if not ar_tp or ar_tp is denoise_tp or ar_tp.key == AR_TP_SIZE:
         return None
@@ -50,6 +53,7 @@ def conflict(ar: ConfigEntries, denoise: ConfigEntries) -> str | None:
         per_replica = max(gpus.value // replicas(denoise), 1)
         if gpus.priority == ar_tp.priority or per_replica % ranks == 0:
             ranks = per_replica
+    ranks = max(ranks // pipeline, 1)  # that hold the same layers
     if ranks % ar_tp.value or (denoise_tp and ar_tp.value % denoise_tp.value):
         return (
             f"{ar_tp} for the AR phase, which should divide denoising's {ranks} ranks and be a multiple of its TP size"
@@ -65,7 +69,7 @@ def join(ar: ConfigEntries, denoise: ConfigEntries, log: WarningLog) -> ConfigEn
     for name in ar.keys() ^ denoise.keys():
         if name in (TP_SIZE, *DENOISE_ONLY, "enable_expert_parallel", "vae_use_tiling", "devices", "gpus"):
             continue
-        if joined[name].value != getattr(DEFAULTS, name):
+        if joined[name].value != getattr(DEFAULTS, name) and (name, joined[name].value) != (PP_SIZE, 1):
             log.warn(f"{joined[name]} applies to both phases, because they share one copy of the weights.")
     one, other = ar.get("attention_backend"), denoise.get("attention_backend")
     if one and other and one.value != other.value:

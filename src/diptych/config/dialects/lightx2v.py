@@ -32,6 +32,7 @@ _SIZES = ("hunyuan_image_size", "image_size", "size")
 _OTHERS = [*_SIZES, "enable_cfg", "text_do_sample", "parallel", "pipeline_parallel", "enable_ar_cuda_graph"]
 _OTHERS += ["dit_quantized", "dit_quant_scheme", "dit_quantized_ckpt", "use_taylor_cache", "cpu_offload"]
 _OTHERS += ["request_defaults", "lora_configs", "offload_granularity"]
+_PIPELINE_DEVICES = ("pipeline_parallel_devices", "hunyuan_image3_pipeline_devices")
 
 
 def _prefixed(prefix: str, names: str) -> list[str]:
@@ -50,16 +51,16 @@ _IGNORED = [
     *_prefixed("enable_", "kv_cache text_kv_cache ar_custom_all_reduce auto_image_size"),
     *_prefixed("flashinfer_", "tune_max_num_tokens tuning_buckets multi_micro multi_micro_backend"),
     *_prefixed("flashinfer_autotune_", "mode cache cache_by_phase round_up"),
-    *_prefixed("hunyuan_image3_", "pipeline_layout repo_path pipeline_devices vae_device vision_device vision_dtype"),
+    *_prefixed("hunyuan_image3_", "pipeline_layout repo_path vae_device vision_device vision_dtype"),
     *_prefixed("ar_", "kv_page_size flash_attn_max_num_splits decode_attn_impl decode_overlap_shared_expert"),
     *_prefixed("ar_decode_use_", "triton_rms_norm fused_qk_rms_norm compact_moe_router"),
     *_prefixed("ar_cuda_graph_", "kv_bucket_size capture_q_lens mode required"),
     *_prefixed("ar_custom_all_reduce_", "max_size_bytes skip_p2p_check graph_mode backend required"),
     *_prefixed("shared_cpu_weight_", "scope backend strict_numa register_chunk_mb"),
 ]
-_LIGHTX2V_KEYS = {*_SAMPLING, *_OTHERS, *_IGNORED, *_TAYLOR}
+_LIGHTX2V_KEYS = {*_SAMPLING, *_OTHERS, *_PIPELINE_DEVICES, *_IGNORED, *_TAYLOR}
 _DEGREES = ("tensor_p_size", "seq_p_size")
-_IGNORED_IN_PARALLEL = ("cfg_mode", "storage_tensor_p_size")
+_IGNORED_IN_PARALLEL = ("cfg_mode", "storage_tensor_p_size", "pipeline_layout")
 _SEQUENCE_PARALLEL = {"ulysses": "ulysses_degree", "kv_all_gather": "ring_degree", "ring": "ring_degree"}
 
 
@@ -80,12 +81,7 @@ def read(document: ConfigSection, priority: float, traits: ModelTraits, log: War
     _translate_guidance(document, layer, traits)
     _read_loras(document, layer)
     _read_parallel(document.section("parallel"), layer)
-    for section in (document, document.section("parallel")):
-        if _boolean(section, "pipeline_parallel"):
-            log.warn(
-                f"pipeline_parallel ({section.source_of('pipeline_parallel')}) has no effect: layers are not split "
-                "among the GPUs. Pass --gpus N to shard the weights, which also keeps every GPU busy."
-            )
+    _read_pipeline(document, layer, traits)
     if (graphs := _boolean(document, "enable_ar_cuda_graph")) is not None:
         layer.set("enforce_eager", "enforce_eager", not graphs, document.source_of("enable_ar_cuda_graph"))
     if _boolean(document, "dit_quantized"):
@@ -179,10 +175,38 @@ def _translate_guidance(document: ConfigSection, layer: ConfigLayer, traits: Mod
         raise error_at(source, "enable_cfg is true, but the model has no default scale; add sample_guide_scale.")
 
 
+def _read_pipeline(document: ConfigSection, layer: ConfigLayer, traits: ModelTraits) -> None:
+    """Read `pipeline_parallel`, with which LightX2V spreads each rank's layers over all the GPUs that are left.
+
+    A list of devices for the pipeline turns it on too.
+    """
+    parallel = document.section("parallel")
+    lists = [(parallel, "pipeline_devices"), *((document, key) for key in _PIPELINE_DEVICES)]
+    section, key = next(((section, key) for section, key in lists if section.get(key)), (None, "pipeline_parallel"))
+    if section is not None:
+        listed = section[key] if isinstance(section[key], list) else str(section[key]).split(",")
+        numbers = [str(device).strip().removeprefix("cuda:") for device in listed]
+        layer.set("devices", key, numbers, section.source_of(key))
+    else:
+        section = document if parallel.get(key) is None else parallel
+        if (is_on := _boolean(section, key)) is None:
+            return
+        if not is_on:
+            layer.set("pipeline_parallel_size", "pipeline_parallel_size", 1, section.source_of(key))
+            return
+    if traits.devices_per_rank > 1:
+        layer.set("pipeline_parallel_size", "pipeline_parallel_size", traits.devices_per_rank, section.source_of(key))
+    else:
+        layer.log.warn(
+            f"{key} ({section.source_of(key)}) has no effect: the other degrees leave no device to spread the layers "
+            "over. If there are more, pass --gpus."
+        )
+
+
 def _read_parallel(parallel: ConfigSection, layer: ConfigLayer) -> None:
     """Read the parallel degrees, both those for the whole model and those for each phase."""
     known = (*_DEGREES, *_IGNORED_IN_PARALLEL, "cfg_p_size", "seq_p_attn_type", "pipeline_parallel", "phase_aware")
-    parallel.check_keys((*known, "ar", "denoise"))
+    parallel.check_keys((*known, "pipeline_devices", "ar", "denoise"))
     layer.log.ignore(parallel, _IGNORED_IN_PARALLEL)
     if (kind := str(parallel.get("seq_p_attn_type") or "ulysses")) not in _SEQUENCE_PARALLEL:
         choices = " or ".join(_SEQUENCE_PARALLEL)

@@ -35,7 +35,7 @@ class _Known(NamedTuple):
 # The H200's rates are measured. The others are the data sheet's, times the share of its own that the H200 reaches:
 # 0.68 for matmuls, and 0.89 for memory. GeForce cards have half the rate for float32 sums, and are taken to reach that.
 _KNOWN = (
-    _Known("A100", (8, 0), 79, 108, 212, 1810, "nvlink"),
+    _Known("A100", (8, 0), 79.2, 108, 212, 1810, "nvlink"),
     _Known("RTX 3060", (8, 6), 12, 28, 25, 320, "pcie4"),
     _Known("RTX 3090", (8, 6), 23.6, 82, 71, 830, "pcie4"),
     _Known("RTX A6000", (8, 6), 47.5, 84, 105, 680, "pcie4"),
@@ -67,7 +67,7 @@ def card_like(memory: int, capability: Capability | None = None, multiprocessors
         sizes = abs(math.log(known.gib * _GIB / memory))
         return abs(known.capability[0] - major), abs(known.capability[1] - minor), sizes
 
-    known = min(reversed(_KNOWN), key=distance)
+    known = min(reversed(_KNOWN), key=distance)  # of equals, the newest
     flops = 10**12 * known.tflops * (multiprocessors or known.multiprocessors) // known.multiprocessors
     return Card(known.name, memory, flops, 10**9 * known.memory_gb_per_second, LINKS[known.link])
 

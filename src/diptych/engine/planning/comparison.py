@@ -10,6 +10,7 @@ from diptych.engine.planning.degrees import candidates, for_decoding
 from diptych.engine.planning.memory_plan import MemoryPlan
 from diptych.engine.planning.placement import StagePlacement
 from diptych.engine.planning.search import LayoutSearch, Rating, throughput
+from diptych.parallel import Degrees
 from diptych.request import Request
 
 _RUNNERS_UP = 3
@@ -26,7 +27,7 @@ def compare_layouts(stage: StagePlacement, plans: list[MemoryPlan], sized: Reque
     runners_up, most_images = [], None
     if ranks > 1:
         free_search = _with_open_degrees(search, replicas=1)
-        others = (rating for rating in free_search.ranked(candidates(free_search)) if rating.precision)
+        others = (rating for rating in free_search.ranked(_useful(free_search)) if rating.precision)
         others = (rating for rating in others if str(rating.degrees) != str(stage.degrees))
         runners_up = [_entry(rating, search) for rating in itertools.islice(others, _RUNNERS_UP)]
         if search.phase is None:
@@ -42,6 +43,11 @@ def compare_layouts(stage: StagePlacement, plans: list[MemoryPlan], sized: Reque
         "runners_up": runners_up,
         "most_images": most_images,
     }
+
+
+def _useful(search: LayoutSearch) -> list[Degrees]:
+    """Return the layouts in which every rank has work of its own."""
+    return [degrees for degrees in candidates(search) if degrees.cfg_parallel_size <= search.workload.branches]
 
 
 def _with_open_degrees(search: LayoutSearch, replicas: int) -> LayoutSearch:
@@ -69,7 +75,7 @@ def _most_images(chosen: Rating, search: LayoutSearch) -> dict[str, Any] | None:
     to_beat = _WORTH_TELLING * chosen.estimate.images_per_second
     for replicas in (count for count in range(1, ranks + 1) if ranks % count == 0):
         divided = _with_open_degrees(search, replicas)
-        rating = next(divided.ranked(candidates(divided), throughput), None)
+        rating = next(divided.ranked(_useful(divided), throughput), None)
         if rating is None or rating.loss > chosen.loss:
             break  # fewer cards have still less memory
         if replicas * rating.estimate.images_per_second > to_beat:

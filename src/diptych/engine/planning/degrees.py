@@ -78,12 +78,13 @@ def _degrees_that_agree(options: Options, model: Model) -> Iterator[Degrees]:
     ranks, given = count_ranks_of(options), _given_degrees(options)
     has_experts = any(isinstance(module, MoE) for module in model.networks.modules())
     pipelines = _divisors(ranks) if _has_block_stack(model) else [1]
+    unsupported = {name: 1 for name in DENOISE_DEGREES if name not in model.family.options}
     has_fp8_attention = options.diffusion_kv_cache_dtype == "fp8"  # which does not work in a ring
     rings = [options.ring_degree or 1] if has_fp8_attention else _divisors(ranks)
     for pipeline, tensor, ring, cfg in itertools.product(pipelines, _divisors(ranks), rings, (1, 2)):
         ulysses, rest = divmod(ranks, pipeline * tensor * ring * cfg)
         degrees = dict(zip(DENOISE_DEGREES, (tensor, ulysses, ring, cfg, pipeline), strict=True))
-        if rest or not given.items() <= degrees.items():
+        if rest or not (unsupported | given).items() <= degrees.items():
             continue
         if not model.family.has_ar_phase:
             ar_degrees = [1]

@@ -22,8 +22,8 @@ from diptych.runtime.work import DECODE, DENOISE
 
 # The memory traffic of a layer beside its matmuls and attention, in bytes for each value of the hidden states.
 _TOKENWISE_BYTES = 70  # norms, RoPE, activations and quantization
-_BYTES_PER_EXPERT = 15  # gathering a token's rows for its experts, and summing their results
-_TENSOR_PARALLEL_BYTES = 16  # what every TP rank does for all tokens
+_BYTES_PER_EXPERT = 17  # gathering a token's rows for its experts, and summing their results
+_TENSOR_PARALLEL_BYTES = 24  # what every TP rank does for all tokens
 _RING_BYTES = 24  # merging one block's attention into the total, in float32
 
 _DENOISING_LAYER_SECONDS = 100e-6  # however few tokens there are

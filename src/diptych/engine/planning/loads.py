@@ -13,11 +13,13 @@ from diptych.layers.weight import Weight
 from diptych.runtime.model import Model
 from diptych.runtime.work import DENOISE
 
+_SPEEDUP_IN_8_BITS = 1.9
+
 
 class Load(NamedTuple):
     """The arithmetic and the sizes of some networks. Those of attention are the largest among the layers."""
 
-    token_flops: float  # of one token's matmuls in the blocks; those in 8 bits count half, since they take half as long
+    token_flops: float  # of one token's matmuls in the blocks; those in 8 bits count by the time that they take
     bytes: int  # of all the weights
     active_bytes: float  # of those that one token uses
     layers: int
@@ -42,7 +44,8 @@ def load_of(networks: Iterable[object]) -> Load:
         active_share |= dict.fromkeys((moe.up, moe.down), chosen / moe.up.shape[0])
 
     def flops(weight: Weight) -> float:
-        return (1 if weight.method.activation_dtype else 2) * active_share[weight] * math.prod(weight.shape)
+        speedup = _SPEEDUP_IN_8_BITS if weight.method.activation_dtype else 1
+        return 2 * active_share[weight] * math.prod(weight.shape) / speedup
 
     sizes = {weight: sum(tensor.nbytes for tensor in weight.tensors.values()) for weight in weights}
     query_heads, kv_heads, head_dim = max((attention.heads for attention in attentions), default=(1, 1, 0))

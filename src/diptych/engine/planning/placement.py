@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import logging
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from diptych.config import Deployment, ModelTraits, Stage, preview, resolve, with_defaults
-from diptych.config.options import Options, Phase, Topic, options_about
+from diptych.config.options import DENOISE_DEGREES, MAX_RANKS, Options, Phase, Topic, options_about
 from diptych.config.step_cache import parse_cache_config
 from diptych.config.torchrun import Launch, find_launch
 from diptych.engine.planning.degrees import best_degrees, count_ranks_of, describe
@@ -108,10 +109,10 @@ def place_stages(
     launch = find_launch()
     known = preview(given)
     first_options = known.options
-    find(Options(device=first_options.device), launch)  # a bad device is reported before anything is downloaded
+    machine = find(Options(device=first_options.device), launch)  # a bad device is reported before any download
     checkpoint, build = open_family(name, first_options)
     model = build_on_meta(build)
-    deployment = resolve(given, traits_of(model))
+    deployment = resolve(given, traits_of(model)._replace(devices_per_rank=_devices_per_rank(first_options, machine)))
     options = deployment.stages[-1].options
     if any(getattr(options, each) != getattr(first_options, each) for each in options_about(Topic.MODEL)):
         checkpoint, build = open_family(name, options)  # the first options included some of another stage
@@ -130,6 +131,16 @@ def place_stages(
 def traits_of(model: Model) -> ModelTraits:
     """Return what a config's meaning depends on."""
     return ModelTraits(model.family, guides_by_default=model.uses_cfg(), embeds_guidance=not model.uses_cfg(2))
+
+
+def _devices_per_rank(options: Options, machine: Machine) -> int:
+    """Return how many devices there are for each rank that the options' degrees give, apart from a pipeline."""
+    at_hand = machine.launch.ranks if machine.launch else machine.gpus
+    if at_hand > MAX_RANKS or options.names_a_gpu:  # the GPUs are only described, or all ranks share one
+        at_hand = 1
+    devices = options.gpus or len(options.devices or ()) or at_hand
+    others = math.prod(getattr(options, name) or 1 for name in DENOISE_DEGREES if name != "pipeline_parallel_size")
+    return max(devices // (others * options.data_parallel_size), 1)
 
 
 def _with_supported_options(deployment: Deployment, family: Family) -> Deployment:

@@ -129,7 +129,7 @@ class LayoutSearch:
         """Rate a layout by the memory plans of its pipeline ranks."""
         first = plans[0]
         fallback = [quant.name for quant in self._quants].index(first.build_config.quant.name)
-        estimator = self._estimator(degrees, fallback, [Offloading.of(plan) for plan in plans])
+        estimator = self.estimator(degrees, fallback, [Offloading.of(plan) for plan in plans])
         estimate = estimator.estimate(self.dry_run.options.max_num_seqs, min(plan.most_tokens for plan in plans))
         loss = fallback + (0.5 if layout_warnings(first.model.networks) else 0)
         return Rating(degrees, loss, estimate, first.precision, any(plan.offloaded_units for plan in plans))
@@ -160,10 +160,11 @@ class LayoutSearch:
             fits = not any(missing) or ((may_stream or fallback > 0) and max(missing) < machine.host_bytes)
             if fits:
                 break
-        estimator = self._estimator(degrees, fallback, [Offloading(in_a_step=size) for size in missing])
+        estimator = self.estimator(degrees, fallback, [Offloading(in_a_step=size) for size in missing])
         return Rating(degrees, fallback if fits else math.inf, estimator.estimate(options.max_num_seqs))
 
-    def _estimator(self, degrees: Degrees, fallback: int, offloading: list[Offloading]) -> Estimator:
+    def estimator(self, degrees: Degrees, fallback: int, offloading: list[Offloading]) -> Estimator:
+        """Return the estimator of a layout in the precision that was asked for, or in one of its fallbacks."""
         return Estimator(self.workload, *self._loads(fallback), degrees, self.dry_run.topology, offloading)
 
     def _count_loads(self, fallback: int) -> tuple[Load, Load]:
