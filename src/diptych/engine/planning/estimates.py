@@ -67,7 +67,7 @@ class Estimator:
     offloading: Sequence[Offloading]  # by pipeline rank
 
     def estimate(self, max_num_seqs: int, most_tokens: float = math.inf) -> Estimate:
-        """Return all figures. `most_tokens` is the size of the largest denoising pass that fits into memory."""
+        """Return all figures. `most_tokens` is the size up to which images may share a denoising pass."""
         work = self.workload
         moving = max(each.in_a_request for each in self.offloading) / self.topology.host_bytes_per_second
         pass_tokens = min(useful_pass_tokens(World(self.degrees).layouts()[0]), most_tokens)

@@ -252,12 +252,13 @@ def announce(placed: Sequence[StagePlacement], model: Model) -> None:
     """Log the layout, unless there is only one rank."""
     if count_ranks(placed) == 1:
         return
-    for phase, _, degrees, devices, machine, *_ in placed:
-        kind = "GPUs" if machine.on_gpu else "CPU ranks"
+    for stage in placed:
+        degrees, devices = stage.degrees, stage.devices
+        kind = "GPUs" if stage.machine.on_gpu else "CPU ranks"
         if len(placed) == len(devices) == 1:
             log.info("Layout on %d %s: %s.", degrees.ranks, kind, describe(degrees, model))
         else:
-            name = {"ar": "The AR stage", "denoise": "The denoising stage", None: "The model"}[phase]
+            name = {"ar": "The AR stage", "denoise": "The denoising stage", None: "The model"}[stage.phase]
             log.info("%s runs as %s, on the %s %s.", name, degrees, kind, " and ".join(map(str, devices)))
 
 

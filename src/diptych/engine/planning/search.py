@@ -130,7 +130,8 @@ class LayoutSearch:
         first = plans[0]
         fallback = [quant.name for quant in self._quants].index(first.build_config.quant.name)
         estimator = self.estimator(degrees, fallback, [Offloading.of(plan) for plan in plans])
-        estimate = estimator.estimate(self.dry_run.options.max_num_seqs, min(plan.most_tokens for plan in plans))
+        most_tokens = min(plan.most_tokens for plan in plans) if first.build_config.batches_images else 0
+        estimate = estimator.estimate(self.dry_run.options.max_num_seqs, most_tokens)
         loss = fallback + (0.5 if layout_warnings(first.model.networks) else 0)
         return Rating(degrees, loss, estimate, first.precision, any(plan.offloaded_units for plan in plans))
 
