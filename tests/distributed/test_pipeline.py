@@ -33,14 +33,26 @@ from diptych.runtime.work import Transfer
 from ranks import run_on_ranks
 from support import FINAL_LATENTS, difference, skip_vae_decoding, small_request
 from tiny_pipelines import random_image
+from weight_files import comfy, load_folder, quantize_layers, save
 
 CPU = torch.device("cpu")
 THREE = {"pipeline_parallel_size": 3}
 UNEVEN = THREE | {"pipeline_layer_partition": (1, 1, 2)}
 DUMMY = {"load_format": "dummy"}
 RESIDUAL = {"cache_backend": "residual", "cache_config": {"threshold": 0.9, "max_warmup_steps": 1}}
+SPECTRUM = {"cache_backend": "spectrum", "cache_config": {"warmup_steps": 2}}
 REWRITES = {"rewrite_prompt": True, "max_new_tokens": 4, "temperature": 0}
-JOBS = ["hunyuan", "glm_image", "qwen_image21", "krea2", "int8", "residual", "ControlNet 1", "ControlNet 2.0"]
+JOBS = [
+    "hunyuan",
+    "glm_image",
+    "qwen_image21",
+    "krea2",
+    "single file",
+    "residual",
+    "spectrum",
+    "ControlNet 1",
+    "ControlNet 2.0",
+]
 
 
 def deepened(model, folder, *configs):
@@ -58,22 +70,27 @@ def deepened(model, folder, *configs):
 def jobs(models, tmp_path_factory):
     """For each name in `JOBS`: the model, the options of any layout, the pipeline's, and the requests."""
     folder = tmp_path_factory.mktemp("pipeline")
-    hunyuan, image = models("tiny-instruct"), [random_image(64, 32)]
+    hunyuan, qwen, image = models("tiny-instruct"), models("qwen_image21"), [random_image(64, 32)]
     tiny_pipelines.z_image(z_image := folder / "z_image", n_layers=4)
     glm = deepened(models("glm_image"), folder / "glm_image", "transformer", "vision_language_encoder")
     krea = deepened(models("krea2"), folder / "krea2", "transformer")
     lora = loras.save(loras.for_every_layer(hunyuan, only="model.layers.1."), folder)  # it is for one rank alone
 
+    stored, _ = quantize_layers(load_folder(z_image / "transformer"), r"^layers\.3\.feed", comfy("float8_e4m3fn"))
+    single_file = {"weights": [save(stored, folder / "dit.safetensors")], "quantization": "int8"}
+
     def requests(model, **fields):
-        return [small_request(model, **fields), small_request(model, **fields | {"seed": 2, "n": 2})]
+        """Return two requests that share passes, and of which the second finds its prefix in the cache."""
+        return [small_request(model, **fields | {"seed": seed}) for seed in (1, 2)]
 
     found = {
-        "hunyuan": (hunyuan, {}, THREE, [*requests("tiny"), small_request("tiny", lora=lora)]),
-        "glm_image": (glm, DUMMY, UNEVEN, [small_request("glm_image", images=image, n=2)]),
-        "qwen_image21": (models("qwen_image21"), {}, THREE, requests("qwen_image21", images=image)),
+        "hunyuan": (hunyuan, {}, THREE, [small_request("tiny"), small_request("tiny", lora=lora)]),
+        "glm_image": (glm, DUMMY, UNEVEN, [small_request("glm_image", images=image, height=32, width=32, n=2)]),
+        "qwen_image21": (qwen, {}, THREE, requests("qwen_image21", images=image, output_resolution=64)),
         "krea2": (krea, DUMMY, UNEVEN, requests("krea2", **REWRITES)),
-        "int8": (z_image, {"quantization": "int8"}, UNEVEN, [small_request("z_image")]),
+        "single file": (z_image, single_file, UNEVEN, [small_request("z_image")]),
         "residual": (z_image, RESIDUAL, UNEVEN, [small_request("z_image", num_inference_steps=12)]),
+        "spectrum": (z_image, SPECTRUM, UNEVEN, requests("z_image", num_inference_steps=8)),
     }
     for version in ("1", "2.0"):  # the middle rank gets none of their blocks
         tiny_pipelines.z_image_controlnet(folder / version, version, control_layers_places=[0, 3])
