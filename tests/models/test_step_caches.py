@@ -77,7 +77,7 @@ def test_the_forecast_blends_ridge_regression_with_a_straight_line(blend):
     assert np.allclose(fit.forecast(14), blend * polynomials[-1] @ coefficients + (1 - blend) * line, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen_image21", "krea2"])
 def test_spectrum_skips_whole_passes_and_shares_the_others(family, models, passes, monkeypatch):
     request = small_request(family, num_inference_steps=8)
     config = {"warmup_steps": 3, "window_size": 2, "flex_window": 1, "tail_steps": 0}  # steps 3, 5 and 6 are skipped

@@ -57,7 +57,7 @@ class _CommonConfig(Checked):
     # Whether the network applies the cache during its pass. Such a pass serves one image, and cannot be repeated.
     in_network: ClassVar[bool] = True
 
-    cfg_gate: float = Field(default=1, ge=0, le=1)
+    cfg_gate: float = Field(default=1.0, ge=0, le=1)
     """The share of the steps that run both guidance branches. Later steps reuse the difference between them."""
 
     def guidance_schedule(self, steps: int) -> Schedule:
@@ -70,13 +70,13 @@ class SpectrumConfig(_CommonConfig):
 
     in_network = False
 
-    warmup_steps: int = Field(default=5, ge=1)
-    tail_steps: int = Field(default=0, ge=0)
-    window_size: float = Field(default=2, ge=1)
-    flex_window: float = Field(default=0.75, ge=0)
+    warmup_steps: int = Field(default=3, ge=1)
+    tail_steps: int = Field(default=1, ge=0)
+    window_size: float = Field(default=3.0, ge=1)
+    flex_window: float = Field(default=0.4, ge=0)
     degree: int = Field(default=4, ge=0, le=8)
-    ridge: float = Field(default=0.1, ge=1e-3, le=1e3)  # with less, the fit would magnify float32's rounding
-    blend: float = Field(default=0.5, ge=0, le=1)
+    ridge: float = Field(default=0.01, ge=1e-3, le=1e3)  # with less, the fit would magnify float32's rounding
+    blend: float = Field(default=0.25, ge=0, le=1)
 
     def schedule(self, steps: int) -> Schedule:
         return Schedule(self.warmup_steps, steps - self.tail_steps, interval=self.window_size, growth=self.flex_window)
