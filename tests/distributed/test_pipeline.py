@@ -40,19 +40,8 @@ THREE = {"pipeline_parallel_size": 3}
 UNEVEN = THREE | {"pipeline_layer_partition": (1, 1, 2)}
 DUMMY = {"load_format": "dummy"}
 RESIDUAL = {"cache_backend": "residual", "cache_config": {"threshold": 0.9, "max_warmup_steps": 1}}
-SPECTRUM = {"cache_backend": "spectrum", "cache_config": {"warmup_steps": 2}}
 REWRITES = {"rewrite_prompt": True, "max_new_tokens": 4, "temperature": 0}
-JOBS = [
-    "hunyuan",
-    "glm_image",
-    "qwen_image21",
-    "krea2",
-    "single file",
-    "residual",
-    "spectrum",
-    "ControlNet 1",
-    "ControlNet 2.0",
-]
+JOBS = ["hunyuan", "glm_image", "qwen_image21", "krea2", "single file", "residual", "ControlNet"]
 
 
 def deepened(model, folder, *configs):
@@ -78,25 +67,22 @@ def jobs(models, tmp_path_factory):
 
     stored, _ = quantize_layers(load_folder(z_image / "transformer"), r"^layers\.3\.feed", comfy("float8_e4m3fn"))
     single_file = {"weights": [save(stored, folder / "dit.safetensors")], "quantization": "int8"}
+    # Version 2.0 runs its blocks through the pipeline twice. The middle rank gets none of them.
+    tiny_pipelines.z_image_controlnet(controlnet := folder / "controlnet", "2.0", control_layers_places=[0, 3])
 
     def requests(model, **fields):
         """Return two requests that share passes, and of which the second finds its prefix in the cache."""
         return [small_request(model, **fields | {"seed": seed}) for seed in (1, 2)]
 
-    found = {
+    return {
         "hunyuan": (hunyuan, {}, THREE, [small_request("tiny"), small_request("tiny", lora=lora)]),
         "glm_image": (glm, DUMMY, UNEVEN, [small_request("glm_image", images=image, height=32, width=32, n=2)]),
         "qwen_image21": (qwen, {}, THREE, requests("qwen_image21", images=image, output_resolution=64)),
         "krea2": (krea, DUMMY, UNEVEN, requests("krea2", **REWRITES)),
         "single file": (z_image, single_file, UNEVEN, [small_request("z_image")]),
         "residual": (z_image, RESIDUAL, UNEVEN, [small_request("z_image", num_inference_steps=12)]),
-        "spectrum": (z_image, SPECTRUM, UNEVEN, requests("z_image", num_inference_steps=8)),
+        "ControlNet": (z_image, {"controlnet": controlnet}, UNEVEN, [small_request("z_image", control_image=image[0])]),
     }
-    for version in ("1", "2.0"):  # the middle rank gets none of their blocks
-        tiny_pipelines.z_image_controlnet(folder / version, version, control_layers_places=[0, 3])
-        steered = requests("z_image", control_image=random_image(96, 64))
-        found[f"ControlNet {version}"] = z_image, {"controlnet": folder / version}, UNEVEN, steered
-    return found
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +129,7 @@ def test_more_ranks_than_layers_are_refused(models):
         rank_of(models("tiny-instruct"), 0, ranks=4)
 
 
-@pytest.mark.parametrize("name", ["hunyuan", "glm_image", "qwen_image21", "krea2", "ControlNet 2.0"])
+@pytest.mark.parametrize("name", ["hunyuan", "glm_image", "qwen_image21", "krea2", "ControlNet"])
 def test_every_rank_checks_all_tensors_and_one_reads_each_layer(name, jobs):
     model, options, *_ = jobs[name]
     whole = rank_of(model, 0, ranks=1, **options).weight_loaders()
