@@ -1,4 +1,4 @@
-"""Ranks that share one GPU and talk over NCCL, at the real widths. Run with -s to see what is measured.
+"""Ranks that share one GPU and talk over NCCL. Run with -s to see what is measured.
 
 They take turns on the GPU, so that a collective takes milliseconds. Hence the small images and the few tokens.
 """
@@ -45,20 +45,38 @@ MODELS = {
     "qwen": "Qwen/Qwen-Image-2.1",
     "krea": "krea/Krea-2-Raw",
 }
+# These are about a quarter of the real widths, with heads of the real size, so that four ranks fit in 10 GiB.
 SMALL_VAE = {"vae": {"block_out_channels": [32] * 4}}
-QWEN_ENCODER = {"text_config": {"num_hidden_layers": 4, "vocab_size": 512}}
-SHALLOW = {
-    "hunyuan": {"num_hidden_layers": 2, "num_experts": 16, "image_base_size": 512,
-                "vae": {"block_out_channels": [32] * 5}, "vit": {"num_hidden_layers": 1}},
-    "glm": SMALL_VAE | {"transformer": {"num_layers": 3},
-                        "vision_language_encoder": {"text_config": {"num_hidden_layers": 3},
-                                                    "vision_config": {"depth": 1}}},
-    "zimage": SMALL_VAE | {"transformer": {"n_layers": 4, "n_refiner_layers": 1},
-                           "text_encoder": {"num_hidden_layers": 4}},
-    "qwen": {"transformer": {"num_layers": 3},
-             "text_encoder": QWEN_ENCODER | {"vision_config": {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}}},
-    "krea": {"transformer": {"num_layers": 3, "num_text_layers": 3}, "text_encoder": QWEN_ENCODER,
-             "text_encoder_select_layers": [1, 2, 3]},
+DECODER = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_hidden_layers": 4}
+QWEN3 = DECODER | {"num_key_value_heads": 4, "vocab_size": 512}
+QWEN3_VL = {
+    "text_config": QWEN3,
+    "vision_config": {"depth": 3, "deepstack_visual_indexes": [0, 1, 2], "out_hidden_size": 1024},
+}
+SHALLOW_HUNYUAN = {"num_hidden_layers": 2, "num_experts": 16, "image_base_size": 512,
+                   "vae": {"block_out_channels": [32] * 5}, "vit": {"num_hidden_layers": 1}}  # fmt: skip
+NARROW = {
+    "hunyuan": SHALLOW_HUNYUAN | {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 4,
+                                  "moe_intermediate_size": 1024, "patch_embed_hidden_dim": 256},
+    "glm": SMALL_VAE | {"transformer": {"num_layers": 3, "num_attention_heads": 8}, "text_encoder": {"num_layers": 1},
+                        "vision_language_encoder": {"text_config": DECODER, "vision_config": {"depth": 1}}},
+    "zimage": SMALL_VAE | {"transformer": {"dim": 768, "n_heads": 6, "n_layers": 4, "n_refiner_layers": 1,
+                                           "cap_feat_dim": 1024},
+                           "text_encoder": QWEN3},
+    "qwen": {"transformer": {"num_layers": 3, "num_attention_heads": 8, "context_in_dim": 1024},
+             "text_encoder": QWEN3_VL, "vae": {"base_dim": 32, "decoder_base_dim": 32}},
+    "krea": {"transformer": {"num_layers": 3, "num_attention_heads": 8, "num_key_value_heads": 4,
+                             "intermediate_size": 2048, "num_text_layers": 3, "text_hidden_dim": 1024,
+                             "text_num_attention_heads": 8, "text_num_key_value_heads": 8,
+                             "text_intermediate_size": 2048},
+             "text_encoder": QWEN3_VL, "text_encoder_select_layers": [1, 2, 3], "vae": {"base_dim": 32}},
+}  # fmt: skip
+WIDE = {  # these need up to 35 GiB
+    "hunyuan": SHALLOW_HUNYUAN,
+    "glm": SMALL_VAE | {"transformer": {"num_layers": 2},
+                        "vision_language_encoder": {"text_config": {"num_hidden_layers": 2}}},
+    "zimage": SMALL_VAE | {"transformer": {"n_layers": 2, "n_refiner_layers": 1},
+                           "text_encoder": {"num_hidden_layers": 2}},
 }  # fmt: skip
 
 # The second step replays the graph that the first has captured.
@@ -97,8 +115,8 @@ LAYOUTS = {
 }
 
 
-def options_of(family):
-    return SHARED | {"hf_overrides": SHALLOW[family], "kv_cache_memory_bytes": 2**27}
+def options_of(family, wide=False):
+    return SHARED | {"hf_overrides": (WIDE if wide else NARROW)[family], "kv_cache_memory_bytes": 2**27}
 
 
 @pytest.fixture(scope="module")
@@ -121,8 +139,8 @@ def compare(ranks, tmp_path_factory):
     """`compare(family, layout)` requires that a layout is at most a fifth further from float32 than one device is."""
 
     @functools.cache
-    def references(family, with_lora):
-        requests, options = REQUESTS[family], options_of(family)
+    def references(family, with_lora, wide):
+        requests, options = REQUESTS[family], options_of(family, wide)
         if with_lora:
             pairs = loras.for_every_layer(MODELS[family], **options)
             path = loras.save(pairs, tmp_path_factory.mktemp("lora"))
@@ -131,12 +149,13 @@ def compare(ranks, tmp_path_factory):
         outcomes = ranks(4).apart([(passes, MODELS[family], options | each, requests) for each in precisions])
         return requests, [outputs for _, outputs in outcomes]
 
-    def run(family, layout, with_lora=False):
+    def run(family, layout, with_lora=False, wide=False):
         if "quantization" in layout and torch.cuda.get_device_capability() < (8, 9):
             pytest.skip("this GPU has no FP8 arithmetic")
-        requests, (exact, *one_device) = references(family, with_lora)
+        requests, (exact, *one_device) = references(family, with_lora, wide)
         count = math.prod(layout.get(name, 1) for name in DENOISE_DEGREES)
-        (seen, outputs), *others = ranks(count).together(passes, MODELS[family], options_of(family) | layout, requests)
+        options = options_of(family, wide) | layout
+        (seen, outputs), *others = ranks(count).together(passes, MODELS[family], options, requests)
         assert all(own == seen for own, _ in others)
         alone, ratios = one_device["quantization" in layout], []
         for name, expected in exact.items():
@@ -151,6 +170,12 @@ def compare(ranks, tmp_path_factory):
 @pytest.mark.parametrize(("family", "name"), [(family, name) for family in LAYOUTS for name in LAYOUTS[family]])
 def test_a_layout_matches_one_device(family, name, compare):
     compare(family, LAYOUTS[family][name])
+
+
+@pytest.mark.parametrize("layout", [{TP: 4}, {TP: 2, ULYSSES: 2}], ids=["TP4", "TP2_Ulysses2"])
+@pytest.mark.parametrize("family", WIDE)
+def test_shards_of_the_real_widths(family, layout, compare):
+    compare(family, layout | FP8, wide=True)
 
 
 @pytest.mark.parametrize("family", ["hunyuan", "zimage"])

@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -23,7 +24,7 @@ from diptych.engine.planning.hardware import choose_build_config, choose_device
 from diptych.engine.startup import start
 from diptych.kernels import Kernels
 from diptych.kernels.attention import BlockTables
-from diptych.layers import batch
+from diptych.layers import attention, batch
 from diptych.layers.batch import PagedBatch, Row, SpanBatch
 from diptych.layers.lora import NO_LORA
 from diptych.layers.weight_loader import find_weight_loaders
@@ -103,7 +104,7 @@ def _serve(rank, count, store, pipe):
         return groups[tuple(members)]
 
     dist.new_group = cached_group
-    batch._MIN_GPU_TOKENS = 128  # so that the tests' small images are cut into micro-batches, as large ones are
+    batch._MIN_GPU_TOKENS, attention._MIN_GPU_QUERIES = 100, 1  # so that small images hide their collectives too
     while True:
         function, model, options, argument = pipe.recv()
         try:
@@ -115,6 +116,8 @@ def _serve(rank, count, store, pipe):
                 reply = function(files, options, world, argument), None
         except Exception:
             reply = None, traceback.format_exc()
+        gc.collect()
+        torch.cuda.empty_cache()
         pipe.send_bytes(pickle.dumps(reply))  # `send` would share tensors through file descriptors
 
 
@@ -196,5 +199,4 @@ def vae_peaks(files, options, world, side):
     latents = torch.randn(1, channels, side // scale, side // scale, generator=torch.manual_seed(0)).cuda()
     decoding, pixels = peak(vae.decode, latents)
     encoding = 0 if model.family.name == "Z-Image" else peak(vae.encode, pixels)[0]
-    torch.cuda.empty_cache()
     return decoding, encoding, pixels[..., ::64].float().cpu()
