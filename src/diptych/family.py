@@ -62,7 +62,7 @@ SHARED_FIELDS = INPUT_IMAGE_FIELDS | {
 }  # fmt: skip
 
 _WHY_UNSUPPORTED = {  # completes "<family> ..."
-    "ar_tensor_parallel_size": "has no AR phase",
+    **dict.fromkeys(("ar_tensor_parallel_size", "num_speculative_tokens"), "has no AR phase"),
     "kv_cache_memory_bytes": "keeps no KV cache",
     "enable_expert_parallel": "has no experts",
     "negative_prompt": "has no negative prompt",

@@ -489,4 +489,7 @@ class ScriptedRequest(Request):
     Random weights never close a tag, so this is how a run gets a reasoning of a chosen length.
     """
 
-    script: str
+    script: str = ""
+
+    tokens_per_pass: float | None = Field(default=None, ge=1)
+    """Makes speculative decoding of image tokens accept its guesses at this rate, whether they are right or wrong."""

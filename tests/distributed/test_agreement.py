@@ -14,9 +14,10 @@ from tiny_pipelines import random_image
 TP, AR = "tensor_parallel_size", "ar_tensor_parallel_size"
 # Two decoding groups of four ranks. With two ranks, the order of a sum would not matter.
 TWO_GROUPS = {TP: 4, AR: 4, "dtype": "bfloat16"}
+GLM_GROUPS = TWO_GROUPS | {TP: 2, "ulysses_degree": 2, "cfg_parallel_size": 2}
 RESIDUAL = {"cache_backend": "residual", "cache_config": {"threshold": 100, "max_warmup_steps": 1}}
 
-# When all tokens are about as likely, nearly any rounding changes which one is drawn.
+# When all tokens are about as likely, other noise nearly always draws another one.
 FLAT = {"temperature": 100.0, "top_k": 0, "top_p": 1.0, "seed": 1}
 ANSWER = Request(prompt="a fox", output="text", max_new_tokens=8, **FLAT)
 CODES = small_request("glm_image", images=[random_image(32, 32, 1)], num_inference_steps=1, **FLAT)
@@ -25,7 +26,8 @@ UNGUIDED = quick(guidance_scale=1, num_inference_steps=1)  # so the two CFG grou
 
 JOBS = {
     "tokens": ("tiny-instruct", TWO_GROUPS | {"cfg_parallel_size": 2}, ANSWER, None),
-    "codes": ("glm_image", TWO_GROUPS | {TP: 2, "ulysses_degree": 2, "cfg_parallel_size": 2}, CODES, "coarse"),
+    "codes": ("glm_image", GLM_GROUPS | {"num_speculative_tokens": 0}, CODES, "coarse"),
+    "guessed codes": ("glm_image", GLM_GROUPS | {"num_speculative_tokens": 3}, CODES, "coarse"),
     "skips": ("z_image", RESIDUAL | {TP: 4, "ring_degree": 2}, STEPS, None),
     "tipped skips": ("z_image", RESIDUAL | {TP: 4, "cfg_parallel_size": 2}, STEPS, "distance"),
     "overflow": ("tiny-instruct", {TP: 4, "cfg_parallel_size": 2}, UNGUIDED, "overflow"),
@@ -57,6 +59,13 @@ def test_all_ranks_take_the_first_groups_tokens(job, outcomes):
     count = len(results[0].token_ids)
     assert own_tokens[0][:count] != own_tokens[-1][:count]  # or this would test nothing
     assert [result.token_ids for result in results] == [own_tokens[0][:count]] * 8
+
+
+def test_all_ranks_accept_the_first_groups_guesses(outcomes):
+    results, own_tokens = outcomes["guessed codes"]
+    assert own_tokens[0] != own_tokens[-1]
+    assert len({(tuple(result.token_ids), result.timings["decode_passes"]) for result in results}) == 1
+    assert results[0].timings["tokens_per_pass"] > 1
 
 
 def test_a_step_is_skipped_only_if_all_ranks_would_skip_it(outcomes):

@@ -80,7 +80,7 @@ if capability == 90:
     for outputs in (3, 512):
         kernels.conv2d(empty(1, 512, 8, 8), empty(outputs, 512, 3, 3), empty(outputs))
 mask = empty(1, 9, dtype=torch.bool)
-kernels.sample(empty(1, 9), torch.empty(1, 4), empty(1, dtype=torch.float64), mask, mask)
+kernels.sample(empty(1, 9), torch.empty(1, 4), empty(1, dtype=torch.int64), mask, mask)
 sums = kernels.moments(video := empty(1, 128, 4, 8, 8))
 kernels.group_affine(sums, 256, 32, 1e-6, empty(128), empty(128))
 kernels.affine_silu(video, *torch.empty(2, 1, 128))

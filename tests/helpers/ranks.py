@@ -79,8 +79,9 @@ def generate_with_unequal_sums(files, options, world, argument):
             return sum(terms)
         return _SUM_ERRORS[error](sum(reversed(terms)))
 
-    def record(*arguments):
-        own_tokens.extend((tokens := sample(*arguments)).tolist())
+    def record(logits, params, seeds, *masks):
+        tipped = logits.float().log_softmax(1).view(torch.int32).sum(1) % 3 == 0  # so that rounding often decides
+        own_tokens.extend((tokens := sample(logits, params, seeds + tipped, *masks)).tolist())
         return tokens
 
     recorded = patch.object(Kernels, "sample", staticmethod(record))

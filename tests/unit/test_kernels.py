@@ -570,10 +570,10 @@ def test_sampling(vocab_size):
         (1, 0, 1, 1, 1),
     ]
     params = torch.tensor([sampling.SamplingParams(*each).as_row(vocab_size) for each in settings * 3], device=DEVICE)
-    logits, draws = randn(len(params), vocab_size), torch.rand(len(params), dtype=torch.float64, device=DEVICE)
+    logits, seeds = randn(len(params), vocab_size), torch.tensor(sampling.token_seeds(0, len(params)), device=DEVICE)
     seen, banned = torch.rand(2, *logits.shape, device=DEVICE) < 0.2
-    logits[-3:, 5], draws[:2] = torch.tensor([math.nan, math.inf, -math.inf]), 0
-    actual, expected = (each.sample(logits, params, draws, seen, banned) for each in (sampling_triton, sampling))
+    logits[-3:, 5] = torch.tensor([math.nan, math.inf, -math.inf])
+    actual, expected = (each.sample(logits, params, seeds, seen, banned) for each in (sampling_triton, sampling))
     assert actual.tolist() == expected.tolist()
     assert actual[-3:].tolist() == [sampling.NOT_FINITE] * 3
 

@@ -19,6 +19,7 @@ Phase = Literal["ar", "denoise"]
 
 MAX_RANKS = 64
 MAX_NUM_SEQS = 64
+MAX_SPECULATIVE_TOKENS = 63
 TEXT_MODES = ("image-to-text", "text-to-text")  # these run only the AR stage
 # Their product is the number of ranks.
 DENOISE_DEGREES = (
@@ -89,6 +90,11 @@ class Options(Checked):
 
     max_num_seqs: Annotated[int, Topic.SCHEDULING] = Field(default=16, ge=1, le=MAX_NUM_SEQS)
     """The most requests that run at once; the others wait. By default 16."""
+
+    num_speculative_tokens: Annotated[int | None, Topic.SCHEDULING] = Field(
+        default=None, ge=0, le=MAX_SPECULATIVE_TOKENS
+    )
+    """The guessed tokens that a decode pass verifies; 0 turns that off. By default it adapts to their acceptance."""
 
     kv_cache_memory_bytes: Annotated[int | None, Topic.MEMORY] = Field(default=None, ge=1)
     """The size of the KV cache in bytes. By default the free memory, up to 12 GiB."""

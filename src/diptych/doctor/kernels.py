@@ -172,10 +172,10 @@ class Comparisons:
         return [_call("conv2d", *operands), _call("conv2d", *operands, upsample=True)]
 
     def _sample(self) -> list[Call]:
-        logits, draws = 3 * self._randn(4, 500), self._randn(4, dtype=torch.float32).sigmoid().double()
+        logits, seeds = 3 * self._randn(4, 500), torch.arange(4, device=self._device)
         params = torch.tensor([SamplingParams(0.8, 50, 0.9, 1.2, 0.05).as_row(500)] * 4, device=self._device)
         seen, banned = self._randn(2, 4, 500) > 1
-        return [_call("sample", logits, params, draws, seen, banned)]
+        return [_call("sample", logits, params, seeds, seen, banned)]
 
     def _rope(self) -> list[Call]:
         tokens, dim = self._tokens, self._head_dim

@@ -120,8 +120,9 @@ class StepLoop:
         self._prefill_model = model.prefill_model
         self._kv_reuse = options.kv_reuse
         # The scheduler has one slot beyond `max_num_seqs`, for a text-only request.
+        slots, window = options.max_num_seqs + 1, options.num_speculative_tokens
         self._decoder = model.ar_model and DecodeRunner(
-            model.ar_model, pool, self.cache, options.max_num_seqs + 1, model.max_length, graphs, replicas
+            model.ar_model, pool, self.cache, slots, model.max_length, graphs, replicas, window
         )
         self._denoiser = DenoiseRunner()
         if offload_manager and self._decoder:
@@ -325,8 +326,8 @@ class StepLoop:
         """Run one decode step for a batch. Return the outcomes of the requests that finished decoding, and the cost."""
         assert self._decoder
         owners = {work: owner for owner in batch if isinstance(work := self._running[owner].work, Decode)}
-        loras = {work: self._running[owner].job.lora for work, owner in owners.items()}
-        return {owners[work]: outcome for work, outcome in self._decoder.step(loras).items()}, self._costs.of(DECODE)
+        jobs = {work: self._running[owner].job for work, owner in owners.items()}
+        return {owners[work]: outcome for work, outcome in self._decoder.step(jobs).items()}, self._costs.of(DECODE)
 
     def _compute(
         self, batch: list[Submission[Program]], works: list[Any]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,9 @@ NOT_FINITE = -2  # returned in place of a token for a row whose logits hold NaN 
 
 # Unnormalized probabilities are summed as integers. That is exact, so it gives the same result in any batch.
 FIXED_POINT_ONE = 2**36
+
+# The noise comes from SplitMix64, whose n-th number can be computed directly, and is the same on every device.
+SPLITMIX_STEP, SPLITMIX_FIRST, SPLITMIX_SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 class SamplingParams(NamedTuple):
@@ -28,13 +32,34 @@ class SamplingParams(NamedTuple):
         return max(self.temperature, 1e-6), top_k, self.top_p, self.repetition_penalty, self.min_p
 
 
-def sample(logits: Tensor, params: Tensor, draws: Tensor, seen: Tensor, banned: Tensor) -> Tensor:
+def token_seeds(seed: int, count: int) -> list[int]:
+    """Return the seeds of a request's first `count` tokens. Each depends only on `seed` and on the token's number."""
+    return np.random.SeedSequence(seed).generate_state(count, np.uint64).view(np.int64).tolist()
+
+
+def exponential_noise(seeds: Tensor, tokens: Tensor) -> Tensor:
+    """Return an exponentially distributed number for each token id, which depends only on the id and on its seed."""
+
+    def shift_right(x: Tensor, bits: int) -> Tensor:
+        return (x >> bits) & (2 ** (64 - bits) - 1)  # as for unsigned integers, which torch cannot shift
+
+    x = seeds + tokens * (SPLITMIX_STEP - 2**64)
+    x = (x ^ shift_right(x, 30)) * (SPLITMIX_FIRST - 2**64)
+    x = (x ^ shift_right(x, 27)) * (SPLITMIX_SECOND - 2**64)
+    uniform = (shift_right(x, 24).float() + 0.5) * 2.0**-40
+    return -torch.log1p(-uniform)
+
+
+def sample(logits: Tensor, params: Tensor, seeds: Tensor, seen: Tensor, banned: Tensor) -> Tensor:
     """Return a token for each row of `logits`.
 
     The order is vLLM's: the repetition penalty, bans, temperature, min-p, top-k and top-p.
 
-    `params` holds each row's `SamplingParams.as_row`. `draws` holds a uniform random number for each row, which
-    picks the token by the inverse CDF. `seen` (penalized) and `banned` are masks of the shape of `logits`.
+    `params` holds each row's `SamplingParams.as_row`, and `seeds` an int64 for each row. `seen` (penalized) and
+    `banned` are masks of the shape of `logits`.
+
+    The token with the largest ratio of its probability to its `exponential_noise` wins, which is the Gumbel-max trick.
+    With the same seed, similar distributions therefore tend to give the same token. Speculative decoding relies on it.
     """
     temperature, top_k, top_p, penalty, min_p = params.split(1, 1)
     logits = logits.float()
@@ -49,6 +74,6 @@ def sample(logits: Tensor, params: Tensor, draws: Tensor, seen: Tensor, banned: 
     cumulative = cumulative - (cumulative[:, :1] - weights[:, :1])
     top_k_mass = cumulative.gather(1, top_k.long() - 1)
     last_kept = torch.searchsorted(cumulative, (top_k_mass * top_p.double()).long())
-    kept_mass = cumulative.gather(1, last_kept)
-    choice = torch.searchsorted(cumulative, (kept_mass * draws[:, None].double()).long(), right=True)
-    return torch.where(finite, tokens.gather(1, choice.minimum(last_kept))[:, 0], NOT_FINITE)
+    kept = torch.arange(logits.shape[1], device=logits.device) <= last_kept
+    scores = torch.where(kept, weights / exponential_noise(seeds[:, None], tokens), 0)
+    return torch.where(finite, tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0], NOT_FINITE)

@@ -43,6 +43,7 @@ class Job:
         self.reserved = self._needed = Reserve(-1)  # even a job that needs no page must be admitted
         self._pool, self._world, self._batch_tokens = pool, world, batch_tokens
         self._leases: list[Lease] = []
+        self._decoded_tokens = 0
 
     @property
     def lora_key(self) -> Hashable:
@@ -84,6 +85,13 @@ class Job:
     def fits_in_pass(self, tokens: int) -> bool:
         """Return whether so many more tokens may share the job's denoising pass."""
         return self.denoising is not None and self.denoising.tokens + tokens <= self._batch_tokens
+
+    def count_decode_pass(self) -> None:
+        self.timings["decode_passes"] = self.timings.get("decode_passes", 0) + 1
+
+    def count_decoded_token(self) -> None:
+        self._decoded_tokens += 1
+        self.timings["tokens_per_pass"] = self._decoded_tokens / self.timings["decode_passes"]
 
     def on_all_ranks(self, condition: bool) -> bool:
         """Return whether `condition` holds on every rank.

@@ -79,7 +79,7 @@ class DeferredPrefill(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Decode:
-    """Generates tokens until one is in `stop`, or there are as many as `draws`. The outcome is their ids.
+    """Generates tokens until one is in `stop`, or there are as many as `seeds`. The outcome is their ids.
 
     Both before and after, `lease` holds the KV of every token but the last, which has not been through the model
     yet.
@@ -88,12 +88,13 @@ class Decode:
     lease: Lease
     history: Sequence[int]  # the token ids so far, the prompt's included
     sampling: SamplingParams
-    draws: Sequence[float]  # for each token that may be generated, the uniform random number that samples it
+    seeds: Sequence[int]  # for each token that may be generated, the seed of its noise; see `token_seeds`
     stop: Collection[int]
     forced: Sequence[int] = ()  # these take the place of the first sampled tokens
     allowed: Sequence[int] | None = None  # the only tokens that may be sampled; None allows all
     on_token: Callable[[int], bool] = lambda token: False  # called with each token; True ends the work there
-    positions: Integers | None = None  # [draws, axes] of each step's input token; by default its index
+    positions: Integers | None = None  # [seeds, axes] of each token's predecessor; by default its index
+    forced_tokens_per_pass: float | None = None  # for benchmarks: accept guesses at this rate, right or wrong
 
     name: ClassVar = DECODE
     activity: ClassVar = "decoding tokens"

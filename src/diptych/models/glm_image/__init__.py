@@ -21,7 +21,7 @@ class GlmImageFamily(LazyFamily):
         "prior_token_ids", "prompt_embeds", "negative_prompt_embeds", "max_sequence_length",
         "temperature", "top_k", "top_p", "repetition_penalty", "min_p",
     }  # fmt: skip
-    options = ENGINE_OPTIONS | {"ar_tensor_parallel_size", "kv_cache_memory_bytes"}
+    options = ENGINE_OPTIONS | {"ar_tensor_parallel_size", "kv_cache_memory_bytes", "num_speculative_tokens"}
     step_caches = ("residual",)
     ar_output = "image_tokens"
     files_module = f"{__name__}.files"

@@ -1,6 +1,8 @@
 """The speed benchmarks of GLM-Image, and diffusers' pipeline as their baseline."""
 
 import math
+from collections.abc import Iterator
+from statistics import median
 from typing import Any
 
 import tokenizers
@@ -15,11 +17,15 @@ from diptych.bench.diffusers_suite import (
     import_diffusers,
     with_random_weights,
 )
+from diptych.bench.figures import Figure
 from diptych.bench.suite import weight_shapes
+from diptych.engine.core import EngineCore
 from diptych.models.glm_image.config import Config
 from diptych.quant import select_config
+from diptych.request import Request, ScriptedRequest
 from diptych.result import Result
 
+_FORCED_RATES = (1, 1.5, 2.5, 4)  # in tokens a pass
 _TEMPLATE = (
     "{% for part in messages[0].content %}"
     "{{ '<start><|image|><end>' if part.type == 'image' else part.text }}"
@@ -29,6 +35,35 @@ _TEMPLATE = (
 
 class GlmImageSuite(DiffusersSuite):
     MAIN_BLOCKS = "transformer.transformer_blocks"
+    DEFAULT = ("request", "speculation", "concurrent", "thumbnails", "baseline", "startup")
+
+    def make_request(self, **fields: Any) -> Request:
+        """By default no guess is accepted, since the rate that random weights give says nothing of trained ones."""
+        return ScriptedRequest(
+            **{"tokens_per_pass": 1} | super().make_request().model_dump(exclude_unset=True) | fields
+        )
+
+    def speculation(self) -> Iterator[Figure]:
+        """Time the AR phase with plain decoding, and with speculative decoding at forced rates of acceptance."""
+        with self.open(num_speculative_tokens=0) as engine:
+            plain, _ = self._time_ar_phase(engine, 1)
+        yield Figure("AR phase, plain decoding", "s", plain)
+        with self.open() as engine:
+            for rate in _FORCED_RATES:
+                name = f"AR phase, forced acceptance of {rate:g} tokens a pass"
+                if rate == 1:
+                    name = "AR phase, forced rejection of every guess"
+                seconds, reached = self._time_ar_phase(engine, rate)
+                yield Figure(name, "s", seconds)
+                yield Figure(f"{name}: over plain decoding", "times", [each / median(plain) for each in seconds])
+                yield Figure(f"{name}: reached", "tokens a pass", reached)
+
+    def _time_ar_phase(self, engine: EngineCore, rate: float) -> tuple[list[float], list[float]]:
+        """Return the seconds and the tokens a pass of each repeat. A request before those captures the CUDA graphs."""
+        requests = [self.make_request(num_inference_steps=1, tokens_per_pass=rate) for _ in range(self.repeats + 1)]
+        _, *runs = (engine.generate(request).timings for request in requests)
+        seconds = [run["prefill_seconds"] + run["decode_seconds"] for run in runs]
+        return seconds, [run["tokens_per_pass"] for run in runs]
 
     def token_floor(self, result: Result) -> float | None:
         ar_model = self.meta_model.networks.ar_model

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.kernels.sampling import SamplingParams
+from diptych.kernels.sampling import SamplingParams, token_seeds
 from diptych.kv.pool import NULL_PAGE, Integers
 from diptych.layers.lora import LoRA
 from diptych.models.common.controls import NoiseSource
@@ -21,6 +21,7 @@ from diptych.models.glm_image.dit import GlmDiT, GuidanceBranch
 from diptych.models.glm_image.networks import Networks
 from diptych.models.glm_image.preprocess import InputImage
 from diptych.models.glm_image.prompt import ARPrompt
+from diptych.request import ScriptedRequest
 from diptych.result import Result
 from diptych.runtime.encoder_cache import content_hash
 from diptych.runtime.handoff import Handoff, TwoStageProgram
@@ -138,7 +139,7 @@ class GlmImageProgram(DiffusionProgram, TwoStageProgram):
 
     def _generate_codes(self, job: Job, prompt: ARPrompt, input_codes: Sequence[Tensor]) -> Steps[list[int]]:
         """Prefill and decode. The number of tokens is fixed, and only codes that the DiT knows may be sampled."""
-        ar_model, lease = self.networks.ar_model, job.lease()
+        ar_model, lease, request = self.networks.ar_model, job.lease(), self.params.request
         ids = prompt.ids.copy()
         ids[prompt.code_indices] = [code for codes in input_codes for code in codes.flatten().tolist()]
         length = len(ids) - 1  # the prompt's last token is the input of the first decode step
@@ -151,10 +152,11 @@ class GlmImageProgram(DiffusionProgram, TwoStageProgram):
             lease,
             history=ids.tolist(),
             sampling=self.sampling,
-            draws=np.random.default_rng(self.params.seed).random(prompt.num_to_generate).tolist(),
+            seeds=token_seeds(self.params.seed, prompt.num_to_generate),
             stop=(),
             allowed=range(self.config.transformer.prior_vq_quantizer_codebook_size),
             positions=prompt.positions[length:-1],
+            forced_tokens_per_pass=request.tokens_per_pass if isinstance(request, ScriptedRequest) else None,
         )
         job.release()
         return token_ids

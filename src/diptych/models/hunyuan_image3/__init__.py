@@ -39,7 +39,9 @@ class HunyuanImage3Family(LazyFamily):
         "reasoning", "bot_task", "use_system_prompt", "system_prompt", "drop_think", "infer_align_image_size",
         "resize_mode", "max_new_tokens", "stop", "temperature", "top_k", "top_p", "repetition_penalty", "min_p",
     }  # fmt: skip
-    options = ENGINE_OPTIONS | {"ar_tensor_parallel_size", "kv_cache_memory_bytes", "enable_expert_parallel"}
+    options = ENGINE_OPTIONS | {
+        "ar_tensor_parallel_size", "kv_cache_memory_bytes", "num_speculative_tokens", "enable_expert_parallel",
+    }  # fmt: skip
     step_caches = ("taylor", "residual")
     ar_output = "text"
     shares_weights = True

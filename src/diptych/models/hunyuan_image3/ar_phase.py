@@ -1,11 +1,10 @@
 """HunyuanImage-3.0's AR phase, which generates a text answer, or the reasoning and the size for an image."""
 
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from diptych.kernels.sampling import SamplingParams
+from diptych.kernels.sampling import SamplingParams, token_seeds
 from diptych.kv.pool import Lease
 from diptych.models.common.tokenizer import IncrementalDetokenizer
 from diptych.models.hunyuan_image3.buckets import Bucket
@@ -78,8 +77,7 @@ class ARPhase:
         script: list[int] = []  # benchmarks and tests dictate the tokens in place of sampling
         if isinstance(parsed.request, ScriptedRequest):
             script = template.tokenizer.encode(parsed.request.script)
-        generator = random.Random(parsed.seed)
-        draws = [generator.random() for _ in range(parsed.max_new_tokens)]
+        seeds = token_seeds(parsed.seed, parsed.max_new_tokens)
         before_ratio = {template.ratio_prompt.ids[-1]} if chooses_size else set()
         stop = parsed.request.stop if parsed.request.output == "text" else ()
         detokenizer = IncrementalDetokenizer(template.tokenizer, on_text, rules.opening_tag, stop)
@@ -107,7 +105,7 @@ class ARPhase:
                     self.lease,
                     history,
                     parsed.sampling,
-                    draws=draws[len(ids) :],
+                    seeds=seeds[len(ids) :],
                     stop={*rules.stop_tokens, *rules.forced_after, *before_ratio},
                     forced=[*tags, *script[len(ids) + len(tags) :]],
                     on_token=on_token,
@@ -132,4 +130,4 @@ class ARPhase:
         buckets = self.template.bucket_by_token
         room = self.max_length - len(history) + len(self.template.ratio_prompt)
         fitting = [token for token, bucket in buckets.items() if self.template.image_length(bucket) <= room]
-        return Decode(self.lease, history, SamplingParams(), [0.0], stop=(), allowed=fitting or list(buckets))
+        return Decode(self.lease, history, SamplingParams(), [0], stop=(), allowed=fitting or list(buckets))

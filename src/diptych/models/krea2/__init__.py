@@ -61,7 +61,7 @@ class Krea2Family(LazyFamily):
         "reasoning", *REWRITING_FIELDS,
     }  # fmt: skip
     own_fields = Krea2Fields
-    options = ENGINE_OPTIONS | {"ar_tensor_parallel_size", "kv_cache_memory_bytes"}
+    options = ENGINE_OPTIONS | {"ar_tensor_parallel_size", "kv_cache_memory_bytes", "num_speculative_tokens"}
     step_caches = ("residual",)
     ar_output = "prompt"
     max_images = 1

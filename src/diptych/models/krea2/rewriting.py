@@ -1,6 +1,5 @@
 """Krea 2's AR phase, in which the text encoder decodes a detailed prompt from the user's."""
 
-import random
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.kernels.sampling import SamplingParams
+from diptych.kernels.sampling import SamplingParams, token_seeds
 from diptych.layers.lora import LoRA
 from diptych.models.common.tokenizer import IncrementalDetokenizer
 from diptych.models.krea2.template import Template
@@ -53,7 +52,6 @@ class Rewriting:
         detokenizer = IncrementalDetokenizer(template.tokenizer, lambda text: job.emit(TextDelta(text)))
         prefilled = np.array(self.ids[:-1])  # the last token is the input of the first decode step
         positions = np.arange(len(prefilled))[:, None].repeat(ar_model.position_axes, 1)
-        generator = random.Random(seed)
 
         def embed(lora: LoRA) -> Tensor:
             return ar_model.embed(torch.from_numpy(prefilled).to(lease.pool.storage.device))
@@ -64,8 +62,8 @@ class Rewriting:
             return False
 
         yield Prefill(lease, Prefix(prefilled, positions, (), embed, self.public_length))
-        draws = [generator.random() for _ in range(self.max_new_tokens)]
-        token_ids = yield Decode(lease, self.ids, self.sampling, draws, stop, on_token=on_token)
+        seeds = token_seeds(seed, self.max_new_tokens)
+        token_ids = yield Decode(lease, self.ids, self.sampling, seeds, stop, on_token=on_token)
         job.release()
 
         text, warnings = detokenizer.finish(), []
