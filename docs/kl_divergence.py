@@ -31,14 +31,14 @@ class QuantizedLinear(nn.Module):
 
 
 @torch.no_grad()
-def log_probabilities(quantization: str, texts: list[Tensor]) -> Tensor:
+def log_probabilities(quantization: str, texts: list[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
     """Return the next-token distribution after every token of the texts."""
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
     blocks, method = model.model.layers, select_config(quantization).method_for("dense_mlp")
     for name, layer in list(blocks.named_modules()):
         if isinstance(layer, nn.Linear):
             blocks.set_submodule(name, QuantizedLinear(layer.weight, method))
-    return torch.cat([model(ids).logits[0].log_softmax(-1) for ids in texts])
+    return torch.cat([model(ids).logits[0].float().log_softmax(-1) for ids in texts])
 
 
 if __name__ == "__main__":

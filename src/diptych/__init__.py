@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from diptych.errors import CheckpointError, DiptychError, InputError, OutOfMemoryError, UnavailableError
 from diptych.request import Request
-from diptych.result import Preview, Progress, Result, TextDelta
+from diptych.result import Preview, Progress, Result, TextDelta, TokenLogprob
 
 if TYPE_CHECKING:
     from diptych.engine.api import Engine
@@ -20,6 +20,7 @@ __all__ = [
     "Request",
     "Result",
     "TextDelta",
+    "TokenLogprob",
     "UnavailableError",
 ]
 

@@ -60,9 +60,10 @@ SHARED_FIELDS = INPUT_IMAGE_FIELDS | {
     "height", "width", "aspect_ratio", "num_inference_steps", "guidance_scale", "cfg_truncation", "flow_shift",
     "sampler", "sigmas", "latents", "generator_device", "return_latents", "partial_images",
 }  # fmt: skip
+LOGPROB_FIELDS = ("logprobs", "top_logprobs")  # the decode runner honors them for any family with an AR phase
 
 _WHY_UNSUPPORTED = {  # completes "<family> ..."
-    **dict.fromkeys(("ar_tensor_parallel_size", "num_speculative_tokens"), "has no AR phase"),
+    **dict.fromkeys(("ar_tensor_parallel_size", "num_speculative_tokens", *LOGPROB_FIELDS), "has no AR phase"),
     "kv_cache_memory_bytes": "keeps no KV cache",
     "enable_expert_parallel": "has no experts",
     "negative_prompt": "has no negative prompt",
@@ -152,6 +153,10 @@ class Family(abc.ABC):
         """Return the tokenizer that decodes `prompt_token_ids` in `diptych.compat`, or None if they cannot be used."""
         return None
 
+    def ar_tokenizer(self, model: "Model") -> "Tokenizer | None":
+        """Return the tokenizer that decodes a result's `token_ids`, or None if they are not text."""
+        return self.prompt_tokenizer(model) if self.answers_in_text else None
+
     def implies_image(self, fields: Mapping[str, Any]) -> bool:
         """Return whether a chat request's unchecked fields ask for an image, although none has `Tag.IMPLIES_IMAGE`."""
         return False
@@ -179,7 +184,7 @@ class Family(abc.ABC):
     @property
     def request_fields(self) -> Set[str]:
         """All fields that it takes."""
-        return {*self.fields, *self.own_fields.model_fields}
+        return {*self.fields, *self.own_fields.model_fields, *(LOGPROB_FIELDS if self.has_ar_phase else ())}
 
     @property
     def has_ar_phase(self) -> bool:

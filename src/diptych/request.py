@@ -18,6 +18,7 @@ from diptych.utils.records import map_values
 from diptych.utils.validation import Checked, should_be
 
 MAX_SIDE = 8192
+MAX_TOP_LOGPROBS = 20  # as in OpenAI's API
 
 
 def _check_text(text: str) -> str:
@@ -303,6 +304,12 @@ class Request(Checked):
 
     return_latents: Annotated[bool, Tag.IMAGE_ONLY, Tag.DELIVERY] = False
     """Also return the final latents."""
+
+    logprobs: Annotated[bool, Tag.AR, Tag.DELIVERY] = False
+    """Also return each decoded token's log-probability, before temperature, penalty and truncation."""
+
+    top_logprobs: Annotated[int, Tag.AR, Tag.DELIVERY] = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    """Also return so many of the likeliest tokens at each position. It turns logprobs on."""
 
     partial_images: Annotated[int | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE, Tag.DELIVERY, Tag.NO_FLAG] = Field(
         default=None, ge=0, le=8

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,16 @@ class TextDelta:
     """The next piece of the reasoning or the answer. Joined, a stream's deltas are the result's `text`."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The next token of the AR phase, which a stream yields if the request sets `logprobs`. It precedes its text."""
+
+    token_id: int
+    logprob: float
+    forced: bool  # the engine put it there, in place of a sampled one
+    top_logprobs: dict[int, float]  # by token id, from the likeliest down
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,15 @@ class Result:
 
     warnings: list[str]
 
+    token_logprobs: list[float] | None = field(default=None, repr=False)
+    """With `logprobs`: that of each of `token_ids`, under the model's own distribution."""
+
+    token_forced: list[bool] | None = field(default=None, repr=False)
+    """With `logprobs`: whether each of `token_ids` was forced rather than sampled."""
+
+    top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
+    """With `top_logprobs`: for each of `token_ids`, the likeliest ids in its place, with their log-probabilities."""
+
     _provenance: Provenance = field(default_factory=Provenance, repr=False, compare=False)
 
     def save(self, path: str | os.PathLike[str], *, metadata: bool = True) -> list[Path]:
@@ -111,7 +130,30 @@ class Result:
         return [write_output(self, number, file, metadata) for number, file in enumerate(files)]
 
 
-Event = TextDelta | Progress | Preview | Result
+Event = TextDelta | TokenLogprob | Progress | Preview | Result
+
+
+def with_logprobs(result: Result, tokens: Sequence[TokenLogprob]) -> Result:
+    return replace(
+        result,
+        token_logprobs=[token.logprob for token in tokens],
+        token_forced=[token.forced for token in tokens],
+        top_logprobs=[token.top_logprobs for token in tokens] if tokens[0].top_logprobs else None,
+    )
+
+
+def token_logprobs_of(result: Result) -> list[TokenLogprob]:
+    """Return the tokens that `with_logprobs` was given, if any."""
+    if result.token_logprobs is None or result.token_forced is None:
+        return []
+    top = result.top_logprobs or [{}] * len(result.token_ids)
+    return list(map(TokenLogprob, result.token_ids, result.token_logprobs, result.token_forced, top))
+
+
+def logprob_fields(result: Result) -> dict[str, Any]:
+    """Return those of a result's fields on log-probabilities that it has, for a reply in JSON."""
+    fields = {name: getattr(result, name) for name in ("token_logprobs", "token_forced", "top_logprobs")}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def write_output(result: Result, number: int, file: OutputFile, metadata: bool = True) -> Path:

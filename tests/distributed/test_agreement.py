@@ -20,7 +20,7 @@ RESIDUAL = {"cache_backend": "residual", "cache_config": {"threshold": 100, "max
 # When all tokens are about as likely, other noise nearly always draws another one.
 FLAT = {"temperature": 100.0, "top_k": 0, "top_p": 1.0, "seed": 1}
 ANSWER = Request(prompt="a fox", output="text", max_new_tokens=8, **FLAT)
-CODES = small_request("glm_image", images=[random_image(32, 32, 1)], num_inference_steps=1, **FLAT)
+CODES = small_request("glm_image", images=[random_image(32, 32, 1)], num_inference_steps=1, logprobs=True, **FLAT)
 STEPS = small_request("z_image", height=32, width=32, num_inference_steps=4)
 UNGUIDED = quick(guidance_scale=1, num_inference_steps=1)  # so the two CFG groups exchange nothing
 
@@ -66,6 +66,7 @@ def test_all_ranks_accept_the_first_groups_guesses(outcomes):
     assert own_tokens[0] != own_tokens[-1]
     assert len({(tuple(result.token_ids), result.timings["decode_passes"]) for result in results}) == 1
     assert results[0].timings["tokens_per_pass"] > 1
+    assert [result.token_logprobs for result in results] == [results[0].token_logprobs] * 8
 
 
 def test_a_step_is_skipped_only_if_all_ranks_would_skip_it(outcomes):

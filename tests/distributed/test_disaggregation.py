@@ -54,6 +54,14 @@ def test_the_publishers_cases(disaggregated):
     assert (results[0].settings["connector"], results[0].settings["ar_tensor_parallel_size"]) == ("shared_memory", 2)
 
 
+def test_logprobs_cross_from_the_ar_stage(disaggregated, engine):
+    request = quick(bot_task="think", max_new_tokens=4, top_logprobs=2, num_inference_steps=1, guidance_scale=1)
+    result, alone = disaggregated.generate(request), engine.generate(request)
+    assert (result.token_ids, result.token_forced) == (alone.token_ids, alone.token_forced)
+    assert result.token_logprobs == pytest.approx(alone.token_logprobs, abs=1e-4)
+    assert result.top_logprobs == [pytest.approx(top, abs=1e-4) for top in alone.top_logprobs]
+
+
 def test_one_request_decodes_while_another_denoises_and_cancelling_frees_both_sides(disaggregated):
     with disaggregated.stream(ENDLESS) as denoising:
         next(denoising)

@@ -22,13 +22,14 @@ def start(**options):
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])
 def test_a_window_changes_no_token(quantization):
-    requests = [Request(prompt="a fox " * (seed + 1), seed=seed, **FIELDS) for seed in range(3)]
+    requests = [Request(prompt="a fox " * (seed + 1), seed=seed, top_logprobs=seed, **FIELDS) for seed in range(3)]
     with start(quantization=quantization, num_speculative_tokens=0) as engine:
-        plain = [engine.generate(request).token_ids for request in requests]
+        plain = [engine.generate(request) for request in requests]
     for options in ({"num_speculative_tokens": 4}, {"num_speculative_tokens": 4, "enforce_eager": True}):
         with start(quantization=quantization, **options) as engine:
             for results in (map(engine.generate, requests), engine.generate(requests)):
                 for result, expected in zip(results, plain, strict=True):
-                    assert result.token_ids == expected
+                    assert result.token_ids == expected.token_ids
+                    assert (result.token_logprobs or []) == pytest.approx(expected.token_logprobs or [], abs=1e-4)
                     assert result.timings["tokens_per_pass"] > 1.1
             assert pages_in_use(core_of(engine).loaded.loop) == 0

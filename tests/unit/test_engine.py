@@ -235,7 +235,7 @@ def test_reused_keys_and_values_are_those_that_would_be_computed(engine, monkeyp
 def test_decoding_is_batched_continuously(engine, monkeypatch):
     loop, sizes = new_loop(engine), []
     advance = loop._decoder._run_step
-    monkeypatch.setattr(loop._decoder, "_run_step", lambda size, *rest: (sizes.append(size), advance(size, *rest)))
+    monkeypatch.setattr(loop._decoder, "_run_step", lambda shape, lora: (sizes.append(shape[0]), advance(shape, lora)))
     long, short = Case("t2t"), Case("t2t_chat")
     _, first = submit(loop, engine, long.request())
     for _ in range(5):

@@ -20,7 +20,7 @@ from diptych.engine.planning.costs import estimate_costs
 from diptych.engine.planning.hardware import Machine, choose_build_config, choose_device
 from diptych.engine.planning.memory_plan import MemoryPlan
 from diptych.engine.step_loop import StepLoop
-from diptych.family import no_effect
+from diptych.family import LOGPROB_FIELDS, no_effect
 from diptych.kv.pool import PagePool
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import Checkpoint
@@ -31,7 +31,8 @@ from diptych.parallel import waiting
 from diptych.parallel.connectors import CONNECTORS
 from diptych.parallel.world import World
 from diptych.quant import UnquantizedMethod
-from diptych.result import Result
+from diptych.request import fields_in_use
+from diptych.result import Result, with_logprobs
 from diptych.runtime.handoff import TwoStageProgram
 from diptych.runtime.job import Job
 from diptych.runtime.kv_transfer import HandoffMetadata, KVTransfer
@@ -77,7 +78,13 @@ class LoadedModel(NamedTuple):
         def with_engine_settings(job: Job) -> Steps[Result]:
             job.priority = request.priority
             job.cache_salt = request.cache_salt
+            logprobs_asked = fields_in_use(request, LOGPROB_FIELDS) if model.family.has_ar_phase else []
+            job.top_logprobs = request.top_logprobs if logprobs_asked else None
             result = yield from program(job)
+            if job.logprobs:
+                result = with_logprobs(result, job.logprobs)
+            elif logprobs_asked:
+                result.warnings.append(no_effect(logprobs_asked, "this request decodes no tokens"))
             result.settings.update(settings)
             result.warnings[:0] = warnings
             splits_cfg = result.images and settings.get("cfg_parallel_size") == 2

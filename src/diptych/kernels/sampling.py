@@ -50,6 +50,17 @@ def exponential_noise(seeds: Tensor, tokens: Tensor) -> Tensor:
     return -torch.log1p(-uniform)
 
 
+def score_tokens(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
+    """Return, for each row, its token's log-probability, the `top` highest ones, and then the ids of those.
+
+    The result is float32 `[rows, 1 + 2 * top]`, which holds any vocabulary's ids exactly.
+    """
+    logits = logits.float()
+    logprobs = logits - logits.logsumexp(1, keepdim=True)  # on a GPU, this is faster than log_softmax for few rows
+    own = logprobs.gather(1, tokens[:, None])
+    return torch.cat([own, *logprobs.topk(top)], 1) if top else own
+
+
 def sample(logits: Tensor, params: Tensor, seeds: Tensor, seen: Tensor, banned: Tensor) -> Tensor:
     """Return a token for each row of `logits`.
 

@@ -15,7 +15,9 @@ A step may yield several tokens, by coupled speculative Jacobi decoding (arXiv 2
 The KV of a rejected guess needs no rollback: the next step overwrites it before any row reads it.
 """
 
+import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -27,13 +29,15 @@ from torch import Tensor
 
 from diptych.errors import DiptychError, NotFiniteError
 from diptych.kernels.attention import BlockTables
-from diptych.kernels.sampling import NOT_FINITE, SamplingParams
+from diptych.kernels.sampling import NOT_FINITE, SamplingParams, score_tokens
 from diptych.kv.pool import NULL_PAGE, Integers, PagePool
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import PagedBatch
 from diptych.layers.lora import NO_LORA, LoRA
 from diptych.parallel import waiting
 from diptych.parallel.group import Group
+from diptych.request import MAX_TOP_LOGPROBS
+from diptych.result import TokenLogprob
 from diptych.runtime.cuda_graph import capture
 from diptych.runtime.job import Job
 from diptych.runtime.lora import LoadedLoRA
@@ -53,17 +57,31 @@ class _Slot:
     index: int  # its row in the persistent tensors
     job: Job
     lora: LoadedLoRA | None
+    top_logprobs: int | None  # see `Job`
     passes: int = 0  # launched so far
     tokens: list[int] = field(default_factory=list)  # read so far
     acceptance: Acceptance = field(default_factory=Acceptance)
 
 
+class _Shape(NamedTuple):
+    """The shape of a pass. Each has a CUDA graph of its own, so nothing is padded."""
+
+    batch_size: int
+    window: int = 0
+    top_logprobs: int | None = None  # None if no request wants log-probabilities
+
+    @property
+    def rows(self) -> int:
+        return self.batch_size * (self.window + 1)
+
+
 class _InFlight(NamedTuple):
     """A step that has been launched, and whose tokens have not been read yet."""
 
-    rows: Mapping[Decode, slice]  # each work's part of `tokens`
-    tokens: Tensor  # on the CPU
-    copied: torch.cuda.Event | None  # `tokens` is valid once this has happened
+    rows: Mapping[Decode, slice]  # each work's part of the two tensors, which are on the CPU
+    tokens: Tensor
+    scores: Tensor
+    copied: torch.cuda.Event | None  # they are valid once this has happened
 
 
 class DecodeRunner:
@@ -87,6 +105,7 @@ class DecodeRunner:
         most_rows = self._policy.largest + 1  # of one sequence
         self._margin = 2 * most_rows  # a step reads and writes up to so many columns after a sequence's end
         self._offsets = torch.arange(self._margin, device=device)
+        self._true = torch.tensor(True, device=device)  # a graph cannot copy a constant from the CPU
         # These have a row for each slot, and a column for each index in its sequence.
         shape = slots, max_length + 1 + self._margin
         self._token_ids = torch.zeros(shape, dtype=torch.int64, device=device)  # the tokens, and then the guesses
@@ -105,16 +124,18 @@ class DecodeRunner:
         # These have an entry for each request of the current pass, and for each of its rows.
         self._batch_slots = torch.arange(slots, device=device)
         self._output_ids = torch.zeros(slots * most_rows, dtype=torch.int64, device=device)
-        # Steps copy their tokens to these two rows in turn. A pinned tensor for each step would do too, but freeing
-        # one after a device-side assert aborts the process.
-        host_rows = torch.zeros(2, slots * most_rows, dtype=torch.int64, pin_memory=device.type == "cuda")
-        self._host_rows = itertools.cycle(host_rows)
+        self._most_top = min(MAX_TOP_LOGPROBS, ar_model.vocab_size)
+        self._scores = torch.zeros(slots * most_rows, 1 + 2 * self._most_top, dtype=torch.float32, device=device)
+        # Steps copy those two to these pairs in turn. Pinned tensors for each step would do too, but freeing one
+        # after a device-side assert aborts the process.
+        on_host = functools.partial(torch.zeros_like, device="cpu", pin_memory=device.type == "cuda")
+        self._host_outputs = itertools.cycle([(on_host(self._output_ids), on_host(self._scores)) for _ in range(2)])
 
         self._slots: dict[Decode, _Slot] = {}
         self._last_batch_slots: list[int] = []  # what was last copied to `_batch_slots`
         self._in_flight: _InFlight | None = None
         self._stream = torch.cuda.Stream() if cuda_graphs else None
-        self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}  # by batch size and window
+        self._graphs: dict[_Shape, torch.cuda.CUDAGraph] = {}
         if self._stream:
             self._warm_up(self._stream)
 
@@ -164,26 +185,31 @@ class DecodeRunner:
         vocabulary = np.arange(self._ar_model.vocab_size)
         upload(self._seen[index], np.isin(vocabulary, work.history))
         upload(self._banned[index], ~np.isin(vocabulary, vocabulary if work.allowed is None else work.allowed))
-        self._slots[work] = _Slot(index, job, job.lora if job.lora and job.lora.applies_to(self._ar_model) else None)
+        lora = job.lora if job.lora and job.lora.applies_to(self._ar_model) else None
+        self._slots[work] = _Slot(index, job, lora, job.top_logprobs if work.is_output else None)
 
     def _launch(self, batch: Sequence[Decode]) -> None:
         """Start a step without waiting for it. Requests with the same LoRAs share a forward pass."""
         groups: dict[LoadedLoRA | None, list[Decode]] = {}
         for work in batch:
             groups.setdefault(self._slots[work].lora, []).append(work)
-        tokens, rows, first_row = next(self._host_rows), dict[Decode, slice](), 0
+        (tokens, scores), rows, first_row = next(self._host_outputs), dict[Decode, slice](), 0
         for lora, group in groups.items():
-            output = self._launch_pass([self._slots[work] for work in group], lora)
-            tokens[first_row:][: output.numel()].copy_(output.flatten(), non_blocking=True)
+            shape = self._launch_pass([self._slots[work] for work in group], lora)
+            tokens[first_row:][: shape.rows].copy_(self._output_ids[: shape.rows], non_blocking=True)
+            if shape.top_logprobs is not None:
+                scores[first_row:][: shape.rows].copy_(self._scores[: shape.rows], non_blocking=True)
             for work in group:
-                rows[work] = slice(first_row, first_row + output.shape[1])
+                rows[work] = slice(first_row, first_row + shape.window + 1)
                 first_row = rows[work].stop
         copied = torch.cuda.current_stream().record_event() if self._output_ids.is_cuda else None
-        self._in_flight = _InFlight(rows, tokens[:first_row], copied)
+        self._in_flight = _InFlight(rows, tokens, scores, copied)
 
-    def _launch_pass(self, slots: Sequence[_Slot], lora: LoadedLoRA | None) -> Tensor:
-        """Start one forward pass, and return its output. With any LoRA, it runs without a CUDA graph."""
+    def _launch_pass(self, slots: Sequence[_Slot], lora: LoadedLoRA | None) -> _Shape:
+        """Start one forward pass. With any LoRA, it runs without a CUDA graph."""
         window = self._policy.choose([slot.acceptance.rate for slot in slots], max(slot.passes for slot in slots))
+        top = max((slot.top_logprobs for slot in slots if slot.top_logprobs is not None), default=None)
+        shape = _Shape(len(slots), window, self._most_top if top else top)  # so that all counts share a graph
         for slot in slots:
             slot.passes += 1
         indices = [slot.index for slot in slots]
@@ -191,41 +217,47 @@ class DecodeRunner:
             self._batch_slots[: len(slots)].copy_(torch.tensor(indices), non_blocking=True)
             self._last_batch_slots = indices
         if self._stream and not lora:
-            self._graph_for(len(slots), window, self._stream).replay()
+            self._graph_for(shape, self._stream).replay()
         else:
-            self._run_step(len(slots), window, lora.on_device(self._device) if lora else NO_LORA)
-        output = self._output(len(slots), window)
+            self._run_step(shape, lora.on_device(self._device) if lora else NO_LORA)
         if self._replicas.size > 1:  # TP groups may round differently, so each could sample other tokens
-            self._advance(self._replicas.from_first(output), *self._cells(len(slots), window))
-        return output
+            self._advance(self._replicas.from_first(self._output_ids[: shape.rows]), *self._cells(shape))
+            if top is not None:
+                self._scores[: shape.rows] = self._replicas.from_first(self._scores[: shape.rows])
+        return shape
 
     def _collect(self, step: _InFlight) -> dict[Decode, list[int] | DiptychError]:
         """Wait for a step's tokens, report each to its work, and return the outcomes of the works that finished."""
         if step.copied is not None:
             with waiting.FOR_DEVICE:
                 step.copied.synchronize()
-        output = step.tokens.tolist()
         finished: dict[Decode, list[int] | DiptychError] = {}
         for work, rows in step.rows.items():
             if work not in self._slots:  # it finished or was cancelled after this step was launched
                 continue
-            if (outcome := self._take_tokens(work, output[rows])) is not None:
+            if (outcome := self._take_tokens(work, step.tokens[rows].tolist(), step.scores[rows])) is not None:
                 finished[work] = outcome
                 self.remove(work)
         return finished
 
-    def _take_tokens(self, work: Decode, output: list[int]) -> list[int] | DiptychError | None:
+    def _take_tokens(self, work: Decode, output: list[int], scores: Tensor) -> list[int] | DiptychError | None:
         """Report a work's part of one pass's output to it. Return its outcome if it has finished."""
         slot = self._slots[work]
         tokens = [token for token in output if token != _REJECTED]
         if window := len(output) - 1:
             slot.acceptance.observe(len(tokens) - 1, window)
         slot.job.count_decode_pass()
-        for token in tokens:
-            if token == NOT_FINITE:
+        for row, token in enumerate(tokens):
+            logprob, *top = [0.0] if slot.top_logprobs is None else scores[row].tolist()
+            if token == NOT_FINITE or not math.isfinite(logprob):  # a forced token is never NOT_FINITE
                 return NotFiniteError(
                     "The model's logits are not finite. Check that the checkpoint is intact, or try higher precision."
                 )
+            if slot.top_logprobs is not None:
+                values, ids = top[: self._most_top], top[self._most_top :][: slot.top_logprobs]
+                likeliest = dict(zip(map(int, ids), values, strict=False))
+                slot.job.logprobs.append(TokenLogprob(token, logprob, len(slot.tokens) < len(work.forced), likeliest))
+                slot.job.emit(slot.job.logprobs[-1])
             slot.tokens.append(token)
             slot.job.count_decoded_token()
             if work.on_token(token) or token in work.stop or len(slot.tokens) == len(work.seeds):
@@ -233,18 +265,18 @@ class DecodeRunner:
                 return slot.tokens
         return None
 
-    def _output(self, batch_size: int, window: int) -> Tensor:
-        return self._output_ids[: batch_size * (window + 1)].view(batch_size, window + 1)
-
-    def _cells(self, batch_size: int, window: int) -> tuple[Tensor, Tensor]:
+    def _cells(self, shape: _Shape) -> tuple[Tensor, Tensor]:
         """Return each row's slot, and its input's index in the sequence, both as `[batch_size, window + 1]`."""
-        slots = self._batch_slots[:batch_size, None]
-        return slots.expand(-1, window + 1), self._num_computed[slots] + self._offsets[: window + 1]
+        slots = self._batch_slots[: shape.batch_size, None]
+        first = self._num_computed[slots]
+        if not shape.window:
+            return slots, first
+        return slots.repeat(1, shape.window + 1), first + self._offsets[: shape.window + 1]
 
-    def _run_step(self, batch_size: int, window: int, lora: LoRA) -> None:
-        """Run one step for the first `batch_size` of `_batch_slots`. This is all that a CUDA graph holds."""
-        ar_model, cells = self._ar_model, self._cells(batch_size, window)
-        slots, indices = (each.flatten().contiguous() for each in cells)
+    def _run_step(self, shape: _Shape, lora: LoRA) -> None:
+        """Run one step for the first of `_batch_slots`. This is all that a CUDA graph holds."""
+        ar_model, window, cells = self._ar_model, shape.window, self._cells(shape)
+        slots, indices = (each.flatten() for each in cells)
         inputs = self._token_ids[cells]
         block_tables = BlockTables(self._block_tables, slots, indices + 1)
         slot_mapping = self._block_tables[slots, indices]  # each layer writes the row's KV to this page
@@ -255,51 +287,52 @@ class DecodeRunner:
         if window:  # the repetition penalty of a row also covers the guesses up to its own
             guesses = inputs[:, 1:].clamp_max(ar_model.vocab_size - 1)  # a prompt's token may have no logit
             so_far = torch.minimum(self._offsets[:window, None], self._offsets[:window])
-            seen.view(batch_size, window + 1, -1)[:, 1:].scatter_(2, guesses[:, so_far], True)
+            seen.view(*inputs.shape, -1)[:, 1:].scatter_(2, guesses[:, so_far], True)
         params, seeds = self._sampling_params[slots], self._seeds[slots, indices]
         sampled = ar_model.kernels.sample(logits, params, seeds, seen, self._banned[slots])
-        forced, output = self._forced[cells], self._output(batch_size, window)
-        torch.where(forced == _NOT_FORCED, sampled.view_as(forced), forced, out=output)
+        forced, samples = self._forced[slots, indices], self._output_ids[: shape.rows]
+        torch.where(forced == _NOT_FORCED, sampled, forced, out=samples)
+        if shape.top_logprobs is not None:
+            scores = score_tokens(logits, samples.clamp_min(0), shape.top_logprobs)
+            self._scores[: shape.rows, : scores.shape[1]] = scores
         if self._replicas.size == 1:  # otherwise `_launch_pass` takes the first TP group's samples, outside the graph
-            self._advance(output, *cells)
+            self._advance(samples, *cells)
 
     def _advance(self, samples: Tensor, slots: Tensor, indices: Tensor) -> None:
         """Append the accepted samples to their sequences, output them, and keep the others as guesses."""
-        batch_size, window = len(samples), samples.shape[1] - 1
+        output, window = self._output_ids[: len(samples)].view_as(indices), indices.shape[1] - 1
+        samples, following = samples.view_as(indices), indices + 1
         tokens = samples.clamp_min(0)  # the next step runs before the CPU sees NOT_FINITE, and needs a valid id
-        following = indices + 1
-        if not window:
-            self._output(batch_size, window).copy_(samples)
-            self._token_ids[slots, following] = tokens
-            self._seen[slots, tokens] = tokens >= 0  # True, as a tensor that is already on the device
-            self._num_computed[slots] = following
-            return
-        is_right = samples == self._token_ids[slots, following]
-        guesses_accepted = (self._accepts[slots, indices] + is_right > 0)[:, :window].cumprod(1).sum(1, keepdim=True)
-        accepted = self._offsets[: window + 1] <= guesses_accepted
-        self._output(batch_size, window).copy_(samples.masked_fill(~accepted, _REJECTED))
-        self._seen[slots, torch.where(accepted, tokens, tokens[:, :1])] = tokens >= 0
-        self._num_computed[slots[:, :1]] = following[:, :1] + guesses_accepted
+        if window:
+            may_go_on = self._accepts[slots, indices] + (samples == self._token_ids[slots, following]) > 0
+            num_accepted = may_go_on[:, :window].cumprod(1).sum(1, keepdim=True)
+            accepted = self._offsets[: window + 1] <= num_accepted
+            samples, appended = samples.masked_fill(~accepted, _REJECTED), torch.where(accepted, tokens, tokens[:, :1])
+            self._num_computed[slots[:, :1]] = following[:, :1] + num_accepted
+            self._token_ids[slots, following + (window + 1)] = tokens[:, -1:]  # the first guess for new positions
+        else:  # the same, in fewer kernels
+            self._num_computed[slots], appended = following, tokens
         self._token_ids[slots, following] = tokens
-        self._token_ids[slots, following + window + 1] = tokens[:, -1:]  # the first guess for positions that are new
+        self._seen[slots, appended] = self._true
+        output.copy_(samples)
 
     def _warm_up(self, stream: torch.cuda.Stream) -> None:
         """Compile the kernels, and capture the largest batch size, whose memory pool then serves all others."""
         stream.wait_stream(torch.cuda.current_stream())
+        full_batch = _Shape(len(self._batch_slots))
         with torch.cuda.stream(stream):
-            for batch_size, window in sorted({(1, 0), (1, self._policy.largest), (len(self._batch_slots), 0)}):
+            for shape in dict.fromkeys((_Shape(1), _Shape(1, self._policy.largest), full_batch)):
                 self._num_computed.zero_()
-                self._run_step(batch_size, window, NO_LORA)  # it touches only NULL_PAGE
-            self._graph_for(len(self._batch_slots), 0, stream)
+                self._run_step(shape, NO_LORA)  # it touches only NULL_PAGE
+            self._graph_for(full_batch, stream)
         stream.synchronize()
 
-    def _graph_for(self, batch_size: int, window: int, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
-        """Return the graph of one shape of pass, and capture it if it is new. So nothing is padded."""
-        if (batch_size, window) not in self._graphs:
+    def _graph_for(self, shape: _Shape, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+        """Return the graph of one shape of pass, and capture it if it is new."""
+        if shape not in self._graphs:
             memory_pool = next((graph.pool() for graph in self._graphs.values()), None)
-            graph, _ = capture(lambda: self._run_step(batch_size, window, NO_LORA), stream, memory_pool)
-            self._graphs[batch_size, window] = graph
-        return self._graphs[batch_size, window]
+            self._graphs[shape], _ = capture(lambda: self._run_step(shape, NO_LORA), stream, memory_pool)
+        return self._graphs[shape]
 
 
 def _accepts(work: Decode) -> Integers:

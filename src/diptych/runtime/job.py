@@ -9,6 +9,7 @@ from torch import Tensor
 from diptych.errors import NotFiniteError
 from diptych.kv.pool import Lease, PagePool
 from diptych.parallel.world import World
+from diptych.result import TokenLogprob
 from diptych.runtime.lora import LoadedLoRA
 from diptych.runtime.work import WORK_KINDS, Agree, Reserve, Steps
 
@@ -39,6 +40,8 @@ class Job:
         self.priority = 0
         self.cache_salt: str | None = None  # only jobs with equal salts reuse each other's KV
         self.lora: LoadedLoRA | None = None
+        self.top_logprobs: int | None = None  # how many to report with each token's own; None reports neither
+        self.logprobs: list[TokenLogprob] = []
         self.denoising: Denoising | None = None
         self.reserved = self._needed = Reserve(-1)  # even a job that needs no page must be admitted
         self._pool, self._world, self._batch_tokens = pool, world, batch_tokens

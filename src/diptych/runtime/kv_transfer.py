@@ -22,7 +22,7 @@ from torch import Tensor
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.parallel.connectors import Connector, Descriptor
 from diptych.parallel.world import World
-from diptych.result import Result
+from diptych.result import Result, TokenLogprob
 from diptych.runtime.handoff import Handoff, TwoStageProgram
 from diptych.runtime.job import Job
 from diptych.runtime.work import Hold, Steps, Transfer
@@ -51,6 +51,7 @@ class HandoffMetadata(Struct, frozen=True, tag=True):
     kv_layers: list[int]  # and those of its layers
     tensors: dict[str, TensorHandle]
     export_error: str  # empty unless exporting failed
+    logprobs: list[TokenLogprob] = []
 
 
 class TransferDone(Struct, frozen=True, tag=True):
@@ -78,13 +79,16 @@ class KVTransfer:
             tensors, error = yield Transfer(lambda _: self._export(handoff, bool(token_keys), exports), 0)
             job.release()
             heads, layers = list(self.kv_heads), list(self.cache.pool.layers)
-            job.emit(HandoffMetadata(values, dict(job.timings), token_keys, heads, layers, tensors, error))
+            job.emit(
+                HandoffMetadata(values, dict(job.timings), token_keys, heads, layers, tensors, error, job.logprobs)
+            )
             while True:
                 yield Hold()
 
     def receive(self, program: TwoStageProgram, handoffs: Sequence[HandoffMetadata], job: Job) -> Steps[Result]:
         """Run the denoising phase from the metadata of all ranks of the AR stage."""
         job.timings.update(handoffs[0].timings)
+        job.logprobs = handoffs[0].logprobs
         handoff = _RemoteHandoff(self, handoffs)
         result = yield from program.run_denoise_phase(job, handoff)
         result.warnings.extend(handoff.warnings)

@@ -94,6 +94,7 @@ class Decode:
     allowed: Sequence[int] | None = None  # the only tokens that may be sampled; None allows all
     on_token: Callable[[int], bool] = lambda token: False  # called with each token; True ends the work there
     positions: Integers | None = None  # [seeds, axes] of each token's predecessor; by default its index
+    is_output: bool = True  # whether its tokens join the result's `token_ids`, and so get log-probabilities
     forced_tokens_per_pass: float | None = None  # for benchmarks: accept guesses at this rate, right or wrong
 
     name: ClassVar = DECODE

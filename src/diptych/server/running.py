@@ -39,6 +39,7 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
     """Parse a request, run it within its deadline, and return its reply or a stream of server-sent events."""
     context = http.state.context
     core = state.require_ready()
+    tokenizer = core.family.ar_tokenizer(core.model)
     parsed = await _in_turn(_parse(http, route, state), len(context.body) > _LARGE_BODY_BYTES, state)
     has_large_inputs = state.memory.claimed_by(context) > _LARGE_CLAIM_BYTES
     # Bad input fails here, before the reply begins.
@@ -67,7 +68,7 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
                     event = state.redactor.result(event, state.name, parsed.loras)
                 yield event
 
-    reply = reply_class(parsed, context.id, state.store, context.key_index, _base_url(http, state))
+    reply = reply_class(parsed, context.id, state.store, context.key_index, _base_url(http, state), tokenizer)
     if parsed.options.stream:
         return EventStream(events(), reply, context, state)
     (result,) = [event async for event in events() if isinstance(event, Result)]

@@ -37,6 +37,8 @@ class Reporter:
         self._unreported = deque(tasks)
         self._outcomes = {task.index: Outcome(task.done or {}, task.error) for task in tasks if not task.runs}
         running = [task.request for task in tasks if task.runs]
+        if not as_json and any(request.logprobs or request.top_logprobs for request in running):
+            log.warning("Log-probabilities are printed only with --json.")
         self.unfinished = len(running)
         self._failed = any(task.error for task in tasks)
         self._warnings = Counter[str]()

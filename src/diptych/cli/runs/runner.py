@@ -19,7 +19,7 @@ from diptych.cli.runs.reporter import Outcome, Reporter
 from diptych.cli.runs.tasks import RowTask, RunSettings
 from diptych.config.torchrun import find_launch
 from diptych.errors import DiptychError, UnavailableError, explained
-from diptych.result import Progress, Result, TextDelta, holds_record, identity_of
+from diptych.result import Progress, Result, TextDelta, holds_record, identity_of, logprob_fields
 from diptych.utils.output_names import latents_path
 
 if TYPE_CHECKING:
@@ -172,6 +172,7 @@ class _Workers:
             facts["latents"] = [str(latents_path(path)) for path in paths]
         for name in ("text", "token_ids", "seed", "settings", "timings", "warnings"):
             facts[name] = getattr(result, name)
+        facts |= logprob_fields(result)
         if any(error.errno in _DISK_IS_FULL for error in failures.values()):
             self._stopped.set()  # or the rest of the run would fill the temporary folder too
         problems = [

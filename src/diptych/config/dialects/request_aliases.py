@@ -41,7 +41,6 @@ WITHOUT_EFFECT = {
 # These are ignored only in a stage's sampling parameters. The server has its own rules for them.
 WITHOUT_EFFECT_IN_STAGES = {
     **dict.fromkeys(("min_tokens", "ignore_eos"), "the task decides where decoding ends"),
-    "logprobs": "a result has only the text and its ids",
     "quality": _FOR_OTHER_MODELS,
 }
 # All keys that `default_sampling_params` accepts and ignores.
@@ -88,6 +87,9 @@ def translate(given: Mapping[str, Any], warn: Callable[[str], None]) -> dict[str
         put(fields, "output", "image" if "image" in modalities else "text")
     if isinstance(seed := fields.get("seed"), int | str) and seed in (-1, "-1"):  # many front ends' word for random
         del fields["seed"]
+    if type(count := fields.get("logprobs")) is int:  # vLLM's SamplingParams count the likeliest tokens with it
+        fields["logprobs"] = True
+        fields.setdefault("top_logprobs", count)
     for family in families().values():
         fields = family.translate_fields(fields)
     return fields

@@ -11,6 +11,11 @@ from diptych.loader.checkpoint import Checkpoint
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _AMBIGUOUS_CHARACTERS = " 'nvr"  # a space followed by only these could still grow into one of `_SPACED`
 
+# A byte-level vocabulary writes each printable byte as itself, and the others in order as the characters from 256 on.
+_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_BYTE_BY_CHARACTER = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE}
+_BYTE_BY_CHARACTER |= {chr(256 + number): byte for number, byte in enumerate(_UNPRINTABLE)}
+
 
 class Tokenizer:
     """Wraps a `tokenizers.Tokenizer`. Indexing it with a special token's name gives that token's id."""
@@ -81,6 +86,13 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """Decode ids, keeping special tokens and without `clean_up_spaces`."""
         return self._inner.decode(list(ids), skip_special_tokens=False)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return a token's text in UTF-8. In a byte-level vocabulary, that may be a part of a character."""
+        text, name = self.decode([token_id]), self._inner.id_to_token(token_id)
+        if "\ufffd" in text and all(character in _BYTE_BY_CHARACTER for character in name):
+            return bytes(_BYTE_BY_CHARACTER[character] for character in name)
+        return text.encode()
 
     def clean_up_spaces(self, text: str) -> str:
         """Apply transformers' `clean_up_tokenization_spaces`, if the checkpoint asks for it."""

@@ -118,11 +118,11 @@ class ARPhase:
         bucket = template.bucket_by_token.get(ids[-1]) if chooses_size else parsed.bucket
         return AROutput(detokenizer.finish(), ids, bucket, detokenizer.stopped)
 
-    def choose_size(self, reasoning: str) -> Steps[int]:
+    def choose_size(self, reasoning: str, is_output: bool) -> Steps[int]:
         """Decode only the ratio token, after a reasoning that is empty, supplied by the request, or cut off."""
         prompt = self.parsed.prompt + self.template.reasoning(reasoning) + self.template.ratio_prompt
         yield Prefill(self.lease, self.conditioning.prefix(prompt, len(prompt) - 1))
-        (token,) = yield self._decode_ratio(prompt.ids)
+        (token,) = yield replace(self._decode_ratio(prompt.ids), is_output=is_output)
         return token
 
     def _decode_ratio(self, history: Sequence[int]) -> Decode:

@@ -113,7 +113,7 @@ class HunyuanProgram(TwoStageProgram):
     def _choose_size(self, job: Job, ar_phase: ARPhase, output: AROutput, reasoning: str) -> Steps[AROutput]:
         """Return `output` with the bucket that the model chooses after `reasoning`."""
         yield from job.reserve(len(self.parsed.prompt) + len(self.template.reasoning(reasoning)) + _TAG_ROOM)
-        token = yield from ar_phase.choose_size(reasoning)
+        token = yield from ar_phase.choose_size(reasoning, is_output=not output.ids)
         return AROutput(output.text, output.ids or [token], self.template.bucket_by_token[token])
 
     def _truncate_to_fit(self, output: AROutput) -> str:

@@ -4,7 +4,7 @@ The same encoder can first rewrite the prompt, which is the AR phase. `program.p
 """
 
 from collections.abc import Mapping, Set
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from diptych.family import ENGINE_OPTIONS, SHARED_FIELDS, Family
 from diptych.models.common.family import LazyFamily
@@ -13,6 +13,8 @@ from diptych.utils.tensor_names import TensorNames
 
 if TYPE_CHECKING:
     from diptych.loader.weight_file import WeightFile
+    from diptych.models.common.tokenizer import Tokenizer
+    from diptych.models.krea2.model import Krea2
     from diptych.runtime.model import Model
 
 TURBO, RAW = "krea/Krea-2-Turbo", "krea/Krea-2-Raw"
@@ -82,6 +84,9 @@ class Krea2Family(LazyFamily):
         if request.prompt_embeds is not None:
             return {"rewrite_prompt", *REWRITING_FIELDS}
         return set() if rewrites and not request.reasoning else set(REWRITING_FIELDS)
+
+    def ar_tokenizer(self, model: "Model") -> "Tokenizer":
+        return cast("Krea2", model).tokenizer
 
     def revised_prompt(self, text: str) -> str | None:
         return text.strip() or None

@@ -10,6 +10,7 @@ from diptych.server.settings import Limits
 _MAX_ITEMS = 10_000  # in a list that is no tensor; the parts of all messages count together
 _MAX_JSON_NODES = 300_000  # objects, lists and keys
 _MAX_JSON_VALUES = 4_000_000  # enough for the embeddings of a prompt and a negative prompt
+_LOGPROB_BYTES = 600  # of one log-probability, as Python's objects and in the reply
 # The strings of these fields are not text for the model. Those of all others count, a family's own too.
 _NOT_TEXT = {"messages", "images", "lora", *fields_tagged(Tag.IMAGE, Tag.TENSOR, Tag.SIZE, Tag.DELIVERY)}
 
@@ -40,6 +41,11 @@ def check_lists(fields: Mapping[str, Any]) -> None:
         lists = (message.get(key) for message in messages if isinstance(message, dict) for key in ("content", "images"))
         parts = sum(len(items) for items in lists if isinstance(items, list))
         check_limit("The number of message parts", parts, _MAX_ITEMS)
+
+
+def logprob_bytes(request: Request, limits: Limits) -> int:
+    """Return the memory that the log-probabilities of a request may take."""
+    return (request.max_new_tokens or limits.max_tokens) * (1 + request.top_logprobs) * _LOGPROB_BYTES
 
 
 def check_request(request: Request, images: int, limits: Limits) -> None:

@@ -10,8 +10,8 @@ from pydantic import Field, create_model, field_validator
 
 from diptych.config.dialects import request_aliases
 from diptych.errors import InputError
-from diptych.family import Family
-from diptych.request import Request, Tag, fields_tagged, input_images, request_fields
+from diptych.family import LOGPROB_FIELDS, Family
+from diptych.request import Request, Tag, fields_in_use, fields_tagged, input_images, request_fields
 from diptych.server.metrics import CHAT, EDITS
 from diptych.server.parsing import limits
 from diptych.server.parsing.inputs import normalize_inputs, user_turns_only, with_image_bytes, with_openai_mask
@@ -29,7 +29,7 @@ _UNSUPPORTED = {
     "timesteps": "set the schedule with sigmas, or num_inference_steps and flow_shift",
 }
 _OPENAI_MODELS = re.compile(r"(dall-e|gpt-image|chatgpt-image)-[\w.-]{1,40}")  # the defaults of chat front ends
-_OPENAI_ONLY = {"quality", "style", "moderation", "input_fidelity", "logprobs", "top_logprobs"}
+_OPENAI_ONLY = {"quality", "style", "moderation", "input_fidelity"}
 _OPENAI_ONLY |= {"logit_bias", "tool_choice", "parallel_tool_calls", "reasoning_effort", "service_tier"}
 _NO_OP_VALUES = ("auto", "lossless", "none", False)
 # These make a chat request without `modalities` one for an image.
@@ -130,6 +130,8 @@ def parse_request(body: dict[str, Any], route: str, state: ServerState, claim: C
         raise HttpError(422, "missing_image", "An edit needs an image: upload it as image, or name it as url.")
     limits.check_request(request, len(sources), state.settings)
     family.check_request(request)  # so that nothing is read or fetched for a request that the model refuses
+    if family.has_ar_phase and fields_in_use(request, LOGPROB_FIELDS):
+        claim(limits.logprob_bytes(request, state.settings))
     request = with_image_bytes(request, state, claim)
     if route == EDITS and "mask_image" not in body:  # that name is vLLM-Omni's, whose masks are white
         request = with_openai_mask(request)
@@ -205,6 +207,8 @@ def _warn_of_unused(fields: dict[str, Any], options: ReplyOptions, route: str, w
         warn("partial_images has no effect without stream.")
     if options.response_format == "file" and (options.stream or route == CHAT or fields.get("output") == "text"):
         raise InputError("response_format 'file' is for images from /v1/images without stream; leave it out.")
+    if options.response_format == "file" and any(map(fields.get, LOGPROB_FIELDS)):
+        warn("logprobs has no effect with response_format 'file'.")
     if options.output_format == "png" and options.output_compression != 100:
         warn("output_compression has no effect on a PNG.")
     if options.embed_record and options.output_format != "png":

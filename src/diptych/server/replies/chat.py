@@ -1,11 +1,11 @@
 """Formats the replies of /v1/chat/completions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fastapi import Response
 
-from diptych.result import Event, Preview, Progress, Result, TextDelta
+from diptych.result import Event, Preview, Progress, Result, TextDelta, TokenLogprob, token_logprobs_of
 from diptych.server.replies.errors import json_response
 from diptych.server.replies.reply import Json, Reply, to_base64, token_counts
 
@@ -17,12 +17,14 @@ class ChatReply(Reply):
     HAS_EVENT_NAMES = False
 
     _opened: bool = False  # whether the first chunk, with the role, has been sent
+    _unsent: list[TokenLogprob] = field(default_factory=list)  # they go with the next chunk, which has their text
 
     def response(self, result: Result) -> Response:
         message: Json = {"role": "assistant", "content": result.text, "refusal": None}
         if result.images:
             message |= self._image_fields(result) | {"reasoning_content": result.text or None}
-        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": self._finish_reason(result)}
+        logprobs = self._logprobs(token_logprobs_of(result))
+        choice = {"index": 0, "message": message, "logprobs": logprobs, "finish_reason": self._finish_reason(result)}
         return json_response(
             self._envelope("chat.completion", [choice]) | self._usage(result) | self.extra_fields(result)
         )
@@ -32,6 +34,8 @@ class ChatReply(Reply):
             self._opened = True
             yield self._chunk({"role": "assistant"})
         match event:
+            case TokenLogprob():
+                self._unsent.append(event)
             case TextDelta(text) if self.parsed.request.output == "image":
                 yield self._chunk({"reasoning_content": text})
             case TextDelta(text):
@@ -73,7 +77,25 @@ class ChatReply(Reply):
         return {"usage": {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}}
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> Json:
-        return self._envelope("chat.completion.chunk", [{"index": 0, "delta": delta, "finish_reason": finish_reason}])
+        choice: Json = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        if self._unsent:
+            choice["logprobs"], self._unsent = self._logprobs(self._unsent), []
+        return self._envelope("chat.completion.chunk", [choice])
+
+    def _logprobs(self, tokens: list[TokenLogprob]) -> Json | None:
+        """Return OpenAI's `logprobs` of a choice, with `forced` added to each token."""
+        content = []
+        for token in tokens:
+            top = [self._describe_token(*pair) for pair in token.top_logprobs.items()]
+            entry = self._describe_token(token.token_id, token.logprob)
+            content.append(entry | {"top_logprobs": top, "forced": token.forced})
+        return {"content": content, "refusal": None} if content else None
+
+    def _describe_token(self, token_id: int, logprob: float) -> Json:
+        if self.tokenizer is None:  # an image token is named as vLLM names a token by its id
+            return {"token": f"token_id:{token_id}", "logprob": logprob, "bytes": None}
+        data = self.tokenizer.token_bytes(token_id)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         envelope = {"id": f"chatcmpl-{self.id}", "object": kind, "created": self.created}

@@ -10,7 +10,8 @@ from fastapi import Response
 from PIL import Image
 
 from diptych.family import families
-from diptych.result import Event, Result, record_of
+from diptych.models.common.tokenizer import Tokenizer
+from diptych.result import Event, Result, logprob_fields, record_of
 from diptych.server.parsing.request_parser import ParsedRequest
 from diptych.server.replies.image_store import FILES, ImageStore
 from diptych.utils.colors import on_white
@@ -28,6 +29,7 @@ class Reply:
     store: ImageStore
     key_index: int | None  # of the API key that owns its stored images
     base_url: str
+    tokenizer: Tokenizer | None = None  # of the AR phase's tokens, if they are text
     created: int = field(default_factory=lambda: int(time.time()))
 
     HAS_EVENT_NAMES: ClassVar[bool]  # whether its server-sent events have an `event:` line
@@ -89,7 +91,7 @@ class Reply:
         if result.latents is not None:
             values = to_base64(result.latents.numpy().tobytes())
             fields["latents"] = {"shape": list(result.latents.shape), "dtype": "float32", "b64": values}
-        return fields
+        return fields | logprob_fields(result)
 
 
 def to_base64(data: bytes) -> str:
