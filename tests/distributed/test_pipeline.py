@@ -75,7 +75,7 @@ def jobs(models, tmp_path_factory):
         return [small_request(model, **fields | {"seed": seed}) for seed in (1, 2)]
 
     return {
-        "hunyuan": (hunyuan, {}, THREE, [small_request("tiny"), small_request("tiny", lora=lora)]),
+        "hunyuan": (hunyuan, {}, THREE, [small_request("tiny", n=2), small_request("tiny", lora=lora)]),
         "glm_image": (glm, DUMMY, UNEVEN, [small_request("glm_image", images=image, height=32, width=32, n=2)]),
         "qwen_image21": (qwen, {}, THREE, requests("qwen_image21", images=image, output_resolution=64)),
         "krea2": (krea, DUMMY, UNEVEN, requests("krea2", **REWRITES)),

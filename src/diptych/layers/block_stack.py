@@ -130,7 +130,7 @@ class BlockStack(LoadableModule, Generic[Block]):
             return run_part(parts[index]._replace(states=states), numbers)
 
         if self.replicated:
-            return join(run_side_by_side(self.group, numbers, inputs, run_micro_batch))
+            return join(run_side_by_side(self.group, inputs, lambda index: run_part(parts[index], numbers)))
         ranges = [range(max(own.start, numbers.start), min(own.stop, numbers.stop)) for own in self.ranges]
         return join(run_pipeline(self.group, ranges, inputs, run_micro_batch))
 

@@ -34,11 +34,16 @@ def run_pipeline(group: Group, ranges: Sequence[range], inputs: Sequence[States]
     return [_wait(states) for states in outputs]
 
 
-def run_side_by_side(group: Group, numbers: range, inputs: Sequence[States], run: RunMicroBatch) -> list[States]:
-    """Run each micro-batch on one of the ranks, which all hold the blocks in `numbers`, and return the outputs."""
-    own = {index: run(index, numbers, inputs[index]) for index in range(group.rank, len(inputs), group.size)}
+def run_side_by_side(group: Group, like: Sequence[States], compute: Callable[[int], States]) -> list[States]:
+    """Return `compute(index)` for each index of `like`, which has the outputs' shapes and dtypes.
+
+    It is for work whose weights every rank holds. The ranks take turns at the indices, and broadcast their outputs.
+    """
+    own = {index: compute(index) for index in range(group.rank, len(like), group.size)}
+    if group.size == 1:
+        return list(own.values())
     outputs = []
-    for index, states in enumerate(inputs):
+    for index, states in enumerate(like):
         buffers = map(Tensor.contiguous, own[index]) if index in own else map(_empty_like, states)
         outputs.append([group.start_broadcast(x, index % group.size) for x in buffers])
     return [_wait(states) for states in outputs]

@@ -14,6 +14,7 @@ from diptych.errors import InputError
 from diptych.layers.batch import ChainedBatch, PassBatch, Row, SpanBatch, shard_rows
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.lora import LoRA
+from diptych.layers.pipeline import run_side_by_side
 from diptych.models.hunyuan_image3.backbone import Backbone
 from diptych.models.hunyuan_image3.config import Config
 from diptych.models.hunyuan_image3.latent_projection import LatentsToTokens, ScalarEmbedding, TokensToVelocity
@@ -172,10 +173,13 @@ class Networks(nn.Module):
             return [part.unflatten(0, (branches, -1)) for part, (_, branches) in zip(parts, images, strict=True)]
 
         def run_image_head(hidden: Sequence[Tensor], scalars: Tensor, lora: LoRA) -> list[Tensor]:
-            return [
-                self.to_velocity(states[:, -x.shape[2:].numel() :].unflatten(1, x.shape[2:]), own[:1], lora)
-                for states, x, own in zip(hidden, latents, scalars, strict=True)
-            ]
+            def velocities_of(image: int) -> tuple[Tensor]:
+                grid = latents[image].shape[2:]
+                tokens = hidden[image][:, -grid.numel() :].unflatten(1, grid)
+                return (self.to_velocity(tokens, scalars[image, :1], lora),)
+
+            like = [(own.new_empty(len(own), *x.shape[1:]),) for own, x in zip(hidden, latents, strict=True)]
+            return [velocities for (velocities,) in run_side_by_side(self.layout.pipeline, like, velocities_of)]
 
         def run_both(latents: Sequence[Tensor], scalars: Tensor, lora: LoRA) -> list[Tensor]:
             return run_image_head(run_backbone(latents, scalars, lora), scalars, lora)
