@@ -17,7 +17,8 @@ FIELDS = {"height": 128, "width": 128, "num_inference_steps": 1, "temperature": 
 
 
 def start(**options):
-    return Engine("zai-org/GLM-Image", load_format="dummy", hf_overrides=LAYERS, enable_prefix_caching=False, **options)
+    options |= {"enable_prefix_caching": False, "kv_cache_memory_bytes": 2**24}
+    return Engine("zai-org/GLM-Image", load_format="dummy", hf_overrides=LAYERS, **options)
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])

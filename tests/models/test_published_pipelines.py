@@ -103,8 +103,12 @@ def test_bench_times_diffusers_in_the_same_run(family, ar_tokens, steps, tmp_pat
     monkeypatch.setattr("diptych.models.glm_image.prompt._PREVIEW_SIDE", 2)  # decoding the usual 256 codes takes long
     getattr(tiny_pipelines, family)(tmp_path)
     suite = open_suite(str(tmp_path), {"device": "cpu"}, {"side": 64}, 1)
-    assert suite.default_benchmarks() == ["request", "concurrent", "thumbnails", "baseline", "startup"]
-    figures = {f.name: f.samples for part in [*suite.default_benchmarks()[:4], "lora"] for f in getattr(suite, part)()}
+    own = ["speculation"] if ar_tokens else []
+    assert suite.default_benchmarks() == ["request", *own, "concurrent", "thumbnails", "baseline", "startup"]
+    figures = {f.name: f.samples for part in [*suite.default_benchmarks()[:-1], "lora"] for f in getattr(suite, part)()}
+    if ar_tokens:
+        assert figures["AR phase, forced rejection of every guess: reached"] == [1]
+        assert figures["AR phase, forced acceptance of 2.5 tokens a pass: reached"][0] > 1.5  # of only 8 tokens
     assert f"whole request (float32, {ar_tokens}{steps} steps)" in figures
     assert len(figures["diffusers, eager: denoising step"]) == steps - 1
     assert len(figures["extra for a new prompt length and size"]) == 2

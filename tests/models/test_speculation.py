@@ -139,7 +139,7 @@ def test_a_mixture_of_experts_speculates_only_if_it_is_asked_to(opened):
 
 def test_the_window_grows_with_the_acceptance_shrinks_with_the_batch_and_is_tried_again():
     adaptive = WindowPolicy(None)
-    alone = [adaptive.choose([rate], 50) for rate in (0, 0.02, 0.2, 0.5, 0.9)]
+    alone = [adaptive.choose([rate], 50) for rate in (0, 0.02, 0.04, 0.09, 0.9)]
     assert alone[0] == alone[1] == 0 < alone[2] < alone[3] < alone[4]
     together = [adaptive.choose([0.9] * count, 50) for count in (1, 4, 65)]
     assert together[0] > together[1] > together[2] == 0

@@ -55,10 +55,12 @@ def score_tokens(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
 
     The result is float32 `[rows, 1 + 2 * top]`, which holds any vocabulary's ids exactly.
     """
-    logits = logits.float()
-    logprobs = logits - logits.logsumexp(1, keepdim=True)  # on a GPU, this is faster than log_softmax for few rows
-    own = logprobs.gather(1, tokens[:, None])
-    return torch.cat([own, *logprobs.topk(top)], 1) if top else own
+    log_total = logits.float().logsumexp(1, keepdim=True)
+    own = logits.gather(1, tokens[:, None]) - log_total
+    if not top:
+        return own
+    highest, ids = logits.sort(dim=1, descending=True, stable=True)  # unlike topk, it always breaks ties alike
+    return torch.cat([own, highest[:, :top] - log_total, ids[:, :top].float()], 1)
 
 
 def sample(logits: Tensor, params: Tensor, seeds: Tensor, seen: Tensor, banned: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ The choice rests on counts of accepted guesses and on nominal costs. Nothing is 
 A request takes no counts from earlier ones, so when it runs alone, it gets the same windows and rounding every time.
 """
 
+import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,31 +19,37 @@ MAX_ROWS = MAX_SPECULATIVE_TOKENS + 1  # guesses fill a pass up to so many rows,
 
 _WINDOWS = (1, 3, 7, 15)  # the adaptive ones; they are few, because each has a CUDA graph
 _MAX_ADAPTIVE_ROWS = 16
-_ROW_COST, _PLAIN_ROW_COST = 0.015, 0.15  # of each further row as a share of a pass, with and without tuned kernels
-_LEAST_GAIN = 0.02
-_NEARLY_BEST = 0.9  # of the best gain
+_ROW_COST, _PLAIN_ROW_COST = 0.012, 0.15  # of each further row as a share of a pass, with and without tuned kernels
+_LEAST_SPEEDUP = 1.02
 
-# The first few passes of each period assume at least this rate of acceptance, so that speculation is tried again.
-_TRIAL_PASSES, _TRIAL_PERIOD, _TRIAL_RATE = 10, 128, 0.5
-_DECAY = 0.97  # of the counts, at each pass with guesses
+# The first few passes of each period assume a rate of acceptance that pays, so that speculation is tried again.
+_TRIAL_PASSES, _TRIAL_PERIOD, _TRIAL_GAIN = 10, 128, 0.1
+_DECAY = 0.97  # of earlier passes' weight, at each pass with guesses
+
+
+def _growth(window: int) -> float:
+    """Return how many times more guesses a window is assumed to accept than a window of one.
+
+    Even a window that is seldom used up gains from its size, since a guess is refined more often before it is judged.
+    """
+    return math.log2(window + 1)
 
 
 @dataclass
 class Acceptance:
-    """Counts one sequence's guesses. Recent passes count most, since parts of an image differ."""
+    """Averages one sequence's accepted guesses. Recent passes count most, since parts of an image differ."""
 
-    accepted: float = 0.0
-    rejected: float = 0.0
+    total: float = 0.0
+    weight: float = 0.0
 
     def observe(self, accepted: int, window: int) -> None:
-        """Count a pass. The guesses after a rejected one were not judged."""
-        self.accepted = _DECAY * self.accepted + accepted
-        self.rejected = _DECAY * self.rejected + int(accepted < window)
+        self.total = _DECAY * self.total + accepted / _growth(window)
+        self.weight = _DECAY * self.weight + 1
 
     @property
     def rate(self) -> float:
-        """The chance that a guess is accepted if those before it were."""
-        return self.accepted / (self.accepted + self.rejected) if self.accepted else 0.0
+        """The guesses that a pass accepts, scaled to a window of one."""
+        return self.total / self.weight if self.weight else 0.0
 
 
 @dataclass(frozen=True)
@@ -67,17 +75,16 @@ class WindowPolicy:
         """Return the window for sequences with these rates of acceptance, of which the oldest has had `passes`."""
         if self.fixed is not None:
             return min(self.fixed, max(MAX_ROWS // len(rates) - 1, 0))
+        rate = statistics.fmean(rates)
         if passes % _TRIAL_PERIOD < _TRIAL_PASSES:
-            rates = [max(rate, _TRIAL_RATE) for rate in rates]
-        fitting = [window for window in _WINDOWS if len(rates) * (window + 1) <= _MAX_ADAPTIVE_ROWS]
-        gains = {window: self._speedup(rates, window) - 1 for window in fitting}
-        # In a larger window, a guess is refined more often before it is judged. So that wins a close call.
-        enough = max(_NEARLY_BEST * max(gains.values(), default=0), _LEAST_GAIN)
-        return max((window for window, gain in gains.items() if gain >= enough), default=0)
+            rate = max(rate, self.row_cost + _TRIAL_GAIN)
 
-    def _speedup(self, rates: Sequence[float], window: int) -> float:
-        """Return the expected tokens a second, over those of plain decoding."""
-        tokens = sum(rate**guesses for rate in rates for guesses in range(window + 1)) / len(rates)
-        plain_cost = 1 + self.row_cost * (len(rates) - 1)
-        cost = plain_cost + self.row_cost * len(rates) * window
-        return tokens * plain_cost / cost
+        def cost(window: int) -> float:
+            return 1 + self.row_cost * (len(rates) * (window + 1) - 1)
+
+        def speedup(window: int) -> float:
+            return (1 + rate * _growth(window)) * cost(0) / cost(window)
+
+        fitting = [window for window in _WINDOWS if len(rates) * (window + 1) <= _MAX_ADAPTIVE_ROWS]
+        best = max(fitting, key=speedup, default=0)
+        return best if speedup(best) >= _LEAST_SPEEDUP else 0

@@ -30,7 +30,7 @@ class Krea2Suite(DiffusersSuite):
             tiny_image = {"height": 16, "width": 16, "num_inference_steps": 1}
             return self.make_request(rewrite_prompt=True, max_new_tokens=_REWRITTEN_TOKENS, **tiny_image)
 
-        with self.open() as engine:
+        with self.open(num_speculative_tokens=0) as engine:  # random weights would accept guesses at a false rate
             first = engine.generate(request())  # compiles the kernels
             alone = [token_ms(engine.generate(request())) for _ in range(self.repeats)]
             yield Figure("a token of rewriting", "ms", alone, self.token_floor(first))
