@@ -62,10 +62,7 @@ def run_overlapped(run: Callable[..., States], whole: MicroBatch, layout: Layout
     tensor = layout.tensor if layout.overlaps else Group()
     tokens = batch.seq_shard.local_tokens  # zero in the AR phase, whose passes are not sharded
     if isinstance(batch, CutBatch):
-        parts = split(whole)
-        if len(parts) > 2 or not layout.overlaps or tensor.size == layout.ulysses.size == 1:  # cut for a pipeline
-            return join([run_overlapped(run, part, layout) for part in parts])
-        first, second = (functools.partial(_run_scattered, run, part, tensor) for part in parts)
+        first, second = (functools.partial(_run_scattered, run, part, tensor) for part in split(whole))
         return join(run_in_lanes(first, second, device))
     if tensor.size == 1 or not fills_device(tokens, device):
         return run(whole.states, *whole.arguments)
@@ -106,7 +103,7 @@ def _select(whole: MicroBatch, batch: Batch, tokens: slice | Tensor, positions: 
     """Return the part of `whole` that has these of the rank's tokens, and attends as `batch` says."""
 
     def select(value: Any, name: str = "") -> Any:
-        if value is whole.batch:
+        if isinstance(value, Batch):
             return batch
         if isinstance(value, RopeAngles):
             return RopeAngles(value.cos[positions], value.sin[positions])

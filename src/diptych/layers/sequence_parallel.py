@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from diptych.kernels.matrix import Format, Matrix
@@ -129,38 +128,23 @@ class TokenGather:
         self._gathered: dict[tuple[Format, int], Matrix] = {}
 
     def __call__(self, operand: Matrix, *extras: Tensor) -> tuple[Matrix, list[Tensor]]:
-        key, count = (operand.format, operand.rotation), len(operand.values) * self._group.size
-        is_new = key not in self._gathered
-        if not is_new and not extras:
-            return self._gathered[key], []
-        small = list(extras)
-        if is_new and operand.scale is not None:
-            small.append(operand.scale)
-        values = self._group.start_all_gather(operand.values, count) if is_new else None
-        others = self._start_together(small, count)
+        key = operand.format, operand.rotation
+        if key in self._gathered:
+            return self._gathered[key], self._all_gather(extras) if extras else []
+        if operand.scale is None:
+            values, *others = self._all_gather([operand.values, *extras])
+            self._gathered[key] = Matrix(values)
+        else:
+            values, scale, *others = self._all_gather([operand.values, operand.scale, *extras])
+            self._gathered[key] = operand._replace(values=values, scale=scale)
+        return self._gathered[key], others
+
+    def _all_gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        wait = self._group.communicator.start_grouped_all_gather(tensors)
         self._lane.end_exchange()
-        gathered = others()
-        if values is not None:
-            scale = None if operand.scale is None else gathered.pop()
-            self._gathered[key] = operand._replace(values=values(), scale=scale)
-        return self._gathered[key], gathered
-
-    def _start_together(self, tensors: Sequence[Tensor], count: int) -> Callable[[], list[Tensor]]:
-        """Start one all-gather for several narrow tensors, whose rows travel side by side as bytes."""
-        if not tensors:
-            return list
-        columns = [x.reshape(len(x), -1).view(torch.uint8) for x in tensors]
-        wait = self._group.start_all_gather(columns[0] if len(columns) == 1 else torch.cat(columns, 1), count)
-
-        def unpack() -> list[Tensor]:
-            parts = wait().split([part.shape[1] for part in columns], 1)
-            return [
-                part.contiguous().view(x.dtype).view(-1, *x.shape[1:]) for part, x in zip(parts, tensors, strict=True)
-            ]
-
-        return unpack
+        return wait()
 
 
 def pad_rows(x: Tensor, rows: int) -> Tensor:
     """Return `x [tokens, width]` with zeros below it, up to so many rows."""
-    return x if len(x) == rows else F.pad(x, (0, 0, 0, rows - len(x)))
+    return x if len(x) == rows else torch.cat([x, x.new_zeros(rows - len(x), x.shape[1])])

@@ -47,6 +47,7 @@ class Exchange:
     sent_bytes: float
     received_bytes: float
     launch: Callable[[dist.ProcessGroup], dist.Work]  # starts the call in torch.distributed
+    riders: Sequence[tuple[Tensor, Tensor]] = ()  # further inputs and outputs of an all-gather that groups several
 
 
 class Communicator:
@@ -111,6 +112,20 @@ class Communicator:
 
         return self._start(Exchange(x, output, moved, moved, launch))
 
+    def start_grouped_all_gather(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Start gathering the rows of several tensors in one call. All ranks must pass the same shapes."""
+        inputs = [x.contiguous() for x in tensors]
+        outputs = [x.new_empty(self.size * len(x), *x.shape[1:]) for x in inputs]
+        moved = sum(x.nbytes for x in inputs) * (self.size - 1)
+
+        def launch(group: dist.ProcessGroup) -> dist.Work:
+            gather = getattr(group, "all_gather_single_coalesced", group.allgather_into_tensor_coalesced)  # renamed too
+            return gather(list(map(as_bytes, outputs)), list(map(as_bytes, inputs)))
+
+        first, *riders = zip(inputs, outputs, strict=True)
+        wait = self._start(Exchange(*first, moved, moved, launch, riders))
+        return lambda: [wait(), *outputs[1:]]
+
     def all_to_all(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Pending:
         """Start an all-to-all, whose result is the received elements.
 
@@ -163,6 +178,7 @@ class Communicator:
     def _transport(self, exchange: Exchange) -> Pending:
         """Fill the output with stand-ins of an ordinary size. Zeros would send all tokens to the same experts."""
         source, output = exchange.input, exchange.output
+        self._fill_riders(exchange)
         if source is None or not source.numel():
             output.zero_()
             if output.is_floating_point() and output.itemsize > 1:
@@ -171,6 +187,10 @@ class Communicator:
             for part in output.view(-1).split(source.numel()):
                 part.copy_(source.view(-1)[: len(part)])
         return lambda: output
+
+    def _fill_riders(self, exchange: Exchange) -> None:
+        for source, output in exchange.riders:
+            output.view(self.size, *source.shape).copy_(source)
 
 
 class TorchCommunicator(Communicator):

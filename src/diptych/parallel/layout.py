@@ -59,7 +59,7 @@ class Layout:
     kv_head_shards: int = 1
     """KV heads are repeated until they can be split this many ways."""
 
-    overlaps: bool = False
+    overlaps: bool = True
     """Whether a denoising pass hides its collectives behind arithmetic, as `layers/micro_batches.py` describes."""
 
     def layer_ranges(self, layers: int) -> list[range]:

@@ -113,4 +113,6 @@ class _SimulatedCommunicator(Communicator):
             return super()._transport(exchange)
         if source is None or not source.numel() or not output.is_cuda:
             source = super()._transport(exchange)()
+        else:
+            self._fill_riders(exchange)
         return self._world.occupy_link(source, output, link.seconds(max(exchange.sent_bytes, exchange.received_bytes)))
