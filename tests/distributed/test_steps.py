@@ -55,8 +55,10 @@ def test_a_pipelines_fill_and_drain_are_added_to_its_first_stage(models, clock):
         step = rank.eager_step([small_request("z_image", height=32, width=32, seed=seed) for seed in range(2)])
         assert step.images == 2
         assert step.messages
-        # The second stage ends one hop, and the larger micro-batch's 3/4 of the work, after the first.
-        assert rank.with_fill_and_drain(100, step._replace(messages=[500, 1500])) == 100 + 75 + 2000 / step.images
+        # Four micro-batches take 4 s on a stage and 1 s on the link. Alone, the first stage ends after 16 s, and four
+        # returns. Really the last micro-batch then needs a hop, the second stage and its own return.
+        pass_ms = rank.with_fill_and_drain(20_000 / 2, step._replace(messages=[500] * 4)) * 2
+        assert pass_ms == 16_000 + 1000 + 4000 + 1000
 
 
 class HostReads(TorchFunctionMode):

@@ -18,6 +18,7 @@ import loras
 from diptych import DiptychError, Engine, InputError, Progress, Request
 from diptych.bench import eval
 from diptych.bench.shares import SimulatedRank
+from diptych.bench.timing import noise_image
 from diptych.config.interconnect import link_of
 from diptych.config.options import DENOISE_DEGREES
 from diptych.doctor import diagnosis
@@ -65,7 +66,7 @@ NARROW = {
                            "text_encoder": QWEN3},
     "qwen": {"transformer": {"num_layers": 3, "num_attention_heads": 8, "context_in_dim": 1024},
              "text_encoder": QWEN3_VL, "vae": {"base_dim": 32, "decoder_base_dim": 32}},
-    "krea": {"transformer": {"num_layers": 3, "num_attention_heads": 8, "num_key_value_heads": 4,
+    "krea": {"transformer": {"num_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4,
                              "intermediate_size": 2048, "num_text_layers": 3, "text_hidden_dim": 1024,
                              "text_num_attention_heads": 8, "text_num_key_value_heads": 8,
                              "text_intermediate_size": 2048},
@@ -87,7 +88,10 @@ REQUESTS = {
         Request(**PAINT, bot_task="image", height=512, width=512),
         Request(prompt="A fox", output="text", max_new_tokens=3, seed=1),
     ],
-    "glm": [Request(**TALL | {"prompt": "'Hi'", "negative_prompt": None}, prior_token_ids=list(range(21 * 11)))],
+    "glm": [
+        Request(**TALL | {"prompt": "'Hi'", "negative_prompt": None}, prior_token_ids=list(range(21 * 11))),
+        Request(prompt="A fox", images=[noise_image(64)], height=64, width=96, num_inference_steps=1, seed=1),
+    ],
     "zimage": [Request(**TALL)],
     "qwen": [Request(**TALL)],
     "krea": [Request(**TALL), Request(**TALL | {"num_inference_steps": 1}, rewrite_prompt=True, max_new_tokens=3)],
@@ -111,7 +115,7 @@ LAYOUTS = {
     "glm": COMMON_LAYOUTS | {"Ulysses2_CFG2_AR4": {ULYSSES: 2, CFG: 2, AR: 4}},
     "zimage": COMMON_LAYOUTS | {"Ulysses4": {ULYSSES: 4}, "Ulysses2_ring2": {ULYSSES: 2, RING: 2}, "PP4": {PP: 4}},
     "qwen": COMMON_LAYOUTS,
-    "krea": COMMON_LAYOUTS,
+    "krea": COMMON_LAYOUTS | {"PP3_uneven": {PP: 3, "pipeline_layer_partition": (1, 2, 1)}},
 }
 
 

@@ -82,15 +82,20 @@ class SimulatedRank:
     def with_fill_and_drain(self, step_ms: float, step: Tick) -> float:
         """Return a whole pipeline's milliseconds for each image, given its first stage's and an `eager_step`.
 
-        The first stage never waits for a micro-batch, and without peers it does not wait for the later stages either.
-        Each of those adds the largest micro-batch's share of the step, and its time on the link. That errs on the slow
-        side, since the step also holds the embedding, the head and the outputs' way back, which no stage repeats.
+        Without peers, the first stage does not wait for the later ones. Each of those adds the largest micro-batch's
+        share of the arithmetic, and its hop over the link. The first stage does wait for all outputs to come back,
+        whereas really all but the last travel while the last stage computes its last micro-batch.
         """
         if not step.messages:
             return step_ms
-        largest, link = max(step.messages), self.world.link
-        hop_ms = 1e3 * link.seconds(largest) / step.images if link else 0
-        return step_ms + (self.stages - 1) * (step_ms * largest / sum(step.messages) + hop_ms)
+        largest, total = max(step.messages), sum(step.messages)
+        hop_ms = return_ms = 0.0
+        if link := self.world.link:
+            hop_ms = 1e3 * link.seconds(largest) / step.images
+            return_ms = 1e3 * link.seconds(total, calls=len(step.messages)) / step.images
+        stage_ms = step_ms - return_ms
+        micro_batch_ms = stage_ms * largest / total
+        return stage_ms + (self.stages - 1) * (micro_batch_ms + hop_ms) + max(hop_ms, return_ms - micro_batch_ms)
 
     def ticks(self, requests: Sequence[Request]) -> Generator[Tick, None, None]:
         """Submit requests at once, and yield each tick until they are done. Closing the generator cancels them."""
