@@ -203,5 +203,5 @@ def _result_settings(
     if step_cache := plan.build_config.step_cache:  # with its defaults, so that a record outlasts a change to them
         settings["cache_config"] = step_cache.model_dump(exclude_none=True)
     if world.degrees.ranks > 1:
-        settings |= dataclasses.asdict(world.degrees)
+        settings |= {name: value for name, value in dataclasses.asdict(world.degrees).items() if value != ()}
     return settings
