@@ -4,10 +4,13 @@ Nothing is timed, because every rank must arrive at the same numbers. The consta
 docs/parallelism.md compares the estimates with its measurements. Encoders, prefills and the VAE are left out.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import torch
 
 from diptych.config.interconnect import LINKS
 from diptych.engine.planning.cards import Card
@@ -16,20 +19,25 @@ from diptych.engine.planning.loads import Load
 from diptych.engine.planning.memory_plan import MemoryPlan
 from diptych.engine.planning.topology import Topology
 from diptych.engine.planning.workload import Workload
-from diptych.parallel import Degrees
+from diptych.layers.batch import fills_device
+from diptych.parallel import Degrees, Layout
 from diptych.parallel.world import World
 from diptych.runtime.work import DECODE, DENOISE
 
 # The memory traffic of a layer beside its matmuls and attention, in bytes for each value of the hidden states.
 _TOKENWISE_BYTES = 70  # norms, RoPE, activations and quantization
 _BYTES_PER_EXPERT = 17  # gathering a token's rows for its experts, and summing their results
-_TENSOR_PARALLEL_BYTES = 24  # what every TP rank does for all tokens
+_TENSOR_PARALLEL_BYTES = 24  # what every TP rank repeats, unless the tokens are scattered
 _RING_BYTES = 24  # merging one block's attention into the total, in float32
 
 _DENOISING_LAYER_SECONDS = 100e-6  # however few tokens there are
 _DECODING_LAYER_SECONDS = 30e-6
 _CUSTOM_ALL_REDUCE_SECONDS = 10e-6  # of decoding over NVLink
-_OVERLAPPED = 0.5  # of the shorter of a pass's arithmetic and its communication
+
+# The share that is hidden of the shorter of a layer's arithmetic and its communication.
+_HIDDEN_WITH_TWO_ROWS = 0.8
+_HIDDEN_WITH_ONE_ROW = 0.5
+_GPU = torch.device("cuda")
 
 
 class Estimate(NamedTuple):
@@ -70,7 +78,7 @@ class Estimator:
         """Return all figures. `most_tokens` is the size up to which images may share a denoising pass."""
         work = self.workload
         moving = max(each.in_a_request for each in self.offloading) / self.topology.host_bytes_per_second
-        pass_tokens = min(useful_pass_tokens(World(self.degrees).layouts()[0]), most_tokens)
+        pass_tokens = min(useful_pass_tokens(self._layout), most_tokens)
         images = min(max(int(pass_tokens) // (work.branches * work.branch_tokens), 1), max_num_seqs)
         step, token = self.step_seconds(), self.token_seconds()
         under_load = work.steps * self.step_seconds(images) / images
@@ -129,16 +137,28 @@ class Estimator:
 
     def _pipeline_ranks(self, load: Load) -> list[tuple[Card, int, Offloading]]:
         """Return each pipeline rank's card, its number of layers, and what it offloads."""
-        ranges = World(self.degrees).layouts()[0].layer_ranges(max(load.layers, self.degrees.pipeline_parallel_size))
+        ranges = self._layout.layer_ranges(max(load.layers, self.degrees.pipeline_parallel_size))
         return list(zip(self.topology.pipeline_cards(self.degrees), map(len, ranges), self.offloading, strict=True))
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return World(self.degrees).layouts()[0]
 
     def _layer_seconds(self, card: Card, rows: int) -> float:
         """Return the time of one layer for so many rows, with the communication that its arithmetic does not hide."""
-        arithmetic = rows * self._arithmetic_seconds(card) + _DENOISING_LAYER_SECONDS
-        communication = self._communication_seconds(rows)
-        return arithmetic + communication - _OVERLAPPED * min(arithmetic, communication)
+        tokens = rows * self._own_tokens
+        offloads = any(map(any, self.offloading))
+        overlaps = self._layout.overlaps and not offloads and fills_device(int(tokens), _GPU)
+        arithmetic = rows * self._arithmetic_seconds(card, overlaps) + _DENOISING_LAYER_SECONDS
+        collectives, ring = self._collective_seconds(tokens, overlaps), self._ring_seconds(tokens)
+        hidden = _HIDDEN_WITH_ONE_ROW * min(arithmetic, ring)
+        if overlaps:
+            has_two_parts = rows > 1 and fills_device(int(tokens / 2), _GPU)
+            share = _HIDDEN_WITH_TWO_ROWS if has_two_parts else _HIDDEN_WITH_ONE_ROW
+            hidden = max(hidden, share * min(arithmetic, collectives))
+        return arithmetic + collectives + ring - hidden
 
-    def _arithmetic_seconds(self, card: Card) -> float:
+    def _arithmetic_seconds(self, card: Card, overlaps: bool) -> float:
         """Return the time that a rank computes for one row in one layer."""
         degrees, load, tokens = self.degrees, self.denoiser, self._own_tokens
         tensor, ring = degrees.tensor_parallel_size, degrees.ring_degree
@@ -146,26 +166,35 @@ class Estimator:
         flops = tokens * load.token_flops / max(load.layers, 1) / tensor
         flops += 4 * self.workload.branch_tokens**2 / ring * heads * load.head_dim
         traffic = (_TOKENWISE_BYTES + _BYTES_PER_EXPERT * load.experts_per_token) / tensor
-        if tensor > 1:
+        if tensor > 1 and not overlaps:
             traffic += _TENSOR_PARALLEL_BYTES
         if ring > 1:
             traffic += _RING_BYTES * ring / tensor
         return flops / card.flops + traffic * tokens * load.width / card.memory_bytes_per_second
 
-    def _communication_seconds(self, rows: int) -> float:
-        """Return the time that the collectives of one layer keep a rank's links busy."""
-        degrees, load, link_across = self.degrees, self.denoiser, self.topology.link_across
-        tensor, ulysses, ring = degrees.tensor_parallel_size, degrees.ulysses_degree, degrees.ring_degree
-        tokens, seconds = rows * self._own_tokens, 0.0
-        query_bytes = 2 * load.query_heads * load.head_dim / tensor
-        kv_bytes = 2 * 2 * max(load.kv_heads, tensor * ulysses) * load.head_dim / tensor
-        if tensor > 1:  # attention and the MLP each end in a reduce-scatter, and begin with an all-gather
-            value_bytes = 2 + (1 if load.has_8_bit_inputs else 2)
-            sent = 2 * (tensor - 1) / tensor * tokens * load.width * value_bytes
-            seconds += link_across(tensor).seconds(sent, calls=4)
+    @property
+    def _kv_bytes(self) -> float:
+        """The size of one token's keys and values in one layer, on a tensor-parallel rank."""
+        tensor, load = self.degrees.tensor_parallel_size, self.denoiser
+        return 2 * 2 * max(load.kv_heads, tensor * self.degrees.ulysses_degree) * load.head_dim / tensor
+
+    def _collective_seconds(self, tokens: float, overlaps: bool) -> float:
+        """Return the time that tensor parallelism and Ulysses keep a rank's links busy in one layer."""
+        load, link_across = self.denoiser, self.topology.link_across
+        tensor, ulysses = self.degrees.tensor_parallel_size, self.degrees.ulysses_degree
+        micro_batches, seconds = 2 if overlaps else 1, 0.0
+        if tensor > 1:  # attention and the MLP each have an all-reduce, or a reduce-scatter and an all-gather
+            gathered_bytes = 1 if overlaps and load.has_8_bit_inputs else 2
+            sent = 2 * (tensor - 1) / tensor * tokens * load.width * (2 + gathered_bytes)
+            seconds += link_across(tensor).seconds(sent, calls=4 * micro_batches if overlaps else 2)
         if ulysses > 1:  # queries, keys and values go out, and the results come back
-            sent = (ulysses - 1) / ulysses * tokens * (2 * query_bytes + kv_bytes)
-            seconds += link_across(tensor * ulysses).seconds(sent, calls=2)
-        if ring > 1:
-            seconds += link_across(tensor * ulysses * ring).seconds((ring - 1) * tokens * kv_bytes, calls=ring - 1)
+            query_bytes = 2 * load.query_heads * load.head_dim / tensor
+            sent = (ulysses - 1) / ulysses * tokens * (2 * query_bytes + self._kv_bytes)
+            seconds += link_across(tensor * ulysses).seconds(sent, calls=2 * micro_batches)
         return seconds
+
+    def _ring_seconds(self, tokens: float) -> float:
+        """Return the time that one layer's keys and values take to visit the other ranks of a ring."""
+        degrees = self.degrees
+        link = self.topology.link_across(degrees.tensor_parallel_size * degrees.ulysses_degree * degrees.ring_degree)
+        return (degrees.ring_degree - 1) * link.seconds(tokens * self._kv_bytes)

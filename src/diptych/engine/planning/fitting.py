@@ -98,12 +98,13 @@ class Fitter:
         (spare,) = self.world.all_reduce_min([self.available - fixed - pool + self._step_cache])
         return self._plan(pool=pool, peak=fixed + pool, spare=spare, most_tokens=self._most_tokens(activations))
 
-    def offloaded(self, policy: OffloadPolicy, may_stream: bool) -> MemoryPlan | Need:
+    def offloaded(self, policy: OffloadPolicy, may_stream: bool, grows_pool: bool = True) -> MemoryPlan | Need:
         """Plan with some weights on the host.
 
         Unless it `may_stream`, only idle weights are there, and a network is on the device for the whole of its phase.
         The pool is small, since each of its bytes displaces one of weights. If the model allows less than its longest
-        context, the pool grows toward that only as far as no weights have to stream for it.
+        context, the pool grows toward that only as far as no weights have to stream for it, and if the host has
+        room for those that it displaces.
         """
         model = self.model
         units = [unit for unit in model.offload_units() if unit.bytes]
@@ -115,7 +116,7 @@ class Fitter:
             for work in (DECODE, DENOISE)
         )
         pool = self._least_pages * self._page
-        if model.min_pool_tokens:
+        if model.min_pool_tokens and grows_pool:
             for_any_work = activation_bytes(model, self.tokens) + _HELD_BY_REQUESTS
             taken = uncounted + fixed + max(whole_phase, for_any_work)
             pool = self._agreed_pool(min(self.available - taken, model.max_length * self._page))
@@ -143,6 +144,8 @@ class Fitter:
         host = self._host_bytes(sum(unit.bytes for unit in offloaded))
         if not may_stream and least_without_streaming > self.available:
             return Need(self._precision, max(least, least_without_streaming))
+        if host > self.machine.host_bytes and pool > self._least_pages * self._page:
+            return self.offloaded(policy, may_stream, grows_pool=False)
         if least > self.available or host > self.machine.host_bytes:
             return Need(self._precision, least if least > self.available else None, host)
         spare = min(self.available - least, _HELD_BY_REQUESTS)
