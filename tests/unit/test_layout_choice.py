@@ -148,4 +148,4 @@ def test_the_plan_gives_estimates_runners_up_and_replicas(capsys):
 
 def test_pinned_weights_leave_the_host_room_for_the_process_and_the_system():
     report = make_report(QWEN, {"load_format": "dummy"}, 24 * GIB, 32 * GIB)
-    assert (report["fits"], report["memory_gib"]["all"]["weights_on_host"] <= 32 - 5) == (True, True)
+    assert (report["fits"], report["memory_gib"]["all"]["weights_on_host"] <= 32 - 4) == (True, True)

@@ -28,7 +28,7 @@ from diptych.runtime.work import DECODE, DENOISE
 _TOKENWISE_BYTES = 70  # norms, RoPE, activations and quantization
 _BYTES_PER_EXPERT = 17  # gathering a token's rows for its experts, and summing their results
 _TENSOR_PARALLEL_BYTES = 24  # what every TP rank repeats, unless the tokens are scattered
-_RING_BYTES = 24  # merging one block's attention into the total, in float32
+_RING_BYTES = 28  # merging one block's attention into the total, in float32
 
 _DENOISING_LAYER_SECONDS = 100e-6  # however few tokens there are
 _DECODING_LAYER_SECONDS = 30e-6
@@ -151,7 +151,8 @@ class Estimator:
         overlaps = self._layout.overlaps and not offloads and fills_device(int(tokens), _GPU)
         arithmetic = rows * self._arithmetic_seconds(card, overlaps) + _DENOISING_LAYER_SECONDS
         collectives, ring = self._collective_seconds(tokens, overlaps), self._ring_seconds(tokens)
-        hidden = _HIDDEN_WITH_ONE_ROW * min(arithmetic, ring)
+        # A block of the ring travels while the one before it is attended to.
+        hidden = min(rows * self._attention_flops / card.flops * (1 - 1 / self.degrees.ring_degree), ring)
         if overlaps:
             has_two_parts = rows > 1 and fills_device(int(tokens / 2), _GPU)
             share = _HIDDEN_WITH_TWO_ROWS if has_two_parts else _HIDDEN_WITH_ONE_ROW
@@ -162,15 +163,20 @@ class Estimator:
         """Return the time that a rank computes for one row in one layer."""
         degrees, load, tokens = self.degrees, self.denoiser, self._own_tokens
         tensor, ring = degrees.tensor_parallel_size, degrees.ring_degree
-        heads = math.ceil(load.query_heads / (tensor * degrees.ulysses_degree))
-        flops = tokens * load.token_flops / max(load.layers, 1) / tensor
-        flops += 4 * self.workload.branch_tokens**2 / ring * heads * load.head_dim
+        flops = tokens * load.token_flops / max(load.layers, 1) / tensor + self._attention_flops
         traffic = (_TOKENWISE_BYTES + _BYTES_PER_EXPERT * load.experts_per_token) / tensor
         if tensor > 1 and not overlaps:
             traffic += _TENSOR_PARALLEL_BYTES
         if ring > 1:
             traffic += _RING_BYTES * ring / tensor
         return flops / card.flops + traffic * tokens * load.width / card.memory_bytes_per_second
+
+    @property
+    def _attention_flops(self) -> float:
+        """The attention of one row in one layer, on the rank with the most heads."""
+        degrees, load = self.degrees, self.denoiser
+        heads = math.ceil(load.query_heads / (degrees.tensor_parallel_size * degrees.ulysses_degree))
+        return 4 * self.workload.branch_tokens**2 / degrees.ring_degree * heads * load.head_dim
 
     @property
     def _kv_bytes(self) -> float:

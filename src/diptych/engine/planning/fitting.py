@@ -34,8 +34,8 @@ _ENCODER_CACHES_OF_HOST = 0.05  # the share of all ranks' together
 
 # Offloaded weights are pinned, so they cannot be swapped out to make room for anything else.
 _USABLE_OF_HOST = 0.9
-_HOST_OF_PROCESS = 2 * GIB  # Python, torch, CUDA's libraries, and the tensor that is being loaded
-_HOST_OF_SYSTEM = 2 * GIB
+_HOST_OF_PROCESS = 3 * GIB // 2  # Python, torch and CUDA take about 1 GiB, and the rest is for tensors being loaded
+_HOST_OF_SYSTEM = 3 * GIB // 2
 
 
 def least_among_peers(world: World, value: int) -> int:
@@ -198,9 +198,10 @@ class Fitter:
         pinned = ranks * (sum(by_pipeline_rank) // len(by_pipeline_rank) if is_one_host else max(by_pipeline_rank))
         if not pinned:
             return 0
-        caches = ranks * _LARGEST_ENCODER_CACHE if self.options.enable_prefix_caching else 0
-        beside = ranks * _HOST_OF_PROCESS + caches + _HOST_OF_SYSTEM
-        return max(pinned + beside, math.ceil(pinned / _USABLE_OF_HOST))
+        need = pinned + ranks * _HOST_OF_PROCESS + _HOST_OF_SYSTEM
+        if self.options.enable_prefix_caching:
+            need = min(need + ranks * _LARGEST_ENCODER_CACHE, math.ceil(need / (1 - _ENCODER_CACHES_OF_HOST)))
+        return max(need, math.ceil(pinned / _USABLE_OF_HOST))
 
     def _most_tokens(self, room: int) -> int:
         """Return the most tokens of a denoising pass whose activations fit in `room`, or in those of a usual pass."""
