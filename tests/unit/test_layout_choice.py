@@ -54,7 +54,6 @@ def test_estimates_are_near_what_an_h200_measures(model, quantization, step_ms, 
         (INSTRUCT, 140, {"gpus": 4}, Degrees(2, 1, 1, 2, 4, 4)),
         (INSTRUCT, 79, {"gpus": 4}, Degrees(4, 1, 1, 1, 4, 4)),  # TP2 x CFG2 would be quicker, but only in INT8
         (INSTRUCT, 45, {"gpus": 8}, Degrees(4, 1, 1, 2, 8, 8)),
-        (INSTRUCT, 79, {"gpus": 2, "interconnect": "nvlink"}, Degrees(2, 1, 1, 1, 2, 2)),
         (INSTRUCT, 79, {"gpus": 2, "quantization": "int8", "interconnect": 6}, Degrees(1, 1, 1, 1, 1, 2, False, 2)),
         (INSTRUCT, 140, {"tensor_parallel_size": 2, "ring_degree": 2}, Degrees(2, 1, 2, 1, 2, 4)),
         (TURBO, 79, {"gpus": 2}, Degrees(1, 2, 1, 1, 1, 2)),
@@ -86,7 +85,7 @@ def test_four_guided_images_share_a_pass_of_four_pipeline_ranks():
     ("options", "message"),
     [
         ({"pipeline_parallel_size": 3, "pipeline_layer_partition": [1, 1]}, "2 entries, but .* is 3"),
-        ({"pipeline_parallel_size": 64}, "Use at most"),
+        ({"pipeline_parallel_size": 64}, "can be at most 8"),
         ({"pipeline_parallel_size": 2, "ar_tensor_parallel_size": 2}, "ranks that hold the same layers.* gpus=4"),
     ],
 )

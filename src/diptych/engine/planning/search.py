@@ -173,7 +173,7 @@ class LayoutSearch:
         model = self.model
         if fallback:
             model = build_on_meta(self.dry_run.build, replace(self._whole, quant=self._quants[fallback]))
-        return denoiser_load(model), load_of([model.ar_model])
+        return denoiser_load(model), load_of([] if self.phase == "denoise" else [model.ar_model])
 
 
 def _weight_shards(degrees: Degrees) -> int:
