@@ -149,8 +149,10 @@ class Estimator:
         tokens = rows * self._own_tokens
         offloads = any(map(any, self.offloading))
         overlaps = self._layout.overlaps and not offloads and fills_device(int(tokens), _GPU)
-        arithmetic = rows * self._arithmetic_seconds(card, overlaps) + _DENOISING_LAYER_SECONDS
         collectives, ring = self._collective_seconds(tokens, overlaps), self._ring_seconds(tokens)
+        arithmetic = rows * self._arithmetic_seconds(card, overlaps) + _DENOISING_LAYER_SECONDS
+        if overlaps and collectives:  # each of two micro-batches has its own kernels
+            arithmetic += _DENOISING_LAYER_SECONDS
         # A block of the ring travels while the one before it is attended to.
         hidden = min(rows * self._attention_flops / card.flops * (1 - 1 / self.degrees.ring_degree), ring)
         if overlaps:

@@ -55,7 +55,7 @@ class Topology(NamedTuple):
 
         own = self.cards[world.rank]
         rows = zip(*map(gather, (own.bytes, own.flops, own.memory_bytes_per_second)), strict=True)
-        cards = tuple(Card(own.name, *row, own.link) for row in rows)
+        cards = tuple(Card(own.name, size, flops, bandwidth, own.link) for size, flops, bandwidth in rows)
         link = _link_at(min(gather(round(self.link.bytes_per_second))))
         ranks_per_host = min(gather(self.ranks_per_host or len(cards)))
         return Topology(cards, link, self.link_source, ranks_per_host if ranks_per_host < len(cards) else None)
