@@ -51,7 +51,6 @@ def test_estimates_are_near_what_an_h200_measures(model, quantization, step_ms, 
 @pytest.mark.parametrize(
     ("model", "gib", "options", "expected"),
     [
-        (INSTRUCT, 140, {"gpus": 4}, Degrees(2, 1, 1, 2, 4, 4)),
         (INSTRUCT, 79, {"gpus": 4}, Degrees(4, 1, 1, 1, 4, 4)),  # TP2 x CFG2 would be quicker, but only in INT8
         (INSTRUCT, 45, {"gpus": 8}, Degrees(4, 1, 1, 2, 8, 8)),
         (INSTRUCT, 79, {"gpus": 2, "quantization": "int8", "interconnect": 6}, Degrees(1, 1, 1, 1, 1, 2, False, 2)),

@@ -151,12 +151,12 @@ class Estimator:
         overlaps = self._layout.overlaps and not offloads and fills_device(int(tokens), _GPU)
         collectives, ring = self._collective_seconds(tokens, overlaps), self._ring_seconds(tokens)
         arithmetic = rows * self._arithmetic_seconds(card, overlaps) + _DENOISING_LAYER_SECONDS
-        if overlaps and collectives:  # each of two micro-batches has its own kernels
-            arithmetic += _DENOISING_LAYER_SECONDS
+        has_two_parts = rows > 1 and fills_device(int(tokens / 2), _GPU)
+        if overlaps and collectives and (has_two_parts or self.degrees.tensor_parallel_size > 1):
+            arithmetic += _DENOISING_LAYER_SECONDS  # each of two micro-batches has its own kernels
         # A block of the ring travels while the one before it is attended to.
         hidden = min(rows * self._attention_flops / card.flops * (1 - 1 / self.degrees.ring_degree), ring)
         if overlaps:
-            has_two_parts = rows > 1 and fills_device(int(tokens / 2), _GPU)
             share = _HIDDEN_WITH_TWO_ROWS if has_two_parts else _HIDDEN_WITH_ONE_ROW
             hidden = max(hidden, share * min(arithmetic, collectives))
         return arithmetic + collectives + ring - hidden
