@@ -213,6 +213,7 @@ def test_the_stop_token_ends_a_rewrite_and_an_empty_one_leaves_the_prompt(engine
     monkeypatch.setattr(template, "stop_tokens", [tokens[0]])
     empty = engine.generate(request(max_sequence_length=8, **GREEDY))
     assert empty.images == engine.generate(request(max_sequence_length=8)).images
+    assert engine.generate(request(rewrite_prompt=True, **FAMILY.replay_fields(empty))).token_ids == []
     assert "is empty" in empty.warnings[0]
     assert "is truncated" in empty.warnings[1]
 

@@ -165,7 +165,7 @@ class Krea2(Model):
     def _parse_rewriting(self, parser: RequestParser, prompt: str) -> Rewriting | None:
         """Return what the AR phase is to do, or None if the request has none."""
         request = parser.request
-        if request.reasoning:
+        if request.reasoning is not None:  # an empty one too, or its record would be sampled again
             parser.warn_if_set(REWRITING_FIELDS, "reasoning takes the place of the rewritten prompt")
             return None
         if not Krea2Fields.of(request).rewrite_prompt:
