@@ -60,7 +60,7 @@ SHARED_FIELDS = INPUT_IMAGE_FIELDS | {
     "height", "width", "aspect_ratio", "num_inference_steps", "guidance_scale", "cfg_truncation", "flow_shift",
     "sampler", "sigmas", "latents", "generator_device", "return_latents", "partial_images",
 }  # fmt: skip
-LOGPROB_FIELDS = ("logprobs", "top_logprobs")  # the decode runner honors them for any family with an AR phase
+LOGPROB_FIELDS = ("logprobs", "top_logprobs")  # a family that decodes lists these, and the runner honors them
 
 _WHY_UNSUPPORTED = {  # completes "<family> ..."
     **dict.fromkeys(("ar_tensor_parallel_size", "num_speculative_tokens", *LOGPROB_FIELDS), "has no AR phase"),
@@ -184,7 +184,7 @@ class Family(abc.ABC):
     @property
     def request_fields(self) -> Set[str]:
         """All fields that it takes."""
-        return {*self.fields, *self.own_fields.model_fields, *(LOGPROB_FIELDS if self.has_ar_phase else ())}
+        return {*self.fields, *self.own_fields.model_fields}
 
     @property
     def has_ar_phase(self) -> bool:

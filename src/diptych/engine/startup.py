@@ -78,7 +78,7 @@ class LoadedModel(NamedTuple):
         def with_engine_settings(job: Job) -> Steps[Result]:
             job.priority = request.priority
             job.cache_salt = request.cache_salt
-            logprobs_asked = fields_in_use(request, LOGPROB_FIELDS) if model.family.has_ar_phase else []
+            logprobs_asked = fields_in_use(request, [name for name in LOGPROB_FIELDS if name in model.family.fields])
             job.top_logprobs = request.top_logprobs if logprobs_asked else None
             result = yield from program(job)
             if job.logprobs:

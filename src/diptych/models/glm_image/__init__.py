@@ -7,7 +7,7 @@ encoder. `program.py` follows a request from end to end.
 from collections.abc import Mapping, Set
 from typing import Any
 
-from diptych.family import ENGINE_OPTIONS, SHARED_FIELDS, Family
+from diptych.family import ENGINE_OPTIONS, LOGPROB_FIELDS, SHARED_FIELDS, Family
 from diptych.models.common.family import LazyFamily
 from diptych.request import Request
 
@@ -19,7 +19,7 @@ class GlmImageFamily(LazyFamily):
 
     fields = SHARED_FIELDS | {
         "prior_token_ids", "prompt_embeds", "negative_prompt_embeds", "max_sequence_length",
-        "temperature", "top_k", "top_p", "repetition_penalty", "min_p",
+        "temperature", "top_k", "top_p", "repetition_penalty", "min_p", *LOGPROB_FIELDS,
     }  # fmt: skip
     options = ENGINE_OPTIONS | {"ar_tensor_parallel_size", "kv_cache_memory_bytes", "num_speculative_tokens"}
     step_caches = ("residual",)

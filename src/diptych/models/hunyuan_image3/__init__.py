@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from PIL import Image
 
 from diptych.errors import CheckpointError
-from diptych.family import ENGINE_OPTIONS, SHARED_FIELDS, Family
+from diptych.family import ENGINE_OPTIONS, LOGPROB_FIELDS, SHARED_FIELDS, Family
 from diptych.models.common.family import LazyFamily
 from diptych.request import Request, Tag, fields_tagged
 from diptych.utils.tensor_names import TensorNames
@@ -38,6 +38,7 @@ class HunyuanImage3Family(LazyFamily):
     fields = SHARED_FIELDS | {
         "reasoning", "bot_task", "use_system_prompt", "system_prompt", "drop_think", "infer_align_image_size",
         "resize_mode", "max_new_tokens", "stop", "temperature", "top_k", "top_p", "repetition_penalty", "min_p",
+        *LOGPROB_FIELDS,
     }  # fmt: skip
     options = ENGINE_OPTIONS | {
         "ar_tensor_parallel_size", "kv_cache_memory_bytes", "num_speculative_tokens", "enable_expert_parallel",

@@ -6,7 +6,7 @@ The same encoder can first rewrite the prompt, which is the AR phase. `program.p
 from collections.abc import Mapping, Set
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from diptych.family import ENGINE_OPTIONS, SHARED_FIELDS, Family
+from diptych.family import ENGINE_OPTIONS, LOGPROB_FIELDS, SHARED_FIELDS, Family
 from diptych.models.common.family import LazyFamily
 from diptych.request import FamilyFields, Request, Tag
 from diptych.utils.tensor_names import TensorNames
@@ -60,7 +60,7 @@ class Krea2Family(LazyFamily):
 
     fields = SHARED_FIELDS | {
         "prompt_embeds", "negative_prompt", "negative_prompt_embeds", "max_sequence_length",
-        "reasoning", *REWRITING_FIELDS,
+        "reasoning", *REWRITING_FIELDS, *LOGPROB_FIELDS,
     }  # fmt: skip
     own_fields = Krea2Fields
     options = ENGINE_OPTIONS | {"ar_tensor_parallel_size", "kv_cache_memory_bytes", "num_speculative_tokens"}
@@ -83,7 +83,7 @@ class Krea2Family(LazyFamily):
             rewrites = defaults.get("rewrite_prompt")
         if request.prompt_embeds is not None:
             return {"rewrite_prompt", *REWRITING_FIELDS}
-        return set() if rewrites and not request.reasoning else set(REWRITING_FIELDS)
+        return set() if rewrites and request.reasoning is None else set(REWRITING_FIELDS)
 
     def ar_tokenizer(self, model: "Model") -> "Tokenizer":
         return cast("Krea2", model).tokenizer
