@@ -39,9 +39,8 @@ class GlmImageSuite(DiffusersSuite):
 
     def make_request(self, **fields: Any) -> Request:
         """By default no guess is accepted, since the rate that random weights give says nothing of trained ones."""
-        return ScriptedRequest(
-            **{"tokens_per_pass": 1} | super().make_request().model_dump(exclude_unset=True) | fields
-        )
+        usual = super().make_request().model_dump(exclude_unset=True)
+        return ScriptedRequest.model_validate(usual | {"tokens_per_pass": 1} | fields)
 
     def speculation(self) -> Iterator[Figure]:
         """Time the AR phase with plain decoding, and with speculative decoding at forced rates of acceptance."""
