@@ -20,6 +20,7 @@ EVENLY = {"warmup_steps": 1, "flex_window": 0}  # with these, Spectrum computes 
 SETTINGS: dict[int, list[tuple[str, dict[str, Any]]]] = {
     50: [
         ("spectrum", {}),
+        ("spectrum", EVENLY | {"window_size": 4}),
         ("taylor", {"interval": 4, "enable_tailing_enhance": True}),
         ("spectrum", {"flex_window": 1.5}),
         ("taylor", {}),
