@@ -22,9 +22,8 @@ SETTINGS: dict[int, list[tuple[str, dict[str, Any]]]] = {
         ("spectrum", {}),
         ("spectrum", EVENLY | {"window_size": 4}),
         ("taylor", {"interval": 4, "enable_tailing_enhance": True}),
-        ("spectrum", {"flex_window": 1.5}),
+        ("spectrum", {"flex_window": 1}),
         ("taylor", {}),
-        ("spectrum", {"cfg_gate": 0.5}),
     ],
     16: [
         ("spectrum", {}),

@@ -70,10 +70,10 @@ class SpectrumConfig(_CommonConfig):
 
     in_network = False
 
-    warmup_steps: int = Field(default=3, ge=1)
+    warmup_steps: int = Field(default=2, ge=1)
     tail_steps: int = Field(default=1, ge=0)
     window_size: float = Field(default=3.0, ge=1)
-    flex_window: float = Field(default=0.4, ge=0)
+    flex_window: float = Field(default=0.25, ge=0)
     degree: int = Field(default=4, ge=0, le=8)
     ridge: float = Field(default=0.01, ge=1e-3, le=1e3)  # with less, the fit would magnify float32's rounding
     blend: float = Field(default=0.25, ge=0, le=1)
