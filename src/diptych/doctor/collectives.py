@@ -71,6 +71,10 @@ _COLLECTIVES: dict[str, tuple[Exchange, Definition]] = {
         lambda group, x: torch.cat(group.communicator.all_gather(x)),
         lambda rank, inputs: torch.cat(list(inputs)),
     ),
+    "grouped all-gather": (
+        lambda group, x: torch.cat(group.communicator.start_grouped_all_gather([x, x[:3].float()])()),
+        lambda rank, inputs: torch.cat([*inputs, *(x[:3].float() for x in inputs)]),
+    ),
     "reduce-scatter": (
         _reduce_scatter_and_gather,
         lambda rank, inputs: torch.stack([x % 4 + x % 2 for x in inputs]).sum(0),
