@@ -31,6 +31,7 @@ _TENSOR_PARALLEL_BYTES = 24  # what every TP rank repeats, unless the tokens are
 _RING_BYTES = 28  # merging one block's attention into the total, in float32
 
 _DENOISING_LAYER_SECONDS = 100e-6  # however few tokens there are
+_MICRO_BATCH_LAYER_SECONDS = 300e-6  # more for two micro-batches, whose kernels are smaller and twice as many
 _DECODING_LAYER_SECONDS = 30e-6
 _CUSTOM_ALL_REDUCE_SECONDS = 10e-6  # of decoding over NVLink
 
@@ -153,7 +154,7 @@ class Estimator:
         arithmetic = rows * self._arithmetic_seconds(card, overlaps) + _DENOISING_LAYER_SECONDS
         has_two_parts = rows > 1 and fills_device(int(tokens / 2), _GPU)
         if overlaps and collectives and (has_two_parts or self.degrees.tensor_parallel_size > 1):
-            arithmetic += _DENOISING_LAYER_SECONDS  # each of two micro-batches has its own kernels
+            arithmetic += _MICRO_BATCH_LAYER_SECONDS
         # A block of the ring travels while the one before it is attended to.
         hidden = min(rows * self._attention_flops / card.flops * (1 - 1 / self.degrees.ring_degree), ring)
         if overlaps:
