@@ -28,6 +28,7 @@ from diptych.layers.rope import axial_rope
 from diptych.layers.self_attention import UnpackedAttention
 from diptych.layers.sequence_parallel import SequenceShard
 from diptych.models.qwen_image21.config import DiTConfig
+from diptych.models.qwen_image21.padding import pad_text_prefill
 from diptych.runtime.cuda_graph import CudaGraphRunner
 from diptych.runtime.step_cache import StepCache
 
@@ -143,8 +144,20 @@ class QwenImageDiT(nn.Module):
     def forward(self, x: Tensor, batch: SpanBatch, lora: LoRA) -> None:
         """Prefill: write the KV of a prefix's tokens where `batch` says.
 
-        Every rank of a ring or of CFG parallelism needs the KV of all tokens, so only Ulysses splits them.
+        Text alone runs in a CUDA graph. A pass with a reference image is long enough to keep the GPU busy without one.
         """
+        if not all(segment.causal for segment in batch.segments):
+            self._prefill(x, batch, lora)
+            return
+        x, padded = pad_text_prefill(x, batch)
+
+        def run(x: Tensor, without_pool: SpanBatch, lora: LoRA) -> None:  # a graph copies its arguments
+            self._prefill(x, replace(without_pool, pool=batch.pool), lora)
+
+        self.graph_runner(run, x, replace(padded, pool=None), lora=lora, tokens=len(x))
+
+    def _prefill(self, x: Tensor, batch: SpanBatch, lora: LoRA) -> None:
+        """Every rank of a ring or of CFG parallelism needs the KV of all tokens, so only Ulysses splits them."""
         seq_shard = SequenceShard(len(x), sequence=self.layout.ulysses, ulysses=self.layout.ulysses)
         modulation = self._modulation(self._embed_time(x.new_zeros(1), lora), None, lora)
         batch = replace(batch, seq_shard=seq_shard)
