@@ -52,13 +52,52 @@ class VQConfig(ConfigModel):
     latent_channels: PositiveInt
 
 
+class VisionConfig(ConfigModel):
+    """The vision tower that reads input images."""
+
+    depth: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_heads: PositiveInt
+    image_size: int = Field(ge=16)  # the side for which it has learned position embeddings
+    layer_norm_eps: PositiveFloat = 1e-6
+    attention_bias: bool = True
+    hidden_act: Literal["gelu"] = "gelu"
+    patch_size: Literal[16] = 16
+    in_channels: Literal[3] = 3
+    spatial_merge_size: Literal[1] = 1
+
+    def model_post_init(self, context: Any) -> None:
+        if self.hidden_size % self.num_heads:
+            raise ValueError("the vision tower's hidden_size should be a multiple of num_heads")
+
+
+class T5Config(ConfigModel):
+    """The contents of `text_encoder/config.json`."""
+
+    vocab_size: PositiveInt
+    d_model: PositiveInt
+    d_ff: PositiveInt
+    d_kv: PositiveInt
+    num_heads: PositiveInt
+    num_layers: PositiveInt
+    feed_forward_proj: Literal["gated-gelu", "relu"] = "relu"
+    layer_norm_epsilon: PositiveFloat = 1e-6
+    relative_attention_num_buckets: int = Field(32, ge=4)
+    relative_attention_max_distance: PositiveInt = 128
+
+    def model_post_init(self, context: Any) -> None:
+        if self.relative_attention_max_distance <= self.relative_attention_num_buckets // 4:
+            raise ValueError("relative_attention_max_distance should exceed a quarter of the number of buckets")
+
+
 class VisionLanguageConfig(ConfigModel):
     """The contents of `vision_language_encoder/config.json`."""
 
     image_start_token_id: NonNegativeInt
     image_end_token_id: NonNegativeInt
     text_config: ARConfig
-    vision_config: dict[str, Any]  # passed on to transformers
+    vision_config: VisionConfig
     vq_config: VQConfig
 
 
@@ -116,7 +155,7 @@ class Config(ConfigFile):
     NAME = "A component's config.json"
 
     vision_language_encoder: VisionLanguageConfig
-    text_encoder: dict[str, Any]  # passed on to transformers
+    text_encoder: T5Config
     transformer: DiTConfig
     vae: AutoencoderConfig
     scheduler: SchedulerConfig

@@ -11,9 +11,10 @@ from diptych.layers.lora import LoRA
 from diptych.layers.weight_loader import LoadableModule, WeightLoader, child_weight_loaders, unused
 from diptych.models.common.vae import Autoencoder
 from diptych.models.glm_image.ar_model import GlmARModel
+from diptych.models.glm_image.code_encoder import CodeEncoder
 from diptych.models.glm_image.config import Config
 from diptych.models.glm_image.dit import GlmDiT
-from diptych.models.glm_image.encoders import CodeEncoder, GlyphEncoder
+from diptych.models.glm_image.glyph_encoder import GlyphEncoder
 from diptych.utils.tensor_names import rename
 
 # These turn our parameter names into the checkpoint's. They are applied in order.
@@ -23,7 +24,12 @@ _RENAMES = (
     (r"^code_encoder\.projection", "code_encoder.vqmodel.quant_conv"),
     (r"^code_encoder\.codebook", "code_encoder.vqmodel.quantize.embedding"),
     (r"^code_encoder", "vision_language_encoder.model"),
-    (r"^glyph_encoder", "text_encoder"),
+    (r"^glyph_encoder\.relative_attention_bias", "glyph_encoder.block.0.attention.relative_attention_bias"),
+    (r"^(glyph_encoder\.block\.\d+)\.attention_norm", r"\1.layer.0.layer_norm"),
+    (r"^(glyph_encoder\.block\.\d+)\.attention", r"\1.layer.0.SelfAttention"),
+    (r"^(glyph_encoder\.block\.\d+)\.mlp_norm", r"\1.layer.1.layer_norm"),
+    (r"^(glyph_encoder\.block\.\d+)\.mlp", r"\1.layer.1.DenseReluDense"),
+    (r"^glyph_encoder", "text_encoder.encoder"),
     (r"^dit\.image_projector", r"\g<0>.proj"),
     (r"^(dit\.\w+_projector)\.0", r"\1.net.0.proj"),
     (r"^(dit\.\w+_projector)\.2", r"\1.net.2"),
