@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from diptych.kernels import autotune, launch_triton
 from diptych.kernels.attention import BlockTables, HeadNorm, HeadStyle, RopeAngles
-from diptych.kernels.fp8_triton import quantize_heads
+from diptych.kernels.fp8_attention_triton import quantize_operands
 from diptych.kernels.linear import LoRAWeights, SigmoidGate
 from diptych.kernels.matrix import FP8, Matrix
 from diptych.kernels.moe import ExpertWeights
@@ -76,7 +76,8 @@ for style in typing.get_args(HeadStyle):
     q = kernels.rope_and_cache(empty(1, 6144), RopeAngles(angles, angles), head_norm, kv, index)
 kernels.attend_paged(q, kv, BlockTables(empty(1, 9, dtype=torch.int32), index, index))
 if capability == 90:
-    quantize_heads(kv, 16)
+    quantize_operands(empty(1, 1, 8, 4, 128), *kv[None].unbind(2))
+    quantize_operands(empty(1, 9, 8, 1, 128), *kv[None].unbind(2), (RopeAngles(angles, angles), head_norm))
     for outputs in (3, 512):
         kernels.conv2d(empty(1, 512, 8, 8), empty(outputs, 512, 3, 3), empty(outputs))
 mask = empty(1, 9, dtype=torch.bool)

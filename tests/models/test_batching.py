@@ -84,6 +84,20 @@ def test_requests_at_different_steps_share_a_pass_and_keep_their_results(family,
         assert difference(result.latents, alone.latents) <= FINAL_LATENTS
 
 
+def test_an_image_with_fp8_attention_is_the_same_beside_any_other(models, monkeypatch):
+    """The passes have one shape, since a CPU's matmul rounds by its shape, and FP8 would magnify that."""
+    found = []
+    with Engine(models("z_image"), device="cpu", diffusion_kv_cache_dtype="fp8") as engine:
+        stepper = Stepper(engine, monkeypatch)
+        for neighbor in (z_request(seed=2), z_request(seed=3)):
+            _, events = stepper.submit(z_request())
+            stepper.submit(neighbor)
+            stepper.tick_until()
+            found.append(events[-1].latents)
+    assert stepper.passes.count(2) >= 6
+    assert difference(*found) == 0
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_images_of_a_request_share_a_pass_as_far_as_they_fit(family, opened, monkeypatch):
     stepper, request = Stepper(opened[family], monkeypatch), small_request(family, n=3)

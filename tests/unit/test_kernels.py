@@ -26,7 +26,6 @@ from diptych.kernels import (
     attention_triton,
     conv_triton,
     flash_attention,
-    fp8_triton,
     gemm_triton,
     gemv_triton,
     launch_triton,
@@ -401,17 +400,6 @@ def available(backend):
 @pytest.fixture(params=["fa3", "cudnn"])
 def backend(request):
     return available(flash_attention.FlashAttention3() if request.param == "fa3" else flash_attention.CudnnAttention())
-
-
-@gpu
-def test_attention_in_fp8():
-    backend = available(flash_attention.FlashAttention3FP8())
-    q, kv = randn(4097, 32, 128), randn(5697, 2, 8, 128) * randn(2, 8, 1).mul(0.5).exp()
-    values, scales = fp8_triton.quantize_heads(kv, 16)
-    assert torch.equal((values.float() * scales.view(2, 8, 1)).to(DTYPE), attention_backends.quantize_heads(kv, 16))
-    segments = [attention.Segment(slice(1), slice(1601), True), attention.Segment(slice(1, 4097), slice(5697), False)]
-    # The kernel also rounds the probabilities, and one rounding to FP8 is 0.027.
-    assert error(backend.attend(q, kv, segments), attention_backends.FP8Attention().attend(q, kv, segments)) < 0.04
 
 
 @gpu

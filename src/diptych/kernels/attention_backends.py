@@ -8,8 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from diptych.kernels.attention import Segment, sdpa
-from diptych.kernels.matrix import quantize_fp8
+from diptych.kernels.attention import HeadNorm, RopeAngles, Segment, rope, sdpa
+from diptych.kernels.matrix import FP8, FP8_MAX, ROTATIONS, rotate
+
+# An energy is a sum of squares over a segment's tokens. These two keep FP8 attention from dividing by one near zero.
+ENERGY_FLOOR = 1e-4  # a share of the mean channel's energy, which is added to each channel's
+MIN_ENERGY = 1e-12
 
 
 class AttentionBackend:
@@ -36,7 +40,17 @@ class AttentionBackend:
 
     def attend(self, q: Tensor, kv: Tensor, segments: Sequence[Segment]) -> Tensor:
         """Compute attention for segments that cover the queries in order."""
-        return torch.cat([_attend_to_segment(q, kv, segment) for segment in segments])
+        return torch.cat([_attend(q[queries], kv[keys], causal) for queries, keys, causal in segments])
+
+    def fuses_rope(self, head_dim: int, segments: Sequence[Segment]) -> bool:
+        """Return whether to call `rope_and_attend` for a pass without cached KV."""
+        return False
+
+    def rope_and_attend(
+        self, qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv_heads: int, segments: Sequence[Segment]
+    ) -> Tensor:
+        """Compute `attention.rope` and then `attend`."""
+        return self.attend(*rope(qkv, rotation, norm, kv_heads), segments)
 
     def attend_with_lse(self, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
         """Attend to some of the keys.
@@ -50,7 +64,7 @@ class AttentionBackend:
 
 
 class FP8Attention(AttentionBackend):
-    """Rounds the operands of non-causal segments to FP8, with one scale for each KV head over the whole pass."""
+    """Rounds the operands of each non-causal segment to FP8. A segment's result does not depend on any other."""
 
     label = "PyTorch's attention on FP8 operands"
 
@@ -59,23 +73,55 @@ class FP8Attention(AttentionBackend):
         return AttentionBackend()
 
     def attend(self, q: Tensor, kv: Tensor, segments: Sequence[Segment]) -> Tensor:
-        rounded = quantize_heads(q, kv.shape[2]), quantize_heads(kv, 2 * kv.shape[2])
         parts = []
-        for segment in segments:
-            operands = (q, kv) if segment.causal else rounded
-            parts.append(_attend_to_segment(*operands, segment))
+        for queries, keys, causal in segments:
+            operands = (q[queries], kv[keys]) if causal else round_operands(q[queries], kv[keys])
+            parts.append(_attend(*operands, causal).to(q.dtype))
         return torch.cat(parts)
 
 
-def quantize_heads(x: Tensor, groups: int) -> Tensor:
-    """Round `x [tokens, ...]` to FP8 and back, with one scale for each of so many `groups` of its channels."""
-    grouped = x.reshape(len(x), groups, -1).transpose(0, 1)
-    return quantize_fp8(grouped.flatten(1)).dequantize().view_as(grouped).transpose(0, 1).reshape(x.shape).to(x.dtype)
+def round_operands(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+    """Return one segment's queries and KV as FP8 attention sees them, in float32.
+
+    Three changes come before the rounding. Each makes outliers matter less, and none changes the softmax:
+
+    1. The keys are centered, which shifts all of a query's scores alike.
+    2. Each channel of the queries is multiplied, and that of the keys divided, so that both are equally large.
+       Otherwise the next step would let a channel that is large only in the keys drown out the others.
+    3. Both are rotated by a Hadamard matrix, which spreads a large channel over many.
+    """
+    queries = q.float().unflatten(1, (kv.shape[2], -1))  # [tokens, kv_heads, group, head_dim]
+    keys, values = kv.float()[:, :, :, None].unbind(1)
+    centered = keys - keys.mean(0)
+    q_energy, k_energy = _energy(queries) + _floor(queries), _energy(centered) + _floor(keys)
+    balance = (k_energy / q_energy) ** 0.25
+    balanced_energy, size = (q_energy * k_energy).sqrt(), rotation_size(q.shape[-1])
+    queries = _round(rotate(queries * balance, size), balanced_energy)
+    keys = _round(rotate(centered / balance, size), balanced_energy)
+    values = _round(values, _energy(values) + MIN_ENERGY)
+    return queries.flatten(1, 2), torch.stack([keys, values], 1).squeeze(3)
 
 
-def _attend_to_segment(q: Tensor, kv: Tensor, segment: Segment) -> Tensor:
-    queries, seen = q[segment.queries], kv[segment.keys]
-    mask = None
-    if segment.causal:
-        mask = q.new_ones(len(queries), len(seen), dtype=torch.bool).tril(len(seen) - len(queries))
-    return sdpa(queries[None], seen[None], mask)[0]
+def rotation_size(head_dim: int) -> int:
+    """Return how many channels are rotated together. No block crosses the two halves of a head that RoPE pairs."""
+    return next(size for size in ROTATIONS if head_dim // 2 % size == 0)
+
+
+def _energy(x: Tensor) -> Tensor:
+    """Return the sum of squares of each KV head's channels, as `[kv_heads, 1, head_dim]`."""
+    return x.square().sum((0, 2))[:, None]
+
+
+def _floor(x: Tensor) -> Tensor:
+    return ENERGY_FLOOR * _energy(x).mean(-1, keepdim=True) + MIN_ENERGY
+
+
+def _round(x: Tensor, energy: Tensor) -> Tensor:
+    """Round to FP8 and back. The root of a head's whole energy bounds its values, however they are rotated."""
+    scale = energy.sum(-1, keepdim=True).sqrt() / FP8_MAX
+    return (x / scale).to(FP8).float() * scale
+
+
+def _attend(q: Tensor, kv: Tensor, causal: bool) -> Tensor:
+    mask = q.new_ones(len(q), len(kv), dtype=torch.bool).tril(len(kv) - len(q)) if causal else None
+    return sdpa(q[None], kv[None], mask)[0]

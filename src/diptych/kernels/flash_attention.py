@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from diptych.kernels.attention import Segment, sdpa
+from diptych.kernels.attention import HeadNorm, RopeAngles, Segment, sdpa
 from diptych.kernels.attention_backends import AttentionBackend, FP8Attention
-from diptych.kernels.fp8_triton import quantize_heads
+from diptych.kernels.fp8_attention_triton import HEAD_DIMS, FP8Operands, quantize_operands
 from diptych.kernels.launch_triton import PORTABLE, portable_only
 
 log = logging.getLogger("diptych")
@@ -99,21 +99,34 @@ class FlashAttention3FP8(FlashAttention3):
     def attend(self, q: Tensor, kv: Tensor, segments: Sequence[Segment]) -> Tensor:
         if all(segment.causal for segment in segments):
             return super().attend(q, kv, segments)
-        if q.shape[-1] % 16:  # the FP8 kernel has no such head size
+        if q.shape[-1] not in HEAD_DIMS:
             return FP8Attention().attend(q, kv, segments)
-        q8, q_scale = quantize_heads(q, kv.shape[2])
-        kv8, kv_scale = quantize_heads(kv, 2 * kv.shape[2])
-        k_scale, v_scale = kv_scale.view(2, -1)
-        scales = {"q_descale": q_scale, "k_descale": k_scale, "v_descale": v_scale}
         out = torch.empty_like(q)
-        batches = _batches(segments, [q, q8, out], [kv, kv8])
-        for causal, (q_batch, q8_batch, out_batch), (kv_batch, kv8_batch) in batches:
+        for causal, (q_batch, out_batch), (kv_batch,) in _batches(segments, [q, out], [kv]):
             if causal:
                 torch.ops.fa3_fwd.fwd(q_batch, *kv_batch.unbind(2), out=out_batch, is_causal=True)
             else:
-                repeated = {name: scale.repeat(len(q_batch), 1) for name, scale in scales.items()}
-                torch.ops.fa3_fwd.fwd(q8_batch, *kv8_batch.unbind(2), out=out_batch, **repeated)
+                grouped = q_batch.unflatten(2, (kv.shape[2], -1))
+                _attend_in_fp8(quantize_operands(grouped, *kv_batch.unbind(2)), out_batch)
         return out
+
+    def fuses_rope(self, head_dim: int, segments: Sequence[Segment]) -> bool:
+        return head_dim in HEAD_DIMS and all(queries == keys and not causal for queries, keys, causal in segments)
+
+    def rope_and_attend(
+        self, qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv_heads: int, segments: Sequence[Segment]
+    ) -> Tensor:
+        heads = qkv.view(len(qkv), kv_heads, -1, 2 * rotation.cos.shape[1])
+        q, k, v = heads[:, :, :-2], heads[:, :, -2], heads[:, :, -1]
+        out = qkv.new_empty(q.shape).flatten(1, 2)
+        for _, (q_batch, cos, sin, out_batch), kv_batch in _batches(segments, [q, *rotation, out], [k, v]):
+            _attend_in_fp8(quantize_operands(q_batch, *kv_batch, rope=(RopeAngles(cos, sin), norm)), out_batch)
+        return out
+
+
+def _attend_in_fp8(operands: FP8Operands, out: Tensor) -> None:
+    q, k, v, qk_scale, v_scale = operands
+    torch.ops.fa3_fwd.fwd(q, k, v, out=out, q_descale=qk_scale, k_descale=qk_scale, v_descale=v_scale)
 
 
 def _batches(

@@ -80,36 +80,3 @@ def align(values: Tensor, block_scales: Tensor, block: int, tile_count: Tensor, 
     blocks = triton.next_power_of_2(block_scales.shape[1])
     launch(_align, (rows,))(values, block_scales, scales, tile_count, width, block, blocks, tile_rows, num_warps=2)
     return Matrix(values, scales, "fp8")
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _quantize_heads(
-    x: tl.tensor, amax: tl.tensor, out: tl.tensor, scales: tl.tensor, tokens: int, GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr, BT: tl.constexpr, BW: tl.constexpr,
-) -> None:  # fmt: skip
-    """Find each group's absolute maximum if `out` is None. Otherwise quantize with the maxima that were found."""
-    group, rows, columns = tl.program_id(0), tl.program_id(1) * BT + tl.arange(0, BT), tl.arange(0, BW)
-    at = (rows[:, None].to(tl.int64) * GROUPS + group) * WIDTH + columns[None, :]
-    inside = (rows < tokens)[:, None] & (columns < WIDTH)[None, :]
-    value = tl.load(x + at, inside, 0.0).to(tl.float32)
-    if out is None:
-        tl.atomic_max(amax + group, tl.max(tl.abs(value)).to(tl.int32, bitcast=True), sem="relaxed")
-    else:
-        scale = scale_for(tl.load(amax + group).to(tl.float32, bitcast=True))
-        tl.store(out + at, (value * (1 / scale)).to(tl.float8e4nv), inside)
-        if tl.program_id(1) == 0:
-            tl.store(scales + group, scale)
-
-
-def quantize_heads(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """Return the FP8 values and the scales that `attention_backends.quantize_heads` defines."""
-    x = x.contiguous()
-    width, amax = x[0].numel() // groups, x.new_zeros(groups, dtype=torch.int32)
-    block = triton.next_power_of_2(width)
-    rows = max(16384 // block, 1)
-    found = torch.empty_like(x, dtype=matrix.FP8), amax.new_empty(groups, dtype=torch.float32)
-    for outputs in ((None, None), found):
-        launch(_quantize_heads, (groups, triton.cdiv(len(x), rows)))(
-            x, amax, *outputs, len(x), groups, width, rows, block, num_warps=8
-        )
-    return found

@@ -91,6 +91,8 @@ class Attention:
     ) -> Tensor:
         """Run the attention of a prefill or of a denoising step."""
         if pool is None:  # the tokens see only each other, so their KV need not be copied
+            if self.backend.fuses_rope(2 * rotation.cos.shape[1], batch.segments):
+                return self.backend.rope_and_attend(qkv, rotation, norm, kv_heads, batch.segments)
             q, context = self.kernels.rope(qkv, rotation, norm, kv_heads)
             return self.backend.attend(q, context, batch.segments)
         cached = slice(batch.cached_stop)

@@ -38,9 +38,5 @@ class BuildConfig:
 
     @property
     def batches_images(self) -> bool:
-        """Whether images may share a denoising pass.
-
-        A step cache in the network serves one image, and FP8 attention takes its scales from the whole pass.
-        """
-        backend = self.kernels.attention_backend
-        return not (self.step_cache and self.step_cache.in_network) and backend.exact is backend
+        """Whether images may share a denoising pass. A step cache in the network serves only one."""
+        return not (self.step_cache and self.step_cache.in_network)
