@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from diptych.kernels import attention, fp8_attention_triton
+from diptych.kernels import attention, attention_backends, fp8_attention_triton
 from diptych.kernels.attention import HeadNorm, HeadStyle, RopeAngles, Segment
 from diptych.kernels.attention_backends import AttentionBackend, FP8Attention, round_operands
 from diptych.kernels.flash_attention import FlashAttention3FP8
@@ -83,6 +83,15 @@ def test_operands_that_are_all_equal_stay_finite(backend, fill, request):
     assert torch.allclose(backend.attend(q, kv, rows(1, 4)), kv[:, 1], rtol=0.07)
 
 
+def test_a_huge_token_that_the_sample_misses_is_not_clipped():
+    q, kv = randn(4096, 1, 128).float(), randn(4096, 2, 1, 128).float()
+    assert attention_backends.sample_step(len(kv)) > 1
+    kv[1, 0] *= 100
+    kv[1, 1] *= 10000
+    _, rounded = round_operands(q, kv)
+    assert torch.allclose(rounded[1].norm(dim=-1), kv[1].norm(dim=-1), rtol=0.05)
+
+
 def rope_inputs(tokens, kv_heads, group, head_dim, style):
     angles = 6 * torch.rand(tokens, head_dim // 2, device=DEVICE)
     weights = [randn(head_dim).mul(0.5).exp() for _ in range(2) if "rms" in style]
@@ -95,6 +104,7 @@ def test_the_kernels_round_as_their_definition_does(style, monkeypatch):
     tokens, kv_heads, group, head_dim = (4099, 4, 2, 128) if GPU else (35, 1, 2, 32)
     if not GPU:  # Triton's interpreter is slow, and rounds to FP8 wrongly
         monkeypatch.setattr(fp8_attention_triton, "_SPLITS", 2)
+        monkeypatch.setattr(attention_backends, "_SAMPLED_TOKENS", 10)
         monkeypatch.setattr(fp8_attention_triton, "FP8", torch.float32)
     qkv, rotation, norm = rope_inputs(2 * tokens, kv_heads, group, head_dim, style or "rope")
     q, kv = (x.unflatten(0, (2, -1)) for x in attention.rope(qkv.float() if style else qkv, rotation, norm, kv_heads))

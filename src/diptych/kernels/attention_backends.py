@@ -14,6 +14,7 @@ from diptych.kernels.matrix import FP8, FP8_MAX, ROTATIONS, rotate
 # An energy is a sum of squares over a segment's tokens. These two keep FP8 attention from dividing by one near zero.
 ENERGY_FLOOR = 1e-4  # a share of the mean channel's energy, which is added to each channel's
 MIN_ENERGY = 1e-12
+_SAMPLED_TOKENS = 1024  # about so many of a long segment's queries and keys give their statistics
 
 
 class AttentionBackend:
@@ -92,13 +93,15 @@ def round_operands(q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
     """
     queries = q.float().unflatten(1, (kv.shape[2], -1))  # [tokens, kv_heads, group, head_dim]
     keys, values = kv.float()[:, :, :, None].unbind(1)
-    centered = keys - keys.mean(0)
-    q_energy, k_energy = _energy(queries) + _floor(queries), _energy(centered) + _floor(keys)
+    q_step, k_step = sample_step(len(queries)), sample_step(len(keys))
+    centered = keys - keys[::k_step].mean(0)
+    q_energy = _energy(queries, q_step) + _floor(queries, q_step)
+    k_energy = _energy(centered, k_step) + _floor(keys, k_step)
     balance = (k_energy / q_energy) ** 0.25
     balanced_energy, size = (q_energy * k_energy).sqrt(), rotation_size(q.shape[-1])
     queries = _round(rotate(queries * balance, size), balanced_energy)
     keys = _round(rotate(centered / balance, size), balanced_energy)
-    values = _round(values, _energy(values) + MIN_ENERGY)
+    values = _round(values, _energy(values, step=1) + MIN_ENERGY)
     return queries.flatten(1, 2), torch.stack([keys, values], 1).squeeze(3)
 
 
@@ -107,19 +110,27 @@ def rotation_size(head_dim: int) -> int:
     return next(size for size in ROTATIONS if head_dim // 2 % size == 0)
 
 
-def _energy(x: Tensor) -> Tensor:
-    """Return the sum of squares of each KV head's channels, as `[kv_heads, 1, head_dim]`."""
-    return x.square().sum((0, 2))[:, None]
+def sample_step(tokens: int) -> int:
+    """Return the distance between the queries or the keys that stand for all. It is odd, unlike most images' widths.
+
+    The QK-norm keeps the others near them in size. Values have no norm, so all of those are read.
+    """
+    return tokens // _SAMPLED_TOKENS | 1
 
 
-def _floor(x: Tensor) -> Tensor:
-    return ENERGY_FLOOR * _energy(x).mean(-1, keepdim=True) + MIN_ENERGY
+def _energy(x: Tensor, step: int) -> Tensor:
+    """Estimate the sum of squares of each KV head's channels from every `step`-th token: `[kv_heads, 1, head_dim]`."""
+    return step * x[::step].square().sum((0, 2))[:, None]
+
+
+def _floor(x: Tensor, step: int) -> Tensor:
+    return ENERGY_FLOOR * _energy(x, step).mean(-1, keepdim=True) + MIN_ENERGY
 
 
 def _round(x: Tensor, energy: Tensor) -> Tensor:
     """Round to FP8 and back. The root of a head's whole energy bounds its values, however they are rotated."""
     scale = energy.sum(-1, keepdim=True).sqrt() / FP8_MAX
-    return (x / scale).to(FP8).float() * scale
+    return (x / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8).float() * scale
 
 
 def _attend(q: Tensor, kv: Tensor, causal: bool) -> Tensor:

@@ -1,7 +1,8 @@
 """`attention_backends.round_operands` in Triton, with QK-norm and RoPE fused into it where they are still to do.
 
 One kernel sums each channel over a segment's tokens, a small one turns the sums into factors, and a third writes the
-FP8 operands. The first and the third both apply RoPE, which costs less than writing its result and reading it back.
+FP8 operands. The first and the third run once each for the queries, the keys and the values. Both apply RoPE, whose
+result is never stored.
 """
 
 from typing import NamedTuple
@@ -13,15 +14,16 @@ from torch import Tensor
 
 from diptych.kernels import attention_backends
 from diptych.kernels.attention import HeadNorm, RopeAngles
+from diptych.kernels.attention_backends import rotation_size, sample_step
 from diptych.kernels.fp8_triton import FP8_MAX
 from diptych.kernels.launch_triton import launch
 from diptych.kernels.matrix import FP8
 
 HEAD_DIMS = (32, 64, 128, 256)
 
-_SPLITS = 64  # programs that share one head of a segment; fixed, so that a batch cannot change a segment's sums
-_SUM_TILE = 16, 4, 1  # tokens, warps and stages
-_QUANTIZE_TILE = 64, 4, 1
+_SPLITS = 32  # programs that share one head of a segment; fixed, so that a batch cannot change a segment's sums
+_SUM_TILE = 16, 2  # tokens and warps
+_QUANTIZE_TILE = 64, 6, 4, 3  # tokens, heads, warps and stages
 _ENERGY_FLOOR = tl.constexpr(attention_backends.ENERGY_FLOOR)
 _MIN_ENERGY = tl.constexpr(attention_backends.MIN_ENERGY)
 
@@ -37,16 +39,16 @@ class FP8Operands(NamedTuple):
 
 
 @triton.jit
-def _load_halves(head: tl.tensor, rows: tl.tensor, count: int, STRIDE: tl.constexpr, HALF: tl.constexpr) -> tl.tuple:
-    """Return the two halves of one head for some of this program's segment's `count` tokens, in float32."""
-    at = head + (tl.program_id(2).to(tl.int64) * count + rows) * STRIDE + tl.arange(0, HALF)[None, :]
-    return tl.load(at, rows < count, 0.0).to(tl.float32), tl.load(at + HALF, rows < count, 0.0).to(tl.float32)
+def _load_halves(starts: tl.tensor, live: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
+    """Return the two halves of the heads that begin at `starts [tokens, 1]`, in float32."""
+    at = starts + tl.arange(0, HALF)[None, :]
+    return tl.load(at, live, 0.0).to(tl.float32), tl.load(at + HALF, live, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _load_angles(table: tl.tensor, rows: tl.tensor, count: int, HALF: tl.constexpr) -> tl.tensor:
-    at = table + (tl.program_id(2).to(tl.int64) * count + rows) * HALF + tl.arange(0, HALF)[None, :]
-    return tl.load(at, rows < count, 0.0)
+def _load_angles(cos: tl.tensor, sin: tl.tensor, tokens: tl.tensor, live: tl.tensor, HALF: tl.constexpr) -> tl.tuple:
+    at = tokens * HALF + tl.arange(0, HALF)[None, :]
+    return tl.load(cos + at, live, 0.0), tl.load(sin + at, live, 0.0)
 
 
 @triton.jit
@@ -71,57 +73,62 @@ def _norm_and_rope(
     return a, b
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit(do_not_specialize=["count", "step"])
 def _sum_channels(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor,
-    queries: int, keys: int, eps: float, STYLE: tl.constexpr, Q_TOKEN: tl.constexpr, Q_HEAD: tl.constexpr,
-    KV_TOKEN: tl.constexpr, KV_HEAD: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, sums: tl.tensor,
-    BT: tl.constexpr,
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, eps: float, STYLE: tl.constexpr, count: int,
+    TOKEN_STRIDE: tl.constexpr, GROUP_STRIDE: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, sums: tl.tensor,
+    step: int, BT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store one split's sums over its tokens: of the squared queries, keys and values, and of the keys."""
-    head, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    """Store one split's sums of a head's squared channels, and of its channels, over every `step`-th token."""
+    head, split, segment = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    x += head // GROUP * GROUP_STRIDE + head % GROUP * 2 * HALF
     zero = tl.zeros((BT, HALF), tl.float32)
-    qa, qb, ka, kb, va, vb, sum_a, sum_b = zero, zero, zero, zero, zero, zero, zero, zero
-    for start in range(split * BT, tl.maximum(queries, keys), splits * BT):
-        rows = start + tl.arange(0, BT)[:, None]
+    totals = (zero, zero, zero, zero)
+    for start in range(split * BT, tl.cdiv(count, step), tl.num_programs(1) * BT):
+        rows = (start + tl.arange(0, BT)[:, None]) * step
+        tokens, live = segment * count + rows, rows < count
+        a, b = _load_halves(x + tokens * TOKEN_STRIDE, live, HALF)
         if cos is not None:
-            c, s = _load_angles(cos, rows, queries, HALF), _load_angles(sin, rows, queries, HALF)
-        for member in tl.static_range(GROUP):
-            a, b = _load_halves(q + head * Q_HEAD + member * 2 * HALF, rows, queries, Q_TOKEN, HALF)
-            if cos is not None:
-                a, b = _norm_and_rope(a, b, c, s, q_weight, eps, STYLE)
-            qa, qb = qa + a * a, qb + b * b
-        a, b = _load_halves(k + head * KV_HEAD, rows, keys, KV_TOKEN, HALF)
-        if cos is not None:
-            a, b = _norm_and_rope(a, b, c, s, k_weight, eps, STYLE)
-        ka, kb, sum_a, sum_b = ka + a * a, kb + b * b, sum_a + a, sum_b + b
-        a, b = _load_halves(v + head * KV_HEAD, rows, keys, KV_TOKEN, HALF)
-        va, vb = va + a * a, vb + b * b
-    own = sums + ((tl.program_id(2) * tl.num_programs(0) + head) * splits + split) * 8 * HALF + tl.arange(0, HALF)
-    halves = (qa, qb, ka, kb, va, vb, sum_a, sum_b)
-    for half in tl.static_range(8):
-        tl.store(own + half * HALF, tl.sum(halves[half], 0))
+            c, s = _load_angles(cos, sin, tokens, live, HALF)
+            a, b = _norm_and_rope(a, b, c, s, weight, eps, STYLE)
+        totals = (totals[0] + a * a, totals[1] + b * b, totals[2] + a, totals[3] + b)
+    sums += ((segment * tl.num_programs(0) + head) * tl.num_programs(1) + split) * 4 * HALF
+    for part in tl.static_range(4):
+        tl.store(sums + part * HALF + tl.arange(0, HALF), tl.sum(totals[part], 0))
 
 
-@triton.jit(do_not_specialize=["keys"])
+@triton.jit
+def _add_splits(sums: tl.tensor, head: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr) -> tl.tuple:
+    """Return a head's sums of squares and its plain sums."""
+    at = sums + (head * SPLITS + tl.arange(0, SPLITS)[:, None]) * 2 * D + tl.arange(0, D)[None, :]
+    return tl.sum(tl.load(at), 0), tl.sum(tl.load(at + D), 0)
+
+
+@triton.jit(do_not_specialize=["q_step", "k_step", "sampled_keys"])
 def _find_factors(
-    sums: tl.tensor, factors: tl.tensor, qk_scales: tl.tensor, v_scales: tl.tensor, keys: int, D: tl.constexpr,
-    SPLITS: tl.constexpr,
+    q_sums: tl.tensor, k_sums: tl.tensor, v_sums: tl.tensor, q_step: int, k_step: int, sampled_keys: int,
+    q_factors: tl.tensor, k_factors: tl.tensor, v_factors: tl.tensor, means: tl.tensor, qk_scales: tl.tensor,
+    v_scales: tl.tensor, GROUP: tl.constexpr, D: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store one head's scales, and for each channel the factors of the queries and the keys, and the keys' mean."""
-    head, channels = tl.program_id(0), tl.arange(0, D)
-    own = sums + (head * SPLITS + tl.arange(0, SPLITS)[:, None]) * 4 * D + channels[None, :]
-    q_energy, k_energy = tl.sum(tl.load(own), 0), tl.sum(tl.load(own + D), 0)
-    v_energy, mean = tl.sum(tl.load(own + 2 * D), 0), tl.sum(tl.load(own + 3 * D), 0) / keys
+    """Store one KV head's scales, and for each channel the keys' mean and what multiplies each operand."""
+    head = tl.program_id(0)
+    q_energy = tl.zeros((D,), tl.float32)
+    for member in tl.static_range(GROUP):
+        q_energy += q_step * _add_splits(q_sums, head * GROUP + member, D, SPLITS)[0]
     q_energy += _ENERGY_FLOOR * tl.sum(q_energy) / D + _MIN_ENERGY
-    k_energy = tl.maximum(k_energy - keys * mean * mean, 0.0) + _ENERGY_FLOOR * tl.sum(k_energy) / D + _MIN_ENERGY
+    squares, total = _add_splits(k_sums, head, D, SPLITS)
+    mean = total / sampled_keys
+    k_energy = k_step * (tl.maximum(squares - total * mean, 0.0) + _ENERGY_FLOOR * tl.sum(squares) / D) + _MIN_ENERGY
     balance = tl.sqrt(tl.sqrt(k_energy / q_energy))
     qk_scale = tl.sqrt(tl.sum(tl.sqrt(q_energy * k_energy))) / FP8_MAX
+    v_scale = tl.sqrt(tl.sum(_add_splits(v_sums, head, D, SPLITS)[0] + _MIN_ENERGY)) / FP8_MAX
+    channels = head * D + tl.arange(0, D)
+    tl.store(q_factors + channels, balance / qk_scale)
+    tl.store(k_factors + channels, 1 / (balance * qk_scale))
+    tl.store(v_factors + channels, 1 / v_scale)
+    tl.store(means + channels, mean)
     tl.store(qk_scales + head, qk_scale)
-    tl.store(v_scales + head, tl.sqrt(tl.sum(v_energy + _MIN_ENERGY)) / FP8_MAX)
-    tl.store(factors + head * 3 * D + channels, balance / qk_scale)
-    tl.store(factors + (head * 3 + 1) * D + channels, 1 / (balance * qk_scale))
-    tl.store(factors + (head * 3 + 2) * D + channels, mean)
+    tl.store(v_scales + head, v_scale)
 
 
 @triton.jit
@@ -132,48 +139,67 @@ def _hadamard(WIDTH: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
     return tl.where(differing < SIZE, tl.where(negative, -1.0, 1.0), 0.0) * SIZE**-0.5
 
 
-@triton.jit
-def _store_half(head: tl.tensor, value: tl.tensor, rows: tl.tensor, count: int, STRIDE: tl.constexpr) -> None:
-    at = head + (tl.program_id(2).to(tl.int64) * count + rows) * STRIDE + tl.arange(0, value.shape[1])[None, :]
-    tl.store(at, value.to(head.dtype.element_ty), rows < count)
-
-
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit(do_not_specialize=["count"])
 def _quantize(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor,
-    queries: int, keys: int, eps: float, STYLE: tl.constexpr, Q_TOKEN: tl.constexpr, Q_HEAD: tl.constexpr,
-    KV_TOKEN: tl.constexpr, KV_HEAD: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, factors: tl.tensor,
-    v_scales: tl.tensor, q8: tl.tensor, k8: tl.tensor, v8: tl.tensor, KV_HEADS: tl.constexpr, ROTATION: tl.constexpr,
-    BT: tl.constexpr,
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, eps: float, STYLE: tl.constexpr, count: int,
+    TOKEN_STRIDE: tl.constexpr, GROUP_STRIDE: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, means: tl.tensor,
+    factors: tl.tensor, out: tl.tensor, HEADS: tl.constexpr, ROTATION: tl.constexpr, BT: tl.constexpr,
+    BH: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the FP8 queries, keys and values of one KV head for one split of a segment's tokens."""
-    D: tl.constexpr = 2 * HALF
-    head = tl.program_id(0)
-    number = tl.program_id(2) * KV_HEADS + head
-    own = factors + number * 3 * D + tl.arange(0, HALF)[None, :]
-    v_factor = 1 / tl.load(v_scales + number)
+    """Center, scale, rotate and round some heads of some tokens. The heads share one load of the angles."""
+    first, segment = tl.program_id(0) * BH, tl.program_id(2).to(tl.int64)
+    rows = tl.program_id(1) * BT + tl.arange(0, BT)[:, None]
+    tokens, live, channels = segment * count + rows, rows < count, tl.arange(0, HALF)[None, :]
+    if cos is not None:
+        c, s = _load_angles(cos, sin, tokens, live, HALF)
     hadamard = _hadamard(HALF, ROTATION).to(tl.float16)  # the factors bring the values into float16's range
-    for start in range(tl.program_id(1) * BT, tl.maximum(queries, keys), tl.num_programs(1) * BT):
-        rows = start + tl.arange(0, BT)[:, None]
+    for head in tl.range(first, tl.minimum(first + BH, HEADS), num_stages=STAGES):
+        starts = x + tokens * TOKEN_STRIDE + head // GROUP * GROUP_STRIDE + head % GROUP * 2 * HALF
+        halves = _load_halves(starts, live, HALF)
         if cos is not None:
-            c, s = _load_angles(cos, rows, queries, HALF), _load_angles(sin, rows, queries, HALF)
-        for member in tl.static_range(GROUP):
-            halves = _load_halves(q + head * Q_HEAD + member * D, rows, queries, Q_TOKEN, HALF)
-            if cos is not None:
-                halves = _norm_and_rope(halves[0], halves[1], c, s, q_weight, eps, STYLE)
-            for half in tl.static_range(2):
-                balanced = halves[half] * tl.load(own + half * HALF)
-                to = q8 + (head * GROUP + member) * D + half * HALF
-                _store_half(to, tl.dot(balanced.to(tl.float16), hadamard), rows, queries, KV_HEADS * GROUP * D)
-        halves = _load_halves(k + head * KV_HEAD, rows, keys, KV_TOKEN, HALF)
-        values = _load_halves(v + head * KV_HEAD, rows, keys, KV_TOKEN, HALF)
-        if cos is not None:
-            halves = _norm_and_rope(halves[0], halves[1], c, s, k_weight, eps, STYLE)
+            halves = _norm_and_rope(halves[0], halves[1], c, s, weight, eps, STYLE)
         for half in tl.static_range(2):
-            balanced = (halves[half] - tl.load(own + 2 * D + half * HALF)) * tl.load(own + D + half * HALF)
-            at = head * D + half * HALF
-            _store_half(k8 + at, tl.dot(balanced.to(tl.float16), hadamard), rows, keys, KV_HEADS * D)
-            _store_half(v8 + at, values[half] * v_factor, rows, keys, KV_HEADS * D)
+            value, own = halves[half], ((segment * HEADS + head) // GROUP * 2 + half) * HALF + channels
+            if means is not None:
+                value -= tl.load(means + own)
+            value *= tl.load(factors + own)
+            if ROTATION > 1:
+                value = tl.dot(value.to(tl.float16), hadamard)
+            at = out + ((tokens * HEADS + head) * 2 + half) * HALF + channels
+            tl.store(at, value.to(out.dtype.element_ty), live)
+
+
+class _Operand(NamedTuple):
+    """Queries, keys or values as `[segments, tokens, kv_heads, group, head_dim]`, and any RoPE that they still need."""
+
+    x: Tensor
+    angles: RopeAngles | None = None
+    norm: HeadNorm = HeadNorm("rope")
+    weight: Tensor | None = None  # of the norm
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        """The first arguments of both kernels that read it."""
+        _, count, _, group, head_dim = self.x.shape
+        rope = *(self.angles or (None, None)), self.weight, self.norm.eps, self.norm.style
+        return self.x, *rope, count, *self.x.stride()[1:3], group, head_dim // 2
+
+    def sum_channels(self, step: int) -> Tensor:
+        segments, _, kv_heads, group, head_dim = self.x.shape
+        sums = self.x.new_empty(segments, kv_heads * group, _SPLITS, 2, head_dim, dtype=torch.float32)
+        tokens, warps = _SUM_TILE
+        grid = kv_heads * group, _SPLITS, segments
+        launch(_sum_channels, grid)(*self.arguments, sums, step, tokens, num_warps=warps)
+        return sums
+
+    def quantize(self, means: Tensor | None, factors: Tensor, rotation: int) -> Tensor:
+        out = self.x.new_empty(self.x.shape, dtype=FP8).flatten(2, 3)
+        segments, count, heads, _ = out.shape
+        block_tokens, block_heads, warps, stages = _QUANTIZE_TILE
+        launch(_quantize, (triton.cdiv(heads, block_heads), triton.cdiv(count, block_tokens), segments))(
+            *self.arguments, means, factors, out, heads, rotation, block_tokens, block_heads, stages, num_warps=warps
+        )
+        return out
 
 
 def quantize_operands(q: Tensor, k: Tensor, v: Tensor, rope: tuple[RopeAngles, HeadNorm] | None = None) -> FP8Operands:
@@ -182,24 +208,21 @@ def quantize_operands(q: Tensor, k: Tensor, v: Tensor, rope: tuple[RopeAngles, H
     `q` is `[segments, queries, kv_heads, group, head_dim]`, and `k` and `v` are `[segments, keys, kv_heads, head_dim]`.
     With `rope`, the queries and the keys are the same tokens, to which QK-norm and RoPE are applied first.
     """
-    segments, queries, kv_heads, group, head_dim = q.shape
-    angles, norm = rope or ((None, None), HeadNorm("rope"))
-    inputs = (
-        q, k, v, *angles, norm.q_weight, norm.k_weight, queries, k.shape[1], norm.eps, norm.style, *q.stride()[1:3],
-        *k.stride()[1:3], group, head_dim // 2,
-    )  # fmt: skip
-    sums = q.new_empty(segments, kv_heads, _SPLITS, 4, head_dim, dtype=torch.float32)
-    factors = sums.new_empty(segments, kv_heads, 3, head_dim)
-    qk_scale, v_scale = sums.new_empty(segments, kv_heads), sums.new_empty(segments, kv_heads)
-    q8, k8, v8 = (x.new_empty(x.shape, dtype=FP8) for x in (q, k, v))
+    segments, _, kv_heads, group, head_dim = q.shape
+    angles, norm = rope or (None, HeadNorm("rope"))
+    queries, keys = _Operand(q, angles, norm, norm.q_weight), _Operand(k.unsqueeze(3), angles, norm, norm.k_weight)
+    values = _Operand(v.unsqueeze(3))
 
-    grid = kv_heads, _SPLITS, segments
-    tokens, warps, stages = _SUM_TILE
-    launch(_sum_channels, grid)(*inputs, sums, tokens, num_warps=warps, num_stages=stages)
-    launch(_find_factors, (segments * kv_heads,))(sums, factors, qk_scale, v_scale, k.shape[1], head_dim, _SPLITS)
-    tokens, warps, stages = _QUANTIZE_TILE
-    rotation = attention_backends.rotation_size(head_dim)
-    launch(_quantize, grid)(
-        *inputs, factors, v_scale, q8, k8, v8, kv_heads, rotation, tokens, num_warps=warps, num_stages=stages
-    )
-    return FP8Operands(q8.flatten(2, 3), k8, v8, qk_scale, v_scale)
+    q_step, k_step = sample_step(q.shape[1]), sample_step(k.shape[1])
+    sums = queries.sum_channels(q_step), keys.sum_channels(k_step), values.sum_channels(1)
+    q_factors, k_factors, v_factors, means = sums[0].new_empty(4, segments, kv_heads, head_dim)
+    qk_scale, v_scale = means.new_empty(segments, kv_heads), means.new_empty(segments, kv_heads)
+    launch(_find_factors, (segments * kv_heads,))(
+        *sums, q_step, k_step, triton.cdiv(k.shape[1], k_step), q_factors, k_factors, v_factors, means, qk_scale,
+        v_scale, group, head_dim, _SPLITS,
+    )  # fmt: skip
+
+    rotation = rotation_size(head_dim)
+    v8 = values.quantize(None, v_factors, rotation=1)
+    q8, k8 = queries.quantize(None, q_factors, rotation), keys.quantize(means, k_factors, rotation)
+    return FP8Operands(q8, k8, v8, qk_scale, v_scale)
