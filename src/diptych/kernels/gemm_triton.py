@@ -44,6 +44,7 @@ class Tile(NamedTuple):
     stages: int  # of the main loop's pipeline
     per_processor: int = 1  # programs that share a streaming multiprocessor
     tma_ranks: int = 0  # how much of a LoRA's rank one TMA load covers; 0 reads it with masked loads
+    parts: int = 2  # in which a tile is stored, to save shared memory: 2, or without SwiGLU also 4
 
 
 _PORTABLE_TILES = (  # the first fits on every GPU
@@ -59,7 +60,8 @@ def _hopper_tile(weight: Matrix, has_residual: bool, rank: int) -> Tile:
     """Return the tile, with as many stages as shared memory holds beside what the epilogue loads."""
     if weight.activation_format == "int8" or rank % 8:  # TMA needs a LoRA's rows to be aligned too
         # Triton waits for each INT8 product and each plain load of the epilogue, so two programs take turns.
-        return Tile(128, 128, 4, 3, per_processor=2)
+        # Beside a residual, both fit into shared memory only if they store smaller parts.
+        return Tile(128, 128, 4, 3, per_processor=2, parts=4 if has_residual else 2)
     if rank:
         return Tile(256, 128, 8, 3, tma_ranks=32 if rank <= 32 or has_residual else 64)
     return Tile(256, 128, 8, 3 if has_residual else 4)
@@ -87,6 +89,11 @@ def _load(
     return tl.load(x + rows[:, None].to(tl.int64) * STEP + columns[None, :], inside, 0.0)
 
 
+@triton.jit
+def _split_columns(x: tl.tensor) -> tl.tuple:
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+
+
 @triton.jit(do_not_specialize=["M", "first_expert", "end_expert"])
 def _gemm(
     a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor, out: tl.tensor, out_scale: tl.tensor,
@@ -94,7 +101,7 @@ def _gemm(
     experts: tl.tensor, offsets: tl.tensor, M: int, first_expert: int, end_expert: int, N: tl.constexpr,
     K: tl.constexpr, RANK: tl.constexpr, TMA_RANKS: tl.constexpr, ROW_STRIDE: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SWIGLU: tl.constexpr,
-    TMA: tl.constexpr, PROGRAMS: tl.constexpr, BAND: tl.constexpr, FORMAT: tl.constexpr,
+    TMA: tl.constexpr, PROGRAMS: tl.constexpr, BAND: tl.constexpr, FORMAT: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (N + BN - 1) // BN
     HALF: tl.constexpr = BN // 2
@@ -144,16 +151,18 @@ def _gemm(
                 value *= (1 / scale)[:, None]
             _store(out, value, m * BM, n * HALF, M, N // 2, TMA)
         else:
-            # Half a tile at a time leaves shared memory for one more stage of the main loop.
-            halves = total.reshape(BM, 2, HALF).permute(0, 2, 1).split()
-            for half in tl.static_range(2):
-                value = halves[half]
+            parts = _split_columns(total)
+            if PARTS == 4:
+                parts = _split_columns(parts[0]) + _split_columns(parts[1])
+            PART: tl.constexpr = BN // PARTS
+            for part in tl.static_range(PARTS):
+                value, column = parts[part], n * BN + part * PART
                 if bias is not None:
-                    columns = n * BN + half * HALF + tl.arange(0, HALF)
+                    columns = column + tl.arange(0, PART)
                     value += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)[None, :]
                 if residual is not None:
-                    value += _load(residual, rows, rows < M, n * BN + half * HALF, N, HALF, N).to(tl.float32)
-                _store(out, value, m * BM, n * BN + half * HALF, M, N, TMA)
+                    value += _load(residual, rows, rows < M, column, N, PART, N).to(tl.float32)
+                _store(out, value, m * BM, column, M, N, TMA)
 
 
 class _Operands(NamedTuple):
@@ -253,10 +262,10 @@ def _run(operands: _Operands, tile: Tile, tma: bool = False) -> Matrix:
         rows = loadable_values(part).as_strided(((len(run) - 1) * expert_stride + n, k), (row_stride, 1))
         launch_triton.launch(_gemm, (programs,))(
             x.values if gathers else tiles(x.values, TILE_ROWS, block_k), x.scale, tiles(rows, block_n, block_k),
-            part.scale, tiles(out, TILE_ROWS, block_n // 2), block_scales, residual, bias, *lora,
+            part.scale, tiles(out, TILE_ROWS, block_n // tile.parts), block_scales, residual, bias, *lora,
             sources if gathers else None, experts, offsets, m, run.start, run.stop, n, k, operands.rank, tile.tma_ranks,
             row_stride, expert_stride, TILE_ROWS, block_n, block_k, up, tma, programs, _BAND, part.format,
-            num_warps=tile.warps, num_stages=tile.stages,
+            tile.parts, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     if weight.format != "w4a8":
