@@ -8,8 +8,10 @@ from torch.overrides import TorchFunctionMode
 
 from diptych.bench.shares import SimulatedRank
 from diptych.config.interconnect import Link
+from diptych.engine.executor import heartbeat
 from diptych.engine.executor.health import Watchdog
 from diptych.engine.executor.messages import WorkerStatus
+from diptych.layers.lanes import run_in_lanes
 from diptych.parallel import Degrees, simulation
 from support import small_request
 
@@ -97,3 +99,21 @@ def test_pipeline_ranks_at_different_calls_of_a_long_pass_do_not_hang():
     assert first_error((1, 4), (1, 4), (1, 8), (1, 8)) == 61  # as when all ranks are in the same operation
     assert first_error((1, 4), (1, 4), (1, 8), (1, 7)) == 7
     assert first_error((1, 4), (1, 4), (2, 0), (2, 0)) == 7
+
+
+def test_a_rank_whose_second_micro_batch_runs_is_not_asleep(monkeypatch):
+    statuses = []
+    monkeypatch.setattr(heartbeat.time, "clock_gettime", lambda clock: 0.0)  # the loop's thread uses no CPU
+
+    def send(status):
+        statuses.append(status)
+        raise InterruptedError
+
+    def observe(lane=None):
+        with pytest.raises(InterruptedError):
+            beat.run()
+
+    beat = heartbeat.Heartbeat(0, "cpu", send)
+    observe()
+    run_in_lanes(lambda lane: lane.pass_turn(), observe, torch.device("cpu"))
+    assert [status.asleep for status in statuses] == [True, False]

@@ -16,6 +16,8 @@ from torch import Tensor
 
 Output = TypeVar("Output")
 
+THREAD_NAME = "diptych-micro-batch"  # of the second lane's thread, which a worker's heartbeat observes too
+
 
 class Lane:
     """How a micro-batch shares the device. In this base class it is alone, and has nobody to wait for."""
@@ -70,6 +72,7 @@ class _SharedLane(Lane):
         try:
             self._await_turn()
             if self._streams is not None:
+                torch.cuda.set_device(self._streams[0].device)  # a new thread has no CUDA context, which cuBLAS needs
                 torch.cuda.set_stream(self._streams[0])
             return function(self)
         except BaseException:
@@ -140,7 +143,7 @@ def run_in_lanes(
         with torch.inference_mode(inference), torch.set_grad_enabled(grad):  # these belong to a thread
             return lanes[1].run(second)
 
-    with ThreadPoolExecutor(1, "diptych-micro-batch") as thread:
+    with ThreadPoolExecutor(1, THREAD_NAME) as thread:
         second_output = thread.submit(run_second)
         try:
             first_output = lanes[0].run(first)

@@ -22,6 +22,7 @@ import torch
 from diptych.engine.executor.lockstep import Lockstep
 from diptych.engine.executor.messages import WorkerStatus, printable
 from diptych.engine.step_loop import LoopStats
+from diptych.layers import lanes
 from diptych.parallel import waiting
 
 log = logging.getLogger("diptych")
@@ -78,6 +79,7 @@ class Heartbeat:
             used_cpu = cpu_seconds != before
             progress = self._progress()
             position, location = _position_of(self._loop_thread)
+            second_lanes = _positions_of_lanes()  # while one of these runs, the loop's thread waits for its turn
             loading = None
             if self.lockstep is None:
                 loading = time.monotonic() if waiting.FOR_DOWNLOAD.active else _bytes_read()
@@ -85,12 +87,12 @@ class Heartbeat:
             compiling = self._last_compilation == progress[0] or (not used_cpu and _has_children(self._loop_task))
             self.update(
                 progress=progress,
-                activity=hash((position, loading)),
+                activity=hash((position, second_lanes, loading)),
                 location=location,
                 compiling=compiling,
                 connecting=waiting.FOR_CONNECTIONS.active,
                 waiting=waiting.FOR_PEERS.active or waiting.FOR_DEVICE.active,
-                asleep=not used_cpu and not waiting.FOR_DEVICE.active,
+                asleep=not (used_cpu or second_lanes or waiting.FOR_DEVICE.active),
                 got_sigterm=self.got_sigterm,
                 stats=self.lockstep.loop.stats if self.lockstep else LoopStats(),
                 **_memory_use(self._device),
@@ -106,6 +108,16 @@ def _position_of(thread: int) -> tuple[int, str]:
     frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._current_frames()[thread])]
     code, line = frames[0]
     return hash(tuple(frames)), printable(f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}")
+
+
+def _positions_of_lanes() -> tuple[int, ...]:
+    """Return the position of each thread that runs a second micro-batch."""
+    positions = []
+    for thread in threading.enumerate():
+        if thread.name.startswith(lanes.THREAD_NAME) and thread.ident is not None:
+            with contextlib.suppress(KeyError):  # it has just ended
+                positions.append(_position_of(thread.ident)[0])
+    return tuple(positions)
 
 
 def _has_children(task: int) -> bool:
