@@ -3,6 +3,7 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -81,13 +82,14 @@ def test_every_nccl_group_has_our_timeout_and_the_ranks_gpu_and_a_shared_gpu_use
     monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": "eth0"})
     monkeypatch.setattr(dist, "new_group", new_group)
     monkeypatch.setattr(dist, "get_rank", lambda: 1)
-    monkeypatch.setattr(dist, "ProcessGroupNCCL", Mock(Options=dict), raising=False)
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", Mock(Options=SimpleNamespace), raising=False)
     monkeypatch.setattr(peers, "gpu_id", str)
     monkeypatch.setattr(ProcessWorld, "_all_gather_hash", lambda self, name: list(gpus) if name == "3" else [0] * 4)
     layout, _ = World.layouts(ProcessWorld(Degrees(2, 2), device))
     assert [ranks for ranks, _ in created] == [[0, 1], [2, 3], [0, 2], [1, 3], [0, 1, 2, 3]]
     expected = {"timeout": TIMEOUT, "backend": "nccl", "device_id": device}
-    assert all(arguments == expected | {"pg_options": {"is_high_priority_stream": True}} for _, arguments in created)
+    expected["pg_options"] = SimpleNamespace(is_high_priority_stream=True, _timeout=TIMEOUT)
+    assert all(arguments == expected for _, arguments in created)
     assert layout.ulysses.communicator._process_group.members == [1, 3]
     shared = len(set(gpus)) == 1
     assert os.environ["NCCL_SOCKET_IFNAME"] == ("lo" if shared else "eth0")

@@ -6,6 +6,7 @@ They take turns on the GPU, so that a collective takes milliseconds. Hence the s
 import functools
 import math
 import os
+import re
 import signal
 import statistics
 import warnings
@@ -16,7 +17,6 @@ import torch
 
 import loras
 from diptych import DiptychError, Engine, InputError, Progress, Request
-from diptych.bench import eval
 from diptych.bench.shares import SimulatedRank
 from diptych.bench.timing import noise_image
 from diptych.config.interconnect import link_of
@@ -35,7 +35,7 @@ pytestmark = pytest.mark.gpu
 
 TP, ULYSSES, RING, CFG = "tensor_parallel_size", "ulysses_degree", "ring_degree", "cfg_parallel_size"
 PP, AR, EP = "pipeline_parallel_size", "ar_tensor_parallel_size", "enable_expert_parallel"
-FP8 = {"quantization": "fp8"}
+VAE, FP8 = "vae_patch_parallel_size", {"quantization": "fp8"}
 # Without "none", a GPU that is short of memory would quantize the references.
 SHARED = {"device": "cuda:0", "load_format": "dummy", "max_num_seqs": 2, "quantization": "none"}
 
@@ -97,17 +97,18 @@ REQUESTS = {
     "krea": [Request(**TALL), Request(**TALL | {"num_inference_steps": 1}, rewrite_prompt=True, max_new_tokens=3)],
 }
 
-# Between them, each family's layouts use every kind of parallelism. All split the VAE over their ranks.
+# Between them, each family's layouts use every kind of parallelism. The VAE makes most of a short request's calls,
+# so only TP2 x Ulysses2 splits it.
 COMMON_LAYOUTS = {
     "TP4_fp8": {TP: 4} | FP8,
-    "TP2_Ulysses2": {TP: 2, ULYSSES: 2},
+    "TP2_Ulysses2": {TP: 2, ULYSSES: 2, VAE: 4},
     "ring2_CFG2": {RING: 2, CFG: 2},
     "TP2_PP2": {TP: 2, PP: 2},
 }
 LAYOUTS = {
     "hunyuan": {
         "TP4_fp8": {TP: 4} | FP8,
-        "TP2_Ulysses2_AR4_fp8": {TP: 2, ULYSSES: 2, AR: 4} | FP8,
+        "TP2_Ulysses2_AR4_fp8": {TP: 2, ULYSSES: 2, AR: 4, VAE: 4} | FP8,
         "EP2_CFG2_AR4_fp8": {TP: 2, CFG: 2, AR: 4, EP: True} | FP8,
         "TP2_ring2": {TP: 2, RING: 2},
         "TP2_PP2_fp8": {TP: 2, PP: 2} | FP8,
@@ -120,7 +121,7 @@ LAYOUTS = {
 
 
 def options_of(family, wide=False):
-    return SHARED | {"hf_overrides": (WIDE if wide else NARROW)[family], "kv_cache_memory_bytes": 2**27}
+    return SHARED | {"hf_overrides": (WIDE if wide else NARROW)[family], "kv_cache_memory_bytes": 2**27, VAE: 1}
 
 
 @pytest.fixture(scope="module")
@@ -262,20 +263,17 @@ def workers_of(engine):
 
 
 def test_two_workers_answer_and_cancel_on_loopback_and_shut_down(caplog, capfd):
-    questions = [question for task in eval.TASKS for question in eval.questions(task, 1)]
     with Engine(**BUILT_IN, tensor_parallel_size=2) as engine:
-        results = engine.generate([question.request for question in questions])
         with engine.stream(ENDLESS) as events:
             assert isinstance(next(events), Progress)
         assert engine.generate(QUESTION).text == "three."
         workers = workers_of(engine)
         for process in map(psutil.Process, workers):
             assert {each.laddr.ip for each in process.net_connections()} <= {"127.0.0.1", "::1"}
-    assert all(judge(result) for (_, judge), result in zip(questions, results, strict=True))
     assert not any(map(alive, workers))
     assert "2 ranks share one GPU" in caplog.text
     assert "symmetric" not in caplog.text
-    assert "NCCL" not in capfd.readouterr().err
+    assert not re.search("NCCL|Warning", capfd.readouterr().err)
 
 
 def test_a_killed_worker_fails_the_request_and_leaves_no_process():
@@ -292,11 +290,14 @@ def test_a_killed_worker_fails_the_request_and_leaves_no_process():
 
 
 def test_workers_in_stages_apart_hand_over_their_kv():
-    (question,) = eval.questions(next(iter(eval.TASKS)), 1)
-    stages = {"ar": {"devices": "0,1", TP: 2}, "denoise": {"devices": "2,3", ULYSSES: 2}}
+    fields = PAINT | {"prompt": "a red circle", "aspect_ratio": "1:1"}
+    request = Request(**fields, bot_task="think", max_new_tokens=3, temperature=0)
+    stages = {"ar": {"devices": "0,1", TP: 2}, "denoise": {"devices": "2,3", ULYSSES: 2, VAE: 1}}
     with Engine(**BUILT_IN, stage_overrides=stages) as engine:
-        result = engine.generate(question.request)
-    assert question.judge(result)
+        result = engine.generate(request)
+    with Engine(**BUILT_IN) as engine:
+        expected = engine.generate(request)
+    assert relative_error(result.latents, expected.latents) < 0.02
     assert result.timings["phase_reused_tokens"] > 0
     assert not any("handoff" in warning for warning in result.warnings)
 

@@ -177,7 +177,9 @@ class ProcessWorld(World):
         # From torch 2.15, NCCL picks the GPU of a group without a `device_id` by the rank, not by the current device.
         # With one, it connects at once and not at the first collective. Without a high priority, a collective would
         # queue behind the arithmetic that it is to overlap with.
-        return {"device_id": self._device, "pg_options": dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)}
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options._timeout = TIMEOUT  # or torch warns that it overrides this
+        return {"device_id": self._device, "pg_options": options}
 
     def _channels(self, members: Sequence[int]) -> int:
         """Estimate how many channels NCCL uses among some ranks. It has no call that would say."""
