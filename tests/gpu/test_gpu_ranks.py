@@ -293,11 +293,11 @@ def test_workers_in_stages_apart_hand_over_their_kv():
     fields = PAINT | {"prompt": "a red circle", "aspect_ratio": "1:1"}
     request = Request(**fields, bot_task="think", max_new_tokens=3, temperature=0)
     stages = {"ar": {"devices": "0,1", TP: 2}, "denoise": {"devices": "2,3", ULYSSES: 2, VAE: 1}}
-    with Engine(**BUILT_IN, stage_overrides=stages) as engine:
+    with Engine(**BUILT_IN, dtype="float32", stage_overrides=stages) as engine:
         result = engine.generate(request)
-    with Engine(**BUILT_IN) as engine:
+    with Engine(**BUILT_IN, dtype="float32") as engine:
         expected = engine.generate(request)
-    assert relative_error(result.latents, expected.latents) < 0.02
+    assert relative_error(result.latents, expected.latents) < 1e-3
     assert result.timings["phase_reused_tokens"] > 0
     assert not any("handoff" in warning for warning in result.warnings)
 
