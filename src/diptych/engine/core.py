@@ -7,10 +7,12 @@ import os
 import queue
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, TypeGuard, overload
 
 from diptych.config import Deployment, with_defaults
 from diptych.config.torchrun import Launch
+from diptych.engine.commands import CommandCall, CommandReply, EngineCommand
 from diptych.engine.executor.data_parallel import WarmUp
 from diptych.engine.executor.factory import start_executor
 from diptych.engine.executor.messages import WorkerStatus
@@ -19,6 +21,7 @@ from diptych.engine.executor.uniproc import UniProcExecutor
 from diptych.engine.identity import EngineIdentity, RequestIdentity
 from diptych.engine.planning.placement import Placement, announce, check_devices, place_stages
 from diptych.engine.startup import LoadedModel
+from diptych.engine.step_loop import Submission
 from diptych.engine.stream import Describe, Stream, make_submission, stream_async
 from diptych.errors import DiptychError, EngineClosedError, InputError, explained
 from diptych.request import Request
@@ -117,6 +120,10 @@ class EngineCore(contextlib.AbstractContextManager["EngineCore"]):
     def _complete(self, request: Request) -> Request:
         if not isinstance(request, Request):
             raise InputError(f"Expected a Request, such as Request(prompt='a red fox'), not {type(request).__name__}.")
+        self._require_usable()
+        return complete_request(request, self.deployment, self.model)
+
+    def _require_usable(self) -> None:
         if self.closed:
             raise EngineClosedError("The engine is closed; create a new one.")
         if os.getpid() != self._pid:  # no thread survives a fork, so nothing would answer
@@ -124,7 +131,21 @@ class EngineCore(contextlib.AbstractContextManager["EngineCore"]):
                 "This engine was created before a fork, as multiprocessing makes by default, and cannot be used after "
                 "it. Share the engine among threads, or create one in each process, with the start method 'spawn'."
             )
-        return complete_request(request, self.deployment, self.model)
+
+    def command(self, command: EngineCommand) -> Future[dict[str, Any]]:
+        """Queue a command behind the requests so far. Return a future, which cannot be cancelled, of its reply."""
+        self._require_usable()
+        future: Future[dict[str, Any]] = Future()
+        future.set_running_or_notify_cancel()
+
+        def send(outcome: CommandReply | DiptychError) -> None:
+            if isinstance(outcome, DiptychError):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome.values)
+
+        self.executor.submit(Submission(CommandCall(command), send))
+        return future
 
     def prepare(self, request: Request, load: Load | None = None) -> tuple[Any, Describe]:
         """Return a valid request in the form that the executor takes, and a function that gives its provenance."""

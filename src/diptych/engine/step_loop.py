@@ -4,6 +4,7 @@ import logging
 import math
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from diptych.config.options import Options
+from diptych.engine.commands import CommandCall, CommandReply
 from diptych.engine.planning.costs import Costs
 from diptych.engine.scheduler import Claim, Scheduler
 from diptych.errors import DeviceLostError, DiptychError, InputError, OutOfMemoryError, explain
@@ -60,9 +62,9 @@ Prepared = TypeVar("Prepared")  # a `Program`, or a `PackedRequest` for worker p
 
 @dataclass(frozen=True, eq=False)
 class Submission(Generic[Prepared]):
-    """A prepared request, and where its events go.
+    """A prepared request or a `CommandCall`, and where its events go.
 
-    `send` gets the events in order and, last, the result or an error. It must not block or raise.
+    `send` gets the events in order and, last, the result, the reply or an error. It must not block or raise.
     """
 
     program: Prepared
@@ -93,6 +95,8 @@ class LoopStats(NamedTuple):
 
 class StepLoop:
     """Runs many requests' programs on one rank. One thread submits, ends and ticks.
+
+    A command runs alone: it waits for the requests before it, and holds back those after it.
 
     On a single rank, any failure ends only the requests that it hit. With several ranks, a failure that the others may
     not share is raised instead, because they would wait for this rank forever.
@@ -131,6 +135,8 @@ class StepLoop:
             pool.capacity, options.max_num_seqs, spare_bytes, self._costs.batch_tokens, self._costs.time_slice
         )
         self._running: dict[Submission[Program], _RequestState] = {}
+        self._held: deque[Submission[Any]] = deque()  # a command that waits, and all that was submitted after it
+        self.run_command: Callable[[CommandCall], CommandReply | DiptychError] | None = None  # set by the executor
         self._last_denoised: list[Submission[Program]] = []
         self._latest_lora = ExitStack()
         self._in_pass: list[_RequestState] = []  # those whose pass may be interrupted now
@@ -138,17 +144,36 @@ class StepLoop:
 
     @property
     def submissions(self) -> list[Submission[Program]]:
-        """The unfinished requests, admitted or not."""
-        return list(self._running)
+        """The unfinished requests and commands, admitted or not."""
+        return [*self._running, *self._held]
 
     @property
     def stats(self) -> LoopStats:
         """The current statistics. Any thread may read them."""
         queued, pool = self._scheduler.waiting, self.pool
         running = max(len(self._running) - queued, 0)
-        return LoopStats(queued, running, pool.capacity, pool.capacity - pool.free, self.cache.pages)
+        return LoopStats(queued + len(self._held), running, pool.capacity, pool.capacity - pool.free, self.cache.pages)
 
-    def submit(self, submission: Submission[Program]) -> None:
+    def submit(self, submission: Submission[Any]) -> None:
+        """Start a request or a command, or hold it until its turn."""
+        self._held.append(submission)
+        self._start_held()
+
+    def _start_held(self) -> None:
+        """Start submissions in their order, up to a command that has to wait for running requests."""
+        while self._held:
+            submission = self._held[0]
+            if not isinstance(submission.program, CommandCall):
+                self._start(self._held.popleft())
+            elif self._running:
+                return
+            else:
+                assert self.run_command is not None
+                outcome = self.run_command(submission.program)  # while it is held, so that it is sent a fatal error
+                self._held.popleft()
+                _send_outcome(submission, outcome)
+
+    def _start(self, submission: Submission[Program]) -> None:
         """Start a request's program, and run it up to its first piece of work."""
         job = Job(self.pool, submission.send, self._kv_reuse, self._world, self._costs.batch_tokens)
         self._running[submission] = _RequestState(job, submission.program(job))
@@ -167,6 +192,9 @@ class StepLoop:
 
     def end(self, submission: Submission[Program], outcome: Result | DiptychError | None = None) -> None:
         """Release all that a request holds, and send its outcome. Without an outcome, this cancels it."""
+        if submission in self._held:
+            self._held.remove(submission)
+            _send_outcome(submission, outcome)
         running = self._running.pop(submission, None)
         if running is None:
             return
@@ -178,16 +206,12 @@ class StepLoop:
         running.steps.close()
         running.job.release()
         self._scheduler.remove(submission)
-        if isinstance(outcome, DiptychError):
-            for error in filter(None, (outcome, outcome.__cause__)):
-                traceback.clear_frames(error.__traceback__)  # or a caller that keeps the error keeps its tensors alive
-        if outcome is not None:
-            submission.send(outcome)
+        _send_outcome(submission, outcome)
 
     def free(self) -> None:
         """Free the KV pool and the CUDA graphs. The loop cannot run afterwards."""
         self.pool.storage = torch.empty(0)
-        self._decoder = None
+        self._decoder = self.run_command = None
         self.encoder_cache.clear()
         self._latest_lora.close()
         for hook in self._hooks:
@@ -208,6 +232,7 @@ class StepLoop:
 
     def tick(self) -> bool:
         """Run one batch of work. Return False if there is none until the next submission or cancellation."""
+        self._start_held()
         while (admitted := self._scheduler.admit()) is not None:
             self._resume(admitted, None)
         batch = self._scheduler.choose()
@@ -390,6 +415,14 @@ class StepLoop:
                 "Raise kv_cache_memory_bytes, shorten the input, or lower max_new_tokens or the image size."
             )
             self.end(submission, OutOfMemoryError(message))
+
+
+def _send_outcome(submission: Submission[Any], outcome: Result | CommandReply | DiptychError | None) -> None:
+    if isinstance(outcome, DiptychError):
+        for error in filter(None, (outcome, outcome.__cause__)):
+            traceback.clear_frames(error.__traceback__)  # or a caller that keeps the error keeps its tensors alive
+    if outcome is not None:
+        submission.send(outcome)
 
 
 class _PassInterruptedError(Exception):

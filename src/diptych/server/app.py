@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, HTMLResponse
+from fastapi.routing import APIRoute
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp
 
 from diptych.errors import UnavailableError
 from diptych.request import Tag
+from diptych.server.admin import admin_routes
 from diptych.server.admission.guard import Guard
 from diptych.server.metrics import CHAT, EDITS, GENERATIONS, Metrics
 from diptych.server.openapi import describe, render_reference
@@ -35,6 +37,10 @@ def make_app(state: ServerState) -> ASGIApp:
     metrics = Metrics(state)
     app.add_middleware(Guard, state=state, metrics=metrics)
     app.mount("/page", StaticFiles(directory=_PAGE))
+    if state.settings.admin_key is not None:
+        admin = admin_routes(state)
+        app.include_router(admin)
+        state.admin_paths = {route.path for route in admin.routes if isinstance(route, APIRoute)}
 
     @app.exception_handler(HTTPException)
     async def no_such_route(http: Request, error: HTTPException) -> Response:

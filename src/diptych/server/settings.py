@@ -56,6 +56,9 @@ class Settings(Limits):
     api_key: str | tuple[str, ...] | None = Field(default=None, repr=False)
     """The key that clients must send as a bearer token, or several. By default $DIPTYCH_API_KEY."""
 
+    admin_key: str | None = Field(default=None, repr=False)
+    """The key for the routes that change the engine, which exist only with it. By default $DIPTYCH_ADMIN_KEY."""
+
     served_model_name: str | tuple[Word, ...] | None = None
     """The model's name in the API, or several. By default its hub id, or the name of its folder."""
 
@@ -161,6 +164,11 @@ class Settings(Limits):
         return as_tuple(self.api_key or None)
 
     @property
+    def all_keys(self) -> tuple[str, ...]:
+        """The API keys and the admin key, which no log may show."""
+        return (*self.api_keys, *as_tuple(self.admin_key))
+
+    @property
     def served_names(self) -> tuple[str, ...]:
         return as_tuple(self.served_model_name or None)
 
@@ -176,8 +184,10 @@ class Settings(Limits):
 
     def model_post_init(self, context: Any) -> None:
         # This is no validator of the field, because the error of one would quote the keys.
-        if self.api_key == "" or not all(key and key == key.strip() for key in self.api_keys):
+        if self.api_key == "" or not all(key and key == key.strip() for key in self.all_keys):
             raise ValueError("an API key is empty, or has white space at one end, so no client could send it")
+        if self.admin_key in self.api_keys:
+            raise ValueError("the admin key is also an API key, so its clients could change the engine; choose another")
         for name, path in self.loras.items():
             if not os.path.exists(os.path.expanduser(path)) and not _HUB_ID.fullmatch(path):
                 raise ValueError(f"lora_modules should be NAME=PATH, but the path of {name!r} does not exist")

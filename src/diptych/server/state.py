@@ -42,6 +42,7 @@ class ServerState:
             self.redactor.add(source, name)
         self.core: EngineCore | None = None  # None until the model's files have been found
         self.started = int(time.time())
+        self.admin_paths: set[str] = set()  # empty without an admin key
         self.draining = False
         self.in_flight = 0  # requests whose body has arrived
         self.last_active = 0.0  # when the last of them ended

@@ -35,7 +35,7 @@ def serve(context: typer.Context, name: ModelArgument = None, model: ModelFlag =
     if (model := one_model(name, model)) is None:
         model, preceding_flag = extras.take_model(server_flags)
     settings = _settings(server_flags)
-    context.obj.as_json, context.obj.secrets = settings.json_logs, settings.api_keys
+    context.obj.as_json, context.obj.secrets = settings.json_logs, settings.all_keys
     logging.getLogger("uvicorn").addHandler(context.obj)
     for warning in (*server_warnings(server_flags), *extras.warnings):
         logging.getLogger("diptych").warning("%s", warning)
@@ -55,6 +55,7 @@ def serve(context: typer.Context, name: ModelArgument = None, model: ModelFlag =
 def _settings(flags: dict[str, Any]) -> Settings:
     values = {name: value for name, value in flags.items() if name not in SERVER_FLAGS}
     values.setdefault("api_key", os.environ.get("DIPTYCH_API_KEY") or None)
+    values.setdefault("admin_key", os.environ.get("DIPTYCH_ADMIN_KEY") or None)
     values["lora_modules"] = ",".join(map(_lora_entry, flags.get("lora_modules", ())))
     values["allowed_media_domains"] = ",".join(flags.get("allowed_media_domains", ())) or None
     return Settings.model_validate(values)

@@ -6,13 +6,14 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from diptych.engine.commands import CommandCall, CommandReply, EngineCommand
 from diptych.engine.executor.messages import PackedRequest, WorkerStatus
-from diptych.engine.executor.protocol import Executor
-from diptych.engine.executor.router import PackedSubmission, Router, cancellation_error, priority_of
+from diptych.engine.executor.protocol import Executor, copy_error
+from diptych.engine.executor.router import Outcome, PackedSubmission, Router, cancellation_error, priority_of
 from diptych.engine.executor.serialization import prepare_for_workers
 from diptych.engine.step_loop import Submission
 from diptych.errors import DiptychError, EngineClosedError, UnavailableError, explain
@@ -60,7 +61,10 @@ class _Route:
 
 
 class DataParallelRouter(Router):
-    """An `Executor` over `count` replicas. `launch(index)` starts a replica's executor, again after each failure."""
+    """An `Executor` over `count` replicas. `launch(index)` starts a replica's executor, again after each failure.
+
+    A restarted replica repeats the commands that the others have run, before it takes requests.
+    """
 
     def __init__(
         self,
@@ -75,6 +79,10 @@ class DataParallelRouter(Router):
         self.replicas = [Replica(index) for index in range(count)]
         self._launch = launch
         self._routes: dict[PackedSubmission, _Route] = {}
+        self._history: list[EngineCommand] = []
+        # No replica becomes ready while a command runs, since it would miss that one.
+        self._history_settled, self._history_is_open = threading.Condition(), False
+        self._commanded: list[Executor[PackedRequest]] = []
         self._ended = threading.Event()
         self._supervisors = [
             threading.Thread(target=self._supervise, args=(replica,), name="diptych-replica", daemon=True)
@@ -88,8 +96,36 @@ class DataParallelRouter(Router):
         alive = [replica.executor for replica in self.replicas if replica.executor and replica.state != "restarting"]
         return dict(enumerate(status for executor in alive for status in executor.statuses.values()))
 
+    def _ready_executors(self) -> list[Executor[PackedRequest]]:
+        return [replica.executor for replica in self.replicas if replica.executor and replica.state == "ready"]
+
+    def _is_idle(self) -> bool:
+        return not self._routes
+
+    def _begin_command(self) -> Sequence[Executor[PackedRequest]]:
+        with self._history_settled:
+            self._history_is_open = True
+            self._commanded = self._ready_executors()
+        return self._commanded
+
+    def _end_command(self, committed: EngineCommand | None, outcomes: Sequence[Outcome]) -> Outcome:
+        """A command counts once any replica has committed it. One that has failed meanwhile repeats it later."""
+        replies = [outcome for outcome in outcomes if isinstance(outcome, CommandReply)]
+        with self._history_settled:
+            if committed is not None and replies:
+                self._history = [*(each for each in self._history if not committed.replaces(each)), committed]
+                outcomes = replies
+            self._history_is_open = False
+            self._history_settled.notify_all()
+        if not outcomes:
+            return UnavailableError("No worker is ready. Try again once one has restarted.")
+        outcome = super()._end_command(committed, outcomes)
+        if any(outcome is executor.fatal_error for executor in self._commanded):
+            return UnavailableError(f"{outcome} Nothing was changed. The workers are being restarted; try again.")
+        return outcome
+
     def _route(self, submission: PackedSubmission, retry_after: DiptychError | None = None) -> None:
-        ready = [replica.executor for replica in self.replicas if replica.executor and replica.state == "ready"]
+        ready = self._ready_executors()
         if not ready:
             cause = retry_after or "No worker is ready."
             submission.send(UnavailableError(f"{cause} Try again once one has restarted."))
@@ -121,7 +157,9 @@ class DataParallelRouter(Router):
             submission.send(UnavailableError(f"{event} The workers are being restarted; try again."))
 
     def _shut_down(self, fatal_error: DiptychError) -> None:
-        self._ended.set()
+        with self._history_settled:
+            self._ended.set()
+            self._history_settled.notify_all()
         for submission in self._routes:
             submission.send(fatal_error)
         for replica in self.replicas:
@@ -164,14 +202,34 @@ class DataParallelRouter(Router):
             log.error("Restarting the workers of replica %d. %s", replica.index, error)
 
     def _bring_up(self, replica: Replica, executor: Executor[PackedRequest]) -> None:
-        """Wait until a replica has loaded, warm it up, and mark it ready."""
+        """Wait until a replica has loaded, warm it up, repeat the commands so far, and mark it ready."""
         executor.wait_until_started()
         if self._warm_up is not None:
             replica.recorded_state = "warming up"
             _run_warm_up(executor, *self._warm_up)
-        replica.recorded_state = "ready"
+        repeated: list[EngineCommand] = []
+        while True:
+            with self._history_settled:
+                self._history_settled.wait_for(lambda: not self._history_is_open or self._ended.is_set())
+                missed = [command for command in self._history if all(command is not each for each in repeated)]
+                if not missed:
+                    replica.recorded_state = "ready"
+                    break
+            self._repeat(missed[0], executor)
+            repeated.append(missed[0])
         if all(other.recorded_state == "ready" or other.restarts for other in self.replicas):
             self._started.set()
+
+    def _repeat(self, command: EngineCommand, executor: Executor[PackedRequest]) -> None:
+        """Run a command on a new replica. If it is refused, the engine ends, or its replicas would differ."""
+        outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        submission: Submission[Any] = Submission(CommandCall(command), outcomes.put)
+        executor.submit(submission)
+        if isinstance(outcome := outcomes.get(), DiptychError):
+            if executor.fatal_error is None:
+                prefix = f"The engine cannot go on, since a restarted worker failed at {command.activity}. "
+                self._fail(copy_error(outcome, prefix))
+            raise outcome
 
 
 def _run_warm_up(executor: Executor[PackedRequest], request: PackedRequest, seconds: float) -> None:

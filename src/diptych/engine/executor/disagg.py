@@ -4,7 +4,7 @@ import bisect
 import functools
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +86,12 @@ class DisaggRouter(Router):
             self._admit()
         else:
             self._start_ar(submission)
+
+    def _is_idle(self) -> bool:
+        return not self._routes and not self._waiting
+
+    def _begin_command(self) -> Sequence[Executor[PackedRequest]]:
+        return self.stages
 
     def _admit(self) -> None:
         while self._waiting and self._has_room_for(self._waiting[0]):

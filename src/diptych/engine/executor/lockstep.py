@@ -6,12 +6,24 @@ import queue
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 import msgspec
 
 from diptych.config.options import MAX_RANKS
-from diptych.engine.executor.messages import Accepted, Cancel, Command, ErrorData, Stop, Submit, decode, encode
-from diptych.engine.executor.serialization import WorkerEvent, unpack_parsed
+from diptych.engine.commands import CommandCall, CommandReply, CommandRunner
+from diptych.engine.executor.messages import (
+    Accepted,
+    Cancel,
+    Command,
+    ErrorData,
+    RunCommand,
+    Stop,
+    Submit,
+    decode,
+    encode,
+)
+from diptych.engine.executor.serialization import WorkerEvent, unpack_command, unpack_parsed
 from diptych.engine.startup import LoadedModel
 from diptych.engine.step_loop import Submission
 from diptych.errors import DiptychError, explain
@@ -40,11 +52,12 @@ class Lockstep:
     ) -> None:
         self._loaded_model = loaded
         self.loop = loaded.loop
+        self.commands = self.loop.run_command = CommandRunner(loaded, self._agree_on_failure)
         self._world = world
         self._inbox = inbox
         self._emit = emit
-        self._pending: deque[tuple[Command, Future[Program | None]]] = deque()
-        self._running: dict[int, Submission[Program]] = {}
+        self._pending: deque[tuple[Command, Future[Program | CommandCall | None]]] = deque()
+        self._running: dict[int, Submission[Any]] = {}
         self._interrupted: deque[int] = deque()  # requests whose `Cancel` has been seen ahead of its turn
         self._iterations = 0
         self._earlier_collectives = 0  # before the current iteration
@@ -84,7 +97,7 @@ class Lockstep:
                     return False
                 case Cancel(request_id):
                     self._cancel(request_id)
-                case Submit(request_id):
+                case Submit(request_id) | RunCommand(request_id):
                     self._submit(request_id, prepared)
         return True
 
@@ -112,7 +125,11 @@ class Lockstep:
                 commands.append(msgspec.Raw(self._inbox.get(idle, _IDLE_SECONDS)))
         return encode(commands) if commands else b""
 
-    def _prepare(self, command: Command) -> Program | None:
+    def _prepare(self, command: Command) -> Program | CommandCall | None:
+        if isinstance(command, RunCommand):
+            call = unpack_command(command)
+            self._emit(command.request_id, Accepted(call.fingerprint))
+            return call
         if not isinstance(command, Submit):
             return None
         self._emit(command.request_id, Accepted(command.request.fingerprint))
@@ -123,7 +140,7 @@ class Lockstep:
         if request_id in self._running:
             self.loop.end(self._running[request_id], DiptychError("The request was cancelled on rank 0."))
 
-    def _submit(self, request_id: int, prepared: Future[Program | None]) -> None:
+    def _submit(self, request_id: int, prepared: Future[Program | CommandCall | None]) -> None:
         """Start a request if every rank could prepare it. One may fail alone, such as on a file that its host lacks."""
         if error := self._agree_on_failure(prepared.exception()):
             self._emit(request_id, error)
@@ -144,6 +161,6 @@ class Lockstep:
         return error.to_error("" if all_failed else f"Rank {first_failed} could not prepare the request. ")
 
     def _send(self, request_id: int, event: WorkerEvent) -> None:
-        if isinstance(event, Result | DiptychError):
+        if isinstance(event, Result | CommandReply | DiptychError):
             del self._running[request_id]
         self._emit(request_id, event)

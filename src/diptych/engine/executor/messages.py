@@ -21,6 +21,7 @@ from PIL import Image
 from diptych import errors
 from diptych.config.options import Phase
 from diptych.config.torchrun import Launch
+from diptych.engine.commands import CommandReply, CommitStep
 from diptych.engine.step_loop import LoopStats
 from diptych.errors import DiptychError, InputError
 from diptych.loader.hub import Snapshot
@@ -107,6 +108,15 @@ class Submit(Struct, frozen=True, tag=True):
     request: PackedRequest
 
 
+class RunCommand(Struct, frozen=True, tag=True):
+    """A `CommandCall`. It is numbered along with the requests."""
+
+    request_id: int
+    kind: str  # the name of its class
+    fields: Raw
+    step: CommitStep | None
+
+
 class Cancel(Struct, frozen=True, tag=True):
     request_id: int
 
@@ -115,7 +125,7 @@ class Stop(Struct, frozen=True, tag=True):
     pass
 
 
-Command = Submit | Cancel | Stop
+Command = Submit | RunCommand | Cancel | Stop
 
 
 # From a worker to its executor.
@@ -134,7 +144,7 @@ class PublicEvent(Struct, frozen=True, tag=True):
     fields: dict[str, Any]
 
 
-EventData = Accepted | PublicEvent | ErrorData | HandoffMetadata | TransferDone
+EventData = Accepted | PublicEvent | ErrorData | HandoffMetadata | TransferDone | CommandReply
 
 
 class RequestEvent(Struct, frozen=True, tag=True):

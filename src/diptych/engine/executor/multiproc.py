@@ -16,12 +16,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from diptych.config.torchrun import Launch
+from diptych.engine.commands import CommandReply
 from diptych.engine.executor import messages
 from diptych.engine.executor.health import Watchdog
 from diptych.engine.executor.messages import PackedRequest, WorkerStatus
 from diptych.engine.executor.protocol import RemoteExecutor, copy_error
 from diptych.engine.executor.rendezvous import FileRendezvous, Rendezvous, TorchrunRendezvous
-from diptych.engine.executor.serialization import WorkerEvent, pack_options, unpack_event
+from diptych.engine.executor.serialization import WorkerEvent, pack_options, pack_submission, unpack_event
 from diptych.engine.executor.worker_handle import LocalWorkerHandle, Receive, WorkerHandle
 from diptych.engine.planning.hardware import on_device
 from diptych.engine.planning.placement import Placement, StagePlacement
@@ -106,12 +107,13 @@ class MultiprocExecutor(RemoteExecutor):
     def submit(self, submission: Submission[PackedRequest]) -> None:
         with self._lock:
             request_id = self._next_id
+            message = pack_submission(request_id, submission.program)
             self._next_id += 1
             if self.fatal_error is not None and request_id not in self._early_events:
                 raise copy_error(self.fatal_error)
             self._ids[submission] = request_id
             self._unfinished[request_id] = submission
-            self._send(messages.Submit(request_id, submission.program))
+            self._send(message)
             for event in self._early_events.pop(request_id, ()):
                 self._deliver(request_id, event)
             if self.fatal_error is not None:
@@ -168,7 +170,7 @@ class MultiprocExecutor(RemoteExecutor):
                 f"Rank {self._own_ranks[0]}'s request differs from rank 0's, which is the one that runs. "
                 "All processes work on each request together: make the same ones in the same order, or none."
             )
-        if isinstance(event, Result | DiptychError):
+        if isinstance(event, Result | CommandReply | DiptychError):
             self._unfinished.pop(request_id, None)
             self._ids.pop(submission, None)
         submission.send(event)

@@ -39,7 +39,7 @@ class Executor(Protocol[Prepared]):
         """Validate and preprocess a request, in the caller's thread and without using the device."""
 
     def submit(self, submission: Submission[Prepared]) -> None:
-        """Queue a request. Raise a copy of `fatal_error` if the executor has ended."""
+        """Queue a request, or a `CommandCall`. Raise a copy of `fatal_error` if the executor has ended."""
 
     def cancel(self, submission: Submission[Prepared]) -> None:
         """Cancel a request if it is unfinished. This takes no lock, because finalizers call it at any point."""

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from diptych.config.options import Options
+from diptych.engine.commands import CommandCall, CommandReply, EngineCommand
 from diptych.engine.executor import messages
 from diptych.engine.executor.inputs import ParsedRequest, parse_request, with_lazy_images
 from diptych.engine.executor.messages import Accepted, ErrorData, PackedRequest, decode, encode, printable, to_plain
@@ -26,8 +27,8 @@ from diptych.runtime.lora_manager import check_lora, loras_for_workers
 from diptych.runtime.model import Model
 from diptych.utils.images import open_mask
 
-WorkerEvent = Event | DiptychError | Accepted | HandoffMetadata | TransferDone
-"""Anything that a worker reports about one request."""
+WorkerEvent = Event | DiptychError | Accepted | HandoffMetadata | TransferDone | CommandReply
+"""Anything that a worker reports about one request or command."""
 
 _PUBLIC_EVENTS = {kind.__name__: kind for kind in typing.get_args(Event)}
 
@@ -102,6 +103,20 @@ def pack_request(request: Request) -> bytes:
 def unpack_request(data: bytes | msgspec.Raw) -> Request:
     fields: dict[str, Any] = decode(data, dict[str, Any])
     return (ScriptedRequest if "script" in fields else Request).model_validate(fields)
+
+
+def pack_submission(request_id: int, program: PackedRequest | CommandCall) -> messages.Command:
+    """Return the message that starts a request or a command. Raise `InputError` if a command cannot be sent."""
+    if isinstance(program, PackedRequest):
+        return messages.Submit(request_id, program)
+    fields = msgspec.Raw(encode(to_plain(program.command, "The command")))
+    return messages.RunCommand(request_id, program.kind, fields, program.step)
+
+
+def unpack_command(message: messages.RunCommand) -> CommandCall:
+    kinds = {kind.__name__: kind for kind in EngineCommand.__subclasses__()}
+    fields: object = decode(message.fields, Any)
+    return CommandCall(None if fields is None else msgspec.convert(fields, kinds[message.kind]), message.step)
 
 
 def pack_options(options: Options) -> dict[str, Any]:

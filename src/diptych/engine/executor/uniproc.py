@@ -7,6 +7,7 @@ import threading
 from collections.abc import Mapping
 from typing import Literal
 
+from diptych.engine.commands import CommandRunner
 from diptych.engine.executor.inputs import parse_request
 from diptych.engine.executor.messages import WorkerStatus
 from diptych.engine.executor.protocol import copy_error, explain_end
@@ -26,6 +27,7 @@ class UniProcExecutor:
         self.fatal_error: DiptychError | None = None
         self.statuses: Mapping[int, WorkerStatus] = {}
         self._loaded_model: LoadedModel | None = loaded
+        loaded.loop.run_command = CommandRunner(loaded)
         # A SimpleQueue is reentrant. Streams cancel from their finalizers, which may run at any point.
         self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._lock = threading.Lock()  # so that no submission is queued after the loop has ended

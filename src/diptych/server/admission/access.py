@@ -52,11 +52,21 @@ def check_origin(method: str, headers: Headers, settings: Settings) -> None:
 
 def identify_key(headers: Headers, settings: Settings) -> int:
     """Return the index of the API key that a request carries, or refuse the request."""
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    matches = [secrets.compare_digest(token.encode("latin-1"), os.fsencode(key)) for key in settings.api_keys]
-    if scheme.lower() != "bearer" or not any(matches):
+    matches = [_carries(headers, key) for key in settings.api_keys]
+    if not any(matches):
         raise HttpError(401, "invalid_api_key", "Send this server's key as 'Authorization: Bearer KEY'.")
     return matches.index(True)
+
+
+def check_admin_key(headers: Headers, settings: Settings) -> None:
+    if settings.admin_key is None or not _carries(headers, settings.admin_key):
+        message = "This route changes the engine. Send the key of --admin-key as 'Authorization: Bearer KEY'."
+        raise HttpError(401, "invalid_admin_key", message)
+
+
+def _carries(headers: Headers, key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return secrets.compare_digest(token.encode("latin-1"), os.fsencode(key)) and scheme.lower() == "bearer"
 
 
 def _proxy_hosts(settings: Settings) -> list[str]:

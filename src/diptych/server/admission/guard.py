@@ -33,6 +33,7 @@ class RequestContext:
     id: str
     route: str  # the path without --root-path
     key_index: int | None = None  # which of the server's API keys it has sent
+    is_admin: bool = False  # it is for an admin route, and has sent the admin key
     body: bytes = b""  # until the route takes it
     arrived: float = field(default_factory=time.monotonic)
     status: int = 0  # of the outcome; a stream can fail after it has sent 200
@@ -81,7 +82,10 @@ class Guard:
 
         try:
             self._check_sender(scope["method"], headers, context)
-            if scope["method"] == "POST" and route.startswith("/v1/"):
+            if context.is_admin:  # a full queue must not lock the operator out
+                context.body = await self._state.uploads.read(Request(scope, receive))
+                await self._app(scope, receive, reply)
+            elif scope["method"] == "POST" and route.startswith("/v1/"):
                 await self._serve_generation(scope, context, receive, reply)
             else:
                 await self._app(scope, receive, reply)
@@ -107,7 +111,10 @@ class Guard:
         access.check_host(headers, settings)
         access.check_origin(method, headers, settings)
         is_stored_image = method == "GET" and FILE_PATH.fullmatch(route)  # an <img> can send no key; its name is one
-        if settings.api_keys and route.startswith("/v1/") and not is_stored_image:
+        if route in self._state.admin_paths:
+            access.check_admin_key(headers, settings)
+            context.is_admin = True
+        elif settings.api_keys and route.startswith("/v1/") and not is_stored_image:
             context.key_index = access.identify_key(headers, settings)
 
     async def _serve_generation(self, scope: Scope, context: RequestContext, receive: Receive, reply: Send) -> None:
