@@ -106,8 +106,8 @@ class FlashAttention3FP8(FlashAttention3):
             if causal:
                 torch.ops.fa3_fwd.fwd(q_batch, *kv_batch.unbind(2), out=out_batch, is_causal=True)
             else:
-                grouped = q_batch.unflatten(2, (kv.shape[2], -1))
-                _attend_in_fp8(quantize_operands(grouped, *kv_batch.unbind(2)), out_batch)
+                k, v = kv_batch.unbind(2)
+                _attend_in_fp8(quantize_operands(q_batch.unflatten(2, (kv.shape[2], -1)), k, v), out_batch)
         return out
 
     def fuses_rope(self, head_dim: int, segments: Sequence[Segment]) -> bool:
@@ -119,8 +119,8 @@ class FlashAttention3FP8(FlashAttention3):
         heads = qkv.view(len(qkv), kv_heads, -1, 2 * rotation.cos.shape[1])
         q, k, v = heads[:, :, :-2], heads[:, :, -2], heads[:, :, -1]
         out = qkv.new_empty(q.shape).flatten(1, 2)
-        for _, (q_batch, cos, sin, out_batch), kv_batch in _batches(segments, [q, *rotation, out], [k, v]):
-            _attend_in_fp8(quantize_operands(q_batch, *kv_batch, rope=(RopeAngles(cos, sin), norm)), out_batch)
+        for _, (q_batch, cos, sin, out_batch), (k_batch, v_batch) in _batches(segments, [q, *rotation, out], [k, v]):
+            _attend_in_fp8(quantize_operands(q_batch, k_batch, v_batch, rope=(RopeAngles(cos, sin), norm)), out_batch)
         return out
 
 
