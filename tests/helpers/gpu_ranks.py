@@ -24,7 +24,7 @@ from diptych.engine.planning.hardware import choose_build_config, choose_device
 from diptych.engine.startup import start
 from diptych.kernels import Kernels
 from diptych.kernels.attention import BlockTables
-from diptych.layers import attention, batch
+from diptych.layers import overlap_policy
 from diptych.layers.batch import PagedBatch, Row, SpanBatch
 from diptych.layers.lora import NO_LORA
 from diptych.layers.weight_loader import find_weight_loaders
@@ -104,7 +104,7 @@ def _serve(rank, count, store, pipe):
         return groups[tuple(members)]
 
     dist.new_group = cached_group
-    batch._MIN_GPU_TOKENS, attention._MIN_GPU_QUERIES = 100, 1  # so that small images hide their collectives too
+    overlap_policy._MIN_TOKENS, overlap_policy._MIN_QUERIES = 100, 1  # so that small images hide their collectives
     while True:
         function, model, options, argument = pipe.recv()
         try:

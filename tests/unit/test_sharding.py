@@ -20,6 +20,7 @@ from diptych.layers.lora import NO_LORA
 from diptych.layers.weight import Weight
 from diptych.loader import weights as loading
 from diptych.models.common.vae import Autoencoder, AutoencoderConfig
+from diptych.models.hunyuan_image3.config import at_layer
 from diptych.models.hunyuan_image3.vae import Vae
 from diptych.models.registry import open_family
 from diptych.parallel import Degrees, Group
@@ -151,6 +152,8 @@ def test_a_ranks_share_is_timed_and_its_bytes_are_counted(checkpoints):
     config = suite.meta_model.config
     normed = 2 * width + 3 * config.patch_embed_hidden_dim  # channels of five norms, each before a convolution
     strips = normed * (2 * 8 + 16 * 4) + 128 * (width + config.vae.latent_channels) * 4  # moments, halos, gathers
-    sent = 2 * layers * tokens * width * 4 + strips
-    assert figures[f"sent in a step, in {2 * layers + 12} calls"] == [sent / 1e6]
+    padded, top_k = tokens + 1, at_layer(config.moe_topk, 0)  # two halves of the tokens, each split between two ranks
+    # Two reduce-scatters and two all-gathers in each layer, with the routing, and a last all-gather.
+    sent = padded // 2 * 4 * (layers * (4 * width + 2 * top_k) + width) + strips
+    assert figures[f"sent in a step, in {2 * (4 * layers + 1) + 12} calls"] == [sent / 1e6]
     assert figures.keys() >= {"a rank's step without a link", "simulated step", "simulated token", "simulated request"}

@@ -8,9 +8,8 @@ from torch import Tensor
 from diptych.kernels.attention import HeadNorm, RopeAngles
 from diptych.layers.batch import AttentionSpan, Batch, ChainedBatch, CutBatch, PagedBatch, RingBatch, SpanBatch
 from diptych.layers.build_config import BuildConfig
+from diptych.layers.lanes import ALONE
 from diptych.layers.sequence_parallel import pad_rows
-
-_MIN_GPU_QUERIES = 128 * 128  # tokens times heads: about one tile of queries for each streaming multiprocessor
 
 
 class Attention:
@@ -51,10 +50,10 @@ class Attention:
         if shard.ulysses.size == 1:
             return pad_rows(self._attend_with_heads(qkv, norm, rotation, batch, range(self.kv_heads)), len(qkv))
 
-        # Ulysses: the later chunks of heads arrive, and the earlier ones leave, while one chunk attends.
+        # Ulysses. If there are two chunks of heads, the second arrives, and the first leaves, while the other attends.
         by_head = qkv[: shard.local_tokens].unflatten(1, (self.kv_heads, -1))
-        queries_per_head = len(batch.positions) * (by_head.shape[2] // (2 * rotation.cos.shape[1]) - 2)
-        chunks = shard.head_chunks(self.kv_heads, self._chunk_count(queries_per_head, batch))
+        queries_per_kv_head = by_head.shape[2] // (2 * rotation.cos.shape[1]) - 2
+        chunks = shard.head_chunks(self.kv_heads, 2 if self._cuts_heads(queries_per_kv_head, batch) else 1)
         arriving = [shard.start_to_heads(by_head, chunk) for chunk in chunks]
         shard.lane.pass_turn()
         leaving, heads = [], range(0)
@@ -65,14 +64,13 @@ class Attention:
         by_rank = zip(*(wait() for wait in leaving), strict=True)
         return pad_rows(torch.cat([columns for own in by_rank for columns in own], 1), len(qkv))
 
-    def _chunk_count(self, queries_per_head: int, batch: SpanBatch | RingBatch) -> int:
-        """Return into how many chunks Ulysses cuts a rank's KV heads: up to four, each of which fills the device."""
+    def _cuts_heads(self, queries_per_kv_head: int, batch: SpanBatch | RingBatch) -> bool:
         shard = batch.seq_shard
-        if not shard.overlaps:
-            return 1
-        heads = self.kv_heads // shard.ulysses.size  # on the rank with the fewest
-        least_heads = -(-_MIN_GPU_QUERIES // queries_per_head) if batch.positions.is_cuda else 1
-        return min(max(heads // least_heads, 1), 4)
+        if shard.lane is not ALONE and not shard.is_half:  # the other micro-batch's arithmetic hides the exchanges
+            return False
+        smallest_chunk = self.kv_heads // shard.ulysses.size // 2
+        queries = len(batch.positions) * smallest_chunk * queries_per_kv_head
+        return shard.policy.cuts_heads(queries, has_cached_kv=batch.pool is not None)
 
     def _attend_with_heads(
         self, qkv: Tensor, norm: HeadNorm, rotation: RopeAngles, batch: SpanBatch | RingBatch, heads: range

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from diptych.kernels.attention import BlockTables, Segment
 from diptych.kv.pool import NULL_PAGE, Integers
+from diptych.layers.overlap_policy import OverlapPolicy
 from diptych.layers.sequence_parallel import CutShard, SequenceShard
 from diptych.parallel import Layout
-
-_MIN_GPU_TOKENS = 1024  # with fewer, a GPU's matmuls are bound by reading their weights, which each micro-batch repeats
 
 
 @dataclass(frozen=True)
@@ -181,43 +180,38 @@ PassBatch = SpanBatch | RingBatch | CutBatch
 Batch = PassBatch | PagedBatch | ChainedBatch
 
 
-def fills_device(tokens: int, device: torch.device) -> bool:
-    """Return whether so many tokens on a rank are worth a micro-batch, or a collective, of their own."""
-    return tokens >= (_MIN_GPU_TOKENS if device.type == "cuda" else 1)
-
-
 def shard_rows(
     rows: Sequence[Row],
     layout: Layout,
     device: torch.device,
     pool: Tensor | None = None,
     store_pages: Integers | None = None,
+    has_experts: bool = False,
 ) -> PassBatch:
     """Build a batch whose tokens are split among the sequence-parallel ranks of `layout`, perhaps in micro-batches.
 
     `pool` holds the heads that this rank attends with.
     """
+    policy = OverlapPolicy.of(layout, device, has_experts)
 
     def shard(rows: Sequence[Row]) -> SpanBatch | RingBatch:
         whole = SpanBatch.pack(rows, device, pool, store_pages)
-        seq_shard = SequenceShard(
-            len(whole.slot_mapping), layout.sequence, layout.ulysses, layout.ring, layout.overlaps
-        )
+        seq_shard = SequenceShard(len(whole.slot_mapping), layout.sequence, layout.ulysses, layout.ring, policy)
         return replace(whole, seq_shard=seq_shard) if seq_shard.ring.size == 1 else RingBatch.of(whole, seq_shard)
 
-    parts = [rows] if store_pages is not None else _cut_rows(rows, layout, device)
+    parts = [rows] if store_pages is not None else _cut_rows(rows, layout, policy)
     return shard(rows) if len(parts) == 1 else CutBatch([shard(part) for part in parts])
 
 
-def _cut_rows(rows: Sequence[Row], layout: Layout, device: torch.device) -> list[Sequence[Row]]:
-    """Return the rows of each micro-batch: one for a pipeline, or as near to half the tokens as rows allow."""
+def _cut_rows(rows: Sequence[Row], layout: Layout, policy: OverlapPolicy) -> list[Sequence[Row]]:
+    """Return the rows of each micro-batch: one each for a pipeline, or else as near to half the tokens as possible."""
     if layout.pipeline.size > 1:
         return [[row] for row in rows]
-    if len(rows) == 1 or not layout.overlaps or layout.tensor.size == layout.ulysses.size == 1:
+    if len(rows) == 1:
         return [rows]
     *ends, total = accumulate(len(row.positions) for row in rows)
     smaller_parts = [min(end, total - end) for end in ends]
-    if not fills_device(max(smaller_parts) // layout.sequence.size, device):
+    if not policy.cuts_rows(max(smaller_parts) // layout.sequence.size):
         return [rows]
     cut = smaller_parts.index(max(smaller_parts)) + 1
     return [rows[:cut], rows[cut:]]

@@ -7,8 +7,9 @@ order of all launches is therefore fixed, and the same on every rank.
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -71,21 +72,14 @@ class _SharedLane(Lane):
         """Call `function` in this lane's turns."""
         try:
             self._await_turn()
-            if self._streams is not None:
-                torch.cuda.set_device(self._streams[0].device)  # a new thread has no CUDA context, which cuBLAS needs
-                torch.cuda.set_stream(self._streams[0])
-            return function(self)
+            with self._on_main_stream():
+                return function(self)
         except BaseException:
             self._turns.failed = True
             raise
         finally:
             self._turns.finished = True
-            try:
-                if self._streams is not None:
-                    self._streams[0].wait_stream(torch.cuda.current_stream())
-                    torch.cuda.set_stream(self._streams[0])
-            finally:
-                self._turns.may_run[1 - self._number].release()
+            self._turns.may_run[1 - self._number].release()
 
     def pass_turn(self) -> None:
         if not self._turns.finished:
@@ -109,7 +103,7 @@ class _SharedLane(Lane):
 
     def jointly(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         turns = self._turns
-        if turns.joint_input is None:
+        if turns.joint_input is None:  # the lane that arrives second computes for both
             turns.joint_input = x
             while turns.joint_output is None:
                 self.pass_turn()
@@ -118,6 +112,21 @@ class _SharedLane(Lane):
         turns.joint_output, output = function(torch.cat([turns.joint_input, x])).chunk(2)
         self.pass_turn()  # the first lane stays ahead
         return output
+
+    @contextmanager
+    def _on_main_stream(self) -> Iterator[None]:
+        """Start on the caller's stream, and return to it even if an error leaves the lane on its own."""
+        if self._streams is None:
+            yield
+            return
+        main, _ = self._streams
+        torch.cuda.set_device(main.device)  # a new thread has no CUDA context, which cuBLAS needs
+        torch.cuda.set_stream(main)
+        try:
+            yield
+        finally:
+            main.wait_stream(torch.cuda.current_stream())
+            torch.cuda.set_stream(main)
 
     def _await_turn(self) -> None:
         self._turns.may_run[self._number].acquire()
@@ -148,5 +157,6 @@ def run_in_lanes(
         try:
             first_output = lanes[0].run(first)
         except _OtherLaneFailedError:
-            raise second_output.exception() or AssertionError() from None
+            second_output.result()  # which raises the other lane's error
+            raise
         return [first_output, second_output.result()]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from diptych.kernels.attention import RopeAngles
-from diptych.layers.batch import Batch, CutBatch, RingBatch, SpanBatch, fills_device
+from diptych.layers.batch import Batch, CutBatch, RingBatch, SpanBatch
 from diptych.layers.lanes import ALONE, Lane, run_in_lanes
 from diptych.parallel import Group, Layout
 
@@ -53,20 +53,19 @@ def join(parts: Sequence[States]) -> States:
 
 
 def run_overlapped(run: Callable[..., States], whole: MicroBatch, layout: Layout) -> States:
-    """Return `run(states, *arguments)`, with as much of its communication hidden as the pass's size allows.
+    """Return `run(states, *arguments)`, and hide as much communication as the `OverlapPolicy` finds worthwhile.
 
     Two micro-batches take turns: the pass's two parts by rows, or else under tensor parallelism the two halves of its
     tokens, which meet in attention. Tensor-parallel ranks also scatter the tokens, and gather them at the end.
     """
-    batch, device = whole.batch, whole.states[0].device
-    tensor = layout.tensor if layout.overlaps else Group()
-    tokens = batch.seq_shard.local_tokens  # zero in the AR phase, whose passes are not sharded
-    if isinstance(batch, CutBatch):
+    shard, tensor, device = whole.batch.seq_shard, layout.tensor, whole.states[0].device
+    if isinstance(whole.batch, CutBatch):
         first, second = (functools.partial(_run_scattered, run, part, tensor) for part in split(whole))
         return join(run_in_lanes(first, second, device))
-    if tensor.size == 1 or not fills_device(tokens, device):
+    tokens = shard.local_tokens
+    if not shard.policy.scatters(tokens):
         return run(whole.states, *whole.arguments)
-    if not fills_device(tokens // 2, device):
+    if not shard.policy.cuts_tokens(tokens):
         return _run_scattered(run, whole, tensor, ALONE)
     first, second = (functools.partial(_run_scattered, run, whole, tensor, half=half) for half in range(2))
     return tuple(state[:tokens] for state in join(run_in_lanes(first, second, device)))

@@ -4,13 +4,14 @@ Ulysses exchanges tokens for heads. Tensor-parallel ranks scatter the tokens bet
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from diptych.kernels.matrix import Format, Matrix
 from diptych.layers.lanes import ALONE, Lane
+from diptych.layers.overlap_policy import OverlapPolicy
 from diptych.parallel import Group
 from diptych.parallel.communicator import Pending
 from diptych.parallel.group import split_range
@@ -28,7 +29,7 @@ class SequenceShard:
     sequence: Group = Group()
     ulysses: Group = Group()
     ring: Group = Group()
-    overlaps: bool = False  # whether Ulysses may exchange some heads while it attends with others
+    policy: OverlapPolicy = field(default_factory=OverlapPolicy)
     # `micro_batches.run_overlapped` sets these for the blocks that it runs:
     tensor: Group = Group()  # the ranks that each hold a share of the local tokens between two sublayers
     lane: Lane = ALONE

@@ -19,6 +19,7 @@ Step = Callable[[Tensor], Tensor]
 
 TILE_PIXELS = 2**17  # in one strip, at the image's full resolution
 RESIDENT_BYTES = 2**29  # the most that one tiled tensor keeps on the device
+_SHORT_STRIP = 32  # rows
 _TILED_PEAK = 7 * RESIDENT_BYTES
 
 
@@ -95,7 +96,7 @@ class SpatialShards:
         """Apply `steps` in turn, which together look `reach` rows up and down, and stride by at most as many.
 
         Each strip is computed alone. Its first and last rows are then computed again with the neighbors' halo rows,
-        since joining the halos to the strip itself would copy it.
+        since joining the halos to the strip itself would copy it. Only for a short strip is that cheaper.
         """
 
         def run(x: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ class SpatialShards:
             return replace(self, strips=[run(self.strips[0])])
 
         def one(x: Tensor, above: Tensor | None, below: Tensor | None) -> Tensor:
-            short = x.shape[-2] <= 4 * reach
+            short = x.shape[-2] <= max(4 * reach, _SHORT_STRIP)
             edges = _join([above, *([x] if short else [_rows(x, None, 2 * reach), _rows(x, -2 * reach, None)]), below])
             exact = run(edges)
             unit = exact.shape[-2] * reach // edges.shape[-2]

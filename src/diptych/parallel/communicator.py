@@ -65,6 +65,11 @@ class Communicator:
         """How many of the GPU's multiprocessors a running call occupies."""
         return 0
 
+    @property
+    def has_nvlink(self) -> bool:
+        """Whether the ranks reach each other over NVLink. They all give the same answer."""
+        return self.multiprocessors == NVLINK_CHANNELS
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum of `x` over the ranks, with the same bits on each. `x` may be overwritten."""
         return self.start_all_reduce(x)()

@@ -167,7 +167,8 @@ class ProcessWorld(World):
             for members in groups:  # every rank must take part in creating every group
                 process_group = dist.new_group(members, timeout=TIMEOUT, backend=self._backend, **self._nccl_settings())
                 if self.rank in members:
-                    self._communicators[key] = TorchCommunicator(process_group, self.traffic, self._channels(members))
+                    own_group, own_members = process_group, members
+        self._communicators[key] = TorchCommunicator(own_group, self.traffic, self._channels(own_members))
         return self._communicators[key]
 
     def _nccl_settings(self) -> dict[str, Any]:
@@ -182,11 +183,11 @@ class ProcessWorld(World):
         return {"device_id": self._device, "pg_options": options}
 
     def _channels(self, members: Sequence[int]) -> int:
-        """Estimate how many channels NCCL uses among some ranks. It has no call that would say."""
+        """Estimate how many channels NCCL uses among some ranks. It has no call that would say. All ranks agree."""
         if self._backend != "nccl":
             return 0
         has_nvlink = self.ranks_per_device == 1 and self._peer_obstacle(members) is None
-        return NVLINK_CHANNELS if has_nvlink else PCIE_CHANNELS
+        return NVLINK_CHANNELS if self.all_agree(has_nvlink) else PCIE_CHANNELS
 
 
 def _shared_gpu_environment(one_host: bool) -> dict[str, str]:

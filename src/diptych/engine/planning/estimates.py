@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 from diptych.config.interconnect import LINKS
 from diptych.engine.planning.cards import Card
 from diptych.engine.planning.costs import useful_pass_tokens
@@ -19,7 +17,7 @@ from diptych.engine.planning.loads import Load
 from diptych.engine.planning.memory_plan import MemoryPlan
 from diptych.engine.planning.topology import Topology
 from diptych.engine.planning.workload import Workload
-from diptych.layers.batch import fills_device
+from diptych.layers.overlap_policy import OverlapPolicy
 from diptych.parallel import Degrees, Layout
 from diptych.parallel.world import World
 from diptych.runtime.work import DECODE, DENOISE
@@ -31,14 +29,14 @@ _TENSOR_PARALLEL_BYTES = 24  # what every TP rank repeats, unless the tokens are
 _RING_BYTES = 28  # merging one block's attention into the total, in float32
 
 _DENOISING_LAYER_SECONDS = 100e-6  # however few tokens there are
-_MICRO_BATCH_LAYER_SECONDS = 300e-6  # more for two micro-batches, whose kernels are smaller and twice as many
 _DECODING_LAYER_SECONDS = 30e-6
 _CUSTOM_ALL_REDUCE_SECONDS = 10e-6  # of decoding over NVLink
 
 # The share that is hidden of the shorter of a layer's arithmetic and its communication.
-_HIDDEN_WITH_TWO_ROWS = 0.8
-_HIDDEN_WITH_ONE_ROW = 0.5
-_GPU = torch.device("cuda")
+_HIDDEN_BY_ROWS = 0.85
+_HIDDEN_BY_ROWS_OVER_NVLINK = 0.55  # where a collective takes many more multiprocessors
+_HIDDEN_BY_TOKENS = 0.5
+_HIDDEN_BY_HEADS = 0.2
 
 
 class Estimate(NamedTuple):
@@ -148,27 +146,39 @@ class Estimator:
     def _layer_seconds(self, card: Card, rows: int) -> float:
         """Return the time of one layer for so many rows, with the communication that its arithmetic does not hide."""
         tokens = rows * self._own_tokens
-        offloads = any(map(any, self.offloading))
-        overlaps = self._layout.overlaps and not offloads and fills_device(int(tokens), _GPU)
-        collectives, ring = self._collective_seconds(tokens, overlaps), self._ring_seconds(tokens)
-        arithmetic = rows * self._arithmetic_seconds(card, overlaps) + _DENOISING_LAYER_SECONDS
-        has_two_parts = rows > 1 and fills_device(int(tokens / 2), _GPU)
-        if overlaps and collectives and (has_two_parts or self.degrees.tensor_parallel_size > 1):
-            arithmetic += _MICRO_BATCH_LAYER_SECONDS
+        policy = self._overlap_policy
+        scatters, share, micro_batches = policy.scatters(int(tokens)), 0.0, 1
+        chunk_queries = tokens * (
+            self.denoiser.query_heads // (2 * policy.tensor_parallel_size * policy.ulysses_degree)
+        )
+        if rows > 1 and policy.cuts_rows(int(rows // 2 * self._own_tokens)):
+            share, micro_batches = _HIDDEN_BY_ROWS_OVER_NVLINK if policy.has_nvlink else _HIDDEN_BY_ROWS, 2
+        elif policy.cuts_tokens(int(tokens)):
+            share, micro_batches = _HIDDEN_BY_TOKENS, 2
+        elif not policy.has_nvlink and policy.cuts_heads(int(chunk_queries), has_cached_kv=False):
+            share = _HIDDEN_BY_HEADS
+        collectives, ring = self._collective_seconds(tokens, scatters, micro_batches), self._ring_seconds(tokens)
+        arithmetic = rows * self._arithmetic_seconds(card, scatters) + _DENOISING_LAYER_SECONDS
         # A block of the ring travels while the one before it is attended to.
         hidden = min(rows * self._attention_flops / card.flops * (1 - 1 / self.degrees.ring_degree), ring)
-        if overlaps:
-            share = _HIDDEN_WITH_TWO_ROWS if has_two_parts else _HIDDEN_WITH_ONE_ROW
-            hidden = max(hidden, share * min(arithmetic, collectives))
+        hidden = max(hidden, share * min(arithmetic, collectives))
         return arithmetic + collectives + ring - hidden
 
-    def _arithmetic_seconds(self, card: Card, overlaps: bool) -> float:
+    @property
+    def _overlap_policy(self) -> OverlapPolicy:
+        if any(map(any, self.offloading)):
+            return OverlapPolicy()
+        tensor, ulysses = self.degrees.tensor_parallel_size, self.degrees.ulysses_degree
+        has_nvlink = self.topology.link_across(tensor * ulysses).bytes_per_second >= LINKS["nvlink"].bytes_per_second
+        return OverlapPolicy(tensor, ulysses, has_nvlink=has_nvlink, has_experts=self.denoiser.experts_per_token > 0)
+
+    def _arithmetic_seconds(self, card: Card, scatters: bool) -> float:
         """Return the time that a rank computes for one row in one layer."""
         degrees, load, tokens = self.degrees, self.denoiser, self._own_tokens
         tensor, ring = degrees.tensor_parallel_size, degrees.ring_degree
         flops = tokens * load.token_flops / max(load.layers, 1) / tensor + self._attention_flops
         traffic = (_TOKENWISE_BYTES + _BYTES_PER_EXPERT * load.experts_per_token) / tensor
-        if tensor > 1 and not overlaps:
+        if tensor > 1 and not scatters:
             traffic += _TENSOR_PARALLEL_BYTES
         if ring > 1:
             traffic += _RING_BYTES * ring / tensor
@@ -187,15 +197,15 @@ class Estimator:
         tensor, load = self.degrees.tensor_parallel_size, self.denoiser
         return 2 * 2 * max(load.kv_heads, tensor * self.degrees.ulysses_degree) * load.head_dim / tensor
 
-    def _collective_seconds(self, tokens: float, overlaps: bool) -> float:
+    def _collective_seconds(self, tokens: float, scatters: bool, micro_batches: int) -> float:
         """Return the time that tensor parallelism and Ulysses keep a rank's links busy in one layer."""
         load, link_across = self.denoiser, self.topology.link_across
         tensor, ulysses = self.degrees.tensor_parallel_size, self.degrees.ulysses_degree
-        micro_batches, seconds = 2 if overlaps else 1, 0.0
+        seconds = 0.0
         if tensor > 1:  # attention and the MLP each have an all-reduce, or a reduce-scatter and an all-gather
-            gathered_bytes = 1 if overlaps and load.has_8_bit_inputs else 2
+            gathered_bytes = 1 if scatters and load.has_8_bit_inputs else 2
             sent = 2 * (tensor - 1) / tensor * tokens * load.width * (2 + gathered_bytes)
-            seconds += link_across(tensor).seconds(sent, calls=4 * micro_batches if overlaps else 2)
+            seconds += link_across(tensor).seconds(sent, calls=4 * micro_batches if scatters else 2)
         if ulysses > 1:  # queries, keys and values go out, and the results come back
             query_bytes = 2 * load.query_heads * load.head_dim / tensor
             sent = (ulysses - 1) / ulysses * tokens * (2 * query_bytes + self._kv_bytes)

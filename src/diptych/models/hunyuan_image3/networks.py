@@ -116,7 +116,7 @@ class Networks(nn.Module):
             rows, pool = reshard_prefix_kv(rows, pool, self.layout, self.backbone.page_shape.kv_heads)
         remaining, totals = iter(rows), [len(branches) for branches in images]
         local = [self.layout.cfg.shard_items(list(islice(remaining, count))) for count in totals]
-        batch = shard_rows([row for own in local for row in own], self.layout, self.device, pool)
+        batch = shard_rows([row for own in local for row in own], self.layout, self.device, pool, has_experts=True)
         return DenoiseInputs(batch, [len(own) for own in local], totals, self.graph_runner.for_batch())
 
     @property
