@@ -81,6 +81,9 @@ FEATURES = {
     "LoRA, z_image": ("z_image", {}, {TP: 4}, Z_SMALL[0] | {"lora": True}),
     "batched, masked": ("tiny-instruct", {}, {RING: 2, CFG: 2}, dict(quick(cfg_truncation=0.1, **MASKED))),
     "batched, glm_image": ("glm_image", {}, {ULYSSES: 2, CFG: 2}, GLM | {"n": 2, "sampler": "unipc"}),
+    "residual, TP2": ("z_image", RESIDUAL, {TP: 2}, Z_SMALL[0] | {"num_inference_steps": 6, "cfg_truncation": 0.4}),
+    "NVLink, TP2 x Ulysses2": ("tiny-instruct", {}, {TP: 2, ULYSSES: 2}, dict(quick(n=2))),
+    "NVLink, glm_image": ("glm_image", {}, {TP: 2}, GLM | {"n": 3, "cfg_truncation": 0.0}),
     "ControlNet, TP2 x Ulysses2": ("z_image", {}, {TP: 2, ULYSSES: 2}, STEERED),
     "ControlNet, ring2 x CFG2": ("z_image", {}, {RING: 2, CFG: 2}, STEERED),
     "ControlNet, ring2 x PP2": ("z_image", {}, {RING: 2, PP: 2}, STEERED),
@@ -104,6 +107,12 @@ def compares_pixels(name):
     if name in HUNYUAN:
         return any("output" in Case(case).spec for case in HUNYUAN[name][1])
     return name in PIPELINES
+
+
+def rank_function(name):
+    if name.startswith("NVLink"):
+        return "generate_as_over_nvlink"
+    return "generate" if compares_pixels(name) else "generate_latents"
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +143,7 @@ def results(checkpoints, pipelines, features, tmp_path_factory):
     def run(count):
         own = {
             name: (
-                "generate" if compares_pixels(name) else "generate_latents",
+                rank_function(name),
                 model,
                 options | {"device": "cpu"},
                 requests,

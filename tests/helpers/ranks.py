@@ -57,6 +57,12 @@ def generate_latents(files, options, world, requests):
     return generate_in_lockstep(loaded, world, requests)
 
 
+def generate_as_over_nvlink(files, options, world, requests):
+    """Do as `generate_latents`, with the fewer cuts that a pass gets over NVLink."""
+    with patch.object(TorchCommunicator, "has_nvlink", True):
+        return generate_latents(files, options, world, requests)
+
+
 _SUM_ERRORS = {
     None: lambda total: total,
     "coarse": lambda total: total.to(torch.float8_e5m2).to(total.dtype),  # so that even a few tokens differ

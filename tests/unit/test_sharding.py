@@ -82,6 +82,7 @@ def test_a_rank_reads_only_its_shard(experts, checkpoints, monkeypatch):
 @pytest.mark.parametrize(("rows", "pixels"), [(1, 1), (7, 1), (13, 4000), (23, 9000)])
 def test_tiling_is_exact(kind, rows, pixels, engines, monkeypatch):
     monkeypatch.setattr(spatial_shards, "TILE_PIXELS", pixels)
+    monkeypatch.setattr(spatial_shards, "_SHORT_STRIP", 0)  # so that these small strips take both ways
     flat = AutoencoderConfig(
         block_out_channels=[8, 8, 16, 16], latent_channels=8, layers_per_block=1, norm_num_groups=4
     )
