@@ -41,7 +41,7 @@ Build = Callable[["BuildConfig"], "Model"]
 # option draws a warning until it is listed here or by a family.
 ENGINE_OPTIONS = frozenset({
     "device", "dtype", "quantization", "load_format", "revision", "hf_overrides", "enforce_eager",
-    "weights", "ignored_layers", "attention_backend",
+    "weights", "tokenizer", "ignored_layers", "attention_backend",
     "enable_prefix_caching", "kv_reuse", "max_num_seqs", "gpu_memory_utilization",
     "vae_use_tiling", "enable_cpu_offload", "enable_layerwise_offload",
     "cache_backend", "cache_config", "diffusion_kv_cache_dtype",

@@ -67,6 +67,9 @@ class Options(Checked):
     weights: Annotated[tuple[str, ...], Topic.MODEL] = ()
     """A safetensors or GGUF file that replaces a part of the model: a path, or owner/repo/file. It may be repeated."""
 
+    tokenizer: Annotated[str | None, Topic.MODEL] = None
+    """A folder or a GGUF file with the model's tokenizer. If weights hold all parts, the hub is then not needed."""
+
     controlnet: Annotated[str | None, Topic.MODEL] = None
     """A ControlNet for the model: a folder, a safetensors file, or either of them on the hub."""
 
@@ -230,7 +233,7 @@ class Options(Checked):
             names = [names]
         return [cls._path_as_text(name) for name in names] if isinstance(names, list | tuple) else names
 
-    @field_validator("controlnet", mode="before")
+    @field_validator("controlnet", "tokenizer", mode="before")
     @classmethod
     def _path_as_text(cls, path: object) -> object:
         return os.fspath(path) if isinstance(path, os.PathLike) else path

@@ -24,6 +24,7 @@ class Target(NamedTuple):
     model: str | None = None
     revision: str | None = None
     weights: tuple[str, ...] = ()
+    tokenizer: str | None = None
     quantization: str | None = None  # for the kernels: the weight format, or None for those that have no weights
     rank: int = 0  # for the collectives
     store: str = ""  # the file through which the ranks find each other

@@ -29,13 +29,15 @@ class _ModelFiles:
     """The checks of one model, which must run in this order."""
 
     def __init__(self, target: Target) -> None:
-        self._name, self._options = target.model, Options(revision=target.revision, weights=target.weights)
+        self._name = target.model
+        self._options = Options(revision=target.revision, weights=target.weights, tokenizer=target.tokenizer)
         self._weights: list[StoredWeight] = []
 
     def read_configs(self) -> str:
         self._checkpoint, build = open_family(self._name, self._options, headers_only=True)
         self._model = build_on_meta(build)
-        commit = "" if self._checkpoint.is_local else f" at commit {self._checkpoint.folder.name:.8}"
+        has_commit = not (self._checkpoint.is_local or self._checkpoint.is_offline)
+        commit = f" at commit {self._checkpoint.folder.name:.8}" if has_commit else ""
         return f"{self._checkpoint.name}{commit} is of the family {self._model.family.name}"
 
     def prepare_requests(self) -> str | Outcome:

@@ -50,7 +50,7 @@ class EngineIdentity:
         if checkpoint.is_local:
             self._values["model"] = source_of("model", checkpoint.name)
         else:
-            commit = None if options.load_format == "dummy" else checkpoint.folder.name
+            commit = None if options.load_format == "dummy" or checkpoint.is_offline else checkpoint.folder.name
             self._values["model"] = {"name": checkpoint.name, "sha256": None, "published": True, "commit": commit}
         self.denoiser_file = None  # the place in `weights` of the file that holds the denoiser
         if options.weights:
@@ -58,6 +58,8 @@ class EngineIdentity:
             denoiser = checkpoint.replaced.get(checkpoint.denoiser_part, [])
             paths = {os.path.abspath(weight.path) for weight in denoiser}
             self.denoiser_file = next((number for number, file in enumerate(files) if paths & {*file.files}), None)
+        if options.tokenizer:
+            self._values["tokenizer"] = source_of("tokenizer", options.tokenizer)
         if options.controlnet:
             self._values["controlnet"] = controlnet_source(options.controlnet, checkpoint)
 

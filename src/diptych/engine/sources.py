@@ -12,6 +12,7 @@ from typing import Any
 from diptych.errors import DiptychError
 from diptych.loader.checkpoint import BUILT_IN, INDEX, Checkpoint
 from diptych.loader.lora_sources import find_lora, lora_files
+from diptych.loader.tokenizer_files import find_tokenizer, tokenizer_files
 from diptych.loader.weight_file import find_weight_file
 from diptych.utils.checksums import checksum, remember, stamp_of
 
@@ -82,6 +83,8 @@ def source_of(name: str, given: str | os.PathLike[str]) -> Source:
     with contextlib.suppress(DiptychError, OSError):  # whatever reads the files reports that
         if name == "lora":
             files = lora_files(find_lora(given))
+        elif name == "tokenizer":
+            files = tokenizer_files(find_tokenizer(given))
         elif os.path.isdir(path):
             files = _model_files(path)
         elif name == "weights" and not is_local:

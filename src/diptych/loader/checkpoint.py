@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from diptych.errors import CheckpointError, InputError
 from diptych.loader.formats import Declared, read_declaration, recognize_weights
@@ -17,11 +17,14 @@ from diptych.loader.formats.layer import unsupported
 from diptych.loader.hub import download_snapshot, fetch_header
 from diptych.loader.safetensors_file import Header, parse_header, read_header
 from diptych.loader.stored import StoredTensor, StoredWeight
-from diptych.loader.weight_file import SUFFIXES
+from diptych.loader.tokenizer_files import has_tokenizer
+from diptych.loader.weight_file import SUFFIXES, WeightFile
 from diptych.utils.tensor_names import TensorNames
 
 BUILT_IN = "builtin"  # the name of the folder that ships in this package
 INDEX = "model_index.json"  # which a checkpoint in diffusers' layout has
+
+Preset = TypeVar("Preset")
 
 
 class Checkpoint:
@@ -33,6 +36,8 @@ class Checkpoint:
     denoiser_part = "transformer"  # the part whose single file a record names as the denoiser
     _folders: tuple[str, ...] = ("",)  # those that hold its weights
     tensor_names = TensorNames()  # its family's, once that is known
+    tokenizer: Path | None = None  # a folder or a GGUF file that replaces its own tokenizer
+    is_offline = False  # whether `offline_preset` has found that nothing of it is needed from the hub
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None, headers_only: bool = False) -> None:
         """With `headers_only`, no shard is downloaded: the weights can be checked, but not read."""
@@ -63,6 +68,29 @@ class Checkpoint:
                 f"{self.name} does not exist: {self._path.parent}/ has no such folder. Check the path. "
                 f"It was also tried as a hub id: {error}"
             ) from error
+
+    def offline_preset(self, presets: Mapping[str, Preset], files: Sequence[WeightFile]) -> Preset | None:
+        """Return this model's preset if the user's files hold everything else, so that the hub is never asked.
+
+        Call it once `replaced` is set.
+        """
+        if self.is_local or self._revision is not None or self.name not in presets or not self._is_all_replaced():
+            return None
+        self.tokenizer = self.tokenizer or next((file.path for file in files if has_tokenizer(file.metadata)), None)
+        if self.tokenizer is None:
+            try:
+                _ = self.folder
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"The files hold all of {self.name} but its tokenizer. To work offline, name a folder with that "
+                    f"as tokenizer (--tokenizer). {error}"
+                ) from error
+            return None
+        self.is_offline = True
+        return presets[self.name]
+
+    def _is_all_replaced(self) -> bool:
+        return self.replaced.keys() >= set(self.parts)
 
     def fetch(self, name: str) -> Path:
         """Download a small file that is no JSON, if the model has it. Return the path at which it then is."""
@@ -98,6 +126,8 @@ class Checkpoint:
 
     def declared_quantization(self) -> Declared | None:
         """Return what the configs say about the weights' quantization. A format that we cannot load is refused."""
+        if self.is_offline:
+            return None
         declared = [self._declared_in(folder) for folder in self._folders if folder not in self.replaced]
         return next(filter(None, declared), None)
 
@@ -107,7 +137,7 @@ class Checkpoint:
         return [replace(weight, may_be_zero=self.tensor_names.may_be_zero(weight.name)) for weight in found]
 
     def _own_weights(self) -> list[StoredWeight]:
-        if self.replaced.keys() >= set(self.parts):
+        if self._is_all_replaced():
             return []
         return self._weights_in("", "model", lambda name: self.part_of(name) not in self.replaced)
 
@@ -231,6 +261,9 @@ class DiffusersCheckpoint(Checkpoint):
                     raise CheckpointError(f"{weight.path} holds {name} twice, in two shapes; download it again.")
                 found.setdefault(name, weight.renamed(name))
         return list(found.values())
+
+    def _is_all_replaced(self) -> bool:
+        return super()._is_all_replaced() and not any(map(self._file_lacks_separable, self.parts))
 
     def _file_lacks_separable(self, part: str) -> bool:
         if self._separable is None or not self._separable.startswith(f"{part}."):

@@ -12,6 +12,7 @@ from diptych.family import Build, Family, families
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import BUILT_IN, INDEX, Checkpoint
 from diptych.loader.lora_updates import is_adapter_key, is_controlnet_key
+from diptych.loader.tokenizer_files import find_tokenizer
 from diptych.loader.weight_file import SUFFIXES, WeightFile
 from diptych.loader.weights import ADVICE_ON_SHARDS
 from diptych.quant import QuantMethod, UnquantizedMethod
@@ -25,13 +26,16 @@ def open_family(
     """Find a model's files and read its configuration. Return the files, and a function that builds the model."""
     if name is not None and os.fspath(name).lower().endswith(SUFFIXES) and not os.path.isdir(name):
         raise _model_is_a_file(os.fspath(name))
-    if options.weights and options.load_format == "dummy":
-        raise InputError("weights names files, but load_format='dummy' reads none; leave one of them out.")
+    if (options.weights or options.tokenizer) and options.load_format == "dummy":
+        option = "weights" if options.weights else "tokenizer"
+        raise InputError(f"{option} names files, but load_format='dummy' reads none; leave one of them out.")
     checkpoint = Checkpoint(BUILT_IN if name is None else name, options.revision, headers_only)
-    is_preset = options.load_format == "dummy" and checkpoint.name in _presets() and not checkpoint.is_local
-    family = _presets()[checkpoint.name] if is_preset else _family_of(checkpoint)
+    is_preset = checkpoint.name in _presets() and not checkpoint.is_local
+    may_need_no_hub = is_preset and (options.weights or options.load_format == "dummy")
+    family = _presets()[checkpoint.name] if may_need_no_hub else _family_of(checkpoint)
     checkpoint.tensor_names = family.tensor_names
-    if is_preset:
+    checkpoint.tokenizer = find_tokenizer(options.tokenizer) if options.tokenizer else None
+    if is_preset and options.load_format == "dummy":
         build = family.from_preset(checkpoint, options)
     else:
         files = [WeightFile(file, family.tensor_names) for file in options.weights]

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
-FILE_OPTIONS = ("model", "weights", "controlnet")
+FILE_OPTIONS = ("model", "weights", "controlnet", "tokenizer")
 FILE_SETTINGS = (*FILE_OPTIONS, "lora")  # the keys of `Result.settings` that hold paths
 
 

@@ -29,6 +29,7 @@ def doctor(
         list[str] | None,
         typer.Option(metavar="FILE", help="A file that replaces a part of the model. One on the Hub is downloaded."),
     ] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="A folder or a GGUF file with the model's tokenizer.")] = None,
     gpus: Annotated[
         int | None, typer.Option(help="Also test the collectives, and the built-in model, on this many devices.")
     ] = None,
@@ -43,9 +44,16 @@ def doctor(
     """
     options = Options(device=device, gpus=gpus, revision=revision, weights=tuple(weights or ()))
     model = one_model(name, model)
-    if model is None and (revision or weights):
-        raise InputError("--revision and --weights belong to a model; name it with --model.")
-    target = Target(device=options.device, gpus=options.gpus, model=model, revision=revision, weights=options.weights)
+    if model is None and (revision or weights or tokenizer):
+        raise InputError("--tokenizer, --revision and --weights belong to a model; name it with --model.")
+    target = Target(
+        device=options.device,
+        gpus=options.gpus,
+        model=model,
+        revision=revision,
+        weights=options.weights,
+        tokenizer=tokenizer,
+    )
     began, counts, said = time.monotonic(), Counter[str](), set[str]()
     with contextlib.closing(diagnose(target, timeout)) as findings:
         for finding in findings:

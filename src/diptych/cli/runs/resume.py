@@ -167,7 +167,7 @@ class EarlierRun:
         """Return the settings for which a record has only names, as this run would report them."""
         options, loras = self._checked_options, [source for source, _ in loras_of(request)]
         paths: Json = {"model": self._model, "weights": list(options.weights), "controlnet": options.controlnet}
-        return paths | {"lora": loras[0] if len(loras) == 1 else loras}
+        return paths | {"tokenizer": options.tokenizer, "lora": loras[0] if len(loras) == 1 else loras}
 
 
 def _differences(identity: Json, sample: int, made: Json, used: Mapping[str, str]) -> list[str]:

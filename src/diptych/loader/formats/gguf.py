@@ -19,6 +19,7 @@ from diptych.loader.stored import StoredTensor, StoredWeight, Tensors
 from diptych.utils.checksums import stamp_of
 
 MAGIC = b"GGUF"
+TOKENIZER_ARRAYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type", "tokenizer.ggml.merges")
 
 _FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _VALUES_AT_A_TIME = 2**25  # bounds the memory of decoding an embedding table
@@ -120,7 +121,7 @@ _DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def read_file(path: Path) -> tuple[list[StoredWeight], dict[str, Any]]:
-    """Return a file's weights, and those of its metadata that are no arrays."""
+    """Return a file's weights, and its metadata without any arrays but those of a tokenizer."""
     import gguf
 
     class Reader(gguf.GGUFReader):
@@ -139,6 +140,7 @@ def read_file(path: Path) -> tuple[list[StoredWeight], dict[str, Any]]:
         fields = reader.fields.items()
         shapes = {key: tuple(map(int, field.contents())) for key, field in fields if key.startswith(_ORIGINAL_SHAPE)}
         metadata = {key: field.contents() for key, field in fields if field.types[:1] != [gguf.GGUFValueType.ARRAY]}
+        metadata |= {key: field.contents() for key, field in fields if key in TOKENIZER_ARRAYS}
     except (ValueError, IndexError, KeyError, TypeError, OverflowError, RecursionError, OSError) as error:
         raise CheckpointError(f"The GGUF file {path} is truncated or damaged ({error}); download it again.") from None
     if reader.byte_order != "I":

@@ -6,6 +6,7 @@ import tokenizers
 
 from diptych.errors import CheckpointError
 from diptych.loader.checkpoint import Checkpoint
+from diptych.loader.tokenizer_files import read_tokenizer
 
 # transformers' `clean_up_tokenization_spaces` strips the spaces from each of these, in this order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -31,7 +32,10 @@ class Tokenizer:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, folder: str = "") -> "Tokenizer":
-        """Load `tokenizer.json` from a checkpoint. `folder` is empty, or ends with a slash."""
+        """Load a checkpoint's `tokenizer.json`, or what replaces it. `folder` is empty, or ends with a slash."""
+        if checkpoint.tokenizer is not None:
+            inner, config = read_tokenizer(checkpoint.tokenizer)
+            return cls(inner, bool(config.get("clean_up_tokenization_spaces")))
         name = f"{folder}tokenizer.json"
         text = checkpoint.text(name)
         try:

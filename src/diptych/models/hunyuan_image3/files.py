@@ -30,8 +30,13 @@ def from_checkpoint(
     checkpoint: Checkpoint, options: Options, files: Sequence[WeightFile]
 ) -> tuple[Checkpoint, Callable[[BuildConfig], HunyuanImage3]]:
     """Read the configs, tokenizer and system prompts. Return the files, and a function that builds the model."""
-    config = Config.read(checkpoint.json("config.json"), options.hf_overrides)
-    defaults = GenerationConfig.read(checkpoint.json("generation_config.json"))
+    checkpoint.parts, checkpoint.part_of, checkpoint.replaced = PARTS, part_of, assign_parts(files, read_parts)
+    checkpoint.denoiser_part = "backbone"
+    if preset := checkpoint.offline_preset(PRESETS, files):
+        config, defaults = Config.read(preset[0], options.hf_overrides), preset[1]
+    else:
+        config = Config.read(checkpoint.json("config.json"), options.hf_overrides)
+        defaults = GenerationConfig.read(checkpoint.json("generation_config.json"))
     undistilled = INSTRUCT if defaults.instruct else BASE
     variant = DISTIL if config.cfg_distilled else undistilled
     for file in files:
@@ -39,8 +44,6 @@ def from_checkpoint(
             raise CheckpointError(
                 f"{file.name} was made from {made_from}, but {checkpoint.name} is another model; name that one."
             )
-    checkpoint.parts, checkpoint.part_of, checkpoint.replaced = PARTS, part_of, assign_parts(files, read_parts)
-    checkpoint.denoiser_part = "backbone"
     return checkpoint, functools.partial(
         HunyuanImage3, config, defaults, Tokenizer.read(checkpoint), _read_system_prompts(checkpoint)
     )
@@ -57,8 +60,10 @@ def from_preset(checkpoint: Checkpoint, options: Options) -> Callable[[BuildConf
 def _read_system_prompts(checkpoint: Checkpoint) -> dict[str, str]:
     """Return the prompts by the value of `use_system_prompt`. A checkpoint without their file has none.
 
-    The file is Python source, which is parsed and never run.
+    The file is Python source, which is parsed and never run. Offline, it is looked for in the tokenizer's folder.
     """
+    if checkpoint.is_offline and checkpoint.tokenizer is not None:
+        checkpoint = Checkpoint(checkpoint.tokenizer if checkpoint.tokenizer.is_dir() else checkpoint.tokenizer.parent)
     if not checkpoint.fetch(_PROMPTS_FILE).exists():
         return {}
     try:

@@ -21,7 +21,8 @@ def from_checkpoint(
     """Read the configs and the tokenizer. Return the pipeline's files, and a function that builds the model."""
     pipeline = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), canonical_name_without_vision)
     pipeline.replaced = assign_parts(files, read_parts)
-    config = Config.read({**pipeline.json(INDEX), **pipeline.configs()}, options.hf_overrides)
+    values = pipeline.offline_preset(PRESETS, files) or {**pipeline.json(INDEX), **pipeline.configs()}
+    config = Config.read(values, options.hf_overrides)
     text_config = with_rope_of_files(config.text_encoder.text_config, files)
     text_encoder = config.text_encoder.model_copy(update={"text_config": text_config})
     config = config.model_copy(update={"text_encoder": text_encoder})

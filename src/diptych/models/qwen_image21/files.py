@@ -21,8 +21,9 @@ def from_checkpoint(
     """Read the configs and the tokenizer. Return the pipeline's files, and a function that builds the model."""
     pipeline = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), canonical_name, VISION_TOWER)
     pipeline.replaced = assign_parts(files, read_parts)
-    schedule = {"sample_sigmas": pipeline.json(INDEX).get("sample_sigmas")}
-    config = Config.read({**pipeline.configs(), **schedule}, options.hf_overrides)
+    if (values := pipeline.offline_preset(PRESETS, files)) is None:
+        values = {**pipeline.configs(), "sample_sigmas": pipeline.json(INDEX).get("sample_sigmas")}
+    config = Config.read(values, options.hf_overrides)
     warn_of_other_variant(files, is_turbo=config.sample_sigmas is not None)
     text_config = with_rope_of_files(config.text_encoder.text_config, files)
     text_encoder = config.text_encoder.model_copy(update={"text_config": text_config})

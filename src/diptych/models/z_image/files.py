@@ -22,7 +22,7 @@ def from_checkpoint(
     """Read the configs and the tokenizer. Return the pipeline's files, and a function that builds the model."""
     pipeline = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), canonical_name)
     pipeline.replaced = assign_parts(files, read_parts)
-    config = Config.read(pipeline.configs(), options.hf_overrides)
+    config = Config.read(pipeline.offline_preset(PRESETS, files) or pipeline.configs(), options.hf_overrides)
     config = config.model_copy(update={"text_encoder": with_rope_of_files(config.text_encoder, files)})
     controlnet = _read_controlnet(pipeline, config, options)
     return pipeline, functools.partial(ZImage, config, Tokenizer.read(pipeline, "tokenizer/"), controlnet=controlnet)
