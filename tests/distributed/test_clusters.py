@@ -44,7 +44,12 @@ def test_a_dead_replicas_unstarted_requests_move_and_it_is_replaced(checkpoints,
         second.close()
         *_, result = waiting
         assert difference(result.latents, engines("tiny-distil").generate(quick()).latents) <= FINAL_LATENTS
+        engine.sleep(2)  # the new replica is still loading, and has to catch up
         until(lambda: [replica.state for replica in core_of(engine).executor.replicas] == ["ready"] * 2)
+        for stream in [engine.stream(ENDLESS), engine.stream(ENDLESS)]:
+            with pytest.raises(DiptychError, match="asleep"):
+                next(stream)
+        engine.wake_up()
         workers = pids(engine)
     assert dead not in workers
     assert not any(map(alive, workers))

@@ -54,6 +54,16 @@ def test_the_publishers_cases(disaggregated):
     assert (results[0].settings["connector"], results[0].settings["ar_tensor_parallel_size"]) == ("shared_memory", 2)
 
 
+def test_a_request_finishes_both_stages_before_they_sleep(disaggregated):
+    running = disaggregated.stream(request := quick(num_inference_steps=1, guidance_scale=1))
+    disaggregated.sleep(2)
+    *_, before = running
+    with pytest.raises(DiptychError, match="asleep"):
+        disaggregated.generate(request)
+    disaggregated.wake_up()
+    assert torch.equal(disaggregated.generate(request).latents, before.latents)
+
+
 def test_logprobs_cross_from_the_ar_stage(disaggregated, engine):
     request = quick(bot_task="think", max_new_tokens=4, top_logprobs=2, num_inference_steps=1, guidance_scale=1)
     result, alone = disaggregated.generate(request), engine.generate(request)

@@ -169,6 +169,9 @@ def test_a_script_under_torchrun_gets_results_and_errors_in_every_process(checkp
 import os, sys, psutil
 from diptych import *
 with Engine(sys.argv[1], device="cpu", tensor_parallel_size=2) as engine:
+    engine.sleep(2)
+    assert engine.is_sleeping()
+    engine.wake_up()
     print(engine.generate(Request(prompt="Hi", output="text", max_new_tokens=5, temperature=9)).token_ids)
     try:
         engine.generate(Request(prompt="Hi", output="text", max_new_tokens=2, seed=int(os.environ["RANK"])))

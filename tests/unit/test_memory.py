@@ -275,7 +275,7 @@ def test_offloaded_weights_give_the_resident_results(family, quantization, devic
     with Engine(models(family), enable_cpu_offload=True, enable_layerwise_offload=True, **options) as engine:
         results, offloaded_modules = (
             engine.generate(requests),
-            core_of(engine).loaded.loop._offload_manager._offloaded_modules,
+            core_of(engine).loaded.loop.offload_manager._offloaded_modules,
         )
         assert [offloaded.unit.work_kinds for offloaded in offloaded_modules if offloaded.copy is not None] == [
             ("decode_image",)

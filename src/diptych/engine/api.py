@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Self, overload
 
 from diptych.engine.core import EngineCore, with_index
+from diptych.engine.sleep import Sleep, WakeUp
 from diptych.engine.stream import Describe, Stream, stream_async
 from diptych.errors import DiptychError
 from diptych.request import Request
@@ -68,6 +69,21 @@ class Engine:
         async with contextlib.aclosing(await self._core.open_async_stream(request)) as events:
             async for event in events:
                 yield event
+
+    def sleep(self, level: int = 1) -> None:
+        """Finish the requests so far, and free the device's memory. Requests then fail, until `wake_up`.
+
+        Level 1 keeps the weights in host memory. Level 2 drops them, and waking reads their files again.
+        """
+        self._core.command(Sleep(level)).result()
+
+    def wake_up(self) -> None:
+        """Take the device's memory back. If too little is free, this raises `OutOfMemoryError` and stays asleep."""
+        self._core.command(WakeUp()).result()
+
+    def is_sleeping(self) -> bool:
+        """Return whether `sleep` has freed the device's memory."""
+        return self._core.sleep_level > 0
 
     def close(self) -> None:
         """Fail any unfinished requests and free the device's memory. Closing twice is harmless."""

@@ -45,6 +45,7 @@ class EngineCore(contextlib.AbstractContextManager["EngineCore"]):
         self.family = executor.model.family  # unlike `model`, still there after `close`
         self.launch: Launch | None = None  # set under torchrun
         self.closed = False
+        self.sleep_level = 0  # as of the last command's reply; 0 while awake
         self._pid = os.getpid()
         self._identity = identity  # without it, results do not say how they were made
         weakref.finalize(self, executor.stop)
@@ -142,6 +143,7 @@ class EngineCore(contextlib.AbstractContextManager["EngineCore"]):
             if isinstance(outcome, DiptychError):
                 future.set_exception(outcome)
             else:
+                self.sleep_level = outcome.values.get("sleep_level", self.sleep_level)
                 future.set_result(outcome.values)
 
         self.executor.submit(Submission(CommandCall(command), send))

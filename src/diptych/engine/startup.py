@@ -19,6 +19,7 @@ from diptych.engine.planning import memory
 from diptych.engine.planning.costs import estimate_costs
 from diptych.engine.planning.hardware import Machine, choose_build_config, choose_device
 from diptych.engine.planning.memory_plan import MemoryPlan
+from diptych.engine.sleep import Sleeper
 from diptych.engine.step_loop import StepLoop
 from diptych.family import LOGPROB_FIELDS, no_effect
 from diptych.kv.pool import PagePool
@@ -54,6 +55,7 @@ class LoadedModel(NamedTuple):
     load_seconds: float
     planned_bytes: int  # the peak that the memory plan predicts
     lora_manager: LoRAManager
+    sleeper: Sleeper
     kv_transfer: KVTransfer | None = None  # set if this rank runs only one phase
 
     def bind(self, parsed: ParsedRequest, handoffs: Sequence[HandoffMetadata] = ()) -> Program:
@@ -101,6 +103,7 @@ class LoadedModel(NamedTuple):
         """Free the device's memory, even if an error or a stream that the caller keeps still refers to the model."""
         on_gpu = self.loop.pool.storage.is_cuda
         self.loop.free()
+        self.sleeper.close()
         self.lora_manager.clear()
         free_weights(self.model)
         if on_gpu:
@@ -153,15 +156,9 @@ def start(
             offload_manager = OffloadManager(
                 plan.offloaded_units, plan.available, model.activation_bytes, plan.policy, device
             )
-        allocate_weights(model, device)
-        if stored is None:
-            load_dummy_weights(model.weight_loaders(), model.random_weight, device)
-        else:
-            load_weights(model.weight_loaders(), stored, device, show_progress=world.rank == 0)
-        if device.type == "cuda":
-            with waiting.FOR_DEVICE:
-                torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # or later small tensors would pin the large blocks that loading used
+        resident = allocate_weights(model, device)
+        load = functools.partial(_fill_weights, model, stored, device, show_progress=world.rank == 0)
+        load()
         world.all_reduce_min([0])  # a barrier: wait for the slowest rank here, and not inside a kernel
         seconds = time.perf_counter() - began
         pool = PagePool(page_shape(model, build_config.dtype), plan.pages, device)
@@ -182,7 +179,20 @@ def start(
         kv_heads = model.ar_model.kv_head_numbers if model.ar_model else ()
         kv_transfer = KVTransfer(connector, world, loop.cache, kv_heads)
     lora_manager = LoRAManager(model, build_config, stored or ())
-    return LoadedModel(model, loop, settings, seconds, plan.peak, lora_manager, kv_transfer)
+    sleeper = Sleeper(model, loop, resident, stored or (), load, peers=world.degrees.ranks > 1)
+    return LoadedModel(model, loop, settings, seconds, plan.peak, lora_manager, sleeper, kv_transfer)
+
+
+def _fill_weights(model: Model, stored: list[StoredWeight] | None, device: torch.device, show_progress: bool) -> None:
+    """Read the weights into their storage, or draw dummy weights if none are `stored`."""
+    if stored is None:
+        load_dummy_weights(model.weight_loaders(), model.random_weight, device)
+    else:
+        load_weights(model.weight_loaders(), stored, device, show_progress)
+    if device.type == "cuda":
+        with waiting.FOR_DEVICE:
+            torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # or later small tensors would pin the large blocks that loading used
 
 
 def _result_settings(

@@ -18,7 +18,7 @@ from diptych.config.options import Options
 from diptych.engine.commands import CommandCall, CommandReply
 from diptych.engine.planning.costs import Costs
 from diptych.engine.scheduler import Claim, Scheduler
-from diptych.errors import DeviceLostError, DiptychError, InputError, OutOfMemoryError, explain
+from diptych.errors import DeviceLostError, DiptychError, InputError, OutOfMemoryError, UnavailableError, explain
 from diptych.kernels import MANY_TOKENS
 from diptych.kv.pool import PagePool
 from diptych.kv.prefix_cache import PrefixCache
@@ -56,6 +56,7 @@ from diptych.runtime.work import (
 log = logging.getLogger("diptych")
 
 _CACHED_PREFIXES = 64
+ASLEEP = "The engine is asleep. Wake it with wake_up(), or on a server with POST /v1/omni/wakeup."
 
 Prepared = TypeVar("Prepared")  # a `Program`, or a `PackedRequest` for worker processes
 
@@ -116,9 +117,10 @@ class StepLoop:
         encoder_cache_bytes: int = 0,
     ) -> None:
         self.pool = pool
+        self.is_asleep = False  # it then refuses requests
         self._world, self._costs = world or World(), costs or Costs()
         self._single_rank = self._world.degrees.ranks == 1
-        self._offload_manager = offload_manager
+        self.offload_manager = offload_manager
         self.cache = PrefixCache(pool, _CACHED_PREFIXES if options.enable_prefix_caching else 0)
         self.encoder_cache = EncoderCache(encoder_cache_bytes, self._world)
         self._prefill_model = model.prefill_model
@@ -154,6 +156,12 @@ class StepLoop:
         running = max(len(self._running) - queued, 0)
         return LoopStats(queued + len(self._held), running, pool.capacity, pool.capacity - pool.free, self.cache.pages)
 
+    @property
+    def decoder_tensors(self) -> list[torch.Tensor]:
+        """The state that decoding keeps on the device between requests."""
+        values = vars(self._decoder).values() if self._decoder else ()
+        return [value for value in values if torch.is_tensor(value) and value.device == self.pool.storage.device]
+
     def submit(self, submission: Submission[Any]) -> None:
         """Start a request or a command, or hold it until its turn."""
         self._held.append(submission)
@@ -175,6 +183,9 @@ class StepLoop:
 
     def _start(self, submission: Submission[Program]) -> None:
         """Start a request's program, and run it up to its first piece of work."""
+        if self.is_asleep:
+            submission.send(UnavailableError(ASLEEP))
+            return
         job = Job(self.pool, submission.send, self._kv_reuse, self._world, self._costs.batch_tokens)
         self._running[submission] = _RequestState(job, submission.program(job))
         self._resume(submission, None)
@@ -208,16 +219,31 @@ class StepLoop:
         self._scheduler.remove(submission)
         _send_outcome(submission, outcome)
 
+    def clear_caches(self) -> None:
+        """Forget all that was computed with the present weights."""
+        self.cache.clear()
+        self.encoder_cache.clear()
+
+    def sleep(self) -> None:
+        """Refuse requests from now on, and let go of all device memory but the storages that `Sleeper` releases."""
+        self.is_asleep = True
+        self.cache.clear()
+        self._latest_lora.close()
+        if self._decoder:
+            self._decoder.clear_graphs()
+        if self.offload_manager is not None:
+            self.offload_manager.free_device_memory()
+
     def free(self) -> None:
         """Free the KV pool and the CUDA graphs. The loop cannot run afterwards."""
         self.pool.storage = torch.empty(0)
-        self._decoder = self.run_command = None
+        self._decoder = None
         self.encoder_cache.clear()
         self._latest_lora.close()
         for hook in self._hooks:
             hook.remove()
-        if self._offload_manager is not None:
-            self._offload_manager.close()
+        if self.offload_manager is not None:
+            self.offload_manager.close()
 
     @contextmanager
     def torch_context(self) -> Iterator[None]:
@@ -299,9 +325,9 @@ class StepLoop:
 
     def _make_room_for(self, work: Denoise, error: Exception) -> bool:
         """Offload more weights if that may cure a step's error. Return whether the step should be repeated."""
-        if self._offload_manager is None or not isinstance(error, torch.OutOfMemoryError):
+        if self.offload_manager is None or not isinstance(error, torch.OutOfMemoryError):
             return False
-        widened = self._offload_manager.widen_margin()
+        widened = self.offload_manager.widen_margin()
         if widened and work.images[0].cache is not None:  # the cache may be half updated
             log.warning(
                 "A denoising pass with a step cache ran out of memory, and cannot be repeated. "
@@ -322,7 +348,7 @@ class StepLoop:
     def _load_offloaded_weights(self, works: Sequence[Prefill | Decode | Denoise | Compute]) -> None:
         """Move the weights that a batch needs to the device, if any are offloaded."""
         work, name = works[0], works[0].name
-        if self._offload_manager is None or name not in WORK_KINDS:
+        if self.offload_manager is None or name not in WORK_KINDS:
             return
         tokens = sum(each.tokens for each in works if isinstance(each, Denoise | Compute))
         if isinstance(work, Encode):
@@ -333,7 +359,7 @@ class StepLoop:
             tokens = len(work.prefix.token_keys) - work.lease.common_prefix_length(work.prefix.token_keys)
             if tokens < MANY_TOKENS and self._decoder:  # a few tokens need only a few experts, as in decoding
                 name = DECODE
-        self._offload_manager.prepare(name, tokens, self._scheduler.held_bytes)
+        self.offload_manager.prepare(name, tokens, self._scheduler.held_bytes)
 
     def _explain(self, error: Exception, doing: str) -> DiptychError:
         """Return the error that fails a request, or raise it if the other ranks may not have failed too.

@@ -55,6 +55,10 @@ class PrefixCache:
         while self._entries and self.pool.free < pages:
             self._evict(self._entries[0])
 
+    def clear(self) -> None:
+        while self._entries:
+            self._evict(self._entries[0])
+
     def _insert(self, source: Lease, length: int, owner: Hashable, lora: Hashable) -> None:
         """Add an entry, in place of the same owner's entries that are a prefix of it."""
         lease = Lease(self.pool)

@@ -157,7 +157,7 @@ class CudaGraphRunner(nn.Module):
     def clear(self) -> None:
         """Drop all graphs and their memory. They hold the weights' addresses, so they cannot outlive the weights."""
         self._graphs.clear()
-        self._memory = _SharedPool()
+        self._memory = _SharedPool(self._memory.stream)  # cuBLAS would keep a workspace for each new stream
 
 
 @contextmanager

@@ -133,22 +133,33 @@ def build_on_meta(build: Callable[[BuildConfig], Model], build_config: BuildConf
         return build(build_config or BuildConfig())
 
 
-def allocate_weights(model: Model, device: torch.device) -> None:
-    """Give uninitialized storage on `device` to every weight that has none. Offloaded weights have theirs already."""
+def allocate_weights(model: Model, device: torch.device) -> list[tuple[nn.Module, str]]:
+    """Give uninitialized storage on `device` to every weight that has none, and return their modules and names.
+
+    Offloaded weights have theirs already.
+    """
+    allocated = []
     for module in model.networks.requires_grad_(False).modules():
         for name, meta in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if meta.is_meta:
                 # For a meta tensor, `empty_like` would import SymPy, which takes a second or more.
                 tensor = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device=device)
                 setattr(module, name, nn.Parameter(tensor, False) if isinstance(meta, nn.Parameter) else tensor)
+                allocated.append((module, name))
     for view, owner in model.weight_views():
         share_weights(view, owner)
+    return allocated
 
 
 def free_weights(model: Model) -> None:
     """Give up the weights' storage, even if something still refers to the model."""
     for network in (model.networks, *(view for view, _ in model.weight_views())):
         network.to_empty(device="meta")
+    clear_graphs(model)
+
+
+def clear_graphs(model: Model) -> None:
+    """Drop the CUDA graphs of the model's networks, which hold the addresses of its weights."""
     for module in model.networks.modules():
         if isinstance(module, CudaGraphRunner):
             module.clear()

@@ -1,9 +1,12 @@
 """The routes that change the engine. They exist only with `--admin-key`, and need that key."""
 
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Request
+from pydantic import Field
 
+from diptych.engine.core import EngineCore
+from diptych.errors import InputError
 from diptych.server.parsing.bodies import read_body
 from diptych.server.replies.errors import HttpError
 from diptych.server.state import ServerState
@@ -12,16 +15,74 @@ from diptych.utils.validation import Checked
 Body = TypeVar("Body", bound=Checked)
 
 
+class WakeupRequest(Checked):
+    """The body of /v1/omni/wakeup."""
+
+    stage_ids: tuple[int, ...] | None = Field(default=None, min_length=1)
+    """vLLM-Omni's numbers of the stages. Here all stages sleep and wake together."""
+
+
+class SleepRequest(WakeupRequest):
+    """The body of /v1/omni/sleep."""
+
+    level: Literal[1, 2] = 2
+    """1 keeps the weights in host memory. 2, the default as in vLLM-Omni, reads them again on waking."""
+
+
 def admin_routes(state: ServerState) -> APIRouter:
     """Return the routes. `Guard` checks the key for their paths, and keeps them out of the queue of requests."""
     router = APIRouter(dependencies=[Depends(_require_checked_key)], tags=["admin"])
-    return router  # noqa: RET504
+
+    @router.post("/v1/omni/sleep", openapi_extra=describe_body(SleepRequest))
+    async def sleep(http: Request) -> dict[str, Any]:
+        """Finish the requests so far, and free the GPUs. Requests get 503 until /v1/omni/wakeup."""
+        body, core = await read_fields(http, SleepRequest, state), state.require_ready(may_sleep=True)
+        warnings = _check_stage_ids(body.stage_ids, core)
+        reply = await state.sleep.sleep(core, body.level)
+        return _success(http, warnings, reply["freed_bytes"])
+
+    @router.post("/v1/omni/wakeup", openapi_extra=describe_body(WakeupRequest))
+    async def wake_up(http: Request) -> dict[str, Any]:
+        """Take the GPUs' memory back, and accept requests again."""
+        body, core = await read_fields(http, WakeupRequest, state), state.require_ready(may_sleep=True)
+        warnings = _check_stage_ids(body.stage_ids, core)
+        if not await state.sleep.wake_up(core):
+            return {"status": "SKIPPED", "reason": "The engine is not asleep."}
+        return _success(http, warnings)
+
+    return router
+
+
+def describe_body(kind: type[Checked]) -> dict[str, Any]:
+    """Return the `openapi_extra` of an admin route that takes this body."""
+    return {
+        "requestBody": {"content": {"application/json": {"schema": kind.model_json_schema()}}},
+        "security": [{"key": []}],
+    }
 
 
 async def read_fields(http: Request, kind: type[Body], state: ServerState) -> Body:
     """Return the body of a request to an admin route. An empty one has no fields."""
     data = http.state.context.take_body()
     return kind.model_validate(await read_body(data, http.scope, state.settings) if data.strip() else {})
+
+
+def _check_stage_ids(stage_ids: tuple[int, ...] | None, core: EngineCore) -> list[str]:
+    """Refuse a stage that does not exist, and return a warning if one is left out. Each phase counts as a stage."""
+    has_two_phases = core.model.ar_model is not None and core.denoises
+    known = {0, 1} if has_two_phases or len(core.deployment.stages) > 1 else {0}
+    if stage_ids is None or set(stage_ids) == known:
+        return []
+    if set(stage_ids) - known:
+        raise InputError(f"stage_ids should be {sorted(known)} for this model, or be left out.")
+    return ["stage_ids leaves out a stage, but all stages sleep and wake together."]
+
+
+def _success(http: Request, warnings: list[str], freed_bytes: int = 0) -> dict[str, Any]:
+    """Return vLLM-Omni's reply. One acknowledgement stands for all ranks, and has the bytes of one of them."""
+    ack = {"task_id": http.state.context.id, "status": "SUCCESS", "stage_id": None, "rank": 0}
+    ack |= {"freed_bytes": freed_bytes, "metadata": {}, "error_msg": None}
+    return {"status": "SUCCESS", "acks": [ack], "warnings": warnings}
 
 
 async def _require_checked_key(http: Request) -> None:

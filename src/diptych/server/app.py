@@ -109,6 +109,11 @@ def make_app(state: ServerState) -> ASGIApp:
         """Answer 200 as long as the server's own process runs, even while its workers load."""
         return {"status": "alive"}
 
+    @app.get("/is_sleeping")
+    async def is_sleeping() -> dict[str, bool]:
+        """Say whether the engine has freed its GPUs, at the operator's word or because it is idle."""
+        return {"is_sleeping": state.core is not None and state.core.sleep_level > 0}
+
     @app.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
         """Export the metrics for Prometheus."""

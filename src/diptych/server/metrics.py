@@ -68,6 +68,7 @@ class Metrics(Collector):
         loops = [status.stats for status in statuses if status.is_leader]
         cached_pages = sum(loop.cached_pages for loop in loops)
         yield from _gauges(
+            sleep_level=("0 while the engine is awake, and else its level of sleep.", state.core.sleep_level),
             queue_waiting=("Requests that wait for a slot or for memory.", sum(loop.waiting for loop in loops)),
             queue_running=("Requests that are running.", sum(loop.running for loop in loops)),
             kv_pages=("Pages in the KV pool.", sum(loop.pages for loop in loops)),

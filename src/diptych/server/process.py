@@ -42,11 +42,14 @@ class _Server(uvicorn.Server):
         self._drain_deadline = 0.0
 
     async def main_loop(self) -> None:
-        accepting = asyncio.create_task(self._acceptor.run())
+        state, tasks = self._state, [asyncio.create_task(self._acceptor.run())]
+        if seconds := state.settings.idle_sleep:
+            tasks.append(asyncio.create_task(state.sleep.sleep_when_idle(seconds, state.unused_engine)))
         try:
             await super().main_loop()
         finally:
-            accepting.cancel()
+            for task in tasks:
+                task.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Begin to drain. A second signal ends the wait."""

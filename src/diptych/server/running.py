@@ -48,6 +48,7 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
         accepted = await _in_turn(opening, has_large_inputs, state)
     parsed = dataclasses.replace(parsed, request=parsed.request.model_copy(update=_WITHOUT_INPUTS))
     deadline = Deadline(context.arrived, parsed.options.timeout, state)
+    await state.sleep.wake_if_idle(core)  # only now, so that bad input wakes nothing
 
     async def events() -> AsyncGenerator[Event, None]:
         async with contextlib.aclosing(accepted), _blaming_loras(parsed, state, core):

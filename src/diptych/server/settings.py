@@ -77,6 +77,9 @@ class Settings(Limits):
     drain_timeout: float = Field(default=120, ge=0)
     """The seconds that requests get to finish after SIGTERM."""
 
+    idle_sleep: float | None = Field(default=None, gt=0)
+    """Free the GPU after this many seconds without a request, and wake for the next. By default never."""
+
     warmup: bool = True
     """Run one short request before accepting others, which compiles the kernels."""
 

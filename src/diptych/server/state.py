@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from diptych.engine.core import EngineCore
 from diptych.engine.executor.data_parallel import DataParallelRouter, Replica
+from diptych.engine.step_loop import ASLEEP
 from diptych.errors import UnavailableError
 from diptych.loader.checkpoint import BUILT_IN
 from diptych.server.adapters import Adapters
@@ -16,6 +17,7 @@ from diptych.server.replies.errors import HttpError
 from diptych.server.replies.image_store import ImageStore
 from diptych.server.replies.redaction import Redactor, base_name, spellings
 from diptych.server.settings import Settings
+from diptych.server.sleep import SleepControl
 
 _LARGE_REQUESTS_AT_ONCE = 2
 
@@ -43,6 +45,7 @@ class ServerState:
         self.core: EngineCore | None = None  # None until the model's files have been found
         self.started = int(time.time())
         self.admin_paths: set[str] = set()  # empty without an admin key
+        self.sleep = SleepControl()
         self.draining = False
         self.in_flight = 0  # requests whose body has arrived
         self.last_active = 0.0  # when the last of them ended
@@ -71,6 +74,8 @@ class ServerState:
         states = [replica.state for replica in self.replicas] or ["loading"]
         if "ready" not in states:
             return states[0]
+        if self.core is not None and self.core.sleep_level and not self.sleep.is_idle:
+            return "sleeping"
         return "ready" if len(set(states)) == 1 else "degraded"
 
     @property
@@ -92,8 +97,15 @@ class ServerState:
         names = ", ".join(map(repr, (*self.names, *self.adapters.sources)))
         return HttpError(status, "model_not_found", f"This server has the model {names}, not {reprlib.repr(asked)}.")
 
-    def require_ready(self) -> EngineCore:
+    def unused_engine(self) -> EngineCore | None:
+        """Return the engine if it is ready and has no request."""
+        return self.core if self.accepts_requests and not self.in_flight else None
+
+    def require_ready(self, may_sleep: bool = False) -> EngineCore:
         """Return the engine, or raise `UnavailableError` if it accepts no requests now."""
-        if not self.accepts_requests or self.core is None:
+        status = self.status
+        if status == "sleeping" and not may_sleep:
+            raise UnavailableError(ASLEEP)
+        if status not in ("ready", "degraded", "sleeping") or self.core is None:
             raise UnavailableError(f"The server is {self.status}. Try again when /health answers 200.")
         return self.core

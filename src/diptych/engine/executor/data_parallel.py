@@ -44,6 +44,7 @@ class Replica:
     recorded_state: ReplicaState = "loading"
     restarts: int = 0
     last_error: str = ""
+    missed: list[EngineCommand] | None = None  # while it catches up, the commands that it has yet to repeat
 
     @property
     def state(self) -> ReplicaState:
@@ -115,6 +116,9 @@ class DataParallelRouter(Router):
             if committed is not None and replies:
                 self._history = [*(each for each in self._history if not committed.replaces(each)), committed]
                 outcomes = replies
+                for replica in self.replicas:
+                    if replica.missed is not None:
+                        replica.missed.append(committed)
             self._history_is_open = False
             self._history_settled.notify_all()
         if not outcomes:
@@ -196,7 +200,8 @@ class DataParallelRouter(Router):
             if self._ended.is_set() or not was_ready or isinstance(error, EngineClosedError):
                 self._fail(error)
                 return
-            replica.recorded_state = "restarting"
+            with self._history_settled:
+                replica.recorded_state, replica.missed = "restarting", None
             replica.restarts += 1
             replica.last_error = str(error)
             log.error("Restarting the workers of replica %d. %s", replica.index, error)
@@ -207,16 +212,16 @@ class DataParallelRouter(Router):
         if self._warm_up is not None:
             replica.recorded_state = "warming up"
             _run_warm_up(executor, *self._warm_up)
-        repeated: list[EngineCommand] = []
+        with self._history_settled:
+            replica.missed = list(self._history)
         while True:
             with self._history_settled:
                 self._history_settled.wait_for(lambda: not self._history_is_open or self._ended.is_set())
-                missed = [command for command in self._history if all(command is not each for each in repeated)]
-                if not missed:
-                    replica.recorded_state = "ready"
+                if not replica.missed:
+                    replica.recorded_state, replica.missed = "ready", None
                     break
-            self._repeat(missed[0], executor)
-            repeated.append(missed[0])
+                command = replica.missed.pop(0)
+            self._repeat(command, executor)
         if all(other.recorded_state == "ready" or other.restarts for other in self.replicas):
             self._started.set()
 

@@ -8,8 +8,8 @@ from diptych.config.options import MAX_RANKS
 from diptych.engine.executor.messages import WorkerStatus
 from diptych.errors import DiptychError
 
-# The timeout is this much longer where a long wait can be legitimate: while a rank starts or compiles, and while all
-# ranks are in the same piece of work.
+# The timeout is this much longer where a long wait can be legitimate: while a rank starts, compiles or runs a command,
+# and while all ranks are in the same piece of work.
 _PATIENCE = 10
 _CONNECTING_PATIENCE = 50  # and this much longer while NCCL starts
 _ROOT_CAUSE_SECONDS = 2.0  # after an error in a collective, how long to wait for the rank that caused it to report
@@ -61,7 +61,7 @@ class Watchdog:
         limit, longest = self._timeout, _PATIENCE * self._timeout
         if any(status.connecting for status in statuses.values()):
             limit = longest = _CONNECTING_PATIENCE * self._timeout
-        elif any(status.compiling or status.state == "starting" for status in statuses.values()):
+        elif any(each.compiling or each.commanding or each.state == "starting" for each in statuses.values()):
             limit *= _PATIENCE  # one rank's legitimate delay holds up all the others
 
         stalled = True

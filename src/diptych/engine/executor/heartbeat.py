@@ -81,7 +81,8 @@ class Heartbeat:
             position, location = _position_of(self._loop_thread)
             second_lanes = _positions_of_lanes()  # while one of these runs, the loop's thread waits for its turn
             loading = None
-            if self.lockstep is None:
+            commanding = self.lockstep is not None and self.lockstep.commands.busy
+            if self.lockstep is None or commanding:
                 loading = time.monotonic() if waiting.FOR_DOWNLOAD.active else _bytes_read()
             # Triton builds its driver's C module before it calls any hook, and that shows as a child process.
             compiling = self._last_compilation == progress[0] or (not used_cpu and _has_children(self._loop_task))
@@ -90,6 +91,7 @@ class Heartbeat:
                 activity=hash((position, second_lanes, loading)),
                 location=location,
                 compiling=compiling,
+                commanding=commanding,
                 connecting=waiting.FOR_CONNECTIONS.active,
                 waiting=waiting.FOR_PEERS.active or waiting.FOR_DEVICE.active,
                 asleep=not (used_cpu or second_lanes or waiting.FOR_DEVICE.active),

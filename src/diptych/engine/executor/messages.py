@@ -166,6 +166,7 @@ class WorkerStatus(Struct, frozen=True, tag=True):
     activity: int = 0  # an opaque value that changes while the loop's thread advances between collectives
     location: str = ""  # of that thread in the source; only for error messages
     compiling: bool = False
+    commanding: bool = False  # it runs a command, which may take as long as loading
     connecting: bool = False  # NCCL is starting
     waiting: bool = False  # for other ranks or for its GPU
     asleep: bool = False  # since the last heartbeat, that thread has neither used the CPU nor waited for the GPU

@@ -107,6 +107,7 @@ class UniProcExecutor:
                     submission.send(fatal_error)
                 else:
                     loop.end(submission, fatal_error)
+            loop.run_command = None  # it refers to the weights, which must not wait for the garbage collector
             atexit.unregister(self._stop_and_wait)
 
     def _apply_commands(self, loop: StepLoop) -> bool:

@@ -21,7 +21,7 @@ from diptych.runtime.offload.policy import STAGING_BUFFERS, OffloadPolicy, Offlo
 from diptych.runtime.work import DECODE, DENOISE
 
 _ALIGNMENT = 512
-_PINNING_THREADS = 8
+PINNING_THREADS = 8
 _MARGIN = 2**29  # bytes left free for what libraries allocate while work runs
 # Decoding leaves less free. It allocates only CUDA graphs, and every weight that stays on the host slows each token.
 _DECODING_MARGIN = 2**27
@@ -46,7 +46,7 @@ class _Registration:
         runtime, address = torch.cuda.cudart(), host.data_ptr()
         if int(runtime.cudaHostRegister(address, len(host), _PORTABLE_AND_MAPPED)):
             raise OutOfMemoryError(
-                "Cannot pin host memory for the offloaded weights. Free some, use more GPUs, or make the weights "
+                "Cannot pin host memory for the weights. Free some, use more GPUs, or make the weights "
                 "smaller with quantization='int8' or 'w4a8'."
             )
         weakref.finalize(self, _unregister, host).atexit = False
@@ -91,7 +91,7 @@ class OffloadedModule:
         """Make the unit's parameters and buffers views of `data`, a flat buffer of bytes."""
         for module, name, meta, offset in self._tensors:
             view = data[offset : offset + meta.nbytes].view(meta.dtype).as_strided(meta.shape, meta.stride())
-            if (tensor := getattr(module, name)).is_meta:
+            if (tensor := getattr(module, name)).is_meta or view.is_meta:
                 setattr(module, name, nn.Parameter(view, False) if isinstance(meta, nn.Parameter) else view)
             else:
                 tensor.data = view
@@ -133,11 +133,7 @@ class OffloadManager:
         self._state: tuple[str, int] | None = None  # the work and the bytes that were last prepared for
         self._denoising_margin = 0
         self._sizes = [offloaded.size for offloaded in self._offloaded_modules]
-        with ThreadPoolExecutor(_PINNING_THREADS) as pool:
-            allocations = pool.map(functools.partial(pin, device=device), self._sizes)
-            for offloaded, pinned in zip(self._offloaded_modules, allocations, strict=True):
-                offloaded.pinned = pinned
-                offloaded.bind(pinned.mapped)
+        self.pin_host_memory()
         for offloaded in self._offloaded_modules:
             if not offloaded.unit.streams:
                 continue
@@ -176,12 +172,31 @@ class OffloadManager:
         self._denoising_margin = _EXTRA_MARGIN
         return was_narrow
 
+    def pin_host_memory(self) -> None:
+        """Give the units uninitialized storage on the host."""
+        with ThreadPoolExecutor(PINNING_THREADS) as pool:
+            allocations = pool.map(functools.partial(pin, device=self._device), self._sizes)
+            for offloaded, pinned in zip(self._offloaded_modules, allocations, strict=True):
+                offloaded.pinned = pinned
+                offloaded.bind(pinned.mapped)
+
+    def free_device_memory(self) -> None:
+        """Free the device copies and the staging buffers, until the next work needs them."""
+        self._state, self._streamed = None, []
+        self._move([offloaded for offloaded in self._offloaded_modules if offloaded.copy is not None], [], 0)
+
+    def free_host_memory(self) -> None:
+        """Free the pinned memory. The units' weights are lost, and their tensors are on the meta device again."""
+        for offloaded in self._offloaded_modules:
+            nothing = torch.empty(offloaded.size, dtype=torch.uint8, device="meta")
+            offloaded.bind(nothing)
+            offloaded.pinned = Pinned(nothing, nothing)
+
     def close(self) -> None:
         """Free the device copies and the pinned memory."""
-        self._move([offloaded for offloaded in self._offloaded_modules if offloaded.copy is not None], [], 0)
-        for offloaded in self._offloaded_modules:
-            del offloaded.pinned
-        self._offloaded_modules, self._streamed = [], []
+        self.free_device_memory()
+        self.free_host_memory()
+        self._offloaded_modules = []
         self.on_move = lambda: None
 
     def _measure_room(self) -> int:
