@@ -82,6 +82,7 @@ def test_every_nccl_group_has_our_timeout_and_the_ranks_gpu_and_a_shared_gpu_use
     monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": "eth0"})
     monkeypatch.setattr(dist, "new_group", new_group)
     monkeypatch.setattr(dist, "get_rank", lambda: 1)
+    monkeypatch.setattr(ProcessWorld, "all_reduce_min", World.all_reduce_min)
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Mock(Options=SimpleNamespace), raising=False)
     monkeypatch.setattr(peers, "gpu_id", str)
     monkeypatch.setattr(ProcessWorld, "_all_gather_hash", lambda self, name: list(gpus) if name == "3" else [0] * 4)

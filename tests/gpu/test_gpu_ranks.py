@@ -28,7 +28,7 @@ from diptych.kernels.sampling import sample
 from diptych.parallel import Degrees
 from diptych.parallel.simulation import SimulatedWorld
 from diptych.runtime.cuda_graph import capture
-from gpu_ranks import RunningRanks, passes, sampling_steps, vae_peaks
+from gpu_ranks import RunningRanks, passes, passes_as_over_nvlink, sampling_steps, vae_peaks
 from support import alive, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -154,13 +154,13 @@ def compare(ranks, tmp_path_factory):
         outcomes = ranks(4).apart([(passes, MODELS[family], options | each, requests) for each in precisions])
         return requests, [outputs for _, outputs in outcomes]
 
-    def run(family, layout, with_lora=False, wide=False):
+    def run(family, layout, with_lora=False, wide=False, job=passes):
         if "quantization" in layout and torch.cuda.get_device_capability() < (8, 9):
             pytest.skip("this GPU has no FP8 arithmetic")
         requests, (exact, *one_device) = references(family, with_lora, wide)
         count = math.prod(layout.get(name, 1) for name in DENOISE_DEGREES)
         options = options_of(family, wide) | layout
-        (seen, outputs), *others = ranks(count).together(passes, MODELS[family], options, requests)
+        (seen, outputs), *others = ranks(count).together(job, MODELS[family], options, requests)
         assert all(own == seen for own, _ in others)
         alone, ratios = one_device["quantization" in layout], []
         for name, expected in exact.items():
@@ -181,6 +181,11 @@ def test_a_layout_matches_one_device(family, name, compare):
 @pytest.mark.parametrize("family", WIDE)
 def test_shards_of_the_real_widths(family, layout, compare):
     compare(family, layout | FP8, wide=True)
+
+
+@pytest.mark.parametrize("family", ["hunyuan", "qwen"])
+def test_the_overlap_for_nvlink_matches_one_device(family, compare):
+    compare(family, {TP: 2, ULYSSES: 2} | FP8, job=passes_as_over_nvlink)
 
 
 @pytest.mark.parametrize("family", ["hunyuan", "zimage"])

@@ -30,6 +30,7 @@ from diptych.layers.lora import NO_LORA
 from diptych.layers.weight_loader import find_weight_loaders
 from diptych.loader.weights import load_dummy_weights
 from diptych.models.registry import open_family
+from diptych.parallel.communicator import TorchCommunicator
 from diptych.parallel.world import ProcessWorld, World, init_default_group
 from diptych.runtime.cuda_graph import capture
 from diptych.runtime.model import build_on_meta
@@ -133,6 +134,12 @@ def passes(files, options, world, requests):
         outputs |= _decode_step(loaded, captures=options.dtype != "float32")
     loaded.free()
     return [(result.token_ids, result.images) for result in results], outputs
+
+
+def passes_as_over_nvlink(*job):
+    """Run `passes` with the few cuts that a quick link is worth. Ranks that share a GPU otherwise count as PCIe."""
+    with patch.object(TorchCommunicator, "has_nvlink", True):
+        return passes(*job)
 
 
 def _decode_step(loaded, captures):

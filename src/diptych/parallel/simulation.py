@@ -93,6 +93,10 @@ class _SimulatedCommunicator(Communicator):
     def multiprocessors(self) -> int:
         return self._world.multiprocessors
 
+    @property
+    def has_nvlink(self) -> bool:
+        return self._world.link is None or self._world.has_nvlink  # so that a pass is not cut to hide free calls
+
     def all_reduce(self, x: Tensor) -> Tensor:
         if not (self.has_symmetric_memory and self._world.has_nvlink and x.nbytes <= MAX_ONE_SHOT_BYTES):
             return super().all_reduce(x)
