@@ -13,6 +13,7 @@ from torch import nn
 from diptych.bench.ceilings import Ceilings
 from diptych.bench.figures import Figure, memory_figures, peak_memory, reset_peak_memory
 from diptych.bench.shares import share
+from diptych.bench.sleep import time_sleep
 from diptych.bench.timing import (
     CONCURRENT,
     TIMED_STEPS,
@@ -56,7 +57,7 @@ class Suite:
     # The names of those methods, as `--only` takes them.
     DEFAULT: ClassVar[tuple[str, ...]] = ("request", "concurrent", "startup")
     PARALLEL: ClassVar[tuple[str, ...]] = ("request", "concurrent")  # the default if the options give a layout
-    OPTIONAL: ClassVar[tuple[str, ...]] = ("int8", "fp8", "spectrum", "shares")
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("int8", "fp8", "spectrum", "shares", "sleep")
 
     LAYOUTS: ClassVar[Sequence[Mapping[str, int]]] = ({}, {"gpus": 2})  # for `shares`, unless the options give one
     # The lengths that flags may set, with their defaults. A side of 0 leaves the size to the model.
@@ -133,6 +134,12 @@ class Suite:
     def startup(self) -> Iterator[Figure]:
         """Time a fresh process up to its first image."""
         return first_image(self.model, self.options, self.size, self.device)
+
+    def sleep(self) -> Iterator[Figure]:
+        """Time sleeping and waking, in INT8 unless the options name a quantization."""
+        with self.open(quantization=self.options.get("quantization", "int8")) as engine:
+            engine.generate(self.make_request(num_inference_steps=1))  # compiles the kernels
+            yield from time_sleep(engine, self.make_request, self.repeats, self.device)
 
     def shares(self) -> Iterator[Figure]:
         """Time one rank of each parallel layout, with a simulated link in place of its peers."""
