@@ -33,7 +33,7 @@ def check_both_levels(engine, request, at_first):
             engine.wake_up()
         result = engine.generate(request)
         assert result.token_ids == expected.token_ids
-        assert torch.equal(result.latents, expected.latents)
+        assert request.output == "text" or torch.equal(result.latents, expected.latents)
 
 
 def test_z_image_with_a_lora(tmp_path):
@@ -44,7 +44,7 @@ def test_z_image_with_a_lora(tmp_path):
 
 
 def test_hunyuan_decodes_in_new_graphs():
-    request, at_first = Request(prompt="a red fox", bot_task="think", max_new_tokens=8, **SMALL), reserved()
+    request, at_first = Request(prompt="a red fox", output="text", max_new_tokens=8, seed=1), reserved()
     options = HUNYUAN | {"load_format": "dummy", "quantization": "int8", "enable_prefix_caching": False}
     with Engine("tencent/HunyuanImage-3.0-Instruct", **options) as engine:
         check_both_levels(engine, request, at_first)

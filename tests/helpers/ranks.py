@@ -19,11 +19,13 @@ import torch.distributed as dist
 
 from diptych import DiptychError, Result
 from diptych.config.options import Options
+from diptych.engine.commands import CommandCall
 from diptych.engine.executor.lockstep import Lockstep
 from diptych.engine.executor.messages import Stop, Submit, encode
-from diptych.engine.executor.serialization import prepare_for_workers
+from diptych.engine.executor.serialization import pack_submission, prepare_for_workers
 from diptych.engine.planning.degrees import choose_degrees
 from diptych.engine.planning.hardware import choose_device
+from diptych.engine.sleep import Sleep, WakeUp
 from diptych.engine.startup import start
 from diptych.kernels import Kernels
 from diptych.kernels.sampling import sample
@@ -51,10 +53,14 @@ def generate(files, options, world, requests):
 
 
 def generate_latents(files, options, world, requests):
-    """Run requests without decoding their latents, which takes most of a tiny model's time."""
+    """Run requests without decoding their latents, which takes most of a tiny model's time.
+
+    On CPUs the ranks first sleep at level 2 and wake up, so every layout is tested on weights that were read again.
+    """
     loaded = start(*files, options, world)
     loaded.model.networks.vae.decode = lambda latents, *lora: torch.zeros(1, 3, *latents.shape[2:])
-    return generate_in_lockstep(loaded, world, requests)
+    commands = () if loaded.loop.pool.storage.is_cuda else (Sleep(2), WakeUp())
+    return generate_in_lockstep(loaded, world, requests, commands)
 
 
 def generate_as_over_nvlink(files, options, world, requests):
@@ -112,8 +118,8 @@ def generate_on_unequal_hosts(files, options, world, argument):
     return generate_in_lockstep(SimpleNamespace(model=loaded.model, loop=loaded.loop, bind=bind), world, requests), []
 
 
-def generate_in_lockstep(loaded, world, requests):
-    """Run all requests concurrently, as an engine's workers do, and return their results."""
+def generate_in_lockstep(loaded, world, requests, commands=()):
+    """Run all requests concurrently, as an engine's workers do, after any commands. Return their results."""
     results, inbox = {}, queue.SimpleQueue()
 
     def emit(number, event):
@@ -122,6 +128,8 @@ def generate_in_lockstep(loaded, world, requests):
             if len(results) == len(requests):
                 inbox.put(encode(Stop()))
 
+    for number, command in enumerate(commands, -len(commands)):
+        inbox.put(encode(pack_submission(number, CommandCall(command))))
     for number, request in enumerate(requests):
         inbox.put(encode(Submit(number, prepare_for_workers(loaded.model, request))))
     Lockstep(loaded, world, inbox, emit).run()
