@@ -153,16 +153,21 @@ def allocate_weights(model: Model, device: torch.device) -> list[tuple[nn.Module
 
 def free_weights(model: Model) -> None:
     """Give up the weights' storage, even if something still refers to the model."""
-    for network in (model.networks, *(view for view, _ in model.weight_views())):
+    for network in _module_trees(model):
         network.to_empty(device="meta")
     clear_graphs(model)
 
 
 def clear_graphs(model: Model) -> None:
-    """Drop the CUDA graphs of the model's networks, which hold the addresses of its weights."""
-    for module in model.networks.modules():
-        if isinstance(module, CudaGraphRunner):
-            module.clear()
+    """Drop the CUDA graphs of all the model's layouts, which hold the addresses of its weights."""
+    for network in _module_trees(model):
+        for module in network.modules():
+            if isinstance(module, CudaGraphRunner):
+                module.clear()
+
+
+def _module_trees(model: Model) -> list[nn.Module]:
+    return [model.networks, *(view for view, _ in model.weight_views())]
 
 
 def page_shape(model: Model, dtype: torch.dtype) -> PageShape:

@@ -8,7 +8,7 @@ from typing import Any
 
 from diptych.engine.core import EngineCore
 from diptych.engine.sleep import Sleep, WakeUp
-from diptych.errors import DiptychError, OutOfMemoryError, UnavailableError
+from diptych.errors import CheckpointError, DiptychError, OutOfMemoryError, UnavailableError
 
 log = logging.getLogger("diptych")
 
@@ -46,6 +46,9 @@ class SleepControl:
                     await self._wake_up(core)
             except OutOfMemoryError as error:  # the request is not at fault, and may succeed later
                 raise UnavailableError(str(error)) from None
+            except CheckpointError:  # it can never wake, so /health must not call it ready
+                self.is_idle = False
+                raise
 
     async def sleep_when_idle(self, seconds: float, unused_engine: Callable[[], EngineCore | None]) -> None:
         """Sleep whenever the engine has been unused for `seconds`. This runs until it is cancelled.
