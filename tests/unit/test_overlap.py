@@ -7,16 +7,18 @@ import pytest
 import torch
 
 from diptych.config.interconnect import link_of
-from diptych.kernels.attention import RopeAngles
+from diptych.kernels.attention import HeadNorm, RopeAngles
 from diptych.kernels.matrix import quantize_int8
 from diptych.kernels.norm import Norm
+from diptych.layers.attention import Attention
 from diptych.layers.batch import CutBatch, Row, shard_rows
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.lanes import run_in_lanes
 from diptych.layers.micro_batches import MicroBatch, join, run_overlapped, split
 from diptych.layers.overlap_policy import OverlapPolicy
+from diptych.layers.rope import axial_rope
 from diptych.layers.sequence_parallel import SequenceShard
-from diptych.parallel import Degrees
+from diptych.parallel import Degrees, Layout
 from diptych.parallel.simulation import SimulatedWorld
 from diptych.parallel.world import World
 
@@ -64,6 +66,14 @@ def test_the_link_and_offloading_decide_which_tokens_a_block_gets(lengths, link,
 
     (output,) = run_overlapped(run, MicroBatch((torch.ones(13, 4),), (batch,), batch), layout)
     assert (seen, len(output)) == (own_tokens, 13)
+
+
+def test_attention_outside_a_block_stack_takes_a_cut_batch():
+    qkv, attention = torch.randn(12, 2 * 3 * 8, generator=torch.manual_seed(0)), Attention(0, 2, BuildConfig())
+    cut, whole = (shard_rows(rows_of(5, 7), layout, CPU) for layout in (World(TP2).layouts()[0], Layout()))
+    angles = axial_rope(whole.positions, [4], 100.0)
+    assert isinstance(cut, CutBatch)
+    torch.testing.assert_close(*(attention(qkv, HeadNorm("rope"), angles, batch) for batch in (cut, whole)))
 
 
 def test_a_gpu_is_given_only_the_cuts_that_were_measured_to_pay():

@@ -28,9 +28,10 @@ class Attention:
         A row of `qkv` holds, for each KV head in turn, its query heads, its key and its value. `norm` and `rotation`
         are applied here, because one kernel does that and writes the KV.
         """
-        if isinstance(batch, ChainedBatch):
+        if isinstance(batch, ChainedBatch | CutBatch):  # the latter arrives whole only from outside a `BlockStack`
             lengths = [len(part.positions) for part in batch.parts]
-            parts = zip(batch.parts, *(x.split(lengths) for x in (qkv, *rotation)), strict=True)
+            tokens = [part.seq_shard.local_tokens for part in batch.parts] if isinstance(batch, CutBatch) else lengths
+            parts = zip(batch.parts, qkv.split(tokens), *(x.split(lengths) for x in rotation), strict=True)
             return torch.cat([self(own, norm, RopeAngles(cos, sin), part) for part, own, cos, sin in parts])
 
         if isinstance(batch, PagedBatch):  # decode: KV goes straight into the pool
@@ -38,7 +39,6 @@ class Attention:
             q = self.kernels.rope_and_cache(qkv, rotation, norm, pool, batch.slot_mapping)
             return self.kernels.attend_paged(q, pool, batch.tables).flatten(1)
 
-        assert not isinstance(batch, CutBatch), "Blocks must run in a BlockStack, which gives them one micro-batch."
         attend = functools.partial(self._attend_to_pass, norm=norm, rotation=rotation, batch=batch)
         return batch.seq_shard.lane.jointly(attend, qkv) if batch.seq_shard.is_half else attend(qkv)
 
