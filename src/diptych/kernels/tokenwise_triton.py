@@ -41,16 +41,28 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
-    """Return GELU's tanh approximation, in which (1 + tanh(u)) / 2 is the sigmoid of 2u."""
-    return x * _sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
+    """Return GELU's tanh approximation. The GPU's own tanh is good to 11 bits, which is more than bfloat16 keeps."""
+    inner = x * (0.7978845608 + 0.0356774081 * x * x)
+    if _INTERPRETED:
+        tanh = 2 * tl.sigmoid(2 * inner) - 1
+    else:
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, 1)
+    half = 0.5 * x
+    return half + half * tanh
 
 
 @triton.jit
-def _hadamard_signs(SIZE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Return the 16 x 16 block-diagonal matrix whose blocks are the signs of the Hadamard matrix of `SIZE` <= 16."""
-    differing = tl.arange(0, 16)[:, None] ^ tl.arange(0, 16)[None, :]
+def _hadamard_signs(SIZE: tl.constexpr, TILES: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Return `TILES` copies of the 16 x 16 block-diagonal matrix of the signs of the Hadamard matrix of `SIZE` <= 16.
+
+    Added to a product of zeros, they are computed in the tensor cores' layout. Otherwise Triton would pass them through
+    shared memory, which takes longer than the data's own way.
+    """
+    differing = tl.arange(0, 16)[None, :, None] ^ tl.arange(0, 16)[None, None, :]
     negative = ((differing & 3) == 3) ^ ((differing >> 2) == 3)
-    return tl.where(differing < SIZE, tl.where(negative, -1.0, 1.0), 0.0).to(dtype)
+    signs = tl.where(differing < SIZE, tl.where(negative, -1.0, 1.0), 0.0).broadcast_to(TILES, 16, 16)
+    zeros = tl.zeros((TILES, 16, 16), dtype)
+    return tl.dot(zeros, zeros, signs).to(dtype)
 
 
 @triton.jit
@@ -62,13 +74,15 @@ def rotate(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """
     TILES: tl.constexpr = x.shape[0] // 256
     tiles = x.reshape(TILES, 16, 16)
-    right = _hadamard_signs(min(SIZE, 16), x.dtype)[None].broadcast_to(TILES, 16, 16)
+    # The matrix is symmetric. Transposed, it lies in the registers where a right operand must.
+    right = _hadamard_signs(min(SIZE, 16), TILES, x.dtype).permute(0, 2, 1)
     if SIZE <= 16:
         rotated = tl.dot(tiles, right)
     else:
-        halfway = tl.dot(_hadamard_signs(SIZE // 16, x.dtype)[None].broadcast_to(TILES, 16, 16), tiles)
-        high = halfway.to(x.dtype)  # two 16-bit halves carry the float32 sums through the second product
-        rotated = tl.dot((halfway - high.to(tl.float32)).to(x.dtype), right, tl.dot(high, right))
+        halfway = tl.dot(_hadamard_signs(SIZE // 16, TILES, x.dtype), tiles)
+        # Two 16-bit halves carry the float32 sums through the second product. A mask is faster than a conversion.
+        high = (halfway.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+        rotated = tl.dot((halfway - high).to(x.dtype), right, tl.dot(high.to(x.dtype), right))
     return rotated
 
 
@@ -80,13 +94,30 @@ def round_to_int8(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _read(row: tl.tensor, columns: tl.tensor, STYLE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Load some columns of a row in float32, and apply the activation, if there is one."""
+    """Load some columns of a row. For SwiGLU, each is a pair."""
     if STYLE == "swiglu":
-        pairs = tl.load(row + 2 * columns[:, None] + tl.arange(0, 2)[None, :], (columns < WIDTH)[:, None], 0.0)
-        linear, gate = pairs.to(tl.float32).split()
+        stored = tl.load(row + 2 * columns[:, None] + tl.arange(0, 2)[None, :], (columns < WIDTH)[:, None], 0.0)
+    else:
+        stored = tl.load(row + columns, columns < WIDTH, 0.0)
+    return stored
+
+
+@triton.jit
+def _pin(x: tl.tensor) -> tl.tensor:
+    """Return the values as they are. Triton would otherwise put the barriers of their next use between the loads."""
+    if not _INTERPRETED and x.dtype.primitive_bitwidth == 16:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
+    return x
+
+
+@triton.jit
+def _activate(stored: tl.tensor, STYLE: tl.constexpr) -> tl.tensor:
+    """Return what `_read` has loaded in float32, after the activation if there is one."""
+    if STYLE == "swiglu":
+        linear, gate = stored.to(tl.float32).split()
         value = linear * silu(gate)
     else:
-        value = tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
+        value = _pin(stored).to(tl.float32)
     return gelu(value) if STYLE == "gelu" else value
 
 
@@ -133,11 +164,16 @@ def _tokenwise(
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     SHAPE: tl.constexpr = (CHUNK // 256, 16, 16) if ROTATION > 1 else (CHUNK,)
+    # All chunks are requested first, so that the row waits for memory only once.
+    row, stored = x + token * (2 * WIDTH if STYLE == "swiglu" else WIDTH), ()
+    for chunk in tl.static_range(CHUNKS):
+        columns = (tl.program_id(1) + chunk) * CHUNK + tl.arange(0, CHUNK)
+        stored = stored + (_read(row, columns, STYLE, WIDTH),)  # type: ignore[assignment]  # noqa: RUF005
     values, amax = (), tl.zeros(SHAPE, tl.int32 if FORMAT == "int8" else tl.float32)
     for chunk in tl.static_range(CHUNKS):
         columns = (tl.program_id(1) + chunk) * CHUNK + tl.arange(0, CHUNK)
         at, inside = token * WIDTH + columns, columns < WIDTH
-        value = _read(x + token * (2 * WIDTH if STYLE == "swiglu" else WIDTH), columns, STYLE, WIDTH)
+        value = _activate(stored[chunk], STYLE)
         # These come before the norms' reductions, across which the compiler moves no load.
         added: tl.tensor = None if residual is None else tl.load(residual + at, inside, 0.0)
         gain = None if weight is None else _load_for(token, weight, token_types, columns, WIDTH)
@@ -173,7 +209,13 @@ def _tokenwise(
             columns = chunk * CHUNK + tl.arange(0, CHUNK)
             scaled = values[chunk].to(tl.float32) * (1 / scale)
             codes = scaled.to(tl.float8e4nv) if FORMAT == "fp8" else round_to_int8(scaled).reshape(CHUNK)
-            tl.store(quantized + token * WIDTH + columns, codes, columns < WIDTH)
+            if ROTATION > 1:  # the codes leave the tensor cores' layout through shared memory, two at a time
+                first, second = codes.to(tl.uint8, bitcast=True).to(tl.uint16).reshape(CHUNK // 2, 2).split()
+                pairs = chunk * (CHUNK // 2) + tl.arange(0, CHUNK // 2)
+                to = quantized.to(tl.pointer_type(tl.uint16)) + token * (WIDTH // 2) + pairs
+                tl.store(to, first | (second << 8), pairs < WIDTH // 2)
+            else:
+                tl.store(quantized + token * WIDTH + columns, codes, columns < WIDTH)
 
 
 def _launch(
