@@ -32,6 +32,8 @@ def _convolve_without_tf32(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Tensor:
+    if x.ndim < weight.ndim:  # one sample without a batch axis, which cuDNN needs
+        return _convolve_without_tf32(x[None], weight, bias, stride, padding, dilation, groups)[0]
     axes = weight.ndim - 2
 
     def for_each_axis(size: int | Sequence[int]) -> Sequence[int]:
