@@ -10,6 +10,7 @@ from diptych.layers.build_config import BuildConfig
 from diptych.layers.lora import NO_LORA
 from diptych.layers.moe import MoE
 from diptych.layers.norm import RMSNorm
+from diptych.layers.sequence_parallel import SequenceShard
 from diptych.models.hunyuan_image3.backbone import MOE_NAMES
 from diptych.models.registry import open_family
 from diptych.quant import QuantConfig, UnquantizedMethod, fallback_configs, select_config, slow_path_warning
@@ -151,7 +152,8 @@ def test_the_shared_expert_may_have_a_method_of_its_own(routed, shared):
     choices = (normed @ held["gate.wg.weight"].T).argmax(1).tolist()
     expected = x + expert("shared_mlp", normed)
     expected += torch.stack([expert(f"experts.{n}", row) for n, row in zip(choices, normed, strict=True)])
-    assert relative_error(moe(x, RMSNorm(16, 1e-5, BuildConfig()).fused(NO_LORA), NO_LORA), expected) < 1e-5
+    norm = RMSNorm(16, 1e-5, BuildConfig()).fused(NO_LORA)
+    assert relative_error(moe(x, norm, NO_LORA, SequenceShard(len(x))), expected) < 1e-5
 
 
 def test_a_gpu_without_fp8_arithmetic_gets_weight_only_fp8_and_is_told():
