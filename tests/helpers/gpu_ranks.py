@@ -95,7 +95,7 @@ class _Alone(World):
 
 def _serve(rank, count, store, pipe):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    faulthandler.register(signal.SIGUSR1, all_threads=False)
+    faulthandler.register(signal.SIGUSR1)
     init_default_group(dist.FileStore(store), rank, count)
     new_group, groups = dist.new_group, {}
 
