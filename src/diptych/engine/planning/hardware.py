@@ -181,6 +181,12 @@ def choose_build_config(options: Options, device: torch.device, world: World | N
         log.warning("Running plain PyTorch, which is many times slower: another rank cannot run the optimized kernels.")
         kernels = _plain_kernels(options, "another rank cannot run the optimized kernels")
     graphs = kernels.tuned and not options.enforce_eager
+    if graphs and torch.cuda.get_allocator_backend() == "cudaMallocAsync":  # it aborts on freeing a graph's output
+        log.warning(
+            "Running without CUDA graphs, which slows decoding and small images: they need torch's own allocator. "
+            "Take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF, or start ComfyUI with --disable-cuda-malloc."
+        )
+        graphs = False
     communicator = build_config.ar_layout.tensor.communicator
     needs_all_reduce = kernels.tuned and communicator.size > 1
     allowed = not options.disable_custom_all_reduce
