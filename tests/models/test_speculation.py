@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from statistics import mode
 from unittest import mock
 
 import pytest
@@ -17,7 +18,7 @@ from diptych.kernels import Kernels
 from diptych.kernels.sampling import sample
 from diptych.kv.pool import PagePool
 from diptych.request import ScriptedRequest
-from diptych.runtime.speculation import MAX_ROWS, WindowPolicy
+from diptych.runtime.speculation import MAX_ROWS, Acceptance, WindowPolicy
 from support import FINAL_LATENTS, SQUARE, Case, difference, pages_in_use, quick, skip_vae_decoding
 
 HOT = {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.5, "seed": 3}
@@ -128,23 +129,36 @@ def test_by_default_it_speculates_only_while_guesses_are_accepted(rate, most_row
     ar_model = core_of(engine).model.ar_model
     with ar_model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits))):
         result = engine.generate(ScriptedRequest(prompt="a", height=32, width=32, tokens_per_pass=rate, **ONE_STEP))
-    assert result.timings["tokens_per_pass"] == pytest.approx(rate, rel=0.02)
+    assert 0.95 * rate < result.timings["tokens_per_pass"] <= rate  # a CPU's first passes have only one guess
     assert len(result.token_ids) < sum(rows) < most_rows * len(result.token_ids)
 
 
 def test_a_mixture_of_experts_speculates_only_if_it_is_asked_to(opened):
     ar_model = core_of(opened("tiny-instruct")).model.ar_model
-    assert [WindowPolicy.of(ar_model, asked).choose([0.9], 0) for asked in (None, 5)] == [0, 5]
+    assert [WindowPolicy.of(ar_model, asked).next_window([Acceptance()]) for asked in (None, 5)] == [0, 5]
 
 
-def test_the_window_grows_with_the_acceptance_shrinks_with_the_batch_and_is_tried_again():
+def windows(policy, accepted, sequences=1):
+    """Return the window of each of 600 passes, in which `accepted(number, window)` guesses are right."""
+    batch, chosen = [Acceptance() for _ in range(sequences)], []
+    for number in range(600):
+        chosen.append(window := policy.next_window(batch))
+        for sequence in batch if window else ():
+            sequence.observe(min(accepted(number, window), window), window)
+    return chosen
+
+
+def test_the_window_follows_the_acceptance_and_the_batch():
+    def growing(number, window):
+        return window // 3 + 1
+
     adaptive = WindowPolicy(None)
-    alone = [adaptive.choose([rate], 50) for rate in (0, 0.02, 0.04, 0.09, 0.9)]
-    assert alone[0] == alone[1] == 0 < alone[2] < alone[3] < alone[4]
-    together = [adaptive.choose([0.9] * count, 50) for count in (1, 4, 65)]
-    assert together[0] > together[1] > together[2] == 0
-    assert 0.03 < sum(adaptive.choose([0], passes) > 0 for passes in range(1280)) / 1280 < 0.1
-    assert [WindowPolicy(20).choose([0] * count, 50) for count in (1, 8, 65)] == [20, MAX_ROWS // 8 - 1, 0]
+    assert [mode(windows(adaptive, growing, sequences)) for sequences in (1, 4, 65)] == [15, 3, 0]
+    assert mode(windows(adaptive, lambda number, window: 1 + number % 2)) < 15  # since that would accept no more
+    assert windows(adaptive, lambda number, window: 0).count(0) == 540  # all but five trials
+    late = windows(adaptive, lambda number, window: growing(number, window) if number > 200 else 0)
+    assert (late[200], mode(late[300:])) == (0, 15)
+    assert [max(windows(WindowPolicy(20), growing, count)) for count in (1, 8, 65)] == [20, MAX_ROWS // 8 - 1, 0]
 
 
 @pytest.mark.parametrize("name", REQUESTS)

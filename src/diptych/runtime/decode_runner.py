@@ -58,7 +58,6 @@ class _Slot:
     job: Job
     lora: LoadedLoRA | None
     top_logprobs: int | None  # see `Job`
-    passes: int = 0  # launched so far
     tokens: list[int] = field(default_factory=list)  # read so far
     acceptance: Acceptance = field(default_factory=Acceptance)
 
@@ -207,11 +206,9 @@ class DecodeRunner:
 
     def _launch_pass(self, slots: Sequence[_Slot], lora: LoadedLoRA | None) -> _Shape:
         """Start one forward pass. With any LoRA, it runs without a CUDA graph."""
-        window = self._policy.choose([slot.acceptance.rate for slot in slots], max(slot.passes for slot in slots))
+        window = self._policy.next_window([slot.acceptance for slot in slots])
         top = max((slot.top_logprobs for slot in slots if slot.top_logprobs is not None), default=None)
         shape = _Shape(len(slots), window, self._most_top if top else top)  # so that all counts share a graph
-        for slot in slots:
-            slot.passes += 1
         indices = [slot.index for slot in slots]
         if indices != self._last_batch_slots:
             self._batch_slots[: len(slots)].copy_(torch.tensor(indices), non_blocking=True)

@@ -6,6 +6,7 @@ A request takes no counts from earlier ones, so when it runs alone, it gets the 
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,12 +20,14 @@ MAX_ROWS = MAX_SPECULATIVE_TOKENS + 1  # guesses fill a pass up to so many rows,
 
 _WINDOWS = (1, 3, 7, 15)  # the adaptive ones; they are few, because each has a CUDA graph
 _MAX_ADAPTIVE_ROWS = 16
-_ROW_COST, _PLAIN_ROW_COST = 0.012, 0.15  # of each further row as a share of a pass, with and without tuned kernels
-_LEAST_SPEEDUP = 1.02
+_ROW_COST, _PLAIN_ROW_COST = 0.016, 0.15  # of each further row as a share of a pass, with and without tuned kernels
+_LEAST_SPEEDUP = 1.1  # the costs are only nominal, so a smaller gain might be a loss
 
-# The first few passes of each period assume a rate of acceptance that pays, so that speculation is tried again.
-_TRIAL_PASSES, _TRIAL_PERIOD, _TRIAL_GAIN = 10, 128, 0.1
-_DECAY = 0.97  # of earlier passes' weight, at each pass with guesses
+_HELD_PASSES = 12  # a window is kept for so long, in which its guesses settle and its acceptance shows
+_TRIAL_PERIOD = 12 * _HELD_PASSES  # so often, speculation is tried whatever the counts say
+_TRIAL_GAIN = 0.1  # a trial assumes that a window of one accepts so many guesses more than it costs
+_DECAY = 0.98  # of earlier passes' weight, at each pass with guesses
+_ESTIMATE_PASSES = 8  # an estimate from the other windows weighs as much as so many passes
 
 
 def _growth(window: int) -> float:
@@ -35,21 +38,30 @@ def _growth(window: int) -> float:
     return math.log2(window + 1)
 
 
-@dataclass
 class Acceptance:
-    """Averages one sequence's accepted guesses. Recent passes count most, since parts of an image differ."""
+    """Counts one sequence's passes and accepted guesses, by window. Recent ones count most, as an image varies."""
 
-    total: float = 0.0
-    weight: float = 0.0
+    def __init__(self) -> None:
+        self.launched = 0  # passes, of which the last has not been observed yet
+        self.batch_size = self.window = 0  # of the last
+        self._passes: dict[int, float] = defaultdict(float)
+        self._accepted: dict[int, float] = defaultdict(float)
 
     def observe(self, accepted: int, window: int) -> None:
-        self.total = _DECAY * self.total + accepted / _growth(window)
-        self.weight = _DECAY * self.weight + 1
+        for earlier in self._passes:
+            self._passes[earlier] *= _DECAY
+            self._accepted[earlier] *= _DECAY
+        self._passes[window] += 1
+        self._accepted[window] += accepted
 
-    @property
-    def rate(self) -> float:
-        """The guesses that a pass accepts, scaled to a window of one."""
-        return self.total / self.weight if self.weight else 0.0
+    def expected(self, window: int) -> float:
+        """Return the guesses that a pass will accept. With few passes of this window, the others' stand in."""
+        if not self._passes:
+            return 0.0
+        scaled = sum(accepted / _growth(each) for each, accepted in self._accepted.items())
+        estimate = _growth(window) * scaled / sum(self._passes.values())
+        accepted, passes = self._accepted.get(window, 0), self._passes.get(window, 0)
+        return (accepted + _ESTIMATE_PASSES * estimate) / (passes + _ESTIMATE_PASSES)
 
 
 @dataclass(frozen=True)
@@ -71,20 +83,30 @@ class WindowPolicy:
     def largest(self) -> int:
         return max(_WINDOWS) if self.fixed is None else self.fixed
 
-    def choose(self, rates: Sequence[float], passes: int) -> int:
-        """Return the window for sequences with these rates of acceptance, of which the oldest has had `passes`."""
+    def next_window(self, batch: Sequence[Acceptance]) -> int:
+        """Return the window of a batch's next pass, and count that pass. The oldest sequence sets the rhythm."""
+        oldest = max(batch, key=lambda sequence: sequence.launched)
+        if oldest.launched % _HELD_PASSES == 0 or oldest.batch_size != len(batch):
+            window = self._choose(batch, is_trial=oldest.launched % _TRIAL_PERIOD < _HELD_PASSES)
+        else:
+            window = oldest.window
+        for sequence in batch:
+            sequence.launched, sequence.batch_size, sequence.window = sequence.launched + 1, len(batch), window
+        return window
+
+    def _choose(self, batch: Sequence[Acceptance], is_trial: bool) -> int:
         if self.fixed is not None:
-            return min(self.fixed, max(MAX_ROWS // len(rates) - 1, 0))
-        rate = statistics.fmean(rates)
-        if passes % _TRIAL_PERIOD < _TRIAL_PASSES:
-            rate = max(rate, self.row_cost + _TRIAL_GAIN)
+            return min(self.fixed, max(MAX_ROWS // len(batch) - 1, 0))
 
         def cost(window: int) -> float:
-            return 1 + self.row_cost * (len(rates) * (window + 1) - 1)
+            return 1 + self.row_cost * (len(batch) * (window + 1) - 1)
 
         def speedup(window: int) -> float:
-            return (1 + rate * _growth(window)) * cost(0) / cost(window)
+            accepted = statistics.fmean(sequence.expected(window) for sequence in batch)
+            if is_trial:
+                accepted = max(accepted, (self.row_cost + _TRIAL_GAIN) * _growth(window))
+            return (1 + accepted) * cost(0) / cost(window)
 
-        fitting = [window for window in _WINDOWS if len(rates) * (window + 1) <= _MAX_ADAPTIVE_ROWS]
-        best = max(fitting, key=speedup, default=0)
-        return best if speedup(best) >= _LEAST_SPEEDUP else 0
+        fitting = [window for window in _WINDOWS if len(batch) * (window + 1) <= _MAX_ADAPTIVE_ROWS]
+        worthwhile = [window for window in fitting if speedup(window) > (1 if is_trial else _LEAST_SPEEDUP)]
+        return max(worthwhile, key=speedup, default=0)
