@@ -148,6 +148,7 @@ def _model_cards(state: ServerState) -> list[dict[str, Any]]:
         "owned_by": "diptych",
         "parent": None,
         "limits": state.settings.model_dump(include=set(Limits.model_fields)),
+        "max_concurrency": state.core.max_concurrency,
         "adapters": list(state.adapters.sources),
         "family": family.name,
         "outputs": [output for output, can in can_output.items() if can],

@@ -23,8 +23,8 @@ from diptych.server.admission.guard import RequestContext
 from diptych.server.metrics import Metrics
 from diptych.server.parsing.bodies import read_body
 from diptych.server.parsing.request_parser import ParsedRequest, parse_request
-from diptych.server.replies.errors import BusyError, HttpError
-from diptych.server.replies.reply import Json, Reply
+from diptych.server.replies.errors import BusyError, HttpError, json_response
+from diptych.server.replies.reply import Json, Reply, provenance_json
 from diptych.server.state import ServerState
 
 _KEEP_ALIVE_SECONDS = 10
@@ -42,6 +42,11 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
     tokenizer = core.family.ar_tokenizer(core.model)
     parsed = await _in_turn(_parse(http, route, state), len(context.body) > _LARGE_BODY_BYTES, state)
     has_large_inputs = state.memory.claimed_by(context) > _LARGE_CLAIM_BYTES
+    if parsed.options.dry_run:
+        async with _blaming_loras(parsed, state, core):
+            _, describe = await _in_turn(asyncio.to_thread(core.prepare, parsed.request), has_large_inputs, state)
+        provenance = state.redactor.provenance(describe(), state.name, parsed.loras)
+        return json_response({"provenance": await asyncio.to_thread(provenance_json, provenance)})
     # Bad input fails here, before the reply begins.
     opening = core.open_async_stream(_with_own_cache(parsed, context), streamed=bool(parsed.options.stream))
     async with _blaming_loras(parsed, state, core):

@@ -57,6 +57,12 @@ class ReplyOptions(Checked):
     embed_record: bool = False
     """Write the prompt and the settings into each PNG."""
 
+    return_provenance: bool = False
+    """Add `provenance` to the reply, from which `diptych generate --url` writes its records."""
+
+    dry_run: bool = False
+    """Only check the request, and reply with its `provenance`."""
+
     output_format: ImageFormat = "png"
 
     output_compression: int = Field(default=100, ge=0, le=100)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from diptych.request import request_fields, strings_in
-from diptych.result import Result
+from diptych.result import Provenance, Result
 from diptych.utils.records import map_values
 
 _START = r"(?<![\w./~-])"
@@ -64,7 +64,22 @@ class Redactor:
             # A LoRA that the request did not name is a default of the deployment.
             names = loras[0] if len(loras) == 1 else list(loras)
             settings["lora"] = names or self._value(settings["lora"])
-        return dataclasses.replace(result, settings=settings, warnings=[self.text(text) for text in result.warnings])
+        warnings = [self.text(text) for text in result.warnings]
+        provenance = self.provenance(result._provenance, model, loras)
+        return dataclasses.replace(result, settings=settings, warnings=warnings, _provenance=provenance)
+
+    def provenance(self, provenance: Provenance, model: str, loras: Sequence[str]) -> Provenance:
+        """Return a provenance in which the model and the LoRAs have the names that clients know."""
+
+        def engine() -> dict[str, Any]:
+            entries = self._value(provenance.engine())
+            return entries | {"model": entries["model"] | {"name": model}}
+
+        request = dict(provenance.request)
+        if "lora" in request:
+            names = loras or [self.text(file["name"]) for file in request["lora"]]
+            request["lora"] = [file | {"name": name} for file, name in zip(request["lora"], names, strict=True)]
+        return dataclasses.replace(provenance, request=request, engine=engine)
 
     def _value(self, value: Any) -> Any:
         return map_values(value, lambda item: isinstance(item, str), self.text)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from diptych.family import families
 from diptych.models.common.tokenizer import Tokenizer
-from diptych.result import Event, Result, logprob_fields, record_of
+from diptych.result import Event, Provenance, Result, logprob_fields, record_of
 from diptych.server.parsing.request_parser import ParsedRequest
 from diptych.server.replies.image_store import FILES, ImageStore
 from diptych.utils.colors import on_white
@@ -91,7 +91,16 @@ class Reply:
         if result.latents is not None:
             values = to_base64(result.latents.numpy().tobytes())
             fields["latents"] = {"shape": list(result.latents.shape), "dtype": "float32", "b64": values}
+        if self.parsed.options.return_provenance:
+            fields["provenance"] = provenance_json(result._provenance)
         return fields | logprob_fields(result)
+
+
+def provenance_json(provenance: Provenance) -> Json:
+    """Return a provenance without the paths of its files. This may wait for the checksums of the weights."""
+    return {name: value for name, value in vars(provenance).items() if name != "files"} | {
+        "engine": provenance.engine()
+    }
 
 
 def to_base64(data: bytes) -> str:
