@@ -162,9 +162,10 @@ def test_the_window_follows_the_acceptance_and_the_batch():
 
 
 @pytest.mark.parametrize("name", REQUESTS)
-def test_a_record_gives_its_image_although_its_seed_now_samples_other_tokens(name, opened, models, tmp_path):
+def test_a_record_gives_its_image_whatever_its_seed_now_samples(name, opened, models, tmp_path, monkeypatch):
     """Earlier releases drew in another way. A record holds what its AR phase decoded, so it does not depend on that."""
     fields = REQUESTS[name]
+    skip_vae_decoding(opened(name), monkeypatch)
     if name == "tiny-instruct":
         fields = dict(quick(**HOT, bot_task="think", max_new_tokens=6, num_inference_steps=1, guidance_scale=1))
 
