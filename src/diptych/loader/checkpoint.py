@@ -18,7 +18,7 @@ from diptych.loader.hub import download_snapshot, fetch_header
 from diptych.loader.safetensors_file import Header, parse_header, read_header
 from diptych.loader.stored import StoredTensor, StoredWeight
 from diptych.loader.tokenizer_files import has_tokenizer
-from diptych.loader.weight_file import SUFFIXES, WeightFile
+from diptych.loader.weight_file import SUFFIXES, Parts, WeightFile, assign_parts
 from diptych.utils.tensor_names import TensorNames
 
 BUILT_IN = "builtin"  # the name of the folder that ships in this package
@@ -30,7 +30,7 @@ Preset = TypeVar("Preset")
 class Checkpoint:
     """A model's folder or hub repository. From the hub, the small files come first, and weights only when needed.
 
-    A family that takes single files sets `parts` and `part_of`, and `replaced` then holds the files' weights by part.
+    A family that takes single files sets `parts` and `part_of`, and calls `replace_parts`.
     """
 
     denoiser_part = "transformer"  # the part whose single file a record names as the denoiser
@@ -46,7 +46,8 @@ class Checkpoint:
         self.is_local = self._path.is_dir()
         self.parts: Sequence[str] = ("model",)
         self.part_of: Callable[[str], str] = lambda name: "model"
-        self.replaced: dict[str, list[StoredWeight]] = {}
+        self.replaced: Parts = {}  # the weights of the single files
+        self.read_parts: Callable[[WeightFile], Parts] = lambda file: {}
         if self.is_local and revision is not None:
             raise InputError(f"revision is for models on the hub, but {self.name} is a folder.")
         if not self.is_local and (self._path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name)):
@@ -68,6 +69,14 @@ class Checkpoint:
                 f"{self.name} does not exist: {self._path.parent}/ has no such folder. Check the path. "
                 f"It was also tried as a hub id: {error}"
             ) from error
+
+    def replace_parts(self, files: Sequence[WeightFile], read: Callable[[WeightFile], Parts]) -> None:
+        """Take parts from single files. `read` is the family's reader of them, which updates of weights use too."""
+        self.read_parts, self.replaced = read, assign_parts(files, read)
+
+    def usual_name(self, name: str) -> str | None:
+        """Return the name under which a tensor is loaded, or None if it is skipped, as a tied copy is."""
+        return name
 
     def offline_preset(self, presets: Mapping[str, Preset], files: Sequence[WeightFile]) -> Preset | None:
         """Return this model's preset if the user's files hold everything else, so that the hub is never asked.
@@ -139,20 +148,20 @@ class Checkpoint:
     def _own_weights(self) -> list[StoredWeight]:
         if self._is_all_replaced():
             return []
-        return self._weights_in("", "model", lambda name: self.part_of(name) not in self.replaced)
+        return self.weights_in("", "model", lambda name: self.part_of(name) not in self.replaced)
 
     def _declared_in(self, folder: str) -> Declared | None:
         if (path := self.folder / folder / "quantization_map.json").exists():
             raise unsupported(path.parent, "quanto")
         name = os.path.join(folder, "config.json")
-        if config := self.json(name).get("quantization_config"):
+        if (self.folder / name).exists() and (config := self.json(name).get("quantization_config")):
             return read_declaration(config, self.folder / name)
         for name in (os.path.join(folder, "hf_quant_config.json"), "hf_quant_config.json"):
             if (self.folder / name).exists():
                 return read_declaration({"quant_method": "modelopt", **self.json(name)}, self.folder / name)
         return None
 
-    def _weights_in(self, folder: str, stem: str, wanted: Callable[[str], bool] = bool) -> list[StoredWeight]:
+    def weights_in(self, folder: str, stem: str, wanted: Callable[[str], bool] = bool) -> list[StoredWeight]:
         """Return the `wanted` weights in one folder. Only the shards that hold them are fetched or opened."""
         index, single_file = None, f"{stem}.safetensors"
         path, index_file = self.folder / folder, os.path.join(folder, f"{single_file}.index.json")
@@ -243,6 +252,9 @@ class DiffusersCheckpoint(Checkpoint):
         self.parts = self._folders = parts
         self._rename, self._separable = rename, separable
 
+    def usual_name(self, name: str) -> str | None:
+        return self._rename(name)
+
     def configs(self) -> dict[str, Mapping[str, object]]:
         """Return each part's config, and the scheduler's."""
         found = {part: self.json(f"{part}/config.json") for part in self.parts}
@@ -254,7 +266,7 @@ class DiffusersCheckpoint(Checkpoint):
             if part in self.replaced and not self._file_lacks_separable(part):
                 continue
             stem = "diffusion_pytorch_model" if part in ("transformer", "vae") else "model"
-            for weight in self._weights_in(part, stem, functools.partial(self._is_own, part)):
+            for weight in self.weights_in(part, stem, functools.partial(self._is_own, part)):
                 if (name := self._rename(f"{part}.{weight.name}")) is None:
                     continue
                 if name in found and found[name].shape != weight.shape:

@@ -67,6 +67,11 @@ class QuantMethod(ABC):
         """The number of neighboring columns that are quantized together, and that no shard may cut."""
         return 1
 
+    @property
+    def has_own_codebook(self) -> bool:
+        """Whether all rows of a matrix share a codebook that came from a file, and that `quantize` would not give."""
+        return False
+
     def for_shards(self, columns: int) -> "QuantMethod":
         """Return the method for a layer whose shards all start and end at multiples of so many input columns.
 

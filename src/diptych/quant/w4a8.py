@@ -32,6 +32,10 @@ class W4A8Method(Int8Method):
     def column_block(self) -> int:
         return math.lcm(super().column_block, self.group_size)
 
+    @property
+    def has_own_codebook(self) -> bool:
+        return self.codebook not in (None, w4a8.CODEBOOK)
+
     def for_shards(self, columns: int) -> QuantMethod:
         if columns % self.group_size:
             raise InputError(
