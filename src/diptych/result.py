@@ -107,6 +107,11 @@ class Result:
 
     _provenance: Provenance = field(default_factory=Provenance, repr=False, compare=False)
 
+    @property
+    def weight_version(self) -> int:
+        """How often `update_weights` had changed the weights that made this result. 0 is the weights as loaded."""
+        return int(self.settings.get("weight_version", 0))
+
     def save(self, path: str | os.PathLike[str], *, metadata: bool = True) -> list[Path]:
         """Write the files that `diptych generate -o PATH` would, and return the paths of the images or of the answer.
 
@@ -183,7 +188,10 @@ def holds_record(path: Path) -> bool:
 def identity_of(result: Result, number: int) -> dict[str, Any]:
     """Return all that decides a result's image `number`, or its answer."""
     provenance = result._provenance
-    return {**provenance.request, **provenance.engine(), "seed": result.seed, "sample": number}
+    identity = {**provenance.request, **provenance.engine(), "seed": result.seed, "sample": number}
+    if result.weight_version:  # known only from the result, since a request may have waited behind an update
+        identity["weight_updates"] = result.settings["weight_updates"]
+    return identity
 
 
 def record_of(result: Result, number: int) -> dict[str, Any]:

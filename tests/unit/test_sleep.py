@@ -95,7 +95,7 @@ def test_a_failure_leaves_the_engine_as_it_was(copy, dirty_memory):
         with pytest.raises(InputError, match="should be 1"):
             engine.sleep(3)
         with (
-            mock.patch.object(storages, "_available_host_bytes", return_value=2**16),
+            mock.patch.object(storages, "available_host_bytes", return_value=2**16),
             pytest.raises(OutOfMemoryError, match="sleep at level 2"),
         ):
             engine.sleep()

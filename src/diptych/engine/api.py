@@ -9,6 +9,7 @@ from typing import Any, Self, overload
 from diptych.engine.core import EngineCore, with_index
 from diptych.engine.sleep import Sleep, WakeUp
 from diptych.engine.stream import Describe, Stream, stream_async
+from diptych.engine.weight_update import WeightSource
 from diptych.errors import DiptychError
 from diptych.request import Request
 from diptych.result import Event, Result
@@ -84,6 +85,14 @@ class Engine:
     def is_sleeping(self) -> bool:
         """Return whether `sleep` has freed the device's memory."""
         return self._core.sleep_level > 0
+
+    def update_weights(self, source: WeightSource) -> int:
+        """Finish the requests so far, replace some or all weights, and return the new `Result.weight_version`.
+
+        `source` is a file, a folder, or the checkpoint's names with whole tensors on any device. They are sharded and
+        quantized as in loading, and may be changed once this returns. If it raises, the weights are as before.
+        """
+        return self._core.update_weights(source)
 
     def close(self) -> None:
         """Fail any unfinished requests and free the device's memory. Closing twice is harmless."""

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeGuard, overload
 from diptych.config import Deployment, with_defaults
 from diptych.config.torchrun import Launch
 from diptych.engine.commands import CommandCall, CommandReply, EngineCommand
-from diptych.engine.executor.data_parallel import WarmUp
+from diptych.engine.executor.data_parallel import DataParallelRouter, WarmUp
 from diptych.engine.executor.factory import start_executor
 from diptych.engine.executor.messages import WorkerStatus
 from diptych.engine.executor.protocol import Executor, copy_error
@@ -23,6 +23,7 @@ from diptych.engine.planning.placement import Placement, announce, check_devices
 from diptych.engine.startup import LoadedModel
 from diptych.engine.step_loop import Submission
 from diptych.engine.stream import Describe, Stream, make_submission, stream_async
+from diptych.engine.weight_update import WeightSource, WeightUpdater
 from diptych.errors import DiptychError, EngineClosedError, InputError, explained
 from diptych.request import Request
 from diptych.result import Event, Provenance, Result
@@ -46,6 +47,7 @@ class EngineCore(contextlib.AbstractContextManager["EngineCore"]):
         self.launch: Launch | None = None  # set under torchrun
         self.closed = False
         self.sleep_level = 0  # as of the last command's reply; 0 while awake
+        self.updater: WeightUpdater | None = None  # set by `start`
         self._pid = os.getpid()
         self._identity = identity  # without it, results do not say how they were made
         weakref.finalize(self, executor.stop)
@@ -80,6 +82,7 @@ class EngineCore(contextlib.AbstractContextManager["EngineCore"]):
             identity.may_load_again = not isinstance(executor, UniProcExecutor)
             core = cls(placement.deployment, executor, identity)
             core.launch = placement.launch
+            core.updater = WeightUpdater(placement.checkpoint, copies=isinstance(executor, DataParallelRouter))
             return core
 
     @property
@@ -148,6 +151,13 @@ class EngineCore(contextlib.AbstractContextManager["EngineCore"]):
 
         self.executor.submit(Submission(CommandCall(command), send))
         return future
+
+    def update_weights(self, source: WeightSource) -> int:
+        """Replace weights once the requests so far have ended. Wait for that, and return the new version."""
+        self._require_usable()
+        assert self.updater is not None
+        with explained("updating the weights"):
+            return self.updater.update(source, self.model.weight_loaders(), self.command)
 
     def prepare(self, request: Request, load: Load | None = None) -> tuple[Any, Describe]:
         """Return a valid request in the form that the executor takes, and a function that gives its provenance."""

@@ -34,7 +34,7 @@ class Source:
         self.name = given.partition("?")[0] if self.path is None else os.path.basename(self.path)
         self.files = [os.path.abspath(os.path.expanduser(file)) for file in files]
         self._stamps = [stamp_of(file) for file in self.files]
-        self._checksums: list[str | None] = [None] * len(self.files)
+        self.checksums: list[str | None] = [None] * len(self.files)
 
     def hash(self) -> str | None:
         """Read the files, and return their checksum. For a single file it is that file's SHA-256."""
@@ -42,7 +42,7 @@ class Source:
         def hash_share(first: int) -> None:
             for number in range(first, len(self.files), _THREADS):
                 if stamp := self._stamps[number]:
-                    self._checksums[number] = checksum(self.files[number], stamp)
+                    self.checksums[number] = checksum(self.files[number], stamp)
 
         # Unlike the threads of a pool, these do not keep a program from ending.
         shares = range(1, min(len(self.files), _THREADS))
@@ -59,14 +59,14 @@ class Source:
     def describe(self, read_again: bool = False) -> dict[str, Any]:
         """Return its entry in a record. If it may have been `read_again` since it was hashed, it must be unchanged."""
         digest = self._digest()
-        for file, stamp, known in zip(self.files, self._stamps, self._checksums, strict=True):
+        for file, stamp, known in zip(self.files, self._stamps, self.checksums, strict=True):
             if read_again and stamp_of(file) != stamp and checksum(file) != known:
                 digest = None
         entry: dict[str, Any] = {"name": self.name, "sha256": digest}
         return entry if self.path else entry | {"published": True}
 
     def _digest(self) -> str | None:
-        known = [digest for digest in self._checksums if digest]
+        known = [digest for digest in self.checksums if digest]
         if not known or len(known) < len(self.files):
             return None
         return known[0] if len(known) == 1 else hashlib.sha256("".join(known).encode()).hexdigest()

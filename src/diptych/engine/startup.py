@@ -56,6 +56,7 @@ class LoadedModel(NamedTuple):
     planned_bytes: int  # the peak that the memory plan predicts
     lora_manager: LoRAManager
     sleeper: Sleeper
+    checkpoint: Checkpoint
     kv_transfer: KVTransfer | None = None  # set if this rank runs only one phase
 
     def bind(self, parsed: ParsedRequest, handoffs: Sequence[HandoffMetadata] = ()) -> Program:
@@ -180,7 +181,7 @@ def start(
         kv_transfer = KVTransfer(connector, world, loop.cache, kv_heads)
     lora_manager = LoRAManager(model, build_config, stored or ())
     sleeper = Sleeper(model, loop, resident, stored or (), load, peers=world.degrees.ranks > 1)
-    return LoadedModel(model, loop, settings, seconds, plan.peak, lora_manager, sleeper, kv_transfer)
+    return LoadedModel(model, loop, settings, seconds, plan.peak, lora_manager, sleeper, checkpoint, kv_transfer)
 
 
 def _fill_weights(model: Model, stored: list[StoredWeight] | None, device: torch.device, show_progress: bool) -> None:

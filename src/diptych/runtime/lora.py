@@ -25,6 +25,7 @@ class LoadedLoRA:
         self.weights: dict[nn.Module, dict[Hashable, LoRAWeights]] = {}
         self.nbytes = 0  # a bound on its device memory, which is the same on all ranks
         self.warnings: list[str] = []
+        self.rescaled: set[str] = set()  # the checkpoint's weights from which a DoRA's updates were computed
         self._dtype = dtype
         self._on_device: LoRA | None = None
         self._users = 0

@@ -50,6 +50,7 @@ class LoRAManager:
     def __init__(self, model: Model, build_config: BuildConfig, stored: Iterable[StoredWeight] = ()) -> None:
         self._model, self._build_config = model, build_config
         self._stored = {weight.name: weight for weight in stored}
+        self._updated: set[str] = set()  # the weights that are no longer those in `_stored`
         # By content, which all ranks see alike, so that they batch the same requests.
         self._loaded: weakref.WeakValueDictionary[Hashable, LoadedLoRA] = weakref.WeakValueDictionary()
         self._recent: deque[LoadedLoRA] = deque(maxlen=_CACHED_LORAS)  # keeps them in `_loaded` between requests
@@ -70,6 +71,11 @@ class LoRAManager:
         warnings = [warning for source, _ in adapters for warning in source.warnings] + lora.warnings
 
         def with_lora(job: Job) -> Steps[Result]:
+            if outdated := lora.rescaled & self._updated:
+                raise InputError(
+                    f"A DoRA rescales the checkpoint's weights, but update_weights has replaced {min(outdated)}. "
+                    "Start an engine from the new weights, or merge the adapter into the update."
+                )
             job.lora = lora
             with lora.in_use():
                 result = yield from program(job)
@@ -79,6 +85,10 @@ class LoRAManager:
             return result
 
         return with_lora
+
+    def note_update(self, names: Iterable[str]) -> None:
+        """Note that these weights have been replaced."""
+        self._updated.update(names)
 
     def clear(self) -> None:
         self._recent.clear()
@@ -91,7 +101,7 @@ class LoRAManager:
         lora = LoadedLoRA(build_config.dtype, content)
         with torch.inference_mode(False):
             for file, scale in files:
-                for name, update in file.updates(scale, self._base_weight):
+                for name, update in file.updates(scale, functools.partial(self._base_weight, lora)):
                     lora.nbytes += len(trees) * _most_values(update) * build_config.dtype.itemsize
                     for loader in (tree[name] for tree in trees if name in tree):
                         for shard in loader.shard_lora(update) if loader.shard_lora else ():
@@ -104,10 +114,11 @@ class LoRAManager:
             lora.warnings.append("With this LoRA, decoding runs without CUDA graphs: several times slower.")
         return lora
 
-    def _base_weight(self, name: str) -> Tensor:
+    def _base_weight(self, lora: LoadedLoRA, name: str) -> Tensor:
         """Read a weight again, since this rank may hold only a shard of it, or hold it quantized."""
         if name not in self._stored:
             raise InputError(f"A DoRA rescales the checkpoint's weights, but no file was loaded for {name}.")
+        lora.rescaled.add(name)
         try:
             return read_floats(self._stored[name])
         except CheckpointError as error:

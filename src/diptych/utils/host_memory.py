@@ -1,10 +1,25 @@
-"""Gives the host memory that large requests have used back to the operating system."""
+"""Measures the host's free memory, and gives what large requests have used back to the operating system."""
 
+import contextlib
 import ctypes
 import sys
 import time
+from pathlib import Path
+
+import psutil
 
 _IDLE_SECONDS = 1.0
+
+
+def available_host_bytes() -> int:
+    """Return what this process can still allocate, within its container's limit if it has one."""
+    available: list[int] = [psutil.virtual_memory().available]
+    for folder, limit, used in (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")):
+        group = Path("/sys/fs/cgroup", folder)
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            available.append(int((group / limit).read_text()) - int(statistics[used]))
+    return min(available)
 
 
 def release_freed_memory() -> None:

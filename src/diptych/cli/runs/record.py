@@ -71,10 +71,15 @@ def read_record(path: Path, skip: Collection[str] = ()) -> tuple[Json, Json]:
     """
     record = load_record(path)
     settings, identity = record["settings"], record["identity"]
+    if "weight_updates" in identity and not {"model", "weights"} & {*skip}:
+        raise InputError(
+            f"{path} was made after update_weights had changed the model's weights, so the model alone would give "
+            "another image. Name a folder or files with those weights, with --model or --weights."
+        )
     try:
         # What was used overrides what was asked for, and the record's own keys override both.
         values = {name: value for name, value in identity.items() if name not in _SIZE_FIELDS} | settings | record
-        for name in identity.keys() - {*skip, *fields_tagged(Tag.AR_TOKENS)}:
+        for name in identity.keys() - {*skip, *fields_tagged(Tag.AR_TOKENS), "weight_updates"}:
             if files_in(identity[name]):
                 values[name] = map_files(identity[name], functools.partial(_locate, name, path))
         fields = {name: value for name, value in values.items() if name in request_fields() and name not in skip}

@@ -37,6 +37,7 @@ Json = dict[str, Any]
 LEDGER = ".diptych-outputs.jsonl"
 _NOT_COMPARED = {"seed", "sample"}  # they are compared apart, since any seed will do for a row that names none
 _LABELS = {"lora": "LoRA", "height": "size", "width": "size", "aspect_ratio": "size", "images": "input image"}
+_LABELS["weight_updates"] = "version of the weights"
 _ledger_lock = threading.Lock()
 
 

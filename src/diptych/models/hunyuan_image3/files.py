@@ -8,7 +8,7 @@ from diptych.config.options import Options
 from diptych.errors import CheckpointError
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import Checkpoint
-from diptych.loader.weight_file import WeightFile, assign_parts
+from diptych.loader.weight_file import WeightFile
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.hunyuan_image3 import BASE, DISTIL, INSTRUCT
 from diptych.models.hunyuan_image3.config import Config, GenerationConfig
@@ -30,7 +30,8 @@ def from_checkpoint(
     checkpoint: Checkpoint, options: Options, files: Sequence[WeightFile]
 ) -> tuple[Checkpoint, Callable[[BuildConfig], HunyuanImage3]]:
     """Read the configs, tokenizer and system prompts. Return the files, and a function that builds the model."""
-    checkpoint.parts, checkpoint.part_of, checkpoint.replaced = PARTS, part_of, assign_parts(files, read_parts)
+    checkpoint.parts, checkpoint.part_of = PARTS, part_of
+    checkpoint.replace_parts(files, read_parts)
     checkpoint.denoiser_part = "backbone"
     if preset := checkpoint.offline_preset(PRESETS, files):
         config, defaults = Config.read(preset[0], options.hf_overrides), preset[1]

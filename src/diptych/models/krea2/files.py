@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from diptych.config.options import Options
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import INDEX, Checkpoint, DiffusersCheckpoint
-from diptych.loader.weight_file import WeightFile, assign_parts
+from diptych.loader.weight_file import WeightFile
 from diptych.models.common.qwen3_files import canonical_name_without_vision, with_rope_of_files
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.krea2.config import PRESETS, Config
@@ -20,7 +20,7 @@ def from_checkpoint(
 ) -> tuple[Checkpoint, Callable[[BuildConfig], Krea2]]:
     """Read the configs and the tokenizer. Return the pipeline's files, and a function that builds the model."""
     pipeline = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), canonical_name_without_vision)
-    pipeline.replaced = assign_parts(files, read_parts)
+    pipeline.replace_parts(files, read_parts)
     values = pipeline.offline_preset(PRESETS, files) or {**pipeline.json(INDEX), **pipeline.configs()}
     config = Config.read(values, options.hf_overrides)
     text_config = with_rope_of_files(config.text_encoder.text_config, files)

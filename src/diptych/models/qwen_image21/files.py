@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from diptych.config.options import Options
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import INDEX, Checkpoint, DiffusersCheckpoint
-from diptych.loader.weight_file import WeightFile, assign_parts
+from diptych.loader.weight_file import WeightFile
 from diptych.models.common.qwen3_files import VISION_TOWER, canonical_name, with_rope_of_files
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.qwen_image21.config import PRESETS, Config
@@ -20,7 +20,7 @@ def from_checkpoint(
 ) -> tuple[Checkpoint, Callable[[BuildConfig], QwenImage]]:
     """Read the configs and the tokenizer. Return the pipeline's files, and a function that builds the model."""
     pipeline = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), canonical_name, VISION_TOWER)
-    pipeline.replaced = assign_parts(files, read_parts)
+    pipeline.replace_parts(files, read_parts)
     if (values := pipeline.offline_preset(PRESETS, files)) is None:
         values = {**pipeline.configs(), "sample_sigmas": pipeline.json(INDEX).get("sample_sigmas")}
     config = Config.read(values, options.hf_overrides)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from diptych.config.options import Options
 from diptych.layers.build_config import BuildConfig
 from diptych.loader.checkpoint import Checkpoint, DiffusersCheckpoint
-from diptych.loader.weight_file import WeightFile, assign_parts
+from diptych.loader.weight_file import WeightFile
 from diptych.models.common.qwen3_files import canonical_name, with_rope_of_files
 from diptych.models.common.tokenizer import Tokenizer
 from diptych.models.z_image import controlnet_files
@@ -21,7 +21,7 @@ def from_checkpoint(
 ) -> tuple[Checkpoint, Callable[[BuildConfig], ZImage]]:
     """Read the configs and the tokenizer. Return the pipeline's files, and a function that builds the model."""
     pipeline = DiffusersCheckpoint(checkpoint, ("text_encoder", "transformer", "vae"), canonical_name)
-    pipeline.replaced = assign_parts(files, read_parts)
+    pipeline.replace_parts(files, read_parts)
     config = Config.read(pipeline.offline_preset(PRESETS, files) or pipeline.configs(), options.hf_overrides)
     config = config.model_copy(update={"text_encoder": with_rope_of_files(config.text_encoder, files)})
     controlnet = _read_controlnet(pipeline, config, options)

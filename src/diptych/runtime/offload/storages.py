@@ -4,18 +4,16 @@ Resizing a storage keeps every tensor and view on it, as in FSDP, and works with
 addresses change, so CUDA graphs have to be captured again.
 """
 
-import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
 from diptych.errors import OutOfMemoryError
 from diptych.runtime.offload.manager import PINNING_THREADS, pin
+from diptych.utils.host_memory import available_host_bytes
 
 _CHUNK_BYTES = 2**29
 _ALIGNMENT = 512  # of torch's CUDA allocator
@@ -103,20 +101,9 @@ class Storages:
 
 def _require_host_memory(size: int) -> None:
     """Refuse to pin more than the host has. Pinned memory cannot be swapped, so Linux would kill a process instead."""
-    available = _available_host_bytes()
+    available = available_host_bytes()
     if size + min(size, _HOST_MARGIN) > available:
         raise OutOfMemoryError(
             f"The host has {available / 2**30:.1f} GiB of memory available, which is too little for the weights. "
             "The engine is still awake. Free some, or sleep at level 2, which reads the files again on waking."
         )
-
-
-def _available_host_bytes() -> int:
-    """Return what this process can still allocate, within its container's limit if it has one."""
-    available: list[int] = [psutil.virtual_memory().available]
-    for folder, limit, used in (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")):
-        group = Path("/sys/fs/cgroup", folder)
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            available.append(int((group / limit).read_text()) - int(statistics[used]))
-    return min(available)
