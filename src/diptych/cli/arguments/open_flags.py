@@ -75,7 +75,8 @@ class _Flag:
         return self.option.name.rpartition("__")[2] if self.option else _name(self.spelling)
 
     def args(self) -> list[str]:
-        if self.name in LIST_FLAGS and self.option and self.words:  # so no key is left over for an error to quote
+        takes_list = self.name in LIST_FLAGS and self.option and self.option.multiple
+        if takes_list and self.words:  # so no key is left over for an error to quote
             return [f"--{self.name}={word}" for word in self.words]
         flag = ".".join([self.spelling, *self.keys])
         return [f"{flag}={self.words[0]}", *self.words[1:]] if self.is_attached else [flag, *self.words]

@@ -13,6 +13,7 @@ from diptych.cli.arguments.flags import ModelFlag, ScriptFlags, checked_options,
 from diptych.cli.arguments.help import BATCH_RUNS, INPUT_OUTPUT
 from diptych.cli.prompts.prompt_files import SUFFIXES, read_prompts
 from diptych.cli.prompts.rows import PromptEntry
+from diptych.cli.runs import remote
 from diptych.cli.runs.record import merge_with_record
 from diptych.cli.runs.runner import run_follower, run_tasks
 from diptych.cli.runs.tasks import RunSettings, plan_tasks
@@ -40,6 +41,12 @@ def generate(
         typer.Argument(metavar="PROMPT", help="Prompts, or .txt, .jsonl, .csv or .tsv files of prompts."),
     ] = None,
     model: ModelFlag = None,
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url", metavar="URL", help="Send the run to a running `diptych serve`, instead of loading the model."
+        ),
+    ] = None,
     image: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="An input image to edit or ask about; repeat for more.")
     ] = None,
@@ -73,6 +80,9 @@ def generate(
     metadata: Annotated[
         bool, _io_option(help="Record the prompt and the settings in a PNG. Otherwise it is only marked as generated.")
     ] = True,
+    api_key: Annotated[
+        str | None, _io_option(metavar="KEY", help="The API key for --url. By default it is DIPTYCH_API_KEY.")
+    ] = None,
     prompt_column: Annotated[
         str | None, _batch_option(metavar="NAME", help="The column or JSON key that holds the prompts.")
     ] = None,
@@ -125,17 +135,29 @@ def generate(
     elif preview(options).text_only:
         fields["output"] = "text"
     fields = vllm_omni_flags.request_fields(fields)
-    if repaint:
-        if entries:
-            raise InputError("--repaint takes its prompt from the PNG; leave out either it or the prompts.")
-        fields, options, model = merge_with_record(repaint, fields, options, model)
-    if not entries and not fields.keys() & {"prompt", "messages", "prompt_embeds"}:
+    if repaint and entries:
+        raise InputError("--repaint takes its prompt from the PNG; leave out either it or the prompts.")
+    if not repaint and not entries and not fields.keys() & {"prompt", "messages", "prompt_embeds"}:
         raise InputError('Give a prompt, as in: diptych generate "a red circle"')
 
-    options = checked_options(options)
-    if is_follower():
-        run_follower(model, options)
-        return
+    client = None
+    if url is not None:
+        if is_follower():  # under torchrun, rank 0 sends the whole run
+            return
+        client = remote.connect(url, api_key, model, options)
+        if client.card["outputs"] == ["text"]:
+            fields.setdefault("output", "text")
+        if repaint:
+            fields = remote.merge_with_served_record(repaint, fields, client, accepts_model=model is not None)
+    else:
+        if api_key is not None:
+            raise InputError("--api-key is for a server; name one with --url, or leave it out.")
+        if repaint:
+            fields, options, model = merge_with_record(repaint, fields, options, model)
+        options = checked_options(options)
+        if is_follower():
+            run_follower(model, options)
+            return
     entries = (entries or [PromptEntry("", {}, {})]) * repeats
     if len(entries) == 1 and entries[0].origin == "Prompt 1":
         entries = [entries[0]._replace(origin="")]  # messages need not say which prompt they are about
@@ -143,6 +165,7 @@ def generate(
         fields=fields,
         model=model,
         options=options,
+        client=client,
         other_inputs=other_inputs,
         metadata=metadata,
         output=output,

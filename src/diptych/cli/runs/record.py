@@ -157,7 +157,7 @@ def merge_with_record(path: Path, fields: Json, options: Json, model: str | None
     """Return the request fields, options and model for `--repaint`: those in the PNG, overridden by the flags."""
     record = load_record(path)
     settings = record["settings"]
-    skip = {*fields, *options} | _obsolete_fields(record, fields)
+    skip = {*fields, *options} | obsolete_fields(record, fields)
     if "weights" in options:
         skip.add("quantization")
     if options.get("cache_backend") not in (None, settings.get("cache_backend")):
@@ -189,7 +189,7 @@ def merge_with_record(path: Path, fields: Json, options: Json, model: str | None
     return merged, merged_options, model
 
 
-def _obsolete_fields(record: Json, flags: Json) -> set[str]:
+def obsolete_fields(record: Json, flags: Json) -> set[str]:
     """Return the recorded fields that the flags make obsolete, such as the reasoning if a new one is asked for."""
     given = flags.keys()
     obsolete = {*fields_tagged(*map(SupersededBy, given))}

@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from diptych.cli.prompts import tensor_files
 from diptych.cli.runs import old_records, outputs
 from diptych.cli.runs.record import NoRecordError, is_old, load_record
+from diptych.client import Client
 from diptych.config import preview
 from diptych.errors import DiptychError, InputError
 from diptych.request import Request, Tag, fields_tagged, loras_of
@@ -65,10 +67,12 @@ def _fingerprints(identity: Json) -> dict[str, str]:
 
 
 class EarlierRun:
-    """The files of earlier runs, as seen by a run with this model and these options."""
+    """The files of earlier runs, as seen by a run with this model and these options, or on a server."""
 
-    def __init__(self, model: str | None, options: Mapping[str, Any], place: Callable[[], "Placement"]) -> None:
-        self._model, self._place = model, place
+    def __init__(
+        self, model: str | None, options: Mapping[str, Any], place: Callable[[], "Placement"], client: Client | None
+    ) -> None:
+        self._model, self._place, self._client = model, place, client
         self._checked_options = preview(options).options
         self._old_deployment = functools.cache(lambda family: old_records.deployment_of(family, options))
         self._ledger = functools.cache(_read_ledger)
@@ -114,6 +118,8 @@ class EarlierRun:
                 record = load_record(path)
         if record is None:
             return None, self._check_noted_file(identity, path, sample)
+        if is_old(record) and self._client:
+            raise InputError(f"{path} is from an earlier release, and can be checked only without --url.")
         try:
             if is_old(record):
                 self._unverified += 1
@@ -148,6 +154,8 @@ class EarlierRun:
     @functools.cached_property
     def _identity(self) -> Callable[[Request], Json]:
         """The function that gives a request's identity. This reads the model's configs, and loads no weights."""
+        if self._client:
+            return functools.partial(self._client.identity, load=tensor_files.load)
         from diptych.engine.core import complete_request
         from diptych.engine.identity import EngineIdentity, RequestIdentity
 

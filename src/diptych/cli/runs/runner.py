@@ -17,18 +17,19 @@ from diptych.cli.prompts import tensor_files
 from diptych.cli.runs import outputs, resume
 from diptych.cli.runs.reporter import Outcome, Reporter
 from diptych.cli.runs.tasks import RowTask, RunSettings
+from diptych.client import Client, UnreachableError
 from diptych.config.torchrun import find_launch
 from diptych.errors import DiptychError, UnavailableError, explained
-from diptych.result import Progress, Result, TextDelta, holds_record, identity_of, logprob_fields
+from diptych.result import Event, Progress, Result, TextDelta, holds_record, identity_of, logprob_fields
 from diptych.utils.output_names import latents_path
 
 if TYPE_CHECKING:
     from diptych.engine.core import EngineCore
-    from diptych.engine.stream import Stream
 
 log = logging.getLogger("diptych")
 
 _RETRY_SECONDS = (5, 30, 120)  # while replicas restart
+_SERVER_THREADS = 16  # a large server has other clients too
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 Message = tuple[RowTask, TextDelta | Progress | Outcome] | None  # None says that a thread has ended
@@ -36,6 +37,8 @@ Message = tuple[RowTask, TextDelta | Progress | Outcome] | None  # None says tha
 
 def run_tasks(tasks: Sequence[RowTask], run: RunSettings, as_json: bool) -> bool:
     """Start an engine if any task needs one, and return whether all succeeded. A failure does not stop the others."""
+    if run.client:
+        return _run_on(run.client, tasks, run.metadata, as_json)
     if not any(task.runs for task in tasks) and find_launch() is None:  # under torchrun, the other ranks wait for one
         with Reporter(tasks, as_json) as reporter:
             return reporter.succeeded
@@ -46,8 +49,8 @@ def run_tasks(tasks: Sequence[RowTask], run: RunSettings, as_json: bool) -> bool
         return _run_on(core, tasks, run.metadata, as_json)
 
 
-def _run_on(core: "EngineCore", tasks: Sequence[RowTask], metadata: bool, as_json: bool) -> bool:
-    """Run the tasks on an engine. If that is interrupted, close the engine, and save and report what has finished."""
+def _run_on(core: "EngineCore | Client", tasks: Sequence[RowTask], metadata: bool, as_json: bool) -> bool:
+    """Run the tasks. If that is interrupted, cancel them, and save and report what has finished."""
     with _exit_on_sigterm(), Reporter(tasks, as_json) as reporter:
         workers = _Workers(core, [task for task in tasks if task.runs], metadata)
         try:
@@ -88,14 +91,19 @@ def _exit_on_sigterm() -> Iterator[None]:
 class _Workers:
     """The threads that take tasks in order, run them and write their files."""
 
-    def __init__(self, core: "EngineCore", tasks: Sequence[RowTask], metadata: bool) -> None:
+    def __init__(self, core: "EngineCore | Client", tasks: Sequence[RowTask], metadata: bool) -> None:
         self._core, self._metadata = core, metadata
         self._tasks = iter(tasks)
         self._messages = queue.SimpleQueue[Message]()
         self._stopped = threading.Event()
+        if isinstance(core, Client):
+            replicas, threads = 1, min(2 * core.card["max_concurrency"], _SERVER_THREADS)
+        else:
+            replicas = max(stage.options.data_parallel_size for stage in core.deployment.stages)
+            threads = 2 * core.max_concurrency
         # Preparing a request decodes its images, so only one is prepared at a time for each replica.
-        self._preparing = threading.Semaphore(max(stage.options.data_parallel_size for stage in core.deployment.stages))
-        self._count = min(len(tasks), 2 * core.max_concurrency)
+        self._preparing = threading.Semaphore(replicas)
+        self._count = min(len(tasks), threads)
         self._alive = 0
 
     def start(self) -> None:
@@ -136,24 +144,34 @@ class _Workers:
                 outcome = self._save(task, result)
         except DiptychError as error:
             outcome = Outcome({}, str(error))
-            if self._core.executor.fatal_error is not None:
+            server_stays_down = isinstance(self._core, Client) and isinstance(error, UnavailableError)
+            if server_stays_down or self._has_ended(error):
                 self._stopped.set()
         assert task is not None
         self._messages.put((task, outcome))
         return True
 
-    def _result_with_retries(self, task: RowTask, stream: "Stream") -> Result:
+    def _has_ended(self, error: DiptychError) -> bool:
+        """Return whether the engine or the server that gave an error will take no more requests."""
+        if isinstance(self._core, Client):
+            return isinstance(error, UnreachableError)
+        return self._core.executor.fatal_error is not None
+
+    def _result_with_retries(self, task: RowTask, stream: Iterator[Event]) -> Result:
         """Wait for the result. Without the retries, all remaining rows would fail at once while replicas restart."""
         for seconds in _RETRY_SECONDS:
             try:
                 return self._result(task, stream)
-            except UnavailableError:
-                if self._core.executor.fatal_error is not None or self._stopped.wait(seconds):
+            except UnavailableError as error:
+                if self._has_ended(error) or self._stopped.is_set():
+                    raise
+                log.info("%s", task.with_origin(f"{error} Trying again in {seconds} s."))
+                if self._stopped.wait(seconds):
                     raise
             stream = self._core.stream(task.request, tensor_files.load)
         return self._result(task, stream)
 
-    def _result(self, task: RowTask, stream: "Stream") -> Result:
+    def _result(self, task: RowTask, stream: Iterator[Event]) -> Result:
         for event in stream:
             if isinstance(event, Result):
                 return event

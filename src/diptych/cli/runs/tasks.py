@@ -18,6 +18,7 @@ from diptych.cli.prompts import tensor_files
 from diptych.cli.prompts.rows import PromptEntry, normalize_key
 from diptych.cli.runs import outputs
 from diptych.cli.runs.resume import EarlierRun
+from diptych.client import Client
 from diptych.config import preview
 from diptych.errors import InputError, explained
 from diptych.request import Request, Tag, fields_in_use, fields_tagged, input_images, request_fields, strings_in
@@ -65,6 +66,7 @@ class RunSettings:
     fields: dict[str, Any]  # of `Request`; a row's own override them
     model: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    client: Client | None = None  # of the server that runs the requests, if no engine is to be started
     other_inputs: Sequence[str | Path] = ()  # the files of prompts, and the PNG that is repainted
     metadata: bool = True  # whether PNGs hold a record
     output: str | None = None
@@ -91,7 +93,7 @@ def plan_tasks(entries: Sequence[PromptEntry], run: RunSettings) -> list[RowTask
     first, stride = run.shard or (0, 1)
     share = tasks[first::stride]
     check_writable = outputs.writability_check()
-    earlier = EarlierRun(run.model, run.options, lambda: run.placement)
+    earlier = EarlierRun(run.model, run.options, lambda: run.placement, run.client)
     refuse_input = overwrite_check(_input_files(tasks, run))
     for task in (task for task in share if task.runs):
         task.is_alone = total == 1 and not run.resume
