@@ -11,7 +11,7 @@ import typer
 
 from diptych.cli.arguments.flags import ModelFlag, ScriptFlags, checked_options, given_values, one_model, with_flags
 from diptych.cli.arguments.help import BATCH_RUNS, INPUT_OUTPUT
-from diptych.cli.prompts.prompt_files import SUFFIXES, read_prompts
+from diptych.cli.prompts.prompt_files import SUFFIXES, files_in_folder, read_prompts, read_whole_prompt
 from diptych.cli.prompts.rows import PromptEntry
 from diptych.cli.runs import remote
 from diptych.cli.runs.record import merge_with_record
@@ -70,7 +70,10 @@ def generate(
     prompts_file: Annotated[
         Path | None,
         _io_option(
-            "--prompts-file", "-f", help="A file with one prompt a line, JSON Lines or a table; - is standard input."
+            "--prompts-file",
+            "-f",
+            help="A file with one prompt a line, JSON or a table; - is standard input. "
+            "Or a folder of .txt files, each of which is one prompt.",
         ),
     ] = None,
     repaint: Annotated[
@@ -85,6 +88,13 @@ def generate(
     ] = None,
     prompt_column: Annotated[
         str | None, _batch_option(metavar="NAME", help="The column or JSON key that holds the prompts.")
+    ] = None,
+    image_column: Annotated[
+        str | None, _batch_option(metavar="NAME", help="The column or JSON key that names the images to edit.")
+    ] = None,
+    image_root: Annotated[
+        Path | None,
+        _batch_option(metavar="FOLDER", help="Where the rows' paths of images start. By default beside the file."),
     ] = None,
     other_key: Annotated[
         list[str] | None,
@@ -120,12 +130,19 @@ def generate(
     other_inputs = [repaint] if repaint else []
 
     def read(file: Path) -> list[PromptEntry]:
+        if str(file) != "-" and os.path.isdir(os.path.expanduser(file)):
+            other_inputs.extend(files := files_in_folder(file))
+            return [*map(read_whole_prompt, files)]
         other_inputs.append(Path("/dev/stdin") if str(file) == "-" else file)
-        return read_prompts(file, prompt_key=prompt_column, other_keys=other_key or ())
+        return read_prompts(
+            file, prompt_key=prompt_column, other_keys=other_key or (), image_key=image_column, image_root=image_root
+        )
 
     entries = _prompt_entries(arguments, prompt or [], read)
     if prompts_file:
         entries += read(prompts_file)
+    if image_column and not any(entry.error or "images" in entry.fields for entry in entries):
+        raise InputError("--image-column is for a table or JSON rows, and none is given. Pass an image with --image.")
     if (repeats := script.get("num_prompts", 1)) < 1:
         raise InputError(f"--num-prompts is {repeats}, but it should be at least 1.")
     if image := image + vllm_omni_flags.image_paths(script):
@@ -206,7 +223,10 @@ def _prompt_entries(
         if number > len(arguments) or not (os.path.exists(text) or looks_like_a_path or text == "-"):
             entries.append(PromptEntry.of_text(f"Prompt {number}", text))
         elif os.path.isdir(text) or text.endswith(("/", os.sep)):
-            raise InputError(f"{text} names a folder. Pass it with -o, or this text as a prompt with --prompt.")
+            raise InputError(
+                f"{text} names a folder. Pass it with -o, or with -f if it holds prompts, or this text as a prompt "
+                "with --prompt."
+            )
         elif suffix in SUFFIXES and not os.path.exists(os.path.expanduser(text)):
             raise InputError(f"{text} cannot be read: there is no such file. Pass such a text with --prompt.")
         elif suffix in SUFFIXES or text == "-":

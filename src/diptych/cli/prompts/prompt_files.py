@@ -1,7 +1,8 @@
-"""Reads prompt files: plain text with one prompt a line, JSON Lines, or a table."""
+"""Reads prompt files: plain text with one prompt a line, JSON, a table, or a folder with one prompt a file."""
 
 import json
 import logging
+import os
 import re
 import reprlib
 from collections import Counter
@@ -11,6 +12,7 @@ from typing import Any
 
 from diptych.cli.prompts import tables
 from diptych.cli.prompts.rows import PromptEntry, RowParser, is_field
+from diptych.config.dialects.request_aliases import NESTED_KEYS
 from diptych.errors import InputError
 from diptych.utils.text_files import read_text
 
@@ -26,13 +28,42 @@ _NEXT_VALUE = re.compile(r"[^\s,]")
 _NEXT_OBJECT = re.compile(r"[^\n]*+\s*+(?:(?<=\n)(?=\{)|\Z)")  # the rest of a line, if an object or nothing follows
 
 
-def read_prompts(path: Path, prompt_key: str | None = None, other_keys: Collection[str] = ()) -> list[PromptEntry]:
+def files_in_folder(folder: Path) -> list[Path]:
+    """Return a folder's .txt files that are not hidden, sorted by name so that every machine numbers them alike."""
+    try:
+        visible = [file for file in Path(os.path.expanduser(folder)).iterdir() if not file.name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"{folder} cannot be read: {error.strerror}.") from None
+    files = sorted((file for file in visible if file.suffix.lower() == ".txt"), key=lambda file: file.name)
+    if not files:
+        raise InputError(f"{folder} has no .txt files. Put each prompt into one, or name a file of prompts with -f.")
+    if len(files) < len(visible):
+        log.info("%s: only the .txt files are read, and not its %d other entries.", folder, len(visible) - len(files))
+    return files
+
+
+def read_whole_prompt(file: Path) -> PromptEntry:
+    """Return all of a file's text as one prompt, in a row whose key `stem` is the file's name without its suffix."""
+    try:
+        fields = {"prompt": read_text(file).strip()}
+    except InputError as error:
+        return PromptEntry("", {}, {"stem": file.stem}, str(error))  # the message names the file
+    return PromptEntry(str(file), fields, {"stem": file.stem} | fields)
+
+
+def read_prompts(
+    path: Path,
+    prompt_key: str | None = None,
+    other_keys: Collection[str] = (),
+    image_key: str | None = None,
+    image_root: Path | None = None,
+) -> list[PromptEntry]:
     """Return the prompts in a file, or in standard input for `-`. A bad row is an entry with an error.
 
     The suffix decides the format. With any other suffix, such as .txt, the first line does.
     """
     text, suffix = read_text(path), path.suffix.lower()
-    parser = RowParser(path, prompt_key, other_keys)
+    parser = RowParser(path, prompt_key, other_keys, image_key, image_root)
     if not text.strip():
         entries = []
     elif suffix in _JSON_SUFFIXES or (suffix not in _TABLE_SUFFIXES and re.match(r'\s*[\[{][\s{]*"', text)):
@@ -80,7 +111,7 @@ def _parse_lines(text: str, path: Path) -> list[PromptEntry]:
 
 
 def _parse_json(text: str, parser: RowParser) -> Iterator[PromptEntry]:
-    """Parse any sequence of JSON values: one a line, spread over lines, separated by commas, or in an array."""
+    """Parse any sequence of JSON values: one a line, spread over lines, separated by commas, in an array, or keyed."""
     decoder, path = json.JSONDecoder(object_pairs_hook=_without_repeats), parser.path
     line, counted, position, syntax_errors = 1, 0, 0, 0
     while found := _NEXT_VALUE.search(text, position):
@@ -99,8 +130,27 @@ def _parse_json(text: str, parser: RowParser) -> Iterator[PromptEntry]:
             continue
         if isinstance(value, list):
             yield from (_entry(item, f"{path}, item {number}", parser) for number, item in enumerate(value, 1))
+        elif _is_keyed_rows(value, parser):
+            yield from (_keyed_entry(key, row, parser) for key, row in value.items())
         else:
             yield _entry(value, origin, parser)
+
+
+def _is_keyed_rows(value: Any, parser: RowParser) -> bool:
+    """Return whether a value is an object of rows, and not one row: it has no prompt, and holds mostly objects."""
+    if not isinstance(value, dict):
+        return False
+    others = [item for key, item in value.items() if not isinstance(item, dict) or key in NESTED_KEYS]
+    has_prompt = any(parser.holds_prompt(key) and not isinstance(item, dict) for key, item in value.items())
+    return not has_prompt and 2 * len(others) < len(value)
+
+
+def _keyed_entry(key: str, row: Any, parser: RowParser) -> PromptEntry:
+    """Return the entry of a row in an object. Its id is its key `key`, unless it has one of that name."""
+    origin = f"{parser.path}, key {reprlib.repr(key)}"
+    if not isinstance(row, dict):
+        return PromptEntry(origin, {}, {"key": key}, f"expected an object of request fields, not {reprlib.repr(row)}.")
+    return parser.parse(origin, row)._replace(row={"key": key} | row)
 
 
 def _json_problem(error: Exception) -> str:

@@ -22,6 +22,7 @@ from diptych.request import (
     schema_of,
     with_message_images,
 )
+from diptych.utils.image_files import IMAGE_FORMATS
 
 log = logging.getLogger("diptych")
 
@@ -67,15 +68,31 @@ def is_field(key: str) -> bool:
 
 
 class RowParser:
-    """Parses the rows of one file. `prompt_key` holds the prompt, and `other_keys` are never request fields."""
+    """Parses the rows of one file.
 
-    def __init__(self, path: Path, prompt_key: str | None = None, other_keys: Collection[str] = ()) -> None:
+    `prompt_key` holds the prompt, `image_key` the input images, and `other_keys` are never request fields. The paths
+    of images are relative to `image_root`, or else to the file.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        prompt_key: str | None = None,
+        other_keys: Collection[str] = (),
+        image_key: str | None = None,
+        image_root: Path | None = None,
+    ) -> None:
         self.path = path
         self.prompt_key = normalize_key(prompt_key or "prompt")
+        self._image_key = image_key and normalize_key(image_key)
+        self._image_root = Path(os.path.expanduser(image_root)) if image_root else path.parent
         self._other_keys = set(map(normalize_key, other_keys))
         self._fields: dict[str, str | None] = {}  # of each key so far; None for another key
         self._misspellings: dict[str, str] = {}
         self._warnings: dict[str, None] = {}
+
+    def holds_prompt(self, key: str) -> bool:
+        return normalize_key(key) in (self.prompt_key, "messages", "prompt_embeds")
 
     def check_keys(self, keys: Collection[str]) -> None:
         """Find out what each new key stands for, and raise an error if one is misspelled."""
@@ -91,6 +108,8 @@ class RowParser:
         name = normalize_key(key)
         if name == self.prompt_key:
             return "prompt"
+        if name == self._image_key:
+            return "images"
         if name in self._other_keys or name == "prompt":
             return None
         if name in _KNOWN:
@@ -117,23 +136,37 @@ class RowParser:
             if not fields.keys() & {"prompt", "messages", "prompt_embeds"}:
                 hint = "" if "prompt" in given else " If another key holds it, name that with --prompt-column."
                 raise InputError(f"It has no prompt.{hint}")
+            if not fields.get("images"):
+                self._check_missing_image(row)
         except InputError as error:
             return PromptEntry(origin, given, row, str(error))
         if fields.pop("partial_images", None):
             self._warnings.setdefault("partial_images has no effect: the command line shows no previews.")
         return PromptEntry(origin, self._with_paths(fields), row)
 
+    def _check_missing_image(self, row: Mapping[str, Any]) -> None:
+        """Refuse or point out a row without images that seems to be meant as an edit."""
+        if self._image_key:
+            raise InputError(f"It has no image in {self._image_key!r}, which --image-column names.")
+        for key, value in row.items():
+            is_unclaimed = self._fields[key] is None and normalize_key(key) not in self._other_keys
+            if is_unclaimed and isinstance(value, str) and os.path.splitext(value)[1].lower() in IMAGE_FORMATS:
+                self._warnings.setdefault(
+                    f"{key!r} names image files, which are not read. To edit them, pass --image-column {key!r}."
+                )
+
     def _with_paths(self, fields: dict[str, Any]) -> dict[str, Any]:
-        def locate(file: Any) -> Any:
-            return self.path.parent / os.path.expanduser(file) if isinstance(file, str) and "\0" not in file else file
+        def locate(file: Any, folder: Path = self._image_root) -> Any:
+            return folder / os.path.expanduser(file) if isinstance(file, str) and "\0" not in file else file
 
         def locate_lora(lora: Any) -> Any:  # it may also be on the hub, or relative to the working folder
-            return str(found) if lora and isinstance(found := locate(lora), Path) and os.path.exists(found) else lora
+            found = locate(lora, self.path.parent)
+            return str(found) if lora and isinstance(found, Path) and os.path.exists(found) else lora
 
         if (images := fields.get("images")) is not None:
             fields["images"] = [locate(image) for image in (images if isinstance(images, list) else [images])]
         for name in fields.keys() & tensor_files.FILE_FIELDS:
-            fields[name] = locate(fields[name])
+            fields[name] = locate(fields[name], self.path.parent if name in tensor_files.FIELDS else self._image_root)
         if (lora := fields.get("lora")) is not None:
             fields["lora"] = [*map(locate_lora, lora)] if isinstance(lora, list) else locate_lora(lora)
         if "messages" in fields:
