@@ -54,11 +54,12 @@ ENGINE_OPTIONS = frozenset({
 
 # The same for request fields: those of the step loop, of LoRAs, and of the shared denoising loop. A family that reads
 # no images leaves out the first set.
-INPUT_IMAGE_FIELDS = frozenset({"images", "strength", "mask", "mask_channel", "alpha_mode"})
+INPUT_IMAGE_FIELDS = frozenset({"images", "strength", "mask", "mask_channel", "soft_mask", "alpha_mode"})
 SHARED_FIELDS = INPUT_IMAGE_FIELDS | {
     "prompt", "messages", "output", "seed", "n", "priority", "cache_salt", "lora", "lora_scale",
     "height", "width", "aspect_ratio", "num_inference_steps", "guidance_scale", "cfg_truncation", "flow_shift",
     "sampler", "sigmas", "latents", "generator_device", "return_latents", "partial_images",
+    "scheduler", "noise_level", "sde_step_indices", "return_trajectory",
 }  # fmt: skip
 LOGPROB_FIELDS = ("logprobs", "top_logprobs")  # a family that decodes lists these, and the runner honors them
 
@@ -78,7 +79,7 @@ TAKEN_NAMES = frozenset({
     "resume", "shard", "keep_going", "as_json", "literal", "help",
     "size", "url", "reference_image", "modalities", "stream", "stream_options", "response_format", "timeout",
     "chat_image_format", "embed_record", "output_format", "output_compression", "extra_body", "extra_args", "steps",
-    "background",
+    "background", "sampler_name",
     "extra_params", "sys_type", "num_outputs_per_prompt", "num_images_per_prompt", "max_tokens", "cfg_normalize",
     "max_completion_tokens", "lora_path", "mask_image", "controlnet_conditioning_scale", "target_h", "target_w",
     "version", "settings", "identity", "family", "sample", "denoiser", "guidance_offset", "script",

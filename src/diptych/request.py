@@ -4,20 +4,22 @@ import enum
 import functools
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from PIL import Image
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, create_model, field_validator
 from pydantic.fields import FieldInfo
 
 from diptych.utils.records import map_values
 from diptych.utils.validation import Checked, should_be
 
 MAX_SIDE = 8192
+NUM_SEEDS = 2**64
 MAX_TOP_LOGPROBS = 20  # as in OpenAI's API
 
 
@@ -71,10 +73,37 @@ Message = Annotated[Mapping[str, Any], AfterValidator(_check_message)]
 InputImage = Annotated[Any, AfterValidator(_check_image)]
 BotTask = Literal["image", "auto", "think", "recaption", "think_recaption"]
 MaskChannel = Literal["luminance", "alpha", "opacity"]
-SamplerName = Literal["euler", "dpmpp_2m", "unipc"]
+SamplerName = Literal["euler", "dpmpp_2m", "unipc", "res_multistep", "euler_ancestral", "sde", "cps"]
+SchedulerName = Literal["simple", "beta"]
 SystemPromptMode = Literal[
     "None", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified", "custom"
 ]
+
+
+# How ComfyUI, Automatic1111, InvokeAI, stable-diffusion.cpp and diffusers spell the samplers.
+_OTHER_SAMPLER_NAMES = {
+    "euler": ("k_euler", "FlowMatchEulerDiscreteScheduler"),
+    "dpmpp_2m": ("k_dpmpp_2m", "dpmsolver++", "DPMSolverMultistepScheduler"),
+    "unipc": ("uni_pc_bh2", "UniPCMultistepScheduler"),
+    "euler_ancestral": ("euler_a", "k_euler_a", "k_euler_ancestral", "EulerAncestralDiscreteScheduler"),
+}
+
+
+def _without_punctuation(name: str) -> str:
+    """Return what "DPM++ 2M" and "dpmpp_2m" have in common."""
+    return re.sub(r"[ _-]", "", name.lower()).replace("++", "pp")
+
+
+_SAMPLER_SPELLINGS = {
+    _without_punctuation(spelling): name
+    for name in get_args(SamplerName)
+    for spelling in (name, *_OTHER_SAMPLER_NAMES.get(name, ()))
+}
+
+
+def image_seed(seed: int, number: int) -> int:
+    """Return the seed of a request's image `number`. After the largest seed comes 0."""
+    return (seed + number) % NUM_SEEDS
 
 
 class Tag(enum.Enum):
@@ -185,7 +214,7 @@ class Request(Checked):
     flow_shift: Annotated[float | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = Field(default=None, ge=0.01, le=100)
     """The shift of the noise schedule. Above 1, more of the steps are spent at high noise."""
 
-    seed: Annotated[int | None, Tag.PORTABLE] = Field(default=None, ge=0, lt=2**63)
+    seed: Annotated[int | None, Tag.PORTABLE] = Field(default=None, ge=0, lt=NUM_SEEDS)
     """The seed of the noise and of token sampling. By default it is random, and the result states it."""
 
     n: int = Field(default=1, ge=1, le=64)
@@ -197,13 +226,16 @@ class Request(Checked):
     strength: Annotated[float | None, Tag.NEEDS_IMAGE, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE, Tag.PORTABLE] = Field(
         default=None, ge=0, le=1
     )
-    """Start from the first input image, and run this share of the schedule. 1 keeps nothing of it."""
+    """Start from the first input image, or else from latents, and run this share of the schedule. 1 keeps nothing."""
 
     mask: Annotated[ImageField, Tag.PORTABLE] = None
     """An image that marks what is repainted in the first input image. `mask_channel` says how."""
 
     mask_channel: Annotated[MaskChannel | None, Tag.IMAGE_ONLY, Tag.PORTABLE, SupersededBy("mask")] = None
     """Repaint the mask's white (luminance), transparent (alpha) or painted (opacity) part. By default it tells."""
+
+    soft_mask: Annotated[bool | None, Tag.IMAGE_ONLY, Tag.PORTABLE] = None
+    """Repaint the mask's gray parts with a strength as high as their level. By default gray is black or white."""
 
     alpha_mode: Annotated[Literal["white", "ignore"] | None, Tag.NEEDS_IMAGE, Tag.PORTABLE] = None
     """Put transparent inputs on white, or ignore their alpha. By default white, but RGBA models and masks keep it."""
@@ -215,15 +247,30 @@ class Request(Checked):
     """How strongly the ControlNet steers. By default the scale of its publisher's examples."""
 
     sampler: Annotated[SamplerName | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE] = None
-    """The solver that takes the denoising steps; by default euler."""
+    """The solver that takes the denoising steps; by default euler. Other tools' spellings work too."""
+
+    scheduler: Annotated[SchedulerName | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE, SupersededBy("sigmas")] = None
+    """How the noise levels are spaced before flow_shift, as in ComfyUI. By default as the model's publisher does."""
+
+    noise_level: Annotated[float | None, Tag.IMAGE_ONLY, SupersededBy("sampler")] = Field(default=None, ge=0, le=10)
+    """How much noise the samplers sde and cps add at a step; by default 0.7. For cps it is at most 1."""
+
+    sde_step_indices: Annotated[tuple[NonNegativeInt, ...] | None, Tag.IMAGE_ONLY, SupersededBy("sampler")] = Field(
+        default=None, min_length=1, max_length=1000
+    )
+    """The steps, from 0, at which sde and cps add noise; by default all. The others are Euler's."""
 
     sigmas: Annotated[
-        tuple[float, ...] | None, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE, SupersededBy("num_inference_steps")
+        tuple[float, ...] | None,
+        Tag.IMAGE_ONLY,
+        Tag.IMPLIES_IMAGE,
+        SupersededBy("num_inference_steps"),
+        SupersededBy("scheduler"),
     ] = Field(default=None, max_length=1000)
     """Each step's noise level before flow_shift, falling from at most 1. By default they are evenly spaced."""
 
     latents: TensorField = None
-    """The initial noise, `[n, channels, rows, columns]`, in place of that which the seed gives."""
+    """The initial noise, `[n, channels, rows, columns]`, or with strength and no image, the latents to start from."""
 
     generator_device: Annotated[Literal["cpu", "cuda"] | None, Tag.IMAGE_ONLY, Tag.PORTABLE] = None
     """Where noise is drawn; by default on the model's device. With cpu, a seed gives the same noise on any machine."""
@@ -305,6 +352,9 @@ class Request(Checked):
     return_latents: Annotated[bool, Tag.IMAGE_ONLY, Tag.DELIVERY] = False
     """Also return the final latents."""
 
+    return_trajectory: Annotated[bool, Tag.IMAGE_ONLY, Tag.IMPLIES_IMAGE, Tag.DELIVERY] = False
+    """Also return each step's latents, timestep and log-probability. It turns return_latents on."""
+
     logprobs: Annotated[bool, Tag.AR, Tag.DELIVERY] = False
     """Also return each decoded token's log-probability, before temperature, penalty and truncation."""
 
@@ -332,10 +382,22 @@ class Request(Checked):
     def _device_type(cls, device: Any) -> str:
         return str(device).partition(":")[0]
 
-    @field_validator("sigmas", mode="before")
+    @field_validator("sampler", mode="before")
     @classmethod
-    def _list_sigmas(cls, sigmas: Any) -> Any:
-        return sigmas.tolist() if hasattr(sigmas, "tolist") else sigmas
+    def _own_sampler_name(cls, name: Any) -> Any:
+        return _SAMPLER_SPELLINGS.get(_without_punctuation(name), name) if isinstance(name, str) else name
+
+    @field_validator("scheduler", mode="before")
+    @classmethod
+    def _own_scheduler_name(cls, name: Any) -> Any:
+        if isinstance(name, str) and (sampler := _SAMPLER_SPELLINGS.get(_without_punctuation(name))):
+            raise ValueError(f"that names a sampler; give it as sampler={sampler!r}")
+        return name.lower() if isinstance(name, str) else name
+
+    @field_validator("sigmas", "sde_step_indices", mode="before")
+    @classmethod
+    def _list_numbers(cls, numbers: Any) -> Any:
+        return numbers.tolist() if hasattr(numbers, "tolist") else numbers
 
     @field_validator("sigmas")
     @classmethod
@@ -353,6 +415,8 @@ class Request(Checked):
         return ratio
 
     def model_post_init(self, context: Any) -> None:
+        if self.return_trajectory:
+            vars(self)["return_latents"] = True  # the model is frozen
         texts = (self.prompt is not None) + (self.messages is not None)
         if texts > 1 or (not texts and self.prompt_embeds is None):
             raise ValueError("give either a prompt or messages")

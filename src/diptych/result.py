@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from diptych.errors import InputError
+from diptych.request import image_seed
 from diptych.utils.files import write_atomically, write_new
 from diptych.utils.image_files import IMAGE_FORMATS, encode_image
 from diptych.utils.output_names import OutputFile, OutputNames, latents_path, later_names, overwrite_check
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 RECORD_VERSION = 3
+TENSOR_FIELDS = ("latents", "trajectory_latents", "trajectory_timesteps", "trajectory_log_probs")  # of `Result`
 IMAGE_CHECKSUM_KEY = "image_sha256"  # in a file of latents, it says which image they belong to
 
 
@@ -105,6 +107,15 @@ class Result:
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     """With `top_logprobs`: for each of `token_ids`, the likeliest ids in its place, with their log-probabilities."""
 
+    trajectory_latents: "Tensor | None" = field(default=None, repr=False)
+    """With `return_trajectory`: float32 `[n, steps + 1, channels, rows, columns]`, from the start to the end."""
+
+    trajectory_timesteps: "Tensor | None" = field(default=None, repr=False)
+    """With `return_trajectory`: `[steps]`, 1000 times the noise level at which each step starts."""
+
+    trajectory_log_probs: "Tensor | None" = field(default=None, repr=False)
+    """With `return_trajectory`: `[n, steps]`, the mean log-density of each step's latents; 0 if it adds no noise."""
+
     _provenance: Provenance = field(default_factory=Provenance, repr=False, compare=False)
 
     @property
@@ -120,7 +131,7 @@ class Result:
         """
 
         def value_of(key: str, sample: int) -> object:
-            values = self.settings | {"sample": sample, "seed": self.seed + sample}
+            values = self.settings | {"sample": sample, "seed": image_seed(self.seed, sample)}
             if key not in values:
                 raise InputError(f"{{{key}}} in the output should be sample, seed, or a key of the result's settings.")
             return values[key]
@@ -161,6 +172,11 @@ def logprob_fields(result: Result) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def tensors_of(result: Result) -> dict[str, "Tensor"]:
+    """Return those of a result's tensors that it has, by the names of their fields."""
+    return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(result, name)) is not None}
+
+
 def write_output(result: Result, number: int, file: OutputFile, metadata: bool = True) -> Path:
     """Write a result's answer, or its image `number` and any latents beside that. Return the path that was used."""
     path = file.path
@@ -176,7 +192,10 @@ def write_output(result: Result, number: int, file: OutputFile, metadata: bool =
     if result.latents is not None:
         from safetensors.numpy import save
 
-        tensors = {"latents": result.latents[number : number + 1].contiguous().numpy()}
+        tensors = {}
+        for name, tensor in tensors_of(result).items():
+            own = tensor if name == "trajectory_timesteps" else tensor[number : number + 1]
+            tensors[name] = own.contiguous().numpy()
         write_atomically(latents_path(path), save(tensors, {IMAGE_CHECKSUM_KEY: hashlib.sha256(data).hexdigest()}))
     return path
 
@@ -196,7 +215,8 @@ def identity_of(result: Result, number: int) -> dict[str, Any]:
 
 def record_of(result: Result, number: int) -> dict[str, Any]:
     """Return the record of a result's image `number`. It names no folder, and docs/formats.md has its keys."""
-    provenance, identity, seed = result._provenance, identity_of(result, number), result.seed + number
+    provenance, identity = result._provenance, identity_of(result, number)
+    seed = image_seed(result.seed, number)
     settings: dict[str, Any] = result.settings | {"seed": seed, "n": 1}
     for name in settings.keys() & FILE_SETTINGS:
         settings[name], identity[name] = _without_folders(settings[name], identity.get(name))

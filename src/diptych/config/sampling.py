@@ -83,7 +83,13 @@ def with_defaults(request: AnyRequest, deployment: Deployment, family: Family) -
     if request.mask is not None:
         dropped |= size  # the result has its source's size
     else:
-        dropped.add("mask_channel")
+        dropped |= {"mask_channel", "soft_mask"}
+    if "sigmas" in given:
+        dropped.add("scheduler")
+    if "scheduler" in given:
+        dropped.add("sigmas")
+    if (request.sampler or defaults.get("sampler")) not in ("sde", "cps"):
+        dropped |= {"noise_level", "sde_step_indices"}
     if request.control_image is None and request.mask is None:
         dropped.add("control_scale")
     if fields_in_use(request, fields_tagged(Tag.AR_TEXT, Tag.AR_TOKENS)):  # no token is sampled

@@ -28,7 +28,7 @@ _XMP = (
     f"<Iptc4xmpExt:DigitalSourceType>{GENERATED_MARK}"
     '</Iptc4xmpExt:DigitalSourceType></rdf:Description></rdf:RDF></x:xmpmeta><?xpacket end="w"?>'
 ).encode()
-_AUTOMATIC1111_SAMPLERS = {"euler": "Euler", "dpmpp_2m": "DPM++ 2M", "unipc": "UniPC"}
+_AUTOMATIC1111_SAMPLERS = {"euler": "Euler", "euler_ancestral": "Euler a", "dpmpp_2m": "DPM++ 2M", "unipc": "UniPC"}
 
 _STRIPS = 8
 _RGB, _RGBA = 2, 6  # PNG's color types
@@ -74,6 +74,7 @@ def _automatic1111_parameters(record: Mapping[str, Any], size: tuple[int, int]) 
     values = {
         "Steps": settings.get("num_inference_steps"),
         "Sampler": _AUTOMATIC1111_SAMPLERS.get(sampler, sampler),
+        "Schedule type": settings["scheduler"].capitalize() if "scheduler" in settings else None,
         "CFG scale": None if guidance is None else round(guidance + record.get("guidance_offset", 0), 10),
         "Seed": record["seed"],
         "Size": f"{size[0]}x{size[1]}",

@@ -201,7 +201,7 @@ def _parse_cell(name: str, cell: str) -> Any:
             return json.loads(cell)
         except (ValueError, RecursionError):
             raise InputError(f'{name} is {reprlib.repr(cell)}, but a list should be JSON, as in ["a", "b"].') from None
-    if name == "sigmas" and cell:  # as its flag takes them; decimal commas would give numbers that do not fall
+    if name in ("sigmas", "sde_step_indices") and cell:  # as flags take them; decimal commas would fail to fall
         return cell.replace(",", " ").split()
     is_of_a_family = name not in Request.model_fields
     if cell and is_of_a_family and (schema := schema_of(name, "array")) and not schema_of(name, "string"):

@@ -36,6 +36,7 @@ _SINGLE_FILES = ("mask", "control_image", "latents", "prompt_embeds", "negative_
 # Settings that were recorded only if they were asked for, and the value that each had otherwise.
 _WHEN_NOT_ASKED: Json = {
     **dict.fromkeys(("sigmas", "generator_device", "max_sequence_length", "system_prompt", "revision")),
+    **dict.fromkeys(("scheduler", "soft_mask", "noise_level", "sde_step_indices")),
     **{"sampler": "euler", "load_format": "auto", "hf_overrides": {}, "ignored_layers": []},
     **{"cache_backend": "none", "cache_config": {}, "diffusion_kv_cache_dtype": "auto"},
 }

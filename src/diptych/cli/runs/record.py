@@ -209,7 +209,9 @@ def obsolete_fields(record: Json, flags: Json) -> set[str]:
     is_turned_off = any(flags.get(name) is False for name in fields_tagged(Tag.AR_TASK))
     if is_turned_off or not given & decide_ar_output:  # nothing is decoded
         obsolete |= decoding_fields
-    if given & {"seed", "n", *_SIZE_FIELDS} and "latents" in record["identity"] and "latents" not in given:
+    is_second_pass = "strength" in record["settings"] and not record.get("images") and "messages" not in record
+    fixed_by_latents = {"n"} if is_second_pass else {"seed", "n", *_SIZE_FIELDS}
+    if given & fixed_by_latents and "latents" in record["identity"] and "latents" not in given:
         log.warning("The recorded latents are not used, since another seed, size or n needs other noise.")
         obsolete.add("latents")
     if "lora" in given and isinstance(record["settings"].get("lora_scale"), list):

@@ -88,7 +88,8 @@ class EarlierRun:
         found = [self._check_file(request, identity, path, sample) for sample, path in whole.items()]
         seed = next((seed for _, seed in found if seed is not None), None)
         wants_latents = request.return_latents and request.output == "image"
-        if not paths or len(whole) < len(paths) or (wants_latents and not all(map(_has_latents, paths))):
+        has_latents = functools.partial(_has_latents, with_trajectory=request.return_trajectory)
+        if not paths or len(whole) < len(paths) or (wants_latents and not all(map(has_latents, paths))):
             return None, seed
         done: Json = {"files": [*map(str, paths)], "skipped": True}
         if wants_latents:
@@ -216,10 +217,13 @@ def _may_be_from_earlier_release(path: Path) -> bool:
     return not holds_record(path) and GENERATED_MARK.encode() in path.read_bytes()
 
 
-def _has_latents(image: Path) -> bool:
+def _has_latents(image: Path, with_trajectory: bool) -> bool:
     """Return whether the latents beside an image are whole, and not those of an image that it has replaced."""
     try:
         with safe_open(latents_path(image), "numpy") as file:
+            names = file.keys()
+            if with_trajectory and "trajectory_latents" not in names:
+                return False
             noted = (file.metadata() or {}).get(IMAGE_CHECKSUM_KEY)
     except (OSError, SafetensorError):
         return False

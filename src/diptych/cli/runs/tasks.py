@@ -21,7 +21,16 @@ from diptych.cli.runs.resume import EarlierRun
 from diptych.client import Client
 from diptych.config import preview
 from diptych.errors import InputError, explained
-from diptych.request import Request, Tag, fields_in_use, fields_tagged, input_images, request_fields, strings_in
+from diptych.request import (
+    Request,
+    Tag,
+    fields_in_use,
+    fields_tagged,
+    image_seed,
+    input_images,
+    request_fields,
+    strings_in,
+)
 from diptych.utils.files import remove_leftovers
 from diptych.utils.images import open_image
 from diptych.utils.masks import read_mask
@@ -202,7 +211,7 @@ def _claim(paths: list[Path], task: RowTask, owners: dict[str, RowTask]) -> None
 def _template_value(task: RowTask, key: str, sample: int) -> object:
     """Return what `{key}` stands for: a number of ours, a key of the row, or a request field that a flag gives."""
     if key in ("index", "sample", "seed"):
-        return {"index": task.index, "sample": sample, "seed": (task.request.seed or 0) + sample}[key]
+        return {"index": task.index, "sample": sample, "seed": image_seed(task.request.seed or 0, sample)}[key]
     key = key if key in task.row else key.removeprefix("row.")
     name = normalize_key(key)
     values = [task.row.get(key), *(value for other, value in task.row.items() if normalize_key(other) == name)]

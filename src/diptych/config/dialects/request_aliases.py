@@ -17,6 +17,7 @@ ALIASES = {
     "max_completion_tokens": "max_new_tokens",
     "cfg_normalize": "cfg_normalization",
     "steps": "num_inference_steps",
+    "sampler_name": "sampler",
     "lora_path": "lora",
     "mask_image": "mask",
     "controlnet_conditioning_scale": "control_scale",

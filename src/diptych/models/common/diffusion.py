@@ -13,17 +13,18 @@ from PIL import Image
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from diptych.config.step_cache import FEW_STEPS
+from diptych.config.step_cache import FEW_STEPS, StepCacheConfig
 from diptych.layers.lora import LoRA
 from diptych.layers.rope import Grid
 from diptych.models.common.config import ConfigModel
 from diptych.models.common.controls import Controls, NoiseSource
-from diptych.models.common.request_parser import RequestParser, or_default
-from diptych.models.common.source_image import to_image, to_pixels
-from diptych.request import Request
+from diptych.models.common.request_parser import RequestParser, or_default, same_shape
+from diptych.models.common.source_image import cell_levels, to_image, to_pixels
+from diptych.models.common.trajectory import Trajectory, check_trajectory_size
+from diptych.request import Request, image_seed
 from diptych.result import Preview, Progress, Result
 from diptych.runtime.encoder_cache import content_hash
-from diptych.runtime.flow_matching import SOLVERS, apply_cfg, shift_sigmas
+from diptych.runtime.flow_matching import StochasticSolver, apply_cfg, shift_sigmas
 from diptych.runtime.handoff import Handoff
 from diptych.runtime.job import Job
 from diptych.runtime.step_cache import CachedSteps, StepCache
@@ -115,6 +116,15 @@ class DiffusionParams:
         size_is_given = request.height is not None or request.aspect_ratio is not None
         if controls.source is not None and size_is_given and not controls.keeps_source_size:
             parser.warn_if_stretched("The input image", controls.source.image, size)
+        if controls.is_second_pass and controls.latents is not None:
+            rows, columns = controls.latents.shape[-2:]
+            if not same_shape((rows, columns), size):
+                parser.warnings.append(
+                    f"The latents are of an image of {columns * pixels_per_latent} x {rows * pixels_per_latent}, and "
+                    f"are stretched to {size[1]} x {size[0]}. To keep its proportions, ask for a size of its own shape."
+                )
+        if request.return_trajectory:
+            check_trajectory_size(request.n, controls.steps - controls.first_step, params.latent_shape)
         return params
 
     @property
@@ -194,7 +204,7 @@ class DiffusionProgram(ABC):
         return self.params.request.n
 
     def default_sigmas(self) -> Tensor:
-        """Return each step's noise level, and then 0, before the shift. The request's `sigmas` replace them."""
+        """Return each step's noise level, and then 0, before the shift. A request may replace them."""
         return torch.linspace(1, 0, self.params.steps + 1, dtype=torch.float32)
 
     def shifted(self, sigmas: Tensor) -> Tensor:
@@ -213,6 +223,10 @@ class DiffusionProgram(ABC):
         """Return which latents are repainted, or None if all are."""
         params = self.params
         return params.controls.latent_mask(params.height, params.width, params.pixels_per_latent, self.denoiser.device)
+
+    def latent_levels(self, soft_mask: Image.Image) -> Tensor:
+        """Return the strength with which a soft mask repaints each latent, as `[1, 1, rows, columns]`."""
+        return cell_levels(soft_mask, *self.params.latent_shape[2:])
 
     def finish(self, image: Image.Image) -> Image.Image:
         """Return a decoded image as the user gets it."""
@@ -272,24 +286,34 @@ class DiffusionProgram(ABC):
         """
         assert job.denoising is not None, "`begin` comes first"
         params, request, finished = self.params, self.params.request, []
-        if self.denoiser.build_config.step_cache is not None and params.steps <= FEW_STEPS:
+        if self.denoiser.build_config.step_cache is not None and params.controls.adds_noise:
+            params.warnings.append(
+                f"The step cache is not used, since it cannot forecast the noise that {request.sampler} adds. "
+                "Every step is computed."
+            )
+        if self._step_cache is not None and params.steps <= FEW_STEPS:
             params.warnings.append(
                 f"A step cache is meant for many steps, and this request has {params.steps}. "
                 "Each skipped step may then change the image visibly; leave cache_backend out for such a model."
             )
+        trajectory = None
+        if request.return_trajectory:
+            trajectory = Trajectory(request.n, self._schedule()[0], params.latent_shape)
         together = job.denoising.tokens // (self.num_branches * self.branch_tokens)
         for first in range(0, request.n, together):
             prefills = (yield from prefill(first)) if prefill else []
             numbers = range(first, min(first + together, request.n))
-            tasks = [make_task(self.noise_source(number)) for number in numbers]
-            finished += yield from self._denoise_group(job, numbers, tasks, prefills)
+            finished += yield from self._denoise_group(job, numbers, make_task, prefills, trajectory)
         job.timings["image_tokens"] = request.n * math.prod(params.grid)
         latents, images = zip(*finished, strict=True)
         return Result(
             images=list(images),
             text="",
             token_ids=[],
-            latents=torch.cat(latents).contiguous().cpu() if request.return_latents else None,
+            latents=torch.cat(latents).contiguous().cpu() if request.return_latents or trajectory else None,
+            trajectory_latents=trajectory.latents if trajectory else None,
+            trajectory_timesteps=trajectory.timesteps if trajectory else None,
+            trajectory_log_probs=trajectory.log_probs if trajectory else None,
             seed=params.seed,
             settings=self.settings(),
             timings=job.timings,
@@ -298,27 +322,35 @@ class DiffusionProgram(ABC):
 
     def noise_source(self, number: int) -> NoiseSource:
         """Return the random numbers of one of the request's images."""
-        return self.params.controls.noise_source(self.params.seed + number, self.denoiser.device)
+        return self.params.controls.noise_source(image_seed(self.params.seed, number), self.denoiser.device)
 
     def _denoise_group(
-        self, job: Job, numbers: range, tasks: Sequence[ImageTask], prefills: list[DeferredPrefill]
+        self,
+        job: Job,
+        numbers: range,
+        make_task: Callable[[NoiseSource], ImageTask],
+        prefills: list[DeferredPrefill],
+        trajectory: Trajectory | None,
     ) -> Steps[list[tuple[Tensor, Image.Image]]]:
         """Denoise some images together, one step in each tick. Return each one's final latents and decoded image.
 
         It emits `Progress` after every step of every image, and the previews that `partial_images` asks for.
         The first step also computes the deferred `prefills`, after which the list is emptied to free their embeddings.
         """
-        request, denoiser = self.params.request, self.denoiser
+        request, controls, denoiser = self.params.request, self.params.controls, self.denoiser
         sigmas, scalars = self._schedule()
         steps, previews = len(sigmas) - 1, request.partial_images or 0
         preview_steps = sorted({math.ceil(steps * (index + 1) / (previews + 1)) for index in range(previews)})
-        mask = None if tasks[0].source is None else self.latent_mask()
-        latents = []
-        for number, task in zip(numbers, tasks, strict=True):
-            given = self.params.controls.initial_latents(number, denoiser.device)
-            latents.append((task.noised(sigmas[0]) if given is None else given).float())
-        solvers = [SOLVERS[request.sampler or "euler"](sigmas) for _ in tasks]
-        config, cfg_group = denoiser.build_config.step_cache, denoiser.build_config.layout.cfg
+        tasks, latents, solvers = [], [], []
+        for number in numbers:
+            noise_source = self.noise_source(number)
+            tasks.append(make_task(noise_source))
+            latents.append(self._initial_latents(number, tasks[-1], sigmas[0]).float())
+            solvers.append(controls.solver(sigmas, noise_source, self.params.latent_shape))
+            if trajectory is not None:
+                trajectory.record(number, 0, latents[-1])
+        first_repainted = None if tasks[0].source is None else self._first_repainted_steps(steps)
+        config, cfg_group = self._step_cache, denoiser.build_config.layout.cfg
         cached = None if config is None else CachedSteps(config, steps, self._branches_at(sigmas[0]), cfg_group, job)
 
         def make_pass(step: int, branches: int, cache: StepCache | None = None) -> Denoise:
@@ -338,13 +370,17 @@ class DiffusionProgram(ABC):
                 prefills.pop().publish()
 
             velocities = [self.guide(prediction) for prediction in predictions]
-            for row, task in enumerate(tasks):
-                x = solvers[row].step(latents[row], velocities[row], step)
+            mask = None if first_repainted is None else first_repainted <= step
+            for row, (task, solver) in enumerate(zip(tasks, solvers, strict=True)):
+                x = solver.step(latents[row], velocities[row], step)
                 latents[row] = x if mask is None else torch.where(mask, x, task.noised(sigmas[step + 1]))
             if cached is None or cached.ran_pass or step == steps - 1:  # the check waits for the device and the ranks
                 yield from job.require_finite_step(latents, f"The latents after denoising step {step + 1}")
 
-            for row, x in enumerate(latents):
+            for row, (x, solver) in enumerate(zip(latents, solvers, strict=True)):
+                if trajectory is not None:
+                    log_prob = solver.log_prob(mask) if isinstance(solver, StochasticSolver) else None
+                    trajectory.record(numbers[row], step + 1, x, log_prob)
                 job.emit(Progress(numbers[0] * steps + step * len(tasks) + row + 1, request.n * steps))
                 if step + 1 in preview_steps:  # a preview shows where this velocity would lead in a single step
                     preview = yield self._decode_image(job, x - sigmas[step + 1] * velocities[row])
@@ -358,20 +394,41 @@ class DiffusionProgram(ABC):
             finished.append((x, (yield self._decode_image(job, x))))
         return finished
 
+    def _initial_latents(self, number: int, task: ImageTask, sigma: Tensor) -> Tensor:
+        """Return an image's latents before the first step that runs, whose noise level is `sigma`."""
+        given = self.params.controls.given_latents(number, self.params.latent_shape, self.denoiser.device)
+        if self.params.controls.is_second_pass:
+            return task._replace(source=given).noised(sigma)
+        return task.noised(sigma) if given is None else given
+
+    def _first_repainted_steps(self, steps: int) -> Tensor | None:
+        """Return the step from which each latent is repainted, or `steps` if it never is. None means no mask.
+
+        A soft mask's level is each latent's own strength, as in Differential Diffusion (arXiv:2306.00950).
+        """
+        source = self.params.controls.source
+        levels = self.latent_levels(source.levels) if source and source.levels else self.latent_mask()
+        return None if levels is None else (steps - steps * levels.float()).int().to(self.denoiser.device)
+
+    @property
+    def _step_cache(self) -> StepCacheConfig | None:
+        """The engine's step cache, unless the sampler adds noise, which no forecast from earlier steps would remove."""
+        return None if self.params.controls.adds_noise else self.denoiser.build_config.step_cache
+
     def _step_cache_bytes(self, job: Job) -> int:
         """Return the memory of the step caches of the images that are denoised together."""
         build_config, image_tokens = self.denoiser.build_config, self.num_branches * self.branch_tokens
-        if build_config.step_cache is None:
+        if self._step_cache is None:
             return 0
         images = job.images_in_pass(image_tokens, self.most_images_together()) if build_config.batches_images else 1
-        return images * build_config.step_cache.held_bytes(
+        return images * self._step_cache.held_bytes(
             hidden_values=image_tokens * self.denoiser.width,
             velocity_values=self.num_branches * math.prod(self.params.latent_shape),
         )
 
     def _schedule(self) -> tuple[Tensor, Sequence[Sequence[float]]]:
         """Return the noise level of each step that runs, and then 0, and the scalars of those steps."""
-        given, first = self.params.request.sigmas, self.params.controls.first_step
+        given, first = self.params.controls.sigmas, self.params.controls.first_step
         unshifted = self.default_sigmas() if given is None else torch.tensor([*given, 0], dtype=torch.float32)
         sigmas = self.shifted(unshifted)
         return sigmas[first:], self.scalars(sigmas)[first:]

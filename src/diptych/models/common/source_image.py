@@ -17,6 +17,7 @@ from diptych.utils.images import ImageSource, open_image, open_rgba
 from diptych.utils.masks import MARKED_PART, MaskChannel, read_mask
 
 _BLEND_RADIUS = 8  # pixels outside the mask, along each axis, over which the new image fades into the source
+_FADE_LEVELS = 32  # the darkest grays of a soft mask, over which it does so instead
 
 
 def to_pixels(image: Image.Image, height: int, width: int) -> Tensor:
@@ -39,6 +40,7 @@ class SourceImage:
     mask: Image.Image | None = None  # of the image's size: 255 where it is repainted, and 0 elsewhere
     mask_channel: MaskChannel | None = None  # the channel that the mask was read from
     alpha: Image.Image | None = None  # an RGB image's transparency, which the result keeps outside the mask
+    levels: Image.Image | None = None  # a soft mask's grays; `mask` is then white wherever they are not black
 
     @classmethod
     def open(cls, source: ImageSource, request: Request, warn: Callable[[str], None], has_alpha: bool = False) -> Self:
@@ -55,7 +57,8 @@ class SourceImage:
             if abs(mask.width * image.height / (mask.height * image.width) - 1) > 0.01:
                 raise InputError(f"{sizes}. Draw the mask at the image's size.")
             warn(f"{sizes}, so the mask is resized.")
-        mask = _fit_mask(mask, image.size)
+        levels = mask.resize(image.size, Image.Resampling.BILINEAR) if request.soft_mask else None
+        mask = _fit_mask(mask, image.size) if levels is None else levels.point([0] + [255] * 255)
         if mask.getbbox() is None:
             raise InputError(
                 f"The mask has nothing to repaint: it has no {MARKED_PART[channel]} part. Make that part "
@@ -63,8 +66,8 @@ class SourceImage:
             )
         colors = open_image(image, 1, warn)
         if has_alpha:
-            return cls(open_rgba(colors if alpha is None else image, 1, warn), mask, channel)
-        return cls(colors, mask, channel, alpha)
+            return cls(open_rgba(colors if alpha is None else image, 1, warn), mask, channel, levels=levels)
+        return cls(colors, mask, channel, alpha, levels)
 
     def latent_mask(self, height: int, width: int, pixels_per_latent: int) -> Tensor | None:
         """Return which latents of an image of this size are repainted, as `[1, 1, rows, columns]`.
@@ -90,8 +93,13 @@ class SourceImage:
         size = self.image.size if keeps_size else generated.size
         source, generated = (image.resize(size, Image.Resampling.LANCZOS) for image in (self.image, generated))
         mask = _fit_mask(self.mask, size)
-        edge = mask.filter(ImageFilter.BoxBlur(_BLEND_RADIUS))  # half on along a straight border, and so added twice
-        weight = ImageChops.lighter(mask, ImageChops.add(edge, edge))
+        if self.levels is None:
+            edge = mask.filter(ImageFilter.BoxBlur(_BLEND_RADIUS))  # half on along a straight border, so added twice
+            weight = ImageChops.lighter(mask, ImageChops.add(edge, edge))
+        else:
+            levels = self.levels.resize(size, Image.Resampling.BILINEAR)
+            weight = levels.point([min(255 * level // _FADE_LEVELS, 255) for level in range(256)])
+            mask = weight.point([0] * 255 + [255])
         if source.mode == "RGBA":
             # The fade is in premultiplied colors, so that none shows from under a transparent part.
             faded = Image.composite(generated.convert("RGBa"), source.convert("RGBa"), weight).convert("RGBA")
@@ -104,7 +112,12 @@ class SourceImage:
 
 def touched_cells(mask: Image.Image, rows: int, columns: int) -> Tensor:
     """Return which cells of a grid over a mask hold any of its white, as `[1, 1, rows, columns]`."""
-    return F.adaptive_max_pool2d(torch.from_numpy(np.array(mask))[None, None].float(), (rows, columns)) > 0
+    return cell_levels(mask, rows, columns) > 0
+
+
+def cell_levels(mask: Image.Image, rows: int, columns: int) -> Tensor:
+    """Return the lightest level, from 0 to 1, in each cell of a grid over a mask, as `[1, 1, rows, columns]`."""
+    return F.adaptive_max_pool2d(torch.from_numpy(np.array(mask))[None, None].float(), (rows, columns)) / 255
 
 
 def _fit_mask(mask: Image.Image, size: tuple[int, int]) -> Image.Image:

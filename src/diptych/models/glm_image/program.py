@@ -132,7 +132,7 @@ class GlmImageProgram(DiffusionProgram, TwoStageProgram):
         return settings | self.params.request.model_dump(include={"max_sequence_length"}, exclude_none=True)
 
     def _timesteps(self) -> list[int]:
-        train_steps, sigmas = self.config.scheduler.num_train_timesteps, self.params.request.sigmas
+        train_steps, sigmas = self.config.scheduler.num_train_timesteps, self.params.controls.sigmas
         if sigmas is None:
             return np.linspace(train_steps, 1, self.params.steps + 1)[:-1].astype(np.int64).tolist()
         return [max(round(sigma * train_steps), 1) for sigma in sigmas]

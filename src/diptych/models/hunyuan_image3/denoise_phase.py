@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -13,8 +14,10 @@ from diptych.layers.batch import Row
 from diptych.layers.lora import LoRA
 from diptych.models.common.controls import NoiseSource
 from diptych.models.common.diffusion import DiffusionProgram, ImageTask
+from diptych.models.common.source_image import cell_levels
 from diptych.models.hunyuan_image3.buckets import Bucket
 from diptych.models.hunyuan_image3.conditioning import Conditioning, encode_images
+from diptych.models.hunyuan_image3.config import PIXELS_PER_TOKEN
 from diptych.models.hunyuan_image3.networks import GuidanceBranch, Networks
 from diptych.models.hunyuan_image3.preprocess import restore_aspect_ratio
 from diptych.models.hunyuan_image3.request_parser import ParsedRequest
@@ -109,6 +112,13 @@ class DenoisePhase(DiffusionProgram):
         if letterbox and source and source.mask:
             return letterbox.latent_mask(source.mask).to(self.networks.device)
         return super().latent_mask()
+
+    def latent_levels(self, soft_mask: Image.Image) -> Tensor:
+        if not (box := self.parsed.letterbox_in(self.bucket)):
+            return super().latent_levels(soft_mask)
+        right, bottom = self.bucket.width - box.left - box.width, self.bucket.height - box.top - box.height
+        padded = F.pad(cell_levels(soft_mask, box.height, box.width), (box.left, right, box.top, bottom))
+        return F.max_pool2d(padded, PIXELS_PER_TOKEN)
 
     def finish(self, image: Image.Image) -> Image.Image:
         if letterbox := self.parsed.letterbox_in(self.bucket):

@@ -100,14 +100,15 @@ class QwenImage(Model):
         return QwenImageProgram(params, config, self.networks, self._system_ids, self._image_pad, references, prompts)
 
     def _parse_controls(self, parser: RequestParser) -> Controls:
-        """As in diffusers, a checkpoint's own schedule overrides the number of steps, and only `sigmas` replace it."""
+        """As in diffusers, a checkpoint's own schedule overrides the number of steps, unless the request has one."""
         request, sigmas = parser.request, self.config.sample_sigmas
         warn = parser.warnings.append
-        controls = Controls.parse(request, parser.images, _DEFAULT_STEPS, warn, has_alpha=FAMILY.has_alpha)
-        if sigmas is None or request.sigmas is not None:
+        steps = len(sigmas) if sigmas and request.scheduler else _DEFAULT_STEPS
+        controls = Controls.parse(request, parser.images, steps, warn, has_alpha=FAMILY.has_alpha)
+        if sigmas is None or controls.sigmas is not None:
             return controls
         if request.num_inference_steps != len(sigmas):
-            reason = f"this checkpoint has its own schedule of {len(sigmas)} steps, which only sigmas can replace"
+            reason = f"this checkpoint has its own schedule of {len(sigmas)} steps, unless sigmas or scheduler is set"
             parser.warn_if_set(["num_inference_steps"], reason)
         return dataclasses.replace(controls, steps=len(sigmas))
 

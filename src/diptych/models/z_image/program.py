@@ -74,7 +74,7 @@ class ZImageProgram(DiffusionProgram):
             control = yield from self._encode_control(job, steering)
         # As in the publisher's pipeline, a ControlNet that inpaints starts from noise and is free to set every latent.
         only_controlnet_inpaints = steering is not None and steering.inpaints and controls.strength == 1
-        if controls.source is not None and not only_controlnet_inpaints:
+        if controls.source is not None and (self.params.request.soft_mask or not only_controlnet_inpaints):
             posterior = yield from self._encode_image(job, controls.source.image)
         branches = [GuidanceBranch(caption, self.params.grid, control) for caption in captions]
         return (yield from self.denoise(job, functools.partial(self._make_task, branches, posterior)))

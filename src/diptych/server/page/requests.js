@@ -65,7 +65,7 @@ export async function* generate({ fields: { n = 1, ...fields }, values, inputs, 
         const { settings, text, timings } = event;
         const warnings = [...encoded.warnings, ...event.warnings];
         outcome ??= arOutcome(event, fields, mask);
-        request.seed = String(BigInt(event.seed) + 1n);
+        request.seed = String(BigInt.asUintN(64, BigInt(event.seed) + 1n));
         const own = { ...values, seed: event.seed, n: "" };
         const made = { values: own, inputs, mask, outcome, settings, warnings, text, seconds: timings.total_seconds };
         yield imageOf(event, { ...made, isRevisedPrompt: event.revised_prompt === text.trim() });

@@ -7,6 +7,7 @@ const LABELS = {
   num_inference_steps: "Steps",
   guidance_scale: "Guidance",
   sampler: "Sampler",
+  scheduler: "Schedule",
   flow_shift: "Shift",
   strength: "Strength",
   negative_prompt: "Negative prompt",

@@ -17,6 +17,8 @@ from diptych.utils.images import REDUCED_PIXELS, check_header, reduced_size
 from diptych.utils.masks import AmbiguousMaskError, read_mask
 
 _IMAGE_FIELDS = ("image", "url", "reference_image", "images")
+_TRAJECTORY_BYTES = 6  # for each pixel and step: latents take up to one, and the reply makes copies of them in base64
+_DEFAULT_STEPS = 50  # the most that a family takes by default
 _DEFAULT_PIXELS = 1024 * 1024
 _INPUT_COPIES = 2  # of each channel of each pixel: in the message to the workers and as it is sent
 _OUTPUT_COPIES = 4  # the image, its file, and that in base64
@@ -106,6 +108,9 @@ def with_image_bytes(request: Request, state: ServerState, claim: Callable[[int]
     claim(_INPUT_COPIES * channels * sum(math.prod(size if may_stay_whole else reduced_size(size)) for size in sizes))
     if request.output == "image":
         claim(_OUTPUT_COPIES * channels * (request.n + (request.partial_images or 0)) * (pixels or _DEFAULT_PIXELS))
+        if request.return_trajectory:
+            steps = len(request.sigmas or ()) or request.num_inference_steps or _DEFAULT_STEPS
+            claim(_TRAJECTORY_BYTES * request.n * (steps + 1) * (pixels or _DEFAULT_PIXELS))
     return request.model_copy(update=changes)
 
 

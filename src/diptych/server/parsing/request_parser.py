@@ -215,6 +215,8 @@ def _warn_of_unused(fields: dict[str, Any], options: ReplyOptions, route: str, w
         raise InputError("response_format 'file' is for images from /v1/images without stream; leave it out.")
     if options.response_format == "file" and any(map(fields.get, LOGPROB_FIELDS)):
         warn("logprobs has no effect with response_format 'file'.")
+    if options.response_format == "file" and fields.pop("return_trajectory", False):
+        warn("return_trajectory has no effect with response_format 'file'.")
     if options.output_format == "png" and options.output_compression != 100:
         warn("output_compression has no effect on a PNG.")
     if options.embed_record and options.output_format != "png":

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fastapi import Response
 
+from diptych.request import image_seed
 from diptych.result import Event, Preview, Progress, Result, TextDelta, TokenLogprob, token_logprobs_of
 from diptych.server.replies.errors import json_response
 from diptych.server.replies.reply import Json, Reply, to_base64, token_counts
@@ -65,7 +66,7 @@ class ChatReply(Reply):
         options, files = self.parsed.options, self.files(result)
         urls = self.stored_urls(files) if options.response_format == "url" else map(self._data_url, files)
         parts = [
-            {"type": "image_url", "image_url": {"url": url}, "index": number, "seed": result.seed + number}
+            {"type": "image_url", "image_url": {"url": url}, "index": number, "seed": image_seed(result.seed, number)}
             for number, url in enumerate(urls)
         ]
         if options.chat_image_format == "images":

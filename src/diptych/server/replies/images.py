@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from fastapi import Response
 from PIL import Image
 
+from diptych.request import image_seed
 from diptych.result import Event, Preview, Progress, Result, TextDelta
 from diptych.server.replies.errors import json_response
 from diptych.server.replies.reply import Json, Reply, to_base64, token_counts
@@ -67,7 +68,7 @@ class GenerationReply(Reply):
         urls = self.stored_urls(files) if options.response_format == "url" else None
         items = []
         for number, file in enumerate(files):
-            item: Json = {"seed": result.seed + number}
+            item: Json = {"seed": image_seed(result.seed, number)}
             if urls:
                 item["url"] = urls[number]
             if not urls or options.stream:  # a stream's last events must hold the image itself

@@ -11,7 +11,7 @@ from PIL import Image
 
 from diptych.family import families
 from diptych.models.common.tokenizer import Tokenizer
-from diptych.result import Event, Provenance, Result, logprob_fields, record_of
+from diptych.result import Event, Provenance, Result, logprob_fields, record_of, tensors_of
 from diptych.server.parsing.request_parser import ParsedRequest
 from diptych.server.replies.image_store import FILES, ImageStore
 from diptych.utils.colors import on_white
@@ -88,11 +88,10 @@ class Reply:
         """Return the fields that Diptych adds to OpenAI's."""
         fields: Json = {name: getattr(result, name) for name in ("seed", "settings", "timings", "text", "token_ids")}
         fields |= {"revised_prompt": self.revised_prompt(result), "warnings": self.warnings(result)}
-        if result.latents is not None:
-            values = to_base64(result.latents.numpy().tobytes())
-            fields["latents"] = {"shape": list(result.latents.shape), "dtype": "float32", "b64": values}
         if self.parsed.options.return_provenance:
             fields["provenance"] = provenance_json(result._provenance)
+        for name, tensor in tensors_of(result).items():
+            fields[name] = {"shape": list(tensor.shape), "dtype": "float32", "b64": to_base64(tensor.numpy().tobytes())}
         return fields | logprob_fields(result)
 
 
