@@ -12,9 +12,21 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from PIL import Image
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, create_model, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
+from diptych.utils.arrays import image_from_array, is_array
+from diptych.utils.diffusers_names import request_fields_of
 from diptych.utils.records import map_values
 from diptych.utils.validation import Checked, should_be
 
@@ -31,13 +43,15 @@ def _check_text(text: str) -> str:
     return text
 
 
-def _check_image(source: Any) -> Any:
+def _check_image(source: Any, info: ValidationInfo) -> Any:
+    if is_array(source):
+        return image_from_array(source, is_mask=info.field_name == "mask")
     if not isinstance(source, str | os.PathLike | bytes | bytearray | Image.Image):
-        raise ValueError("an image should be a path, the bytes of a file, or a PIL image")
+        raise ValueError("an image should be a path, the bytes of a file, a PIL image, a NumPy array or a tensor")
     return source
 
 
-def _check_message(message: Mapping[str, Any]) -> Mapping[str, Any]:
+def _check_message(message: Mapping[str, Any], info: ValidationInfo) -> Mapping[str, Any]:
     """Return the message with its content as a list of parts."""
     role, content = message.get("role"), message.get("content")
     if set(message) != {"role", "content"} or role not in ("system", "user", "assistant"):
@@ -48,7 +62,7 @@ def _check_message(message: Mapping[str, Any]) -> Mapping[str, Any]:
             case {"type": "text", "text": str(text)}:
                 parts[number] = {"type": "text", "text": _check_text(text)}
             case {"type": "image", "image": source} if role != "system":
-                parts[number] = {"type": "image", "image": _check_image(source)}
+                parts[number] = {"type": "image", "image": _check_image(source, info)}
             case _:
                 raise ValueError(
                     "content should be a string, or a list of {'type': 'text', 'text': ...} and, outside "
@@ -166,7 +180,7 @@ class FamilyFields(BaseModel):
 class Request(Checked):
     """One generation request. A field that is None takes the checkpoint's default; 0 is a value.
 
-    It also takes the fields that installed model families add.
+    It also takes the fields that installed model families add, and diffusers' names for its own.
     """
 
     def __new__(cls, **fields: Any) -> Self:
@@ -189,7 +203,7 @@ class Request(Checked):
     """A conversation that ends with the user's turn, in place of a prompt."""
 
     images: Annotated[Sequence[InputImage], Tag.INPUT, Tag.NO_FLAG, Tag.PORTABLE] = Field(default=(), repr=False)
-    """Images to edit or ask about: paths, bytes or PIL images. They open the last user turn."""
+    """Images to edit or ask about: paths, bytes, PIL images, arrays or tensors. They open the last user turn."""
 
     output: Annotated[Literal["image", "text"], Tag.NO_FLAG] = "image"
     """Whether to generate an image or to answer in text."""
@@ -366,10 +380,16 @@ class Request(Checked):
     )
     """How many previews of each image a stream yields. Each costs a pass of the VAE."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_diffusers(cls, values: Any) -> Any:
+        return request_fields_of(values, cls.model_fields) if isinstance(values, dict) else values
+
     @field_validator("images", mode="before")
     @classmethod
     def _list_images(cls, images: Any) -> Any:
-        return tuple(images) if isinstance(images, list | tuple) else (images,)
+        is_batch = is_array(images) and images.ndim == 4
+        return tuple(images) if is_batch or isinstance(images, list | tuple) else (images,)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -545,6 +565,33 @@ def input_images(request: Request) -> list[Any]:
     sources: list[Any] = []
     with_images({"images": request.images, "messages": request.messages}, sources.append)
     return sources
+
+
+def with_newest_images(request: Request, count: int | None) -> tuple[Request, list[str]]:
+    """Return a conversation without as many of its oldest images as it takes to leave `count`, and a warning of that.
+
+    The last turn's images stay, and so does the newest one. The first stays too if a mask or `strength` refers to it,
+    and there is room for two. If that cannot leave `count`, the request is returned as it is.
+    """
+    total = len(input_images(request))
+    if count is None or total <= count or not request.messages:
+        return request, []
+    *earlier, last = request.messages
+    in_earlier_turns = sum(part["type"] == "image" for message in earlier for part in message["content"])
+    is_source = count > 1 and (request.mask is not None or request.strength is not None)
+    first = 1 if is_source else 0
+    dropped = range(first, first + total - count)
+    if dropped.stop > min(in_earlier_turns, total - 1):
+        return request, []
+    numbers, messages = iter(range(total)), []
+    for message in earlier:
+        parts = [part for part in message["content"] if part["type"] != "image" or next(numbers) not in dropped]
+        messages.append({"role": message["role"], "content": parts or [{"type": "text", "text": ""}]})
+    warning = (
+        f"The conversation has {total} images and there is room for {count}, so the oldest are left out"
+        f"{', except for the first, from which denoising starts' if is_source else ''}. The text of their turns stays."
+    )
+    return request.model_copy(update={"messages": [*messages, last]}), [warning]
 
 
 def strings_in(value: Any) -> list[str]:

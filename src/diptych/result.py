@@ -1,6 +1,8 @@
 """`Result`, and the other events that a request's stream yields."""
 
+import base64
 import hashlib
+import html
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -144,6 +146,21 @@ class Result:
         for file in files:
             refuse_input(file.path, with_latents=self.latents is not None)
         return [write_output(self, number, file, metadata) for number, file in enumerate(files)]
+
+    def _repr_html_(self) -> str:
+        """Show the images, their seeds, the text and the warnings in a notebook. No math is typeset within <pre>."""
+        parts = []
+        for number, image in enumerate(self.images):
+            source = f"data:image/png;base64,{base64.b64encode(encode_image(image)).decode()}"
+            caption = f"Seed {self.seed + number}, {image.width} x {image.height}"
+            parts.append(
+                f'<figure style="display:inline-block;margin:0 8px 8px 0"><img src="{source}" alt="Image {number}" '
+                f'style="max-width:100%"><figcaption>{caption}</figcaption></figure>'
+            )
+        for text in [self.text, *(f"Warning: {warning}" for warning in self.warnings)]:
+            if text:
+                parts.append(f'<pre style="white-space:pre-wrap">{html.escape(text)}</pre>')
+        return f"<div>{''.join(parts)}</div>"
 
 
 Event = TextDelta | TokenLogprob | Progress | Preview | Result

@@ -10,9 +10,13 @@ from diptych.engine.core import EngineCore, with_index
 from diptych.engine.sleep import Sleep, WakeUp
 from diptych.engine.stream import Describe, Stream, stream_async
 from diptych.engine.weight_update import WeightSource
-from diptych.errors import DiptychError
+from diptych.errors import DiptychError, InputError
 from diptych.request import Request
 from diptych.result import Event, Result
+from diptych.utils.diffusers_names import engine_options_of
+
+One = Request | str | None  # without a request or a prompt, the keyword arguments are the whole request
+Several = Iterable[Request | str]
 
 
 class Engine:
@@ -23,51 +27,53 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        self._core = EngineCore.open(model, options)
+        self._core = EngineCore.open(model, engine_options_of(options))
         self._core.wait_until_started()
 
     @overload
-    def generate(self, requests: Request) -> Result: ...
+    def generate(self, requests: One = None, **fields: Any) -> Result: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, requests: Iterable[Request]) -> list[Result]: ...
-    def generate(self, requests: Request | Iterable[Request]) -> Result | list[Result]:
-        """Run one request, or several concurrently, and return the results in order.
+    def generate(self, requests: Several, **fields: Any) -> list[Result]: ...
+    def generate(self, requests: One | Several = None, **fields: Any) -> Result | list[Result]:
+        """Run one prompt or `Request`, or several concurrently, and return the results in order.
 
+        `fields` are those of `Request`, and apply to each: `engine.generate("A fox", seed=7)`.
         All are validated before any starts. If one then fails, the others are cancelled. An error gives its index.
         """
-        return self._core.generate(requests)
+        return self._core.generate(_as_requests(requests, fields))
 
-    def stream(self, request: Request) -> Stream:
+    def stream(self, request: One = None, **fields: Any) -> Stream:
         """Start a request. Iterate for `TextDelta`, `Progress`, `Preview` and, last, `Result`; close to cancel."""
-        return self._core.stream(request)
+        return self._core.stream(_as_request(request, fields))
 
     @overload
-    async def agenerate(self, requests: Request) -> Result: ...
+    async def agenerate(self, requests: One = None, **fields: Any) -> Result: ...  # type: ignore[overload-overlap]
     @overload
-    async def agenerate(self, requests: Iterable[Request]) -> list[Result]: ...
-    async def agenerate(self, requests: Request | Iterable[Request]) -> Result | list[Result]:
+    async def agenerate(self, requests: Several, **fields: Any) -> list[Result]: ...
+    async def agenerate(self, requests: One | Several = None, **fields: Any) -> Result | list[Result]:
         """Run requests as `generate` does, from asyncio. Cancelling the task cancels the requests."""
+        checked = await asyncio.to_thread(_as_requests, requests, fields)
 
         async def run(index: int, program: Any, describe: Describe) -> Result:
             try:
                 async with contextlib.aclosing(stream_async(program, describe, self._core.executor)) as events:
                     (result,) = [event async for event in events if isinstance(event, Result)]
             except DiptychError as error:
-                raise with_index(error, index, requests) from error.__cause__
+                raise with_index(error, index, checked) from error.__cause__
             return result
 
-        prepared = await asyncio.to_thread(self._core.prepare_all, requests)
+        prepared = await asyncio.to_thread(self._core.prepare_all, checked)
         tasks = [asyncio.create_task(run(index, *each)) for index, each in enumerate(prepared)]
         try:
             results = await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
-        return results[0] if isinstance(requests, Request) else results
+        return results[0] if isinstance(checked, Request) else results
 
-    async def astream(self, request: Request) -> AsyncGenerator[Event, None]:
+    async def astream(self, request: One = None, **fields: Any) -> AsyncGenerator[Event, None]:
         """Yield a request's events as `stream` does, from asyncio. It starts at the first one; `aclose` cancels it."""
-        async with contextlib.aclosing(await self._core.open_async_stream(request)) as events:
+        async with contextlib.aclosing(await self._core.open_async_stream(_as_request(request, fields))) as events:
             async for event in events:
                 yield event
 
@@ -103,6 +109,45 @@ class Engine:
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         self._core.__exit__(kind, *exception)
+
+
+def _as_request(given: object, fields: dict[str, Any]) -> Request:
+    """Return the request for a prompt, or a copy of a request, with `fields`."""
+    if isinstance(given, Request):
+        if not fields:
+            return given
+        own = {name: getattr(given, name) for name in given.model_fields_set}
+        return type(given).model_validate(own | fields)
+    if given is None:
+        return Request(**fields)
+    if not isinstance(given, str):
+        advice = "; write its items as keyword arguments" if isinstance(given, dict) else ""
+        raise InputError(f"Expected one prompt or Request, not {type(given).__name__}{advice}.")
+    if "prompt" in fields:
+        raise InputError("The prompt is given twice, as the first argument and by name; keep one.")
+    return Request(prompt=given, **fields)
+
+
+def _as_requests(given: One | Several, fields: dict[str, Any]) -> Request | list[Request]:
+    """Return the request for the arguments of `generate`, or a list if they name several."""
+    if given is None and isinstance(fields.get("prompt"), list | tuple):
+        fields = dict(fields)
+        given = fields.pop("prompt")
+    if not isinstance(given, Iterable) or isinstance(given, Request | str | bytes | dict):
+        return _as_request(given, fields)
+    items, requests = list(given), []
+    for name in ("image", "mask_image", "negative_prompt", "generator"):  # diffusers pairs their items with the prompts
+        if len(items) > 1 and isinstance(fields.get(name), list | tuple):
+            raise InputError(
+                f"{name} is a list, but keyword arguments apply to every prompt. To give each its own, write "
+                f"[Request(prompt=prompt, {name}=each) for prompt, each in zip(prompts, ...)]."
+            )
+    for index, item in enumerate(items):
+        try:
+            requests.append(_as_request(item, fields))
+        except InputError as error:
+            raise with_index(error, index, requests) from None
+    return requests
 
 
 def core_of(engine: Engine | EngineCore) -> EngineCore:

@@ -90,7 +90,7 @@ def _problems(error: ValidationError, known: Iterable[str]) -> list[Problem]:
     for detail in error.errors()[:_MAX_PROBLEMS]:
         path = tuple(map(str, detail["loc"]))
         if detail["type"] == "extra_forbidden":
-            problems.append(Problem(path, f"is unknown; {suggest('.'.join(path), known, REFERENCE)}", unknown=True))
+            problems.append(Problem(path, f"is unknown; {suggest('.'.join(path), known)}", unknown=True))
         elif detail["type"] == "missing":
             problems.append(Problem(path, "is missing"))
         else:

@@ -1,0 +1,144 @@
+"""The Python API as people type it: prompts and keywords, arrays, diffusers' names, notebooks and conversations."""
+
+import asyncio
+import base64
+import dataclasses
+import io
+import re
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from diptych import Engine, InputError, Request
+from diptych.request import input_images, with_newest_images
+
+SMALL = {"height": 32, "width": 32, "num_inference_steps": 1}
+PIXELS = np.random.default_rng(0).integers(0, 256, (8, 6, 3), np.uint8)
+MARKED = PIXELS[..., 0] > 127
+
+
+@pytest.fixture(scope="module")
+def z_image(pipelines):
+    with Engine(pipelines("z_image")[0], device=torch.device("cpu"), torch_dtype=torch.float32) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def fox(z_image):
+    return z_image.generate(Request(prompt="a fox", seed=7, **SMALL))
+
+
+def test_every_way_to_ask_gives_the_same_image(z_image, fox):
+    results = [
+        z_image.generate("a fox", seed=7, **SMALL),
+        z_image.generate(prompt="a fox", generator=torch.Generator().manual_seed(7), output_type="pil", **SMALL),
+        z_image.generate(Request(prompt="a fox", seed=1, **SMALL), seed=7),
+        list(z_image.stream("a fox", seed=7, **SMALL))[-1],
+        *asyncio.run(z_image.agenerate(prompt=["a fox"], seed=7, **SMALL)),
+    ]
+    assert [result.images for result in results] == [fox.images] * 5
+
+
+def test_a_shared_generator_gives_each_prompt_another_seed_and_the_same_in_each_run(z_image):
+    def seeds():
+        results = z_image.generate(["a", "b", "c"], generator=torch.Generator().manual_seed(7), **SMALL)
+        return [result.seed for result in results]
+
+    first = seeds()
+    assert (first[0], len(set(first))) == (7, 3)
+    assert seeds() == first
+
+
+@pytest.mark.parametrize(
+    ("given", "fields", "message"),
+    [
+        (["a", " "], {}, r"requests\[1\]: .*the prompt is empty"),
+        (["a", "b"], {"image": [PIXELS, PIXELS]}, r"write \[Request\(prompt=prompt, image=each\)"),
+        ({"prompt": "a"}, {}, "as keyword arguments"),
+        ("a", {"prompt": "b"}, "given twice"),
+        ("a", {"n": 1, "num_images_per_prompt": 2}, "diffusers' name for n"),
+        ("a", {"generator": 7}, "write seed=7"),
+        ("a", {"output_type": "latent"}, "return_latents=True"),
+        ("a", {"callback_on_step_end": print}, r"engine\.stream"),
+        ("a", {"zzz": 1}, "the choices are .*guidance_scale"),
+        ("a", {"image": PIXELS / 127.5 - 1}, r"\(x \+ 1\) / 2"),
+        ("a", {"image": np.full((8, 8), np.nan)}, "from 0 to 1"),
+        ("a", {"image": PIXELS.astype(int) * 2}, "from 0 to 255"),
+        ("a", {"mask_image": torch.zeros(2, 1, 8, 8)}, r"its shape is \[2, 1, 8, 8\]"),
+    ],
+)
+def test_a_bad_call_says_what_to_write(z_image, given, fields, message):
+    with pytest.raises(InputError, match=message):
+        z_image.generate(given, **fields)
+
+
+def test_an_argument_of_from_pretrained_says_what_to_write():
+    with pytest.raises(InputError, match="HF_HUB_CACHE"):
+        Engine(cache_dir="models")
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        PIXELS,
+        PIXELS / 255,
+        PIXELS.astype(np.uint16) * 257,
+        PIXELS.astype(int).transpose(2, 0, 1),
+        PIXELS[..., ::-1].copy()[..., ::-1],
+        (torch.tensor(PIXELS).permute(2, 0, 1)[None] / 255).half().requires_grad_(),
+        torch.tensor(PIXELS)[None] / 255,
+    ],
+)
+def test_an_array_is_the_image_with_its_pixels(array):
+    turn = {"role": "user", "content": [{"type": "image", "image": array}]}
+    request = Request(messages=[turn], image=array, control_image=array)
+    assert [*input_images(request), request.control_image] == [Image.fromarray(PIXELS)] * 3
+
+
+@pytest.mark.parametrize(
+    "mask", [MARKED, MARKED.astype(np.uint8), MARKED * 255, torch.tensor(MARKED)[None, None].bfloat16()]
+)
+def test_a_mask_may_be_of_any_type(mask):
+    request = Request(prompt="a", image=np.stack([PIXELS, PIXELS]), mask_image=mask, num_images_per_prompt=2)
+    assert np.array_equal(request.mask, MARKED * 255)
+    assert (len(request.images), request.n) == (2, 2)
+
+
+def test_a_notebook_shows_the_images_and_keeps_text_as_text(fox):
+    page = dataclasses.replace(fox, text="<think>a & b</think>", warnings=["</pre><script>"])._repr_html_()
+    (data,) = re.findall(r'base64,([^"]+)', page)
+    assert Image.open(io.BytesIO(base64.b64decode(data))).tobytes() == fox.images[0].tobytes()
+    assert "Seed 7, 32 x 32" in page
+    assert "&lt;think&gt;a &amp; b" in page
+    assert "<script" not in page
+
+
+def conversation(images):
+    """Return the turns of a user who asks for an edit of each of these replies."""
+    turns = [{"role": "user", "content": "draw"}]
+    for image in images:
+        turns += [{"role": "assistant", "content": [{"type": "image", "image": image}]}]
+        turns += [{"role": "user", "content": "again"}]
+    return turns
+
+
+@pytest.mark.parametrize(
+    ("fields", "count", "kept"),
+    [
+        ({}, 4, "abcd"),
+        ({}, 3, "bcd"),
+        ({"images": ["e", "f"]}, 3, "def"),
+        ({"images": ["e", "f"]}, 1, "abcdef"),
+        ({"mask": "m"}, 3, "acd"),
+        ({"strength": 0.5}, 1, "d"),
+        ({}, 0, "abcd"),
+    ],
+)
+def test_which_images_a_conversation_keeps(fields, count, kept):
+    request = Request(messages=conversation("abcd"), **fields)
+    shortened, warnings = with_newest_images(request, count)
+    assert "".join(input_images(shortened)) == kept
+    assert len(shortened.messages) == len(request.messages)
+    assert bool(warnings) == (len(kept) < len(input_images(request)))
