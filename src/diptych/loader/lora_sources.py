@@ -13,8 +13,8 @@ from diptych.loader.hub import download_file, download_snapshot
 from diptych.loader.safetensors_file import Header, read_header
 from diptych.utils.checksums import checksum
 
-_FILES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")
-_CONFIG = "adapter_config.json"
+PEFT_FILE, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_FILES = (PEFT_FILE, "pytorch_lora_weights.safetensors")
 _METADATA = "lora_adapter_metadata"  # where diffusers keeps PEFT's settings
 _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:(?<!\.safetensors)|/(.+\.safetensors))")
 
@@ -50,9 +50,9 @@ def _download(source: str) -> Path:
         if file:
             path = download_file(repository, file, None)
             commit = path.parents[file.count("/")].name
-            download_snapshot(repository, [posixpath.join(posixpath.dirname(file), _CONFIG)], commit)
+            download_snapshot(repository, [posixpath.join(posixpath.dirname(file), PEFT_CONFIG)], commit)
             return path
-        folder = download_snapshot(repository, [*_FILES, _CONFIG], None)
+        folder = download_snapshot(repository, [*_FILES, PEFT_CONFIG], None)
         if not any((folder / name).exists() for name in _FILES):
             download_snapshot(repository, ["*.safetensors"], folder.name)
     except CheckpointError as error:
@@ -79,7 +79,7 @@ class LoRASource(NamedTuple):
 def open_lora(source: str) -> LoRASource:
     """Find an adapter, and read its header and its settings."""
     path, warnings = find_lora(source), []
-    beside = path.with_name(_CONFIG)
+    beside = path.with_name(PEFT_CONFIG)
     try:
         header = read_header(path)
         text = header.metadata.get(_METADATA)
@@ -88,11 +88,11 @@ def open_lora(source: str) -> LoRASource:
         elif text is None and beside.exists():
             if _might_be_scaled_by(beside, header):
                 raise InputError(
-                    f"{path} is a PEFT adapter, whose strength is in its {_CONFIG}, but its folder holds several LoRAs "
-                    "and one such file. Move the adapter and its own config to a folder of their own."
+                    f"{path} is a PEFT adapter, whose strength is in its {PEFT_CONFIG}, but its folder holds several "
+                    "LoRAs and one such file. Move the adapter and its own config to a folder of their own."
                 )
             warnings.append(
-                f"The {_CONFIG} beside {path.name} is not used, because their folder holds several LoRAs. If it "
+                f"The {PEFT_CONFIG} beside {path.name} is not used, because their folder holds several LoRAs. If it "
                 "belongs to that one, move the two to a folder of their own."
             )
         return LoRASource(path, header, dict(json.loads(text or "{}").items()), warnings)
@@ -113,12 +113,12 @@ def _might_be_scaled_by(config_file: Path, header: Header) -> bool:
 
 def lora_files(path: Path) -> list[Path]:
     """Return the files that decide an adapter: its weights, and then PEFT's config if that is used."""
-    return [path, path.with_name(_CONFIG)] if _uses_config_beside(path, read_header(path)) else [path]
+    return [path, path.with_name(PEFT_CONFIG)] if _uses_config_beside(path, read_header(path)) else [path]
 
 
 def _uses_config_beside(path: Path, header: Header) -> bool:
     """`adapter_config.json` belongs to the file with PEFT's usual name, or else to the only one in its folder."""
-    if not path.with_name(_CONFIG).exists():
+    if not path.with_name(PEFT_CONFIG).exists():
         return False
     is_alone = list(path.parent.glob("*.safetensors")) == [path]
-    return path.name == _FILES[0] or (_METADATA not in header.metadata and is_alone)
+    return path.name == PEFT_FILE or (_METADATA not in header.metadata and is_alone)

@@ -75,15 +75,16 @@ def make_app(state: ServerState) -> ASGIApp:
         return Response(file, media_type=f"image/{name.partition('.')[2]}", headers={"Cache-Control": "private"})
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
+    def models() -> dict[str, Any]:
         """List the served model and its LoRAs, with its family and the server's limits."""
         return {"object": "list", "data": _model_cards(state)}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
+    def model(name: str) -> dict[str, Any]:
         """Return one entry of /v1/models."""
+        public_name = state.public_name(name)
         for card in _model_cards(state):
-            if card["id"] == state.public_name(name):
+            if card["id"] == public_name:
                 return card
         raise state.model_not_found(name, 404)
 
@@ -136,12 +137,13 @@ def make_app(state: ServerState) -> ASGIApp:
 
 
 def _model_cards(state: ServerState) -> list[dict[str, Any]]:
-    """Return the entries of /v1/models: one for each served name, and then one for each LoRA."""
+    """Return the entries of /v1/models: one for each served name, and then one for each LoRA. It reads the disk."""
     if state.core is None:
         raise UnavailableError("The server is loading. Try again when /health answers 200.")
     family = state.core.family
     defaults = state.core.deployment.sampling.get("denoise", {})
     can_output = {"image": state.core.denoises, "text": family.answers_in_text}
+    loras = state.adapters.names()
     card = {
         "object": "model",
         "created": state.started,
@@ -149,7 +151,7 @@ def _model_cards(state: ServerState) -> list[dict[str, Any]]:
         "parent": None,
         "limits": state.settings.model_dump(include=set(Limits.model_fields)),
         "max_concurrency": state.core.max_concurrency,
-        "adapters": list(state.adapters.sources),
+        "adapters": loras,
         "family": family.name,
         "outputs": [output for output, can in can_output.items() if can],
         "reads_images": family.reads_images,
@@ -164,5 +166,5 @@ def _model_cards(state: ServerState) -> list[dict[str, Any]]:
         "text_field": family.field_tagged(Tag.AR_TEXT),
         "token_ids_field": family.field_tagged(Tag.AR_TOKENS),
     }
-    adapters = [{"id": name} | card | {"parent": state.name} for name in state.adapters.sources]
+    adapters = [{"id": name} | card | {"parent": state.name, "adapters": []} for name in loras]
     return [*({"id": name} | card for name in state.names), *adapters]

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from diptych.result import Result
+from diptych.runtime.work import WORK_KINDS
 from diptych.server.state import ServerState
 
 ROUTES = GENERATIONS, EDITS, CHAT = "/v1/images/generations", "/v1/images/edits", "/v1/chat/completions"
@@ -23,7 +24,7 @@ class Metrics(Collector):
         registry.register(self)
         ProcessCollector(registry=registry)
         self._requests = Counter(
-            "diptych_requests", "Finished requests, by route and status.", ["route", "status"], registry=registry
+            "diptych_requests", "Finished requests.", ["route", "status", "tenant"], registry=registry
         )
         self._latency = Histogram(
             "diptych_request_seconds", "Latency of successful requests.", ["route"], registry=registry, buckets=_BUCKETS
@@ -31,35 +32,52 @@ class Metrics(Collector):
         self._phases = Histogram(
             "diptych_phase_seconds", "A request's time in each phase.", ["phase"], registry=registry, buckets=_BUCKETS
         )
-        self._tokens = Counter("diptych_tokens", "Tokens prefilled, reused and decoded.", ["kind"], registry=registry)
-        self._images = Counter("diptych_images", "Generated images, without previews.", registry=registry)
+        self._waiting = Histogram(
+            "diptych_queue_seconds", "A request's time spent waiting.", ["tenant"], registry=registry, buckets=_BUCKETS
+        )
+        self._tokens = Counter(
+            "diptych_tokens", "Tokens prefilled, reused and decoded.", ["kind", "tenant"], registry=registry
+        )
+        self._images = Counter("diptych_images", "Generated images, without previews.", ["tenant"], registry=registry)
+        for tenant in state.settings.tenants:  # so that each series starts at 0
+            self._images.labels(tenant)
+            self._waiting.labels(tenant)
 
-    def count_request(self, path: str, status: int, seconds: float) -> None:
+    def count_request(self, path: str, tenant: str, status: int, seconds: float) -> None:
         route = path if path in ROUTES else "other"
-        self._requests.labels(route, status).inc()
+        self._requests.labels(route, status, tenant).inc()
         if status == 200:
             self._latency.labels(route).observe(seconds)
 
-    def count_result(self, result: Result) -> None:
-        self._images.inc(len(result.images))
-        self._tokens.labels("written").inc(len(result.token_ids))
+    def count_result(self, result: Result, tenant: str) -> None:
+        self._images.labels(tenant).inc(len(result.images))
+        self._tokens.labels("written", tenant).inc(len(result.token_ids))
         for name, value in result.timings.items():
             kind, _, unit = name.rpartition("_")
             if unit == "tokens":
-                self._tokens.labels(kind).inc(value)
+                self._tokens.labels(kind, tenant).inc(value)
             elif unit == "seconds" and value:
                 self._phases.labels(kind).observe(value)
+        # A request waits to be admitted, and then whenever the GPU runs the passes of others.
+        working = sum(result.timings.get(f"{kind}_seconds", 0) for kind in WORK_KINDS)
+        self._waiting.labels(tenant).observe(max(result.timings["total_seconds"] - working, 0))
 
     def collect(self) -> Iterator[Metric]:
         state = self._state
         yield from _gauges(
             ready=("1 while the server accepts requests.", state.accepts_requests),
             requests_in_flight=("Requests between the end of their upload and their last byte.", state.in_flight),
-            queue_capacity=("Requests in flight beyond this number get 429.", state.capacity),
+            queue_capacity=("The number of requests in flight at which the queue is full.", state.capacity),
             uploads=("Requests whose body is still arriving.", len(state.uploads)),
             request_memory_bytes=("Host memory set aside for the requests in flight.", state.memory.claimed),
             image_store_bytes=("The size of the images behind URLs.", state.store.size),
         )
+        by_tenant = GaugeMetricFamily(
+            "diptych_tenant_requests_in_flight", "Each tenant's requests in flight.", labels=["tenant"]
+        )
+        for tenant in state.settings.tenants:
+            by_tenant.add_metric([tenant], state.queue.in_flight[tenant])
+        yield by_tenant
         if state.core is None:
             return
         restarts = sum(replica.restarts for replica in state.replicas)

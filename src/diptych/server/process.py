@@ -84,9 +84,8 @@ class _Server(uvicorn.Server):
                 return_large_blocks_at_once()
             stage_options = [dict(stage.options) for stage in core.deployment.stages]
             state.redactor.add_files_in([core.deployment.sampling, stage_options])
-            state.core = core
-            for name in state.adapters.sources:
-                state.adapters.check(name, core.model)
+            state.adapters.model, state.core = core.model, core
+            state.adapters.check_all()
             core.executor.wait_until_started()
             log.info("Ready: %s at %s", state.name, url)
             core.executor.wait_until_ended()

@@ -19,6 +19,7 @@ from diptych.errors import CheckpointError, DiptychError, InputError, Unavailabl
 from diptych.request import Request as EngineRequest
 from diptych.request import Tag, fields_tagged
 from diptych.result import Event, Preview, Progress, Result
+from diptych.server.admission.fair_queue import MAX_PRIORITY
 from diptych.server.admission.guard import RequestContext
 from diptych.server.metrics import Metrics
 from diptych.server.parsing.bodies import read_body
@@ -43,20 +44,22 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
     parsed = await _in_turn(_parse(http, route, state), len(context.body) > _LARGE_BODY_BYTES, state)
     has_large_inputs = state.memory.claimed_by(context) > _LARGE_CLAIM_BYTES
     if parsed.options.dry_run:
-        async with _blaming_loras(parsed, state, core):
+        async with _blaming_loras(parsed, state):
             _, describe = await _in_turn(asyncio.to_thread(core.prepare, parsed.request), has_large_inputs, state)
-        provenance = state.redactor.provenance(describe(), state.name, parsed.loras)
+        provenance = state.redactor.provenance(describe(), state.name, list(parsed.loras))
         return json_response({"provenance": await asyncio.to_thread(provenance_json, provenance)})
+    if state.settings.is_shared:
+        parsed = _with_turn(parsed, context, state, core)
     # Bad input fails here, before the reply begins.
     opening = core.open_async_stream(_with_own_cache(parsed, context), streamed=bool(parsed.options.stream))
-    async with _blaming_loras(parsed, state, core):
+    async with _blaming_loras(parsed, state):
         accepted = await _in_turn(opening, has_large_inputs, state)
     parsed = dataclasses.replace(parsed, request=parsed.request.model_copy(update=_WITHOUT_INPUTS))
     deadline = Deadline(context.arrived, parsed.options.timeout, state)
     await state.sleep.wake_if_idle(core)  # only now, so that bad input wakes nothing
 
     async def events() -> AsyncGenerator[Event, None]:
-        async with contextlib.aclosing(accepted), _blaming_loras(parsed, state, core):
+        async with contextlib.aclosing(accepted), _blaming_loras(parsed, state):
             event = None
             while not isinstance(event, Result):
                 try:
@@ -70,30 +73,47 @@ async def run(http: Request, route: str, reply_class: type[Reply], state: Server
                 if isinstance(event, Progress) or parsed.request.output == "text":
                     deadline.note_progress()
                 if isinstance(event, Result):
-                    metrics.count_result(event)
-                    event = state.redactor.result(event, state.name, parsed.loras)
+                    state.queue.end_turn(context, has_run=True)
+                    metrics.count_result(event, context.tenant)
+                    event = state.redactor.result(event, state.name, list(parsed.loras))
                 yield event
 
-    reply = reply_class(parsed, context.id, state.store, context.key_index, _base_url(http, state), tokenizer)
+    reply = reply_class(parsed, context.id, state.store, context.tenant, _base_url(http, state), tokenizer)
     if parsed.options.stream:
         return EventStream(events(), reply, context, state)
     (result,) = [event async for event in events() if isinstance(event, Result)]
     return await asyncio.to_thread(reply.response, result)
 
 
+def _with_turn(parsed: ParsedRequest, context: RequestContext, state: ServerState, core: EngineCore) -> ParsedRequest:
+    """Return the request with the priority that its tenant may have, refined by its turn among the tenants."""
+    request, warnings = parsed.request, parsed.warnings
+    usual = max(
+        (defaults["priority"] for defaults in core.deployment.sampling.values() if "priority" in defaults), default=0
+    )
+    asked = request.priority if "priority" in request.model_fields_set else usual
+    most_urgent = -MAX_PRIORITY if context.tenant in state.settings.priority_keys else usual
+    allowed = min(max(asked, most_urgent), MAX_PRIORITY)
+    if allowed != asked:
+        reason = f"this API key may use {most_urgent} to {MAX_PRIORITY}; see the server's --priority-keys"
+        warnings = [*warnings, f"priority is {asked}, and counts as {allowed}: {reason}."]
+    priority = state.queue.take_turn(context, context.tenant, allowed, is_image=request.output == "image")
+    return dataclasses.replace(parsed, request=request.model_copy(update={"priority": priority}), warnings=warnings)
+
+
 def _with_own_cache(parsed: ParsedRequest, context: RequestContext) -> EngineRequest:
-    """Return the request with a salt that stands for its API key and its own salt. No other key can arrive at it."""
-    owner = json.dumps([context.key_index, parsed.request.cache_salt])
+    """Return the request with a salt that stands for its tenant and its own salt. No other tenant can arrive at it."""
+    owner = json.dumps([context.tenant, parsed.request.cache_salt])
     return parsed.request.model_copy(update={"cache_salt": hashlib.sha256(owner.encode()).hexdigest()})
 
 
 @contextlib.asynccontextmanager
-async def _blaming_loras(parsed: ParsedRequest, state: ServerState, core: EngineCore) -> AsyncIterator[None]:
+async def _blaming_loras(parsed: ParsedRequest, state: ServerState) -> AsyncIterator[None]:
     """Turn the error of a served LoRA's file into an error of the server."""
     try:
         yield
     except (InputError, CheckpointError) as error:
-        raise await asyncio.to_thread(state.adapters.blame, error, parsed.loras, core.model) from error.__cause__
+        raise await asyncio.to_thread(state.adapters.blame, error, parsed.loras) from error.__cause__
 
 
 async def _next_event(events: AsyncGenerator[Event, None], deadline: float) -> Event:
@@ -109,7 +129,8 @@ async def _next_event(events: AsyncGenerator[Event, None], deadline: float) -> E
 async def _parse(http: Request, route: str, state: ServerState) -> ParsedRequest:
     context = http.state.context
     body = await read_body(context.take_body(), http.scope, state.settings)
-    return await asyncio.to_thread(parse_request, body, route, state, functools.partial(state.memory.claim, context))
+    claim = functools.partial(state.memory.claim, context, tenant=context.tenant)
+    return await asyncio.to_thread(parse_request, body, route, state, claim)
 
 
 async def _in_turn(work: Coroutine[Any, Any, Value], is_large: bool, state: ServerState) -> Value:

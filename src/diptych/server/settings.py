@@ -1,5 +1,6 @@
 """The server's settings. Each field is a flag of `diptych serve`."""
 
+import functools
 import os
 import re
 from typing import Annotated, Any, Literal
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from diptych.request import as_tuple
+from diptych.server.keys import keys_in_file, keys_in_list
 from diptych.utils.images import MAX_PIXELS
 from diptych.utils.validation import Checked
 
@@ -56,6 +58,15 @@ class Settings(Limits):
     api_key: str | tuple[str, ...] | None = Field(default=None, repr=False)
     """The key that clients must send as a bearer token, or several. By default $DIPTYCH_API_KEY."""
 
+    named_api_key: str | tuple[str, ...] | None = Field(default=None, repr=False)
+    """Further keys, each with a name for logs and metrics, as NAME=KEY. By default $DIPTYCH_NAMED_API_KEY."""
+
+    api_key_file: str | None = None
+    """A file of further keys, with NAME=KEY on each line."""
+
+    priority_keys: tuple[str, ...] = ()
+    """The names of the keys that may go ahead of others with a request's priority, with commas. By default none."""
+
     admin_key: str | None = Field(default=None, repr=False)
     """The key for the routes that change the engine, which exist only with it. By default $DIPTYCH_ADMIN_KEY."""
 
@@ -63,7 +74,7 @@ class Settings(Limits):
     """The model's name in the API, or several. By default its hub id, or the name of its folder."""
 
     max_queue: int = Field(default=32, ge=0)
-    """How many requests may wait beyond those that run; more get 429."""
+    """How many requests may wait beyond those that run; more get 429, unless their key has less than its share."""
 
     max_connections: int = Field(default=1024, ge=4)
     """The most open connections, by default 1,024 or half of `ulimit -n`. At the limit, idle ones are closed."""
@@ -131,6 +142,9 @@ class Settings(Limits):
     lora_modules: str | None = None
     """The LoRAs that requests may use, as comma-separated NAME=PATH."""
 
+    lora_dir: str | None = None
+    """A folder whose LoRAs requests may use by name, as they come and go."""
+
     allowed_media_domains: str | None = None
     """The hosts from which images may be fetched, as comma-separated HOST, or HOST:PORT for a non-default port."""
 
@@ -162,9 +176,31 @@ class Settings(Limits):
             raise ValueError("each should be * or a scheme with a host, such as https://chat.example.com")
         return tuple(origin.rstrip("/").lower() for origin in origins)
 
+    @functools.cached_property
+    def tenant_by_key(self) -> dict[str, str]:
+        """The name of each API key. Those that were given none are numbered."""
+        named = [pair for text in as_tuple(self.named_api_key) for pair in keys_in_list(text)]
+        if self.api_key_file is not None:
+            named += keys_in_file(self.api_key_file)
+        numbered = enumerate(as_tuple(self.api_key or None), start=1)
+        names: dict[str, str] = {}
+        for name, key in named:
+            if names.setdefault(key, name) != name:
+                raise ValueError("two names have the same API key; give each its own")
+        return {key: f"unnamed_{number}" for number, key in numbered} | names
+
+    @property
+    def tenants(self) -> tuple[str, ...]:
+        """The names of the keys. A server without keys has one tenant, whose name is empty."""
+        return tuple(dict.fromkeys(self.tenant_by_key.values())) or ("",)
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self.tenants) > 1
+
     @property
     def api_keys(self) -> tuple[str, ...]:
-        return as_tuple(self.api_key or None)
+        return tuple(self.tenant_by_key)
 
     @property
     def all_keys(self) -> tuple[str, ...]:
@@ -191,6 +227,13 @@ class Settings(Limits):
             raise ValueError("an API key is empty, or has white space at one end, so no client could send it")
         if self.admin_key in self.api_keys:
             raise ValueError("the admin key is also an API key, so its clients could change the engine; choose another")
+        if set(self.tenants) & set(self.all_keys):
+            raise ValueError("a key is also the name of a key, which logs and metrics show; choose another")
+        if not set(self.priority_keys) <= set(self.tenant_by_key.values()):  # not quoted, for it may be a key
+            names = ", ".join(self.tenants) or "this server has none"
+            raise ValueError(f"priority_keys should list names of API keys ({names})")
+        if self.lora_dir is not None and not os.path.isdir(os.path.expanduser(self.lora_dir)):
+            raise ValueError(f"lora_dir is {self.lora_dir!r}, which is not a folder")
         for name, path in self.loras.items():
             if not os.path.exists(os.path.expanduser(path)) and not _HUB_ID.fullmatch(path):
                 raise ValueError(f"lora_modules should be NAME=PATH, but the path of {name!r} does not exist")

@@ -13,6 +13,7 @@ from diptych.errors import UnavailableError
 from diptych.loader.checkpoint import BUILT_IN
 from diptych.server.adapters import Adapters
 from diptych.server.admission.budgets import MemoryBudget, Uploads
+from diptych.server.admission.fair_queue import FairQueue
 from diptych.server.replies.errors import HttpError
 from diptych.server.replies.image_store import ImageStore
 from diptych.server.replies.redaction import Redactor, base_name, spellings
@@ -27,14 +28,14 @@ class ServerState:
 
     def __init__(self, settings: Settings, model: str | None) -> None:
         self.settings = settings
-        self.adapters = Adapters(settings.loras)
         model = model or BUILT_IN
         is_folder = model != BUILT_IN and os.path.isdir(os.path.expanduser(model))
         own_name = base_name(model) if is_folder else model
-        while own_name in self.adapters.sources:
+        while own_name in settings.loras:
             own_name += "-base"
         self.names = settings.served_names or (own_name,)
         self.name = self.names[0]
+        self.adapters = Adapters(settings.loras, settings.lora_dir, reserved=self.names)
         self._model_paths = spellings(model) if is_folder else set()
 
         self.redactor = Redactor()
@@ -42,17 +43,18 @@ class ServerState:
             self.redactor.add(model, self.name)
         for name, source in settings.loras.items():
             self.redactor.add(source, name)
+        self.redactor.add_files_in(settings.lora_dir)
         self.core: EngineCore | None = None  # None until the model's files have been found
         self.started = int(time.time())
         self.admin_paths: set[str] = set()  # empty without an admin key
         self.sleep = SleepControl()
         self.draining = False
-        self.in_flight = 0  # requests whose body has arrived
-        self.last_active = 0.0  # when the last of them ended
+        self.queue = FairQueue()
+        self.last_active = 0.0  # when the last request ended
 
         upload_bytes = settings.request_memory_bytes // 4
         self.uploads = Uploads(settings.max_body_bytes, settings.max_connections // 2, upload_bytes)
-        self.memory = MemoryBudget(settings.request_memory_bytes - upload_bytes)
+        self.memory = MemoryBudget(settings.request_memory_bytes - upload_bytes, settings.is_shared)
         self.large_requests = asyncio.Semaphore(_LARGE_REQUESTS_AT_ONCE)  # held while one is parsed or decoded
         self.store = ImageStore(settings.image_store_bytes, settings.image_store_seconds)
 
@@ -83,18 +85,23 @@ class ServerState:
         return self.status in ("ready", "degraded")
 
     @property
+    def in_flight(self) -> int:
+        """The number of requests whose body has arrived, running or queued."""
+        return self.queue.in_flight.total()
+
+    @property
     def capacity(self) -> int:
-        """The most requests that may be in flight, running or queued."""
+        """The number of requests in flight at which the queue is full."""
         return (self.core.max_concurrency if self.core else 0) + self.settings.max_queue
 
     def public_name(self, asked: str) -> str | None:
         """Return the served name or the LoRA's name that a client means, or None. The model's path means the model."""
-        if asked in self.names or asked in self.adapters.sources:
+        if asked in self.names or self.adapters.find(asked):
             return asked
         return self.name if os.path.normpath(asked) in self._model_paths else None
 
     def model_not_found(self, asked: str, status: int) -> HttpError:
-        names = ", ".join(map(repr, (*self.names, *self.adapters.sources)))
+        names = ", ".join(map(repr, (*self.names, *self.adapters.names())))
         return HttpError(status, "model_not_found", f"This server has the model {names}, not {reprlib.repr(asked)}.")
 
     def unused_engine(self) -> EngineCore | None:

@@ -50,12 +50,12 @@ def check_origin(method: str, headers: Headers, settings: Settings) -> None:
         )
 
 
-def identify_key(headers: Headers, settings: Settings) -> int:
-    """Return the index of the API key that a request carries, or refuse the request."""
-    matches = [_carries(headers, key) for key in settings.api_keys]
-    if not any(matches):
+def identify_tenant(headers: Headers, settings: Settings) -> str:
+    """Return the name of the API key that a request carries, or refuse the request."""
+    names = [name for key, name in settings.tenant_by_key.items() if _carries(headers, key)]
+    if not names:
         raise HttpError(401, "invalid_api_key", "Send this server's key as 'Authorization: Bearer KEY'.")
-    return matches.index(True)
+    return names[0]
 
 
 def check_admin_key(headers: Headers, settings: Settings) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import threading
+from collections import Counter
 from dataclasses import dataclass
 
 from starlette.requests import Request
@@ -20,13 +21,14 @@ _LARGE_BLOCK_BYTES = 2**20
 class _Upload:
     timeout: asyncio.Timeout
     last_heard: float
+    tenant: str
     size: int = 0
 
 
 class Uploads:
     """The bodies that are arriving. They hold no place in the queue, so they have bounds of their own.
 
-    If there are too many, or too many bytes, the one that is silent longest ends.
+    If there are too many, or too many bytes, the tenant who has the most loses the one that is silent longest.
     """
 
     def __init__(self, max_body_bytes: int, max_count: int, max_bytes: int) -> None:
@@ -36,12 +38,12 @@ class Uploads:
     def __len__(self) -> int:
         return len(self._arriving)
 
-    async def read(self, request: Request) -> bytes:
+    async def read(self, request: Request, tenant: str = "") -> bytes:
         """Return a request's body, or raise `HttpError` if it is too large or too slow, or must give way."""
         self._check_length(int(request.headers.get("content-length", 0)))
         clock, body = asyncio.get_running_loop().time, bytearray()
         began = clock()
-        upload = _Upload(asyncio.timeout(_PAUSE_SECONDS), began)
+        upload = _Upload(asyncio.timeout(_PAUSE_SECONDS), began, tenant)
         try:
             async with upload.timeout, contextlib.aclosing(request.stream()) as chunks:
                 self._arriving.add(upload)
@@ -77,7 +79,10 @@ class Uploads:
             others = [upload for upload in self._arriving - {active} if too_many or upload.size]
             if not others:
                 return
-            stalled = min(others, key=lambda upload: upload.last_heard)
+            held = Counter[str]()
+            for upload in self._arriving:
+                held[upload.tenant] += 1 if too_many else upload.size
+            stalled = min(others, key=lambda upload: (-held[upload.tenant], upload.last_heard))
             self._arriving.remove(stalled)
             if not stalled.timeout.expired():
                 stalled.timeout.reschedule(0)
@@ -93,11 +98,15 @@ class MemoryBudget:
     """Counts the bytes that each request is expected to hold. It is safe for any thread.
 
     A request that is alone always fits, since the limits on one request already bound it.
+
+    If the memory `is_shared` among tenants, each must leave as much free as its other requests hold, and no request
+    counts as more than half of the limit. So one tenant never leaves the others without room.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, is_shared: bool = False) -> None:
+        self._limit, self._is_shared = limit, is_shared
         self._claims: dict[object, int] = {}
+        self._tenants: dict[object, str] = {}  # by request
         self._lock = threading.Lock()
 
     @property
@@ -108,15 +117,21 @@ class MemoryBudget:
     def claimed_by(self, request: object) -> int:
         return self._claims.get(request, 0)
 
-    def claim(self, request: object, size: int) -> None:
+    def claim(self, request: object, size: int, tenant: str = "") -> None:
         """Count `size` more bytes for a request, or raise a 429 if the others leave no room for them."""
         with self._lock:
-            own, total = self._claims.get(request, 0), sum(self._claims.values())
-            if total + size > self._limit and total > own:
+            wanted = self._claims.get(request, 0) + size
+            others = {other: held for other, held in self._claims.items() if other is not request}
+            taken = sum(others.values())
+            if self._is_shared:
+                taken = sum(min(held, self._limit // 2) for held in others.values())
+                taken += sum(held for other, held in others.items() if self._tenants[other] == tenant)
+            if taken and taken + wanted > self._limit:
                 message = "The requests in flight leave too little memory for this one. Try again shortly."
                 raise HttpError(429, "memory_full", message)
-            self._claims[request] = own + size
+            self._claims[request], self._tenants[request] = wanted, tenant
 
     def release(self, request: object) -> None:
         with self._lock:
             self._claims.pop(request, None)
+            self._tenants.pop(request, None)

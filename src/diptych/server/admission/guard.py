@@ -32,7 +32,7 @@ class RequestContext:
 
     id: str
     route: str  # the path without --root-path
-    key_index: int | None = None  # which of the server's API keys it has sent
+    tenant: str = ""  # the name of the API key that it has sent
     is_admin: bool = False  # it is for an admin route, and has sent the admin key
     body: bytes = b""  # until the route takes it
     arrived: float = field(default_factory=time.monotonic)
@@ -77,13 +77,15 @@ class Guard:
                 sent = MutableHeaders(scope=message)
                 sent.update({"X-Request-Id": context.id, "X-Content-Type-Options": "nosniff"})
                 sent.setdefault("Cache-Control", "no-cache")  # or a browser would mix the page's files of two versions
+                if self._state.draining:  # so that the client's next request reaches another pod
+                    sent["Connection"] = "close"
             await _send_in_pieces(send, message)
             context.reply_finished = message["type"] == "http.response.body" and not message.get("more_body")
 
         try:
             self._check_sender(scope["method"], headers, context)
             if context.is_admin:  # a full queue must not lock the operator out
-                context.body = await self._state.uploads.read(Request(scope, receive))
+                context.body = await self._state.uploads.read(Request(scope, receive), context.tenant)
                 await self._app(scope, receive, reply)
             elif scope["method"] == "POST" and route.startswith("/v1/"):
                 await self._serve_generation(scope, context, receive, reply)
@@ -115,32 +117,30 @@ class Guard:
             access.check_admin_key(headers, settings)
             context.is_admin = True
         elif settings.api_keys and route.startswith("/v1/") and not is_stored_image:
-            context.key_index = access.identify_key(headers, settings)
+            context.tenant = access.identify_tenant(headers, settings)
 
     async def _serve_generation(self, scope: Scope, context: RequestContext, receive: Receive, reply: Send) -> None:
         """Read a request that uses the engine, and run it, counting it against the queue's capacity and the memory."""
         state = self._state
-        self._check_queue()  # so that a client need not upload what would be refused
-        context.body = await state.uploads.read(Request(scope, receive))
-        self._check_queue()
-        state.in_flight += 1
+        self._check_queue(context.tenant)  # so that a client need not upload what would be refused
+        context.body = await state.uploads.read(Request(scope, receive), context.tenant)
+        self._check_queue(context.tenant)
+        state.queue.in_flight[context.tenant] += 1
         try:
-            state.memory.claim(context, 2 * len(context.body))  # it is copied once while it is parsed
+            state.memory.claim(context, 2 * len(context.body), context.tenant)  # parsing copies it once
             async with asyncio.timeout(state.settings.request_timeout + _DEADLINE_GRACE_SECONDS):
                 await self._run_until_disconnect(scope, receive, reply)
         except TimeoutError:
             raise HttpError(408, "timeout", "The client stopped reading.") from None
         finally:
             state.memory.release(context)
-            state.in_flight -= 1
+            state.queue.end_turn(context, has_run=False)
+            state.queue.in_flight[context.tenant] -= 1
             state.last_active = time.monotonic()
 
-    def _check_queue(self) -> None:
-        state = self._state
-        state.require_ready()
-        if state.in_flight >= state.capacity:
-            message = f"The server has {state.in_flight} requests in flight, which is its limit. Try again shortly."
-            raise HttpError(429, "queue_full", message)
+    def _check_queue(self, tenant: str) -> None:
+        self._state.require_ready()
+        self._state.queue.check_room(tenant, self._state.capacity)
 
     async def _run_until_disconnect(self, scope: Scope, receive: Receive, reply: Send) -> None:
         """Run the route, and cancel it if the client disconnects first."""
@@ -159,9 +159,11 @@ class Guard:
     def _record(self, context: RequestContext) -> None:
         """Count a finished request in the metrics, and log it."""
         path, seconds = context.route, time.monotonic() - context.arrived
-        self._metrics.count_request(path, context.status, seconds)
+        self._metrics.count_request(path, context.tenant, context.status, seconds)
         facts = {"request_id": context.id, "path": path, "status": context.status, "seconds": round(seconds, 3)}
-        line = f"{context.id} POST {path} {context.status} in {seconds:.2f} s. {context.error}".strip()
+        sender = f" for {context.tenant}" if context.tenant else ""
+        line = f"{context.id} POST {path} {context.status} in {seconds:.2f} s{sender}. {context.error}".strip()
+        facts["tenant"] = context.tenant
         log.info("%s", repr(line)[1:-1], extra={"facts": facts})  # escaped, so a client cannot forge a log line
 
 

@@ -102,7 +102,7 @@ export async function watchHealth() {
   let status;
   try {
     ({ status } = await (await fetch("health", { signal: AbortSignal.timeout(HEALTH_TIMEOUT) })).json());
-    if (STATUS[status] === "" && !server.serving && !server.needsKey) await loadModel(); // it may be another one now
+    if (STATUS[status] === "" && !server.needsKey) await loadModel(); // its adapters come and go
   } catch (error) {
     if (!(error instanceof KeyNeeded)) status = error.name === "TimeoutError" ? "silent" : "unreachable";
   }

@@ -14,6 +14,7 @@ const LABELS = {
   rewrite_prompt: "rewriting",
 };
 
+let listedFor; // the start time of the server whose adapters the rows show
 let adapters = []; // the chosen ones, as pairs of name and scale. Some may be another server's.
 
 export function readValues() {
@@ -34,7 +35,11 @@ function showAdapters() {
   }
 }
 
-function listAdapters(names) {
+// A chosen adapter keeps its row if the server loses it, so that a request fails and does not run without it.
+function listAdapters(model) {
+  const chosen = listedFor === model.created ? [...rows].filter(([, [box]]) => box.checked).map(([name]) => name) : [];
+  const names = [...new Set([...model.adapters, ...chosen])];
+  listedFor = model.created;
   if (JSON.stringify(names) === JSON.stringify([...rows.keys()])) return;
   rows.clear();
   list.replaceChildren();
@@ -55,7 +60,7 @@ export function offerSettings(model, { inputs, mask }) {
     for (const field of holder.querySelectorAll("[name]")) field.disabled = holder.hidden;
   }
   if (!model) return;
-  listAdapters(model.adapters);
+  listAdapters(model);
   fields.n.max = model.limits.max_n;
   fields.num_inference_steps.max = model.limits.max_steps;
 

@@ -99,7 +99,7 @@ class ParsedRequest:
     options: ReplyOptions
     warnings: list[str]
     model: str  # the name that the reply states
-    loras: list[str]  # the names of those that it asks for
+    loras: dict[str, str]  # the path or hub id of each that it asks for, by its name
 
 
 def parse_request(body: dict[str, Any], route: str, state: ServerState, claim: Callable[[int], None]) -> ParsedRequest:
@@ -173,19 +173,19 @@ def _choose_model(asked: str | None, state: ServerState, warn: Warn) -> str:
     return state.name
 
 
-def _resolve_loras(fields: dict[str, Any], model: str, state: ServerState, warn: Warn) -> list[str]:
-    """Replace the names in `lora` by what the operator gave for them, and return the names."""
+def _resolve_loras(fields: dict[str, Any], model: str, state: ServerState, warn: Warn) -> dict[str, str]:
+    """Replace the names in `lora` by the paths or hub ids behind them, and return those by name."""
     if "lora_request" in fields:  # its name in a stage's sampling parameters
         request_aliases.put(fields, "lora", fields.pop("lora_request"))
-    is_adapter = model in state.adapters.sources
+    is_adapter = model not in state.names
     if "lora" not in fields and not is_adapter:
-        return []
-    names, resolved = state.adapters.resolve(fields.pop("lora", model), warn)
-    if is_adapter and model not in names:
+        return {}
+    sources, resolved = state.adapters.resolve(fields.pop("lora", model), warn)
+    if is_adapter and model not in sources:
         raise InputError(f"model is the LoRA {model!r}, but lora leaves it out. List it there, or use {state.name!r}.")
     for name, value in resolved.items():
         request_aliases.put(fields, name, value)
-    return names
+    return sources
 
 
 def _drop_unknown_fields(fields: dict[str, Any], family: Family, warn: Warn) -> None:

@@ -27,7 +27,7 @@ class Reply:
     parsed: ParsedRequest
     id: str
     store: ImageStore
-    key_index: int | None  # of the API key that owns its stored images
+    tenant: str  # who owns its stored images
     base_url: str
     tokenizer: Tokenizer | None = None  # of the AR phase's tokens, if they are text
     created: int = field(default_factory=lambda: int(time.time()))
@@ -78,7 +78,7 @@ class Reply:
 
     def stored_urls(self, files: Iterable[bytes]) -> list[str]:
         """Put a result's files into the store, and return their URLs."""
-        names = self.store.add(list(files), self.parsed.options.output_format, self.key_index)
+        names = self.store.add(list(files), self.parsed.options.output_format, self.tenant)
         return [f"{self.base_url}{FILES}/{name}" for name in names]
 
     def revised_prompt(self, result: Result) -> str | None:
