@@ -1,23 +1,21 @@
-# Z-Image-Turbo on one GPU. docs/server.md explains each choice, and the Secret that this needs.
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: diptych-cache
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests:
-      storage: 100Gi
----
+# Z-Image-Turbo in two pods of one GPU each. docs/server.md explains each choice, and the Secret that this needs.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: diptych
 spec:
-  replicas: 1
-  strategy:
-    type: Recreate # the old pod holds the GPU and the volume
-  progressDeadlineSeconds: 3600 # the first start downloads the model
+  replicas: 2
+  serviceName: diptych
+  podManagementPolicy: Parallel # both start at once; an update still replaces one at a time
+  updateStrategy:
+    type: RollingUpdate # a pod stops before its successor starts, so no spare GPU is needed
+  minReadySeconds: 15 # the Service sends requests to the new pod before the next one stops
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 100Gi}
   selector:
     matchLabels: {app: diptych}
   template:
@@ -59,8 +57,6 @@ spec:
             - {name: cache, mountPath: /cache}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - name: cache
-          persistentVolumeClaim: {claimName: diptych-cache}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 8Gi}
 ---
@@ -72,3 +68,12 @@ spec:
   selector: {app: diptych}
   ports:
     - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: diptych
+spec:
+  maxUnavailable: 1 # when nodes are drained
+  selector:
+    matchLabels: {app: diptych}

@@ -100,6 +100,8 @@ class Reader:
                 assert [json.loads(f"{{{item}") for item in re.split(r"^\{", block.code, flags=re.MULTILINE)[1:]]
             case "csv":
                 assert len({len(row) for row in csv.reader(io.StringIO(block.code))}) == 1
+            case "nginx":
+                pass  # tests/server/test_tenants.py runs it
             case "yaml":
                 assert yaml.safe_load(block.code)
             case language:

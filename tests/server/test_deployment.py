@@ -10,7 +10,8 @@ import yaml
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text(encoding="utf-8")
 OBJECTS = {each["kind"]: each for each in yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_bytes())}
-POD = OBJECTS["Deployment"]["spec"]["template"]["spec"]
+PODS = OBJECTS["StatefulSet"]["spec"]
+POD = PODS["template"]["spec"]
 (CONTAINER,) = POD["containers"]
 
 
@@ -23,6 +24,14 @@ def test_the_pods_command_serves_on_its_port_and_drains_in_time(serve, monkeypat
     assert (settings.api_keys, settings.port) == (("secret",), CONTAINER["ports"][0]["containerPort"])
     pause = int(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pause + settings.drain_timeout < POD["terminationGracePeriodSeconds"]
+
+
+def test_an_update_leaves_a_pod_serving_and_each_pod_has_its_volumes():
+    assert (PODS["updateStrategy"]["type"], PODS["replicas"] > 1) == ("RollingUpdate", True)
+    selectors = [spec["selector"]["matchLabels"] for spec in (PODS, OBJECTS["PodDisruptionBudget"]["spec"])]
+    assert [*selectors, OBJECTS["Service"]["spec"]["selector"]] == [PODS["template"]["metadata"]["labels"]] * 3
+    volumes = [*POD["volumes"], *(claim["metadata"] for claim in PODS["volumeClaimTemplates"])]
+    assert {volume["name"] for volume in volumes} == {mount["name"] for mount in CONTAINER["volumeMounts"]}
 
 
 def test_the_probes_need_no_key(z_server):

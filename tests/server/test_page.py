@@ -721,3 +721,16 @@ def test_a_rewritten_prompt_is_shown_and_reused_only_while_it_is_asked_for(brows
         page.select_option("[name=rewrite_prompt]", "no")
         assert "reasoning" not in submit(page)
         expect(page.locator("#text-pane")).to_be_hidden()
+
+
+def test_the_adapters_follow_the_server_and_a_chosen_one_is_never_dropped(z_page):
+    def with_another_adapter(route):
+        body = route.fetch().json()
+        body["data"][0]["adapters"] = ["chalk"]
+        route.fulfill(json=body)
+
+    z_page.locator("#settings").evaluate("(settings) => (settings.open = true)")
+    z_page.get_by_label("ink", exact=True).check()
+    z_page.route("**/v1/models", with_another_adapter)
+    expect(z_page.locator("#adapters li")).to_have_text(["chalk", "ink"], use_inner_text=True)
+    z_page.unroute_all(behavior="ignoreErrors")

@@ -157,7 +157,8 @@ def test_sigterm_drains_and_leaves_nothing(small):
         for pid in (small.process.pid, *workers):  # as systemd does
             os.kill(pid, signal.SIGTERM)
         until(lambda: small.http.get("/health").json()["status"] == "draining")
-        assert small.http.post(GENERATIONS, json=SMALL).status_code == 503
+        refused = small.http.post(GENERATIONS, json=SMALL)
+        assert (refused.status_code, refused.headers["Connection"]) == (503, "close")
         assert list(events(short))[-1]["type"] == "image_generation.completed"
         assert "The server is stopping" in list(events(endless))[-1]["error"]["message"]
     assert small.process.wait(60) == 0

@@ -1,8 +1,11 @@
 """The routes that change the engine. They exist only with `--admin-key`, and need that key."""
 
+import asyncio
+import logging
 from typing import Any, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Request
+from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from diptych.engine.core import EngineCore
@@ -11,6 +14,8 @@ from diptych.server.parsing.bodies import read_body
 from diptych.server.replies.errors import HttpError
 from diptych.server.state import ServerState
 from diptych.utils.validation import Checked
+
+log = logging.getLogger("diptych")
 
 Body = TypeVar("Body", bound=Checked)
 
@@ -27,6 +32,31 @@ class SleepRequest(WakeupRequest):
 
     level: Literal[1, 2] = 2
     """1 keeps the weights in host memory. 2, the default as in vLLM-Omni, reads them again on waking."""
+
+
+class LoadLoRARequest(Checked):
+    """The body of /v1/load_lora_adapter."""
+
+    lora_name: str = Field(max_length=256, pattern=r"^[^\x00-\x1f]+$")
+    """The name by which requests select it."""
+
+    lora_path: str = Field(min_length=1, max_length=4096)
+    """Its file or folder on the server, or its hub id."""
+
+    load_inplace: bool = False
+    """Replace a LoRA that has this name."""
+
+    is_3d_lora_weight: bool = False
+    """It is not needed: the file's own keys and shapes are checked against the model."""
+
+
+class UnloadLoRARequest(Checked):
+    """The body of /v1/unload_lora_adapter."""
+
+    lora_name: str = Field(min_length=1)
+
+    lora_int_id: int | None = None
+    """As in vLLM, it is not used."""
 
 
 def admin_routes(state: ServerState) -> APIRouter:
@@ -49,6 +79,25 @@ def admin_routes(state: ServerState) -> APIRouter:
         if not await state.sleep.wake_up(core):
             return {"status": "SKIPPED", "reason": "The engine is not asleep."}
         return _success(http, warnings)
+
+    @router.post("/v1/load_lora_adapter", openapi_extra=describe_body(LoadLoRARequest))
+    async def load_lora_adapter(http: Request) -> PlainTextResponse:
+        """Check a LoRA, and offer it under a name until the server stops."""
+        body = await read_fields(http, LoadLoRARequest, state)
+        state.require_ready(may_sleep=True)
+        await asyncio.to_thread(state.adapters.load, body.lora_name, body.lora_path, replace=body.load_inplace)
+        state.redactor.add(body.lora_path, body.lora_name)
+        log.info("The LoRA %r is now %s.", body.lora_name, body.lora_path)
+        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+
+    @router.post("/v1/unload_lora_adapter", openapi_extra=describe_body(UnloadLoRARequest))
+    async def unload_lora_adapter(http: Request) -> PlainTextResponse:
+        """Stop offering a LoRA. Requests that have been accepted keep it."""
+        body = await read_fields(http, UnloadLoRARequest, state)
+        state.require_ready(may_sleep=True)
+        await asyncio.to_thread(state.adapters.unload, body.lora_name)
+        log.info("The LoRA %r is unloaded.", body.lora_name)
+        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
     return router
 

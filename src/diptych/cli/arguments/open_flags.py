@@ -21,10 +21,19 @@ from diptych.config.documents import read_document
 from diptych.errors import InputError
 from diptych.family import no_effect
 
+KEY_FLAGS = {"api_key", "named_api_key", "admin_key"}  # their values are secrets
+
 _BACKEND_KEY = re.compile(r".*attention_(backend|config(\.default|\.backend)+)")
 _FLAG_NAME = re.compile(r"--[a-z][a-z0-9_-]*|-[a-z]{1,3}|-O\d?")  # another word with a dash may be a secret
 _BASE64 = re.compile(r"[A-Za-z0-9/]{16,}")  # a random key may have a slash, as a hub id does
-_SECURITY_FLAGS = ("--ssl", "--tls", "--api-key", "--admin", "--auth")  # to ignore one would leave a server open
+_SECURITY_FLAGS = (
+    "--ssl",
+    "--tls",
+    "--api-key",
+    "--named",
+    "--admin",
+    "--auth",
+)  # to ignore one would leave a server open
 _TYPO_LETTERS = 3
 _TYPO_SIMILARITY = 0.9  # for long flags, in which more letters may differ
 
@@ -105,7 +114,7 @@ def _group(args: list[str], options: dict[str, Any]) -> tuple[list[str], list[_F
     awaits_value = False
     for arg in args:
         flag = _Flag.of(arg, options) if re.match(r"--?[A-Za-z]", arg) else None
-        if awaits_value and flag and flag.option and {"api_key", "admin_key"} & {flag.name, flags[-1].name}:
+        if awaits_value and flag and flag.option and KEY_FLAGS & {flag.name, flags[-1].name}:
             raise InputError(f"{flags[-1].spelling} needs a value before {flag.spelling}.")
         if flag and not awaits_value:
             flags.append(flag)
@@ -177,7 +186,7 @@ def _without_unknown(context: Any, flags: list[_Flag], options: dict[str, Any], 
             may_end_with_model = len(flag.words) > (1 if flag.is_attached else 0)
         if may_end_with_model:
             extras.last_values.append((flag.spelling, flag.words[-1]))
-        follows_keys = flag.name == "api_key" and not flag.is_from_file
+        follows_keys = flag.name.endswith("api_key") and not flag.is_from_file
     if ignored:
         extras.warnings.append(no_effect(list(dict.fromkeys(ignored)), "Diptych has no such flag"))
     return kept

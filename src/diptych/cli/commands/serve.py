@@ -11,7 +11,7 @@ from typing import Any
 import typer
 
 from diptych.cli.arguments.flags import ModelArgument, ModelFlag, checked_options, given_values, one_model, with_flags
-from diptych.cli.arguments.open_flags import ServeExtras
+from diptych.cli.arguments.open_flags import KEY_FLAGS, ServeExtras
 from diptych.cli.runs.runner import run_follower
 from diptych.config.dialects.vllm_omni_flags import SERVER_FLAGS, server_warnings
 from diptych.config.options import Options
@@ -54,8 +54,8 @@ def serve(context: typer.Context, name: ModelArgument = None, model: ModelFlag =
 
 def _settings(flags: dict[str, Any]) -> Settings:
     values = {name: value for name, value in flags.items() if name not in SERVER_FLAGS}
-    values.setdefault("api_key", os.environ.get("DIPTYCH_API_KEY") or None)
-    values.setdefault("admin_key", os.environ.get("DIPTYCH_ADMIN_KEY") or None)
+    for name in KEY_FLAGS:
+        values.setdefault(name, os.environ.get(f"DIPTYCH_{name.upper()}") or None)
     values["lora_modules"] = ",".join(map(_lora_entry, flags.get("lora_modules", ())))
     values["allowed_media_domains"] = ",".join(flags.get("allowed_media_domains", ())) or None
     return Settings.model_validate(values)

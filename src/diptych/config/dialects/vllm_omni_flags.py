@@ -42,7 +42,7 @@ SCRIPT_FLAGS: Mapping[str, type] = {
     "num_prompts": int,
 }
 
-_ANY_LORA = "any LoRA in --lora-modules can be used, whatever its rank"
+_ANY_LORA = "any LoRA in --lora-modules or --lora-dir can be used, whatever its rank"
 _CORS = "pages from --allowed-origins may use every method and header, without cookies"
 _LOG = "the log has a line for each request"
 # Flags of the server that a user may count on, each with its type and with why it has no effect.
@@ -64,6 +64,7 @@ LIST_FLAGS = {
     "served_model_name": "NAME",
     "lora_modules": "NAME=PATH",
     "api_key": "KEY",
+    "named_api_key": "NAME=KEY",
     "allowed_media_domains": "HOST",
 }
 
