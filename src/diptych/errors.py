@@ -14,6 +14,10 @@ class InputError(DiptychError):
     """An option, a request or an input file cannot be used as given."""
 
 
+class ContextLengthError(InputError):
+    """A request's text and images take more tokens than the model's context holds."""
+
+
 class CheckpointError(DiptychError):
     """The model cannot be found, or its files are damaged or belong to an unsupported model."""
 

@@ -270,8 +270,8 @@ def test_a_deployment_knows_whether_it_is_for_images(write):
 
 
 def test_only_a_near_name_is_suggested():
-    with pytest.raises(InputError, match=r"'generator' is unknown; the names are listed in docs/usage\.md$"):
-        Request(prompt="a", generator=1)
+    with pytest.raises(InputError, match=r"'generous' is unknown; the choices are .*, seed, "):
+        Request(prompt="a", generous=1)
 
 
 def test_a_request_overrides_the_defaults_and_takes_only_those_that_affect_it():

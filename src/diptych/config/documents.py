@@ -52,8 +52,7 @@ class ConfigSection(dict[str, Any]):
         """Raise an error for the first key that is not among `known`."""
         for name in self:
             if name not in known:
-                hint = suggest(name, known, "docs/configuration.md")
-                raise error_at(self.source_of(name), f"{name!r} is unknown; {hint}")
+                raise error_at(self.source_of(name), f"{name!r} is unknown; {suggest(name, known)}")
 
 
 def error_at(source: str, problem: str) -> InputError:

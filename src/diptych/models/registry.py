@@ -120,5 +120,5 @@ def _file_is_for_another_model(file: WeightFile, name: str) -> CheckpointError:
         return CheckpointError(f"{file.name} is one shard of a network, not all of it. {ADVICE_ON_SHARDS}")
     return CheckpointError(
         f"{file.name} is for another model: its tensors ({', '.join(names[:3])}) are those of no known part. "
-        "docs/weight-files.md lists the files that work."
+        f"Give a safetensors or GGUF file with the denoiser, the text encoder or the VAE of {name}."
     )

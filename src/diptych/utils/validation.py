@@ -16,13 +16,12 @@ _REASONS = {  # for pydantic's types of error whose own words are about Python's
     "path_type": "it should be a path",
     **dict.fromkeys(("tuple_type", "sequence_str", "is_instance_of"), "it should be a list"),
 }
-REFERENCE = "docs/usage.md"  # it lists the request fields and the options
 
 
 def suggest(name: str, known: Iterable[str], listed_in: str | None = None) -> str:
     """Return a hint for a misspelled name: a known name that is near, or else all of them.
 
-    If there are many, the hint points to `listed_in` instead.
+    If there are many, and the route `listed_in` shows them, the hint points there instead.
     """
     names = sorted(known)
     if near := nearest(name, names):

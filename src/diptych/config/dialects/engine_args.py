@@ -14,7 +14,7 @@ from diptych.config.documents import ConfigSection, error_at
 from diptych.config.layer import ConfigLayer, positive_int
 from diptych.config.options import CONFIG_FILE_OPTIONS, Options
 from diptych.errors import InputError
-from diptych.utils.validation import REFERENCE, nearest, suggest
+from diptych.utils.validation import nearest, suggest
 
 _OFFLOAD_MODES: Mapping[Any, str] = {"module": "enable_cpu_offload", "layer": "enable_layerwise_offload"}
 _DENOISER_COMPONENTS = ("transformer", "default")
@@ -77,7 +77,7 @@ def _unknown_key(key: str, source: str, also_known: Collection[str]) -> InputErr
         return error_at(source, f"{key!r} is unknown; it belongs under default_sampling_params")
     ours = [*Options.model_fields, *also_known]
     near = nearest(key, [*ours, *KEYS])  # vLLM-Omni's names are suggested but never listed
-    return error_at(source, f"{key!r} is unknown; {suggest(key, [near] if near else ours, REFERENCE)}")
+    return error_at(source, f"{key!r} is unknown; {suggest(key, [near] if near else ours)}")
 
 
 def _read_vllm_omni_key(layer: ConfigLayer, key: str, value: Any, source: str) -> None:

@@ -3,7 +3,8 @@
 import itertools
 from typing import Any, NamedTuple
 
-from diptych.request import Request, Tag, fields_tagged, with_images
+from diptych.errors import ContextLengthError
+from diptych.request import Request, Tag, fields_tagged, input_images, with_images, with_newest_images
 from diptych.runtime.model import Model, Program
 from diptych.utils.images import REDUCED_PIXELS, AlphaMode, LazyImage
 
@@ -13,14 +14,25 @@ class ParsedRequest(NamedTuple):
 
     request: Request
     program: Program
-    warnings: list[str]  # of the fields that the family ignores
+    warnings: list[str]  # of the fields that the family ignores, and of images that are left out
 
 
 def parse_request(model: Model, request: Request) -> ParsedRequest:
-    """Check a request and make its program, without using the device. The model need have no storage."""
-    warnings = model.family.check_request(request)
-    request = with_lazy_images(request, model.family.has_alpha)
-    return ParsedRequest(request, model.program(request), warnings)
+    """Check a request and make its program, without using the device. The model need have no storage.
+
+    A conversation loses its oldest images until the model takes their number, and they fit into its context.
+    """
+    family = model.family
+    whole = with_lazy_images(request, family.has_alpha)
+    request, left_out = with_newest_images(whole, family.max_images)
+    warnings = family.check_request(request)
+    while True:
+        try:
+            return ParsedRequest(request, model.program(request), warnings + left_out)
+        except ContextLengthError:
+            request, left_out = with_newest_images(whole, len(input_images(request)) - 1)
+            if not left_out:
+                raise
 
 
 def with_lazy_images(request: Request, has_alpha: bool = False) -> Request:

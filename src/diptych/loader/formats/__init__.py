@@ -127,7 +127,7 @@ def _refuse_leftovers(tensors: Mapping[str, StoredTensor]) -> None:
                 raise unsupported(tensor.path, "SDNQ")
             raise CheckpointError(
                 f"{name} in {tensor.path} holds {tensor.dtype} values without scales, in a format that we do not know. "
-                "docs/weight-files.md lists the formats that work."
+                "Use an unquantized, FP8, INT8 ConvRot, W4A8, NVFP4 or GGUF file instead."
             )
 
 

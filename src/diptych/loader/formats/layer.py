@@ -23,7 +23,7 @@ def unsupported(where: object, format: object) -> CheckpointError:
     """Return the error for a quantization that we recognize, but cannot load."""
     return CheckpointError(
         f"{where} is quantized as {format}, which cannot be loaded. Use an INT8 ConvRot, W4A8 or FP8 file instead, or "
-        "the unquantized checkpoint with quantization='int8'. docs/weight-files.md lists the formats that work."
+        "the unquantized checkpoint with quantization='int8'."
     )
 
 

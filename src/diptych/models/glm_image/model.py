@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from diptych.errors import InputError
+from diptych.errors import ContextLengthError, InputError
 from diptych.kernels.sampling import SamplingParams
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.rope import Grid
@@ -184,7 +184,7 @@ class GlmImage(Model):
 
     def _check_length(self, tokens: int) -> None:
         if tokens > self.max_length:
-            raise InputError(
+            raise ContextLengthError(
                 f"The prompt, input images and output take at least {tokens} tokens, one for each 32 x 32 pixels, "
                 f"and the context holds {self.max_length}. Use a shorter prompt, or fewer or smaller images."
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from diptych.errors import InputError
+from diptych.errors import ContextLengthError, InputError
 from diptych.family import no_effect
 from diptych.kernels.sampling import SamplingParams
 from diptych.models.common.controls import Controls
@@ -159,7 +159,7 @@ class HunyuanRequestParser:
         """Return how many more tokens would fit in the context, or raise `InputError` if these do not."""
         room = self.max_length - input_length - output_length
         if room < 0:
-            raise InputError(
+            raise ContextLengthError(
                 f"The input is too long: the prompt, images and reasoning take {input_length} tokens, the output at "
                 f"least {output_length}, and the model's context holds {self.max_length}. "
                 f"Shorten the input by {-room} tokens."

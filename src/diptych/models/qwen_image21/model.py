@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from diptych.errors import InputError
+from diptych.errors import ContextLengthError, InputError
 from diptych.layers.build_config import BuildConfig
 from diptych.models.common.controls import Controls
 from diptych.models.common.diffusion import DiffusionParams
@@ -136,7 +136,7 @@ class QwenImage(Model):
             height, width = size_with_area(image, resolution)
             tokens += height * width // PIXELS_PER_TOKEN**2
             if tokens >= self.max_length or max(height, width) > MAX_SIDE:
-                raise InputError(
+                raise ContextLengthError(
                     f"At output_resolution {resolution}, image {number} becomes {width} x {height}, and the images up "
                     f"to it take {tokens} tokens. {FAMILY.name} reads sides of up to {MAX_SIDE}, and {self.max_length} "
                     "tokens with the prompt. Lower output_resolution, or give fewer images."
@@ -194,7 +194,7 @@ class QwenImage(Model):
             return Prompt.of_embeddings(embeds)
         prompt = self._prompt(text or "", references)
         if error := self._length_error(prompt, references):
-            raise InputError(f"The {names[0].replace('_', ' ')} {error}. Shorten it.")
+            raise ContextLengthError(f"The {names[0].replace('_', ' ')} {error}. Shorten it.")
         return prompt
 
     def _prompt(self, text: str, references: Sequence[Reference]) -> Prompt:

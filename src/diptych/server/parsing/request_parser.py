@@ -11,7 +11,7 @@ from pydantic import Field, create_model, field_validator
 from diptych.config.dialects import request_aliases
 from diptych.errors import InputError
 from diptych.family import LOGPROB_FIELDS, Family
-from diptych.request import Request, Tag, fields_in_use, fields_tagged, input_images, request_fields
+from diptych.request import Request, Tag, fields_in_use, fields_tagged, input_images, request_fields, with_newest_images
 from diptych.server.metrics import CHAT, EDITS
 from diptych.server.parsing import limits
 from diptych.server.parsing.inputs import normalize_inputs, user_turns_only, with_image_bytes, with_openai_mask
@@ -131,6 +131,9 @@ def parse_request(body: dict[str, Any], route: str, state: ServerState, claim: C
     request = Request(**fields)
     if not family.answers_in_text and len(request.messages or ()) > 1:
         request = user_turns_only(request, warnings.append)
+    most_images = min(limit for limit in (family.max_images, state.settings.max_images) if limit is not None)
+    request, left_out = with_newest_images(request, most_images)
+    warnings += left_out
     sources = input_images(request)
     if route == EDITS and not sources:
         raise HttpError(422, "missing_image", "An edit needs an image: upload it as image, or name it as url.")
