@@ -152,7 +152,7 @@ class Result:
         parts = []
         for number, image in enumerate(self.images):
             source = f"data:image/png;base64,{base64.b64encode(encode_image(image)).decode()}"
-            caption = f"Seed {self.seed + number}, {image.width} x {image.height}"
+            caption = f"Seed {image_seed(self.seed, number)}, {image.width} x {image.height}"
             parts.append(
                 f'<figure style="display:inline-block;margin:0 8px 8px 0"><img src="{source}" alt="Image {number}" '
                 f'style="max-width:100%"><figcaption>{caption}</figcaption></figure>'

@@ -176,3 +176,12 @@ def test_a_stopped_server_and_a_bad_url_are_named(generate):
         with pytest.raises(InputError, match="The server's URL") as error:
             Client(url)
         assert "hunter2" not in str(error.value)
+
+
+def test_a_conversation_beyond_the_servers_limit_loses_its_oldest_images(z_server, painted):
+    photos = [Image.new("RGB", (80, 48), (20 * number, 0, 0)) for number in range(12)]
+    turns = [{"role": "user", "content": [{"type": "image", "image": photo}]} for photo in photos]
+    request = Request(messages=[*turns, {"role": "user", "content": "a fox"}], **SMALL)
+    *_, result = Client(z_server.url, "secret").stream(request)
+    assert "has 12 images and there is room for 1" in " ".join(result.warnings)
+    assert result.images[0].tobytes() == painted(prompt=" " * 12 + "a fox", images=photos[-1]).tobytes()

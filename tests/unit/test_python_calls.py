@@ -1,17 +1,23 @@
 """The Python API as people type it: prompts and keywords, arrays, diffusers' names, notebooks and conversations."""
 
+import ast
 import asyncio
 import base64
 import dataclasses
 import io
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+import diptych
 from diptych import Engine, InputError, Request
+from diptych.engine.api import core_of
+from diptych.engine.executor.inputs import parse_request
+from diptych.engine.planning.placement import place_stages
 from diptych.request import input_images, with_newest_images
 
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 1}
@@ -142,3 +148,32 @@ def test_which_images_a_conversation_keeps(fields, count, kept):
     assert "".join(input_images(shortened)) == kept
     assert len(shortened.messages) == len(request.messages)
     assert bool(warnings) == (len(kept) < len(input_images(request)))
+
+
+def test_a_fifth_turn_leaves_out_the_oldest_image(engine):
+    replies = [Image.new("RGB", (64, 64), color) for color in ("red", "green", "blue", "white")]
+    parsed = parse_request(core_of(engine).model, Request(messages=conversation(replies), max_new_tokens=1))
+    assert "has 4 images and there is room for 3, so the oldest are left out" in " ".join(parsed.warnings)
+    kept = [image.open(print).getpixel((0, 0)) for image in input_images(parsed.request)]
+    assert kept == [image.getpixel((0, 0)) for image in replies[1:]]
+
+
+@pytest.mark.parametrize("family", ["glm_image", "qwen_image21"])
+def test_a_conversation_loses_images_until_it_fits_the_context(pipelines, family):
+    turns = [{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (256, 256))}]}] * 6
+    request = Request(messages=turns, **SMALL, **{"output_resolution": 128} if family == "qwen_image21" else {})
+    model = place_stages(pipelines(family)[0], {"device": "cpu"}).model
+    model.max_length = 300
+    parsed = parse_request(model, request)
+    kept = len(input_images(parsed.request))
+    assert 1 <= kept < 6
+    assert f"has 6 images and there is room for {kept}" in " ".join(parsed.warnings)
+
+
+def test_no_message_points_into_the_docs():
+    for path in Path(diptych.__file__).parent.rglob("*.py"):
+        if "docs/" in (source := path.read_text()):
+            nodes = list(ast.walk(ast.parse(source)))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+            assert not [text for text in texts if re.search(r"(?<![\w/])docs/[\w-]+\.md", text)], path
