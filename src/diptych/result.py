@@ -225,7 +225,8 @@ def identity_of(result: Result, number: int) -> dict[str, Any]:
     """Return all that decides a result's image `number`, or its answer."""
     provenance = result._provenance
     identity = {**provenance.request, **provenance.engine(), "seed": result.seed, "sample": number}
-    if result.weight_version:  # known only from the result, since a request may have waited behind an update
+    identity.pop("weight_updates", None)  # the engine's may have changed since the result was made
+    if result.weight_version:
         identity["weight_updates"] = result.settings["weight_updates"]
     return identity
 

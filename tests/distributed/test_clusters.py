@@ -9,6 +9,7 @@ import threading
 from unittest.mock import Mock
 
 import pytest
+import torch
 from PIL import Image
 
 from diptych import DiptychError, Engine
@@ -44,12 +45,17 @@ def test_a_dead_replicas_unstarted_requests_move_and_it_is_replaced(checkpoints,
         second.close()
         *_, result = waiting
         assert difference(result.latents, engines("tiny-distil").generate(quick()).latents) <= FINAL_LATENTS
+        name = "final_layer.model.1.2.bias"
+        engine.update_weights({name: (bias := torch.ones(core_of(engine).model.weight_loaders()[name].shape))})
+        bias.zero_()
         engine.sleep(2)  # the new replica is still loading, and has to catch up
         until(lambda: [replica.state for replica in core_of(engine).executor.replicas] == ["ready"] * 2)
         for stream in [engine.stream(ENDLESS), engine.stream(ENDLESS)]:
             with pytest.raises(DiptychError, match="asleep"):
                 next(stream)
         engine.wake_up()
+        one, other = engine.generate([quick(num_inference_steps=1)] * 2)  # on different replicas
+        assert (one.weight_version, other.weight_version, torch.equal(one.latents, other.latents)) == (1, 1, True)
         workers = pids(engine)
     assert dead not in workers
     assert not any(map(alive, workers))

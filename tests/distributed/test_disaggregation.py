@@ -26,6 +26,7 @@ from diptych.runtime import kv_transfer
 from diptych.runtime.kv_transfer import HandoffMetadata
 from diptych.runtime.model import build_on_meta
 from support import FINAL_LATENTS, Case, alive, difference, levels, pages_in_use, pids, quick, until
+from weight_files import load_folder
 
 ENDLESS = quick(num_inference_steps=1000)
 
@@ -61,6 +62,24 @@ def test_a_request_finishes_both_stages_before_they_sleep(disaggregated):
     with pytest.raises(DiptychError, match="asleep"):
         disaggregated.generate(request)
     disaggregated.wake_up()
+    assert torch.equal(disaggregated.generate(request).latents, before.latents)
+
+
+def test_an_update_reaches_every_rank_of_both_stages_or_none(disaggregated, checkpoints):
+    request = quick(bot_task="think", max_new_tokens=2, num_inference_steps=1, guidance_scale=1, logprobs=True)
+    name = "model.layers.0.self_attn.o_proj.weight"
+    weight = load_folder(checkpoints / "tiny-instruct")[name]
+    running = disaggregated.stream(request)
+    disaggregated.update_weights({name: -weight})
+    *_, before = running
+    changed = disaggregated.generate(request)
+    assert (before.weight_version, changed.weight_version) == (0, 1)
+    assert changed.token_logprobs != before.token_logprobs
+    weight[0, -1] = torch.nan  # which the first AR rank does not hold
+    with pytest.raises(InputError, match="NaN"):
+        disaggregated.update_weights({name: weight})
+    assert torch.equal(disaggregated.generate(request).latents, changed.latents)
+    assert disaggregated.update_weights(checkpoints / "tiny-instruct") == 2
     assert torch.equal(disaggregated.generate(request).latents, before.latents)
 
 

@@ -1,13 +1,16 @@
-"""The admin key, and sleeping on a server."""
+"""The admin key, and sleeping and new weights on a server."""
 
 import pytest
+from safetensors.torch import save, save_file
 
 from diptych.errors import InputError
+from diptych.loader.checkpoint import Checkpoint
 from servers import Server
 from support import until
 
 ADMIN = {"Authorization": "Bearer master-key"}
 SLEEP, WAKE = "/v1/omni/sleep", "/v1/omni/wakeup"
+FROM_DISK, FROM_TENSOR = "/update_weights_from_disk", "/update_weights_from_tensor"
 
 
 def test_without_an_admin_key_the_routes_do_not_exist(server):
@@ -23,7 +26,7 @@ def test_the_admin_key_is_a_secret_of_its_own(serve, monkeypatch):
         serve("--api-key", "master-key")
 
 
-def test_an_idle_server_wakes_for_a_request_and_one_that_was_put_to_sleep_does_not():
+def test_an_idle_server_wakes_for_a_request_and_one_that_was_put_to_sleep_does_not(tmp_path):
     def chat():
         body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3, "temperature": 0}
         return http.post("/v1/chat/completions", json=body | {"modalities": ["text"]})
@@ -48,4 +51,17 @@ def test_an_idle_server_wakes_for_a_request_and_one_that_was_put_to_sleep_does_n
 
         assert "all stages" in admin(WAKE, stage_ids=[0]).json()["warnings"][0]
         assert chat().json()["choices"] == expected
+
+        head = next(weight for weight in Checkpoint("builtin").weights() if weight.name == "lm_head.weight")
+        original = {head.name: head.tensors["values"].read()}
+        save_file({head.name: -original[head.name]}, path := tmp_path / "head.safetensors")
+        assert http.post(FROM_DISK, json={"model_path": str(path)}).status_code == 401
+        missing = admin(FROM_DISK, model_path=str(tmp_path / "absent.safetensors"))
+        assert (missing.status_code, http.post(FROM_TENSOR, content=b"{}", headers=ADMIN).status_code) == (400, 400)
+        until(lambda: http.get("/is_sleeping").json()["is_sleeping"])
+        assert admin(FROM_DISK, model_path=str(path)).json()["weight_version"] == 1
+        assert chat().json()["choices"] != expected
+        assert http.post(FROM_TENSOR, content=save(original), headers=ADMIN).json()["success"]
+        restored = chat().json()
+        assert (restored["choices"], restored["weight_version"]) == (expected, 2)
         assert "master-key" not in "".join(server.log)

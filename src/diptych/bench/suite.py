@@ -24,6 +24,7 @@ from diptych.bench.timing import (
     time_requests,
     token_ms,
 )
+from diptych.bench.weight_update import time_update
 from diptych.config.options import Options
 from diptych.engine.core import EngineCore
 from diptych.engine.executor.uniproc import UniProcExecutor
@@ -57,7 +58,7 @@ class Suite:
     # The names of those methods, as `--only` takes them.
     DEFAULT: ClassVar[tuple[str, ...]] = ("request", "concurrent", "startup")
     PARALLEL: ClassVar[tuple[str, ...]] = ("request", "concurrent")  # the default if the options give a layout
-    OPTIONAL: ClassVar[tuple[str, ...]] = ("int8", "fp8", "spectrum", "shares", "sleep")
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("int8", "fp8", "spectrum", "shares", "sleep", "update")
 
     LAYOUTS: ClassVar[Sequence[Mapping[str, int]]] = ({}, {"gpus": 2})  # for `shares`, unless the options give one
     # The lengths that flags may set, with their defaults. A side of 0 leaves the size to the model.
@@ -140,6 +141,12 @@ class Suite:
         with self.open(quantization=self.options.get("quantization", "int8")) as engine:
             engine.generate(self.make_request(num_inference_steps=1))  # compiles the kernels
             yield from time_sleep(engine, self.make_request, self.repeats, self.device)
+
+    def update(self) -> Iterator[Figure]:
+        """Time replacing the whole DiT from bfloat16 tensors, in INT8 unless the options name a quantization."""
+        with self.open(quantization=self.options.get("quantization", "int8")) as engine:
+            engine.generate(self.make_request())  # compiles the kernels, and captures the graphs
+            yield from time_update(engine, self.make_request, self.repeats, self.device)
 
     def shares(self) -> Iterator[Figure]:
         """Time one rank of each parallel layout, with a simulated link in place of its peers."""

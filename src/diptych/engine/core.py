@@ -82,7 +82,7 @@ class EngineCore(contextlib.AbstractContextManager["EngineCore"]):
             identity.may_load_again = not isinstance(executor, UniProcExecutor)
             core = cls(placement.deployment, executor, identity)
             core.launch = placement.launch
-            core.updater = WeightUpdater(placement.checkpoint, copies=isinstance(executor, DataParallelRouter))
+            core.updater = WeightUpdater(placement.checkpoint, identity, isinstance(executor, DataParallelRouter))
             return core
 
     @property
@@ -152,12 +152,15 @@ class EngineCore(contextlib.AbstractContextManager["EngineCore"]):
         self.executor.submit(Submission(CommandCall(command), send))
         return future
 
-    def update_weights(self, source: WeightSource) -> int:
-        """Replace weights once the requests so far have ended. Wait for that, and return the new version."""
+    def update_weights(self, source: WeightSource, components: Sequence[str] = ()) -> int:
+        """Replace weights once the requests so far have ended. Wait for that, and return the new version.
+
+        If any `components` are named, only those are taken from a file or a folder.
+        """
         self._require_usable()
         assert self.updater is not None
         with explained("updating the weights"):
-            return self.updater.update(source, self.model.weight_loaders(), self.command)
+            return self.updater.update(source, tuple(components), self.model.weight_loaders(), self.command)
 
     def prepare(self, request: Request, load: Load | None = None) -> tuple[Any, Describe]:
         """Return a valid request in the form that the executor takes, and a function that gives its provenance."""

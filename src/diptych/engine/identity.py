@@ -65,6 +65,7 @@ class EngineIdentity:
 
         self.sources = _sources_in(self._values)
         self.config_files = [os.path.abspath(file) for file in config_files]
+        self.weight_updates: list[Json] = []  # the entries of the updates that are in use now
         self.may_load_again = False  # as workers do that restart
         self._hashing: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -84,7 +85,10 @@ class EngineIdentity:
     def __call__(self) -> Json:
         """Return the entries, once the files are hashed."""
         self.start_hashing().join()
-        return {name: _as_json(value, self.may_load_again) for name, value in self._values.items()}
+        entries = {name: _as_json(value, self.may_load_again) for name, value in self._values.items()}
+        if self.weight_updates:
+            entries["weight_updates"] = _as_json(self.weight_updates, read_again=False)
+        return entries
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A result that is pickled or copied takes the finished entries along."""

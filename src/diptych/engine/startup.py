@@ -13,6 +13,7 @@ import torch
 
 from diptych.config.options import RESULT_OPTIONS, Options, Phase
 from diptych.config.torchrun import Launch
+from diptych.engine import weight_update  # noqa: F401  # so that a worker knows its command
 from diptych.engine.executor.inputs import ParsedRequest
 from diptych.engine.identity import changed_options
 from diptych.engine.planning import memory

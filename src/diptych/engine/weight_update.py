@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from diptych.engine.commands import Commit, EngineCommand
+from diptych.engine.identity import EngineIdentity
 from diptych.engine.sources import Source
 from diptych.errors import CheckpointError, InputError
 from diptych.layers.weight_loader import WeightLoader
 from diptych.loader import updates
 from diptych.loader.checkpoint import Checkpoint
+from diptych.loader.conversions import log_conversions
 from diptych.loader.stored import StoredWeight
-from diptych.loader.update_files import find_updates
+from diptych.loader.update_files import find_updates, warn_of_other_configs
 from diptych.loader.weight_file import find_weight_file
 from diptych.parallel import waiting
 from diptych.utils.checksums import Stamp, checksum
@@ -38,6 +40,7 @@ class UpdateWeights(EngineCommand):
     names: frozenset[str]
     tensors: dict[str, Any] = field(default_factory=dict, repr=False)
     path: str | None = None
+    components: tuple[str, ...] = ()  # those to take from `path`; none means all
     files: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # the stamp and checksum that the caller saw
     settings: dict[str, Any] = field(default_factory=dict)  # what results say of the weights from then on
     activity = "updating the weights"
@@ -50,8 +53,9 @@ class UpdateWeights(EngineCommand):
         if self.path is None:
             staged = updates.stage_tensors(loaders, self.tensors, device)
         else:
-            stored = _find_in_files(loaded.checkpoint, self.path, loaders)
+            stored = _find_in_files(loaded.checkpoint, self.path, self.components, loaders)
             self._require_same_files(stored)
+            log_conversions(loaders, stored, loaded.settings["dtype"], asked=None)
             staged = updates.stage_files(loaders, stored, device)
         updates.check_values(loaders, staged, getattr(torch, loaded.settings["dtype"]))
 
@@ -88,19 +92,23 @@ class WeightUpdater:
     With `copies`, a command has its own copies of the tensors, as it must if a restarted worker is to repeat it.
     """
 
-    def __init__(self, checkpoint: Checkpoint, copies: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, identity: EngineIdentity, copies: bool) -> None:
         self.version = 0
-        self._checkpoint, self._copies = checkpoint, copies
+        self._checkpoint, self._identity, self._copies = checkpoint, identity, copies
         # The updates of which some weight is still in use: those weights' names, and the update's entry in a record.
         self._in_use: list[tuple[frozenset[str], dict[str, Any]]] = []
         self._lock = threading.Lock()
 
     def update(
-        self, source: WeightSource, loaders: Mapping[str, WeightLoader], run: Callable[[EngineCommand], Future[Any]]
+        self,
+        source: WeightSource,
+        components: tuple[str, ...],
+        loaders: Mapping[str, WeightLoader],
+        run: Callable[[EngineCommand], Future[Any]],
     ) -> int:
         """Check the source against the model's `loaders`, `run` its command, and return the new version."""
         if isinstance(source, str | os.PathLike):
-            command, entry = self._from_files(os.fspath(source), loaders)
+            command, entry = self._from_files(os.fspath(source), components, loaders)
         else:
             command, entry = self._from_tensors(source, loaders), {"name": None, "sha256": None}
         self._lock.acquire()  # until the command has ended, even if the caller stops waiting
@@ -108,8 +116,8 @@ class WeightUpdater:
             version = self.version + 1
             in_use = [(names - command.names, earlier) for names, earlier in self._in_use if names - command.names]
             in_use.append((command.names, entry))
-            settings = {"weight_version": version, "weight_updates": [each for _, each in in_use]}
-            future = run(replace(command, settings=settings))
+            entries = [each for _, each in in_use]
+            future = run(replace(command, settings={"weight_version": version, "weight_updates": entries}))
         except BaseException:
             self._lock.release()
             raise
@@ -117,7 +125,7 @@ class WeightUpdater:
 
         def end(future: Future[Any]) -> None:
             if future.exception() is None:
-                self.version, self._in_use = version, in_use
+                self.version, self._in_use, self._identity.weight_updates = version, in_use, entries
             self._lock.release()
             ended.set()
 
@@ -126,27 +134,35 @@ class WeightUpdater:
         future.result()
         return version
 
-    def _from_files(self, given: str, loaders: Mapping[str, WeightLoader]) -> tuple[UpdateWeights, dict[str, Any]]:
+    def _from_files(
+        self, given: str, components: tuple[str, ...], loaders: Mapping[str, WeightLoader]
+    ) -> tuple[UpdateWeights, dict[str, Any]]:
         if not given:
             raise InputError("The path of the weights is empty.")
         path = os.path.expanduser(given)
         path = os.path.abspath(path if os.path.isdir(path) else find_weight_file(given))
-        stored = _find_in_files(self._checkpoint, path, loaders)
+        stored = _find_in_files(self._checkpoint, path, components, loaders)
+        warn_of_other_configs(self._checkpoint, Path(path), stored)
         stamps = _stamps_of(stored)
         source = Source(path, [Path(file) for file in stamps])
         if source.hash() is None:
             raise CheckpointError(f"{given} was changed or deleted while it was being read; try again.")
         files = {file: (repr(stamps[file]), digest) for file, digest in zip(stamps, source.checksums, strict=True)}
-        return UpdateWeights(frozenset(weight.name for weight in stored), path=path, files=files), source.describe()
+        names = frozenset(weight.name for weight in stored)
+        return UpdateWeights(names, path=path, components=components, files=files), source.describe()
 
     def _from_tensors(self, source: object, loaders: Mapping[str, WeightLoader]) -> UpdateWeights:
         tensors: dict[str, Tensor] = {}
+        writes: dict[str, int] = {}
         for given, tensor in _named_tensors(source):
             if (name := self._checkpoint.usual_name(given)) is None:
                 continue
             if name in tensors and not torch.equal(tensors[name].cpu(), tensor.cpu()):
                 raise InputError(f"The update has two different tensors for {name}, one of them under {given}.")
             tensors[name] = tensor.to("cpu", copy=True) if self._copies else tensor
+            writes[name] = _count_writes(tensors[name])
+        if reused := [name for name, tensor in tensors.items() if _count_writes(tensor) != writes[name]]:
+            raise InputError(f"{reused[0]} was overwritten after it had been yielded. Yield a copy of a reused buffer.")
         updates.check_shapes(loaders, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
         for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # the step loop may use another stream
@@ -176,8 +192,15 @@ def _named_tensors(source: object) -> Iterable[tuple[str, Tensor]]:
         yield name, tensor.detach()
 
 
-def _find_in_files(checkpoint: Checkpoint, path: str, loaders: Mapping[str, WeightLoader]) -> list[StoredWeight]:
-    found = find_updates(checkpoint, Path(path), loaders)
+def _count_writes(tensor: Tensor) -> int:
+    """Return torch's count of the changes to a tensor's memory. It keeps none in inference mode."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _find_in_files(
+    checkpoint: Checkpoint, path: str, components: tuple[str, ...], loaders: Mapping[str, WeightLoader]
+) -> list[StoredWeight]:
+    found = find_updates(checkpoint, Path(path), loaders, components)
     stored = [weight.fitted(loaders[weight.name].shape) if weight.name in loaders else weight for weight in found]
     updates.check_shapes(loaders, {weight.name: weight.shape for weight in stored})
     return stored

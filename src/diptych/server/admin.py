@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Request
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
+from safetensors import SafetensorError
+from safetensors.torch import load as load_tensors
 
 from diptych.engine.core import EngineCore
-from diptych.errors import InputError
+from diptych.engine.weight_update import WeightSource
+from diptych.errors import CheckpointError, InputError
 from diptych.server.parsing.bodies import read_body
 from diptych.server.replies.errors import HttpError
 from diptych.server.state import ServerState
@@ -18,6 +22,8 @@ from diptych.utils.validation import Checked
 log = logging.getLogger("diptych")
 
 Body = TypeVar("Body", bound=Checked)
+
+_SAFETENSORS_BODY = {"requestBody": {"content": {"application/octet-stream": {}}}, "security": [{"key": []}]}
 
 
 class WakeupRequest(Checked):
@@ -57,6 +63,17 @@ class UnloadLoRARequest(Checked):
 
     lora_int_id: int | None = None
     """As in vLLM, it is not used."""
+
+
+class UpdateWeightsRequest(Checked):
+    """The body of /update_weights_from_disk, as in SGLang."""
+
+    model_path: str = Field(min_length=1)
+    """A file or a folder on the server."""
+    target_modules: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """The components to take from it, such as "transformer". By default, all that it holds."""
+    flush_cache: Literal[True] = True
+    """What was computed with the old weights is always dropped."""
 
 
 def admin_routes(state: ServerState) -> APIRouter:
@@ -99,7 +116,34 @@ def admin_routes(state: ServerState) -> APIRouter:
         log.info("The LoRA %r is unloaded.", body.lora_name)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
+    @router.post("/update_weights_from_disk", openapi_extra=describe_body(UpdateWeightsRequest))
+    async def update_weights_from_disk(http: Request) -> dict[str, Any]:
+        """Finish the requests so far, and replace some or all weights by those in a file or a folder."""
+        body = await read_fields(http, UpdateWeightsRequest, state)
+        return await _update_weights(state, body.model_path, body.target_modules or ())
+
+    @router.post("/update_weights_from_tensor", openapi_extra=_SAFETENSORS_BODY)
+    async def update_weights_from_tensor(http: Request) -> dict[str, Any]:
+        """Finish the requests so far, and replace some weights by those in the body, which is a safetensors file."""
+        try:
+            tensors = await asyncio.to_thread(load_tensors, bytes(http.state.context.take_body()))
+        except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
+            raise InputError(f"The body should be the bytes of a safetensors file ({error}).") from None
+        return await _update_weights(state, tensors)
+
     return router
+
+
+async def _update_weights(state: ServerState, source: WeightSource, components: Sequence[str] = ()) -> dict[str, Any]:
+    """Update the weights, and return SGLang's reply with the new version."""
+    core = state.require_ready()
+    async with state.sleep.kept_awake(core):
+        try:
+            version = await asyncio.to_thread(core.update_weights, source, components)
+        except CheckpointError as error:  # the fault is the caller's file, and not the server's model
+            raise HttpError(400, "invalid_weights", str(error)) from None
+    log.info("The weights are now at version %d.", version)
+    return {"success": True, "message": "The weights have been updated.", "weight_version": version}
 
 
 def describe_body(kind: type[Checked]) -> dict[str, Any]:

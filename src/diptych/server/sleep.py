@@ -1,9 +1,10 @@
 """Puts a server's engine to sleep and wakes it: for the admin routes, and by itself with `--idle-sleep`."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from diptych.engine.core import EngineCore
@@ -49,6 +50,17 @@ class SleepControl:
             except CheckpointError:  # it can never wake, so /health must not call it ready
                 self.is_idle = False
                 raise
+
+    @contextlib.asynccontextmanager
+    async def kept_awake(self, core: EngineCore) -> AsyncIterator[None]:
+        """Wake an engine that has gone to sleep by itself, and put off all sleeping until this context ends."""
+        async with self._lock:
+            if self.is_idle:
+                await self._wake_up(core)
+            try:
+                yield
+            finally:
+                self._last_busy = time.monotonic()
 
     async def sleep_when_idle(self, seconds: float, unused_engine: Callable[[], EngineCore | None]) -> None:
         """Sleep whenever the engine has been unused for `seconds`. This runs until it is cancelled.

@@ -88,6 +88,7 @@ class Reply:
         """Return the fields that Diptych adds to OpenAI's."""
         fields: Json = {name: getattr(result, name) for name in ("seed", "settings", "timings", "text", "token_ids")}
         fields |= {"revised_prompt": self.revised_prompt(result), "warnings": self.warnings(result)}
+        fields["weight_version"] = result.weight_version
         if self.parsed.options.return_provenance:
             fields["provenance"] = provenance_json(result._provenance)
         for name, tensor in tensors_of(result).items():
