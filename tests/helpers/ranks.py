@@ -161,9 +161,6 @@ def _guarded(*arguments):
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     size, work = pickle.loads(path.read_bytes())
-    import transformers
-
-    assert all((transformers.T5EncoderModel, transformers.GlmImageVisionModel))  # imported on first use
     gc.freeze()  # or each rank's collector would walk, and so copy, all the imported objects
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=_guarded, args=(rank, size, work, path)) for rank in range(size)]

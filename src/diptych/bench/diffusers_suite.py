@@ -1,6 +1,5 @@
 """The speed benchmarks of a family that diffusers runs too, and the parts from which its pipeline is built."""
 
-import importlib.util
 import logging
 import re
 import tempfile
@@ -16,11 +15,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 from diptych.bench.ceilings import default_eight_bits
-from diptych.bench.figures import Figure, peak_memory, reset_peak_memory, synchronized_time
+from diptych.bench.figures import Figure, import_baseline, peak_memory, reset_peak_memory, synchronized_time
 from diptych.bench.suite import Suite
 from diptych.bench.timing import CONCURRENT, filler, time_burst, time_requests
 from diptych.engine.core import EngineCore
-from diptych.errors import InputError
 from diptych.models.common.vae import AutoencoderConfig
 from diptych.request import Request
 from diptych.result import Result
@@ -150,17 +148,10 @@ class DiffusersSuite(Suite, ABC):
         return result.settings["height"] * result.settings["width"] // 256
 
 
-def import_diffusers() -> Any:
-    """Return the package, which is optional: only the baselines need it."""
-    if importlib.util.find_spec("diffusers") is None:
-        raise InputError("The baseline needs diffusers: install the `bench` extra, or leave it out with --only.")
-    return importlib.import_module("diffusers")
-
-
 def autoencoder(config: AutoencoderConfig) -> Any:
     """Return diffusers' VAE of these dimensions."""
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-    return import_diffusers().AutoencoderKL(**blocks, **config.model_dump())
+    return import_baseline("diffusers").AutoencoderKL(**blocks, **config.model_dump())
 
 
 def with_random_weights(build: Callable[[], dict[str, Any]], device: torch.device) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib.metadata
+import importlib.util
 import platform
 import statistics
 import time
@@ -16,6 +17,7 @@ from rich.table import Table
 
 from diptych.config.options import Options
 from diptych.engine.planning.hardware import choose_build_config, choose_device
+from diptych.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,13 @@ def machine(options: Options) -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def import_baseline(package: str) -> Any:
+    """Return diffusers or transformers, which are optional: only the baselines need them."""
+    if importlib.util.find_spec(package) is None:
+        raise InputError(f"The baseline needs {package}: install the `bench` extra, or leave it out with --only.")
+    return importlib.import_module(package)
 
 
 def synchronized_time(device: torch.device) -> float:

@@ -19,7 +19,7 @@ from diptych.doctor.checks import DEVICE, Check, Outcome, Target
 from diptych.errors import InputError
 
 _GIB = 2**30
-_PACKAGES = ("diptych", "torch", "triton", "fa3-fwd", "transformers", "tokenizers", "huggingface_hub", "safetensors")
+_PACKAGES = ("diptych", "torch", "triton", "fa3-fwd", "tokenizers", "huggingface_hub", "safetensors")
 # Only these variables are shown, since the output is for a public bug report. None of them holds a secret.
 _VARIABLE_PREFIXES = ("CUDA_VISIBLE_", "CUDA_LAUNCH_", "NCCL_", "GLOO_", "PYTORCH_", "TORCH_NCCL_", "TRITON_CACHE_")
 _VARIABLES = ("HF_HUB_OFFLINE", "OMP_NUM_THREADS", "TRITON_INTERPRET")

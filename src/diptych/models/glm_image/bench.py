@@ -7,17 +7,15 @@ from typing import Any
 
 import tokenizers
 import torch
-import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diptych.bench.diffusers_suite import (
     BYTE_TOKENS,
     DiffusersSuite,
     autoencoder,
-    import_diffusers,
     with_random_weights,
 )
-from diptych.bench.figures import Figure
+from diptych.bench.figures import Figure, import_baseline
 from diptych.bench.suite import weight_shapes
 from diptych.engine.core import EngineCore
 from diptych.models.glm_image.config import Config
@@ -72,14 +70,14 @@ class GlmImageSuite(DiffusersSuite):
         return self.ceilings.read_ms(read) if self.ceilings else None
 
     def diffusers_pipeline(self) -> Any:
-        diffusers, config = import_diffusers(), self.meta_model.config
+        diffusers, config = import_baseline("diffusers"), self.meta_model.config
         components = with_random_weights(lambda: networks(config), self.device)
         language_model = components["vision_language_encoder"].model.language_model
         language_model(torch.zeros(1, 1, dtype=torch.int64, device=self.device))  # loads its kernels before the timing
         codes = config.vision_language_encoder.image_start_token_id
         return diffusers.GlmImagePipeline(
             scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**config.scheduler.model_dump(exclude={"kind"})),
-            tokenizer=transformers.ByT5Tokenizer(),
+            tokenizer=import_baseline("transformers").ByT5Tokenizer(),
             processor=glm_processor(codes, **config.processor.model_dump()),
             **components,
         )
@@ -93,6 +91,7 @@ class GlmImageSuite(DiffusersSuite):
 
 def glm_processor(codes: int, **settings: Any) -> Any:
     """Return a GLM-Image processor whose ids are the image codes, an image's start and end, and one for each byte."""
+    transformers = import_baseline("transformers")
     names = {"grid_bos_token": "<sop>", "grid_eos_token": "<eop>", "image_token": "<|image|>"}
     tokens = [*(f"<{code}>" for code in range(codes)), "<start>", "<end>", *BYTE_TOKENS, *names.values()]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({token: number for number, token in enumerate(tokens)}, []))
@@ -106,6 +105,7 @@ def glm_processor(codes: int, **settings: Any) -> Any:
 
 def networks(config: Config) -> dict[str, Any]:
     """Return the pipeline's networks, by the names of its components."""
+    transformers = import_baseline("transformers")
     values = config.model_dump(exclude_none=True)
     settings, codes = values["vision_language_encoder"], config.transformer.prior_vq_quantizer_codebook_size
     settings["text_config"] |= dict.fromkeys(("eos_token_id", "pad_token_id"), settings["image_end_token_id"])
@@ -114,7 +114,7 @@ def networks(config: Config) -> dict[str, Any]:
     invalid = list(range(codes, settings["text_config"]["vision_vocab_size"]))
     ar_model.generation_config.update(do_sample=True, suppress_tokens=invalid or None, **values["generation"])
     return {
-        "transformer": import_diffusers().GlmImageTransformer2DModel(**values["transformer"]),
+        "transformer": import_baseline("diffusers").GlmImageTransformer2DModel(**values["transformer"]),
         "text_encoder": transformers.T5EncoderModel(transformers.T5Config(**values["text_encoder"])),
         "vision_language_encoder": ar_model,
         "vae": autoencoder(config.vae),

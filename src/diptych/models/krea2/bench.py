@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import transformers
 
-from diptych.bench.diffusers_suite import DiffusersSuite, import_diffusers, with_random_weights
-from diptych.bench.figures import Figure
+from diptych.bench.diffusers_suite import DiffusersSuite, with_random_weights
+from diptych.bench.figures import Figure, import_baseline
 from diptych.bench.suite import weight_shapes
 from diptych.bench.timing import CONCURRENT, token_ms
 from diptych.models.krea2.config import Config
@@ -46,7 +45,7 @@ class Krea2Suite(DiffusersSuite):
     def diffusers_pipeline(self) -> Any:
         config = self.meta_model.config
         scheduler = config.scheduler.model_dump(exclude={"kind"})
-        diffusers = import_diffusers()
+        diffusers = import_baseline("diffusers")
         return diffusers.Krea2Pipeline(
             scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**scheduler),
             tokenizer=qwen_tokenizer(),
@@ -63,12 +62,15 @@ class Krea2Suite(DiffusersSuite):
 
 def qwen_tokenizer() -> Any:
     """Return the stand-in tokenizer as transformers takes it."""
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=stand_in_tokenizer(), pad_token=END_OF_TEXT)
+    return import_baseline("transformers").PreTrainedTokenizerFast(
+        tokenizer_object=stand_in_tokenizer(), pad_token=END_OF_TEXT
+    )
 
 
 def networks(config: Config) -> dict[str, Any]:
     """Return the pipeline's networks, by the names of its components."""
-    diffusers, values = import_diffusers(), config.model_dump(mode="json", exclude_none=True)
+    transformers = import_baseline("transformers")
+    diffusers, values = import_baseline("diffusers"), config.model_dump(mode="json", exclude_none=True)
     vae_names = (
         "base_dim",
         "z_dim",

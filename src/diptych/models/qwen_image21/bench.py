@@ -4,11 +4,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import transformers
 from PIL import Image
 
-from diptych.bench.diffusers_suite import BYTE_TOKENS, DiffusersSuite, import_diffusers, with_random_weights
-from diptych.bench.figures import Figure, time_calls
+from diptych.bench.diffusers_suite import BYTE_TOKENS, DiffusersSuite, with_random_weights
+from diptych.bench.figures import Figure, import_baseline, time_calls
 from diptych.bench.timing import time_requests
 from diptych.models.qwen_image21.config import Config
 from diptych.models.qwen_image21.prompt import SPECIAL_TOKENS
@@ -61,23 +60,17 @@ class QwenImageSuite(DiffusersSuite):
         return pipeline_of(config, with_random_weights(lambda: networks(config), self.device))
 
 
-class _ProcessorWithoutVideo(transformers.Qwen3VLProcessor):  # type: ignore[misc]
-    """Qwen3-VL's processor without its part for video, which would need torchvision."""
-
-    def __init__(self, image_processor: Any, tokenizer: Any, chat_template: str) -> None:
-        super().__init__(image_processor, tokenizer, chat_template=chat_template)
-
-
 def _tokenizer() -> Any:
     """Return a Qwen tokenizer that has one token for each byte."""
     special = [*SPECIAL_TOKENS, "<|video_pad|>"]
     vocabulary = {token: number for number, token in enumerate([*BYTE_TOKENS, *special, "<|endoftext|>"])}
-    return transformers.Qwen2Tokenizer(vocabulary, [], extra_special_tokens=special)
+    return import_baseline("transformers").Qwen2Tokenizer(vocabulary, [], extra_special_tokens=special)
 
 
 def networks(config: Config) -> dict[str, Any]:
     """Return the pipeline's networks, by the names of its components."""
-    diffusers, values, tokenizer = import_diffusers(), config.model_dump(exclude_none=True), _tokenizer()
+    transformers = import_baseline("transformers")
+    diffusers, values, tokenizer = import_baseline("diffusers"), config.model_dump(exclude_none=True), _tokenizer()
     encoder, text_config = values["text_encoder"], config.text_encoder.text_config
     rope = {
         "rope_type": "default",
@@ -95,7 +88,14 @@ def networks(config: Config) -> dict[str, Any]:
 
 def pipeline_of(config: Config, components: dict[str, Any]) -> Any:
     """Return diffusers' pipeline around these networks, with a stand-in tokenizer."""
-    diffusers = import_diffusers()
+    diffusers, transformers = import_baseline("diffusers"), import_baseline("transformers")
+
+    class ProcessorWithoutVideo(transformers.Qwen3VLProcessor):  # type: ignore[misc, name-defined]
+        """Qwen3-VL's processor without its part for video, which would need torchvision."""
+
+        def __init__(self, image_processor: Any, tokenizer: Any, chat_template: str) -> None:
+            super().__init__(image_processor, tokenizer, chat_template=chat_template)
+
     image_processor = transformers.Qwen2VLImageProcessorPil(
         patch_size=16,
         size={"shortest_edge": 32**2, "longest_edge": 4096**2},
@@ -104,7 +104,7 @@ def pipeline_of(config: Config, components: dict[str, Any]) -> Any:
     )
     return diffusers.QwenImage21Pipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**config.scheduler.model_dump(exclude={"kind"})),
-        processor=_ProcessorWithoutVideo(image_processor, _tokenizer(), _TEMPLATE),
+        processor=ProcessorWithoutVideo(image_processor, _tokenizer(), _TEMPLATE),
         sample_sigmas=config.sample_sigmas,
         **components,
     )

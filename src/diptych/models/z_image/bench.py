@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import transformers
 from PIL import Image
 from torch import nn
 
@@ -12,10 +11,9 @@ from diptych.bench.diffusers_suite import (
     BYTE_TOKENS,
     DiffusersSuite,
     autoencoder,
-    import_diffusers,
     with_random_weights,
 )
-from diptych.bench.figures import Figure, time_calls
+from diptych.bench.figures import Figure, import_baseline, time_calls
 from diptych.bench.timing import noise_image, time_requests
 from diptych.models.z_image.config import Config
 
@@ -36,14 +34,14 @@ class ZImageSuite(DiffusersSuite):
         return [dit.noise_refiner, dit.layers]
 
     def diffusers_pipeline(self) -> Any:
-        diffusers, config = import_diffusers(), self.meta_model.config
+        diffusers, config = import_baseline("diffusers"), self.meta_model.config
         scheduler = diffusers.FlowMatchEulerDiscreteScheduler(**config.scheduler.model_dump(exclude={"kind"}))
         components = with_random_weights(lambda: networks(config), self.device)
         return diffusers.ZImagePipeline(scheduler=scheduler, tokenizer=qwen_tokenizer(), **components)
 
     def controls(self) -> Iterator[Figure]:
         """Time image to image, inpainting of the left half and the ControlNet, and diffusers' pipelines for them."""
-        diffusers, arguments = import_diffusers(), self.diffusers_arguments()
+        diffusers, arguments = import_baseline("diffusers"), self.diffusers_arguments()
         image = noise_image(self.lengths["side"])
         mask = Image.new("L", image.size)
         mask.paste(255, (0, 0, image.width // 2, image.height))
@@ -78,16 +76,17 @@ def qwen_tokenizer() -> Any:
     """Return a Qwen tokenizer that has one token for each byte."""
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     vocabulary = {token: number for number, token in enumerate(BYTE_TOKENS + special)}
-    tokenizer = transformers.Qwen2Tokenizer(vocabulary, [], extra_special_tokens=special[1:])
+    tokenizer = import_baseline("transformers").Qwen2Tokenizer(vocabulary, [], extra_special_tokens=special[1:])
     tokenizer.chat_template = _TEMPLATE
     return tokenizer
 
 
 def networks(config: Config) -> dict[str, Any]:
     """Return the pipeline's networks, by the names of its components."""
+    transformers = import_baseline("transformers")
     values = config.model_dump(exclude_none=True)
     return {
-        "transformer": import_diffusers().ZImageTransformer2DModel(**values["transformer"]),
+        "transformer": import_baseline("diffusers").ZImageTransformer2DModel(**values["transformer"]),
         "text_encoder": transformers.Qwen3Model(transformers.Qwen3Config(**values["text_encoder"])),
         "vae": autoencoder(config.vae),
     }

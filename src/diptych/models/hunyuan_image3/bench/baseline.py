@@ -6,17 +6,17 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from diptych.bench.figures import Figure, time_calls
+from diptych.bench.figures import Figure, import_baseline, time_calls
 from diptych.models.hunyuan_image3.config import Config, at_layer
 
 
 @torch.no_grad()
 def baseline(config: Config, prefix: int, image_tokens: int, device: torch.device) -> Iterator[Figure]:
     """Time one bfloat16 layer and multiply by the number of layers, since the whole model does not fit on one GPU."""
-    from transformers.models.hunyuan_v1_moe import HunYuanMoEV1Config
+    transformers = import_baseline("transformers")
     from transformers.models.hunyuan_v1_moe.modeling_hunyuan_v1_moe import HunYuanMoEV1DecoderLayer
 
-    reference_config = HunYuanMoEV1Config(
+    reference_config = transformers.HunYuanMoEV1Config(
         hidden_size=config.hidden_size,
         intermediate_size=at_layer(config.moe_intermediate_size, 0),
         num_attention_heads=config.num_attention_heads,
