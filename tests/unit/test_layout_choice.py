@@ -20,6 +20,7 @@ from diptych.engine.planning.report import make_report
 from diptych.errors import InputError
 from diptych.parallel import Degrees, peers
 from diptych.parallel.world import World
+from diptych.runtime.work import DECODE
 
 INSTRUCT, GLM, TURBO = "tencent/HunyuanImage-3.0-Instruct", "zai-org/GLM-Image", "Tongyi-MAI/Z-Image-Turbo"
 QWEN, KREA, GIB = "Qwen/Qwen-Image-2.1", "krea/Krea-2-Turbo", 2**30
@@ -147,3 +148,15 @@ def test_the_plan_gives_estimates_runners_up_and_replicas(capsys):
 def test_pinned_weights_leave_the_host_room_for_the_process_and_the_system():
     report = make_report(QWEN, {"load_format": "dummy"}, 24 * GIB, 32 * GIB)
     assert (report["fits"], report["memory_gib"]["all"]["weights_on_host"] <= 32 - 4) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [({"num_speculative_tokens": 1}, 34), ({"num_speculative_tokens": 40}, 64), ({"max_num_seqs": 64}, 65)],
+)
+def test_the_memory_plan_counts_the_rows_of_the_largest_decode_pass(options, rows, checkpoints):
+    def planned(**options):
+        (stage,) = place_stages(checkpoints / "tiny-instruct", {"device": "cpu", **options}).stages
+        return stage.search.model.activation_bytes(DECODE)
+
+    assert planned(**options) * 17 == planned() * rows

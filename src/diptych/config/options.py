@@ -215,6 +215,13 @@ class Options(Checked):
         return any((getattr(self, name) or 1) > 1 for name in ("gpus", *DEGREES))
 
     @property
+    def decode_rows(self) -> int:
+        """The most rows of a decode pass, with the guesses that `num_speculative_tokens` asks for."""
+        requests = self.max_num_seqs + 1  # the scheduler has a further slot for a text-only request
+        with_guesses = requests * (1 + (self.num_speculative_tokens or 0))
+        return max(requests, min(with_guesses, MAX_SPECULATIVE_TOKENS + 1))
+
+    @property
     def names_a_gpu(self) -> bool:
         """Whether `device` is a cuda:N, which every rank of this process then takes."""
         return ":" in (self.device or "")

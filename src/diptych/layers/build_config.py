@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from diptych.config.options import Phase
+from diptych.config.options import DEFAULTS, Phase
 from diptych.config.step_cache import StepCacheConfig
 from diptych.kernels import Kernels
 from diptych.parallel import Layout
@@ -31,6 +31,7 @@ class BuildConfig:
     vae_dtype: torch.dtype = torch.float32
     vae_tiling: bool = False
     step_cache: StepCacheConfig | None = None
+    decode_rows: int = DEFAULTS.decode_rows  # see `Options`
 
     def __post_init__(self) -> None:
         if self.offloads:  # offloaded weights come and go with a module's call, so two calls must not interleave

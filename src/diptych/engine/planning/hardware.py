@@ -162,6 +162,7 @@ def requested_build_config(options: Options, machine: Machine, world: World | No
         vae_dtype=torch.float16 if machine.on_gpu and dtype == torch.bfloat16 else torch.float32,  # as the publishers'
         vae_tiling=options.vae_use_tiling,
         step_cache=parse_cache_config(options.cache_backend, options.cache_config, lambda warning: None),
+        decode_rows=options.decode_rows,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from diptych.config.options import DEFAULTS
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.moe import MoE
 from diptych.layers.spatial_shards import strip_bytes
@@ -24,7 +25,7 @@ from diptych.runtime.offload.policy import OffloadUnit
 from diptych.runtime.work import DECODE, DECODE_IMAGE, DENOISE, ENCODE
 
 _USUAL_REASONING_TOKENS = 400
-_SAMPLING_BYTES = 1024  # for each token of the vocabulary, in a full batch; plain PyTorch takes twice as many
+_SAMPLING_BYTES = 60  # for each logit of a decode pass; plain PyTorch takes twice as many
 _LIVE_TENSORS = 16  # a pass's peak memory in tensors of the size of the hidden states, besides the experts' own
 _LIVE_PASS_TENSORS = 8  # those that a pipeline's rank holds for all rows: embedded, sent, received, joined and cached
 _LIVE_VAE_TENSORS = 8  # peak memory in full-resolution tensors, with convolution workspace and allocator slack
@@ -61,7 +62,8 @@ class HunyuanImage3(Model):
     def activation_bytes(self, work: str, tokens: int = 0) -> int:
         config, build_config = self.config, self.networks.build_config
         if work == DECODE:
-            return _SAMPLING_BYTES * config.vocab_size * (1 if build_config.kernels.tuned else 2)
+            rows = max(build_config.decode_rows, DEFAULTS.decode_rows)  # fewer still need the layers' workspaces
+            return _SAMPLING_BYTES * rows * config.vocab_size * (1 if build_config.kernels.tuned else 2)
         image_tokens = max(bucket.tokens for bucket in self.template.buckets)
         if work in (ENCODE, DECODE_IMAGE):
             pixels = FRAMES * image_tokens * PIXELS_PER_TOKEN**2
