@@ -82,6 +82,10 @@ def test_a_validation_error_carries_its_problems():
     [
         ({"interconnect": "pcie9"}, "nvlink, pcie4, pcie5, or a bandwidth"),
         ({"interconnect": "nan"}, "or a bandwidth"),
+        ({"interconnect": "200Gb/s"}, "or a bandwidth"),
+        ({"pipeline_layer_partition": "12:10"}, "'12:10', but it should be a valid integer[^;]*$"),
+        ({"pipeline_layer_partition": True}, "pipeline_layer_partition is True"),
+        ({"devices": ""}, "at least one number"),
         ({"pipeline_layer_partition": "3,0"}, "pipeline_layer_partition"),
         ({"quantization_config": {"method": "awq"}}, "'awq'.*'fp8'"),
         ({"parallel_config": {"ulyses_degree": 2}}, "did you mean 'ulysses_degree'"),

@@ -312,7 +312,10 @@ def test_the_preview_lists_every_file_that_was_read(write):
         ),
         ({"parallel": {"pipeline_devices": ["cuda:2", "cuda:0"]}}, {}, "PP2", [2, 0]),
         ({"hunyuan_image3_pipeline_devices": "1, 3"}, {}, "PP2", [1, 3]),
+        ({"pipeline_parallel_devices": "cuda:1 cuda:3,"}, {}, "PP2", [1, 3]),
         ({"parallel": {"pipeline_parallel": False, "tensor_p_size": 2}}, {}, "TP2", [0, 1]),
+        ({"pipeline_parallel": False}, {"devices": "2,3"}, "Ulysses2", [2, 3]),
+        ({"pipeline_parallel": False}, {"vae_patch_parallel_size": 2}, "Ulysses2", [0, 1]),
     ],
 )
 def test_lightx2vs_pipeline_takes_the_devices_that_its_other_degrees_leave(document, options, degrees, devices, write):

@@ -12,7 +12,7 @@ from diptych.config.documents import WarningLog
 from diptych.config.layer import OPTION, STAGE_CONFIGS, ConfigEntries, ConfigEntry
 from diptych.config.options import DEGREES, DENOISE_DEGREES
 from diptych.config.precedence import AR_TP_SIZE, PP_PARTITION, PP_SIZE, as_options, check_options, warn_overruled
-from diptych.config.stages import min_ranks, replicas
+from diptych.config.stages import min_ranks, names_degrees, replicas
 from diptych.errors import InputError
 
 _SIZE_OPTIONS = (*DEGREES, "gpus", "data_parallel_size")
@@ -26,11 +26,12 @@ def fit(entries: ConfigEntries, log: WarningLog) -> ConfigEntries:
     _fit_to_listed_devices(entries, log)
     if gpus := entries.get("gpus"):
         _fit_gpus(entries, gpus, log)
-    elif (devices := entries.get("devices")) and not any(name in entries for name in DENOISE_DEGREES):
+    elif (devices := entries.get("devices")) and not names_degrees(entries):
         per_replica = len(devices.value) // replicas(entries)
         if per_replica > 1 and per_replica % (min_ranks(entries) or 1) == 0:
             entries["gpus"] = devices._replace(value=per_replica)
-    if sizes := [entries[name] for name in (*DENOISE_DEGREES, "gpus") if name in entries]:
+    if "gpus" in entries or names_degrees(entries):
+        sizes = [entries[name] for name in (*DENOISE_DEGREES, "gpus") if name in entries]
         highest, count = max(sizes, key=_priority), ranks(entries)
         for name in (AR_TP_SIZE, "vae_patch_parallel_size"):
             if (entry := entries.get(name)) and count % entry.value and entry.priority < highest.priority:

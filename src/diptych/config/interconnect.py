@@ -26,11 +26,11 @@ LINKS = {link.name: link for link in (Link("nvlink", 300e9), Link("pcie4", 25e9)
 
 def link_of(interconnect: str | float) -> Link:
     """Return the link that a value of the option `interconnect` names: a kind of link, or a bandwidth in GB/s."""
-    name = str(interconnect).strip().lower()
-    if name in LINKS:
-        return LINKS[name]
+    text = str(interconnect).strip()
+    if text.lower() in LINKS:
+        return LINKS[text.lower()]
     try:
-        gigabytes = float(name.removesuffix("gb/s"))
+        gigabytes = float(text.removesuffix("GB/s"))  # but not Gb/s, which is an eighth of it
     except ValueError:
         gigabytes = math.nan
     if not 0.01 <= gigabytes <= 100_000:

@@ -124,7 +124,7 @@ class Options(Checked):
     """The degree of pipeline parallelism (PP), which gives each rank a range of the layers. It suits PCIe."""
 
     pipeline_layer_partition: Annotated[tuple[PositiveInt, ...] | None, Topic.PARALLELISM] = Field(
-        default=None, min_length=1, max_length=MAX_RANKS
+        default=None, max_length=MAX_RANKS
     )
     """The layers of each pipeline rank, as in 12,10,10, or their proportions. By default they follow the GPUs."""
 
@@ -161,7 +161,7 @@ class Options(Checked):
     rank_timeout: Annotated[float, Topic.PARALLELISM] = Field(default=6, ge=2)
     """The seconds that a rank may keep the others waiting without progress before it counts as hung. By default 6."""
 
-    devices: Annotated[tuple[NonNegativeInt, ...] | None, Topic.PLACEMENT] = Field(default=None, min_length=1)
+    devices: Annotated[tuple[NonNegativeInt, ...] | None, Topic.PLACEMENT] = None
     """The visible GPUs to use, as in 0,1. By default they are taken in order."""
 
     gpu_memory_utilization: Annotated[float | None, Topic.PLACEMENT] = Field(default=None, gt=0, le=1)
@@ -256,8 +256,10 @@ class Options(Checked):
     @classmethod
     def _list_numbers(cls, numbers: object) -> object:
         if isinstance(numbers, str):
-            return numbers.strip("[] ").replace(",", " ").split()
-        return [numbers] if isinstance(numbers, int) else numbers
+            numbers = numbers.strip("[] ").replace(",", " ").split()
+        if isinstance(numbers, list | tuple) and not numbers:
+            raise ValueError("it should list at least one number")
+        return [numbers] if type(numbers) is int else numbers
 
     @field_validator("interconnect", mode="before")
     @classmethod

@@ -12,10 +12,15 @@ _WEIGHT_OPTIONS = options_about(Topic.MODEL)
 _MAY_DIFFER = (TP_SIZE, "devices", "gpu_memory_utilization", "attention_backend")
 
 
+def names_degrees(entries: ConfigEntries) -> bool:
+    """Return whether a degree of denoising is given. `pipeline_parallel_size=1` only rules out a pipeline."""
+    return any(name in entries and (name, entries[name].value) != (PP_SIZE, 1) for name in DENOISE_DEGREES)
+
+
 def min_ranks(entries: ConfigEntries) -> int | None:
     """Return the fewest ranks that one replica needs for its parallel degrees, or None if no degree is given."""
-    if degrees := [entries[name].value for name in DENOISE_DEGREES if name in entries]:
-        return math.prod(degrees)
+    if names_degrees(entries):
+        return math.prod(entries[name].value for name in DENOISE_DEGREES if name in entries)
     sizes = [entries[name].value for name in (AR_TP_SIZE, "vae_patch_parallel_size") if name in entries]
     return max(sizes, default=None)
 

@@ -184,7 +184,7 @@ def _read_pipeline(document: ConfigSection, layer: ConfigLayer, traits: ModelTra
     lists = [(parallel, "pipeline_devices"), *((document, key) for key in _PIPELINE_DEVICES)]
     section, key = next(((section, key) for section, key in lists if section.get(key)), (None, "pipeline_parallel"))
     if section is not None:
-        listed = section[key] if isinstance(section[key], list) else str(section[key]).split(",")
+        listed = section[key] if isinstance(section[key], list) else str(section[key]).replace(",", " ").split()
         numbers = [str(device).strip().removeprefix("cuda:") for device in listed]
         layer.set("devices", key, numbers, section.source_of(key))
     else:

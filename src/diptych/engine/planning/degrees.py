@@ -23,8 +23,8 @@ log = logging.getLogger("diptych")
 
 def count_ranks_of(options: Options) -> int:
     """Return the number of ranks that some options ask for."""
-    if given := _given_degrees(options):
-        return options.gpus or math.prod(given.values())
+    if _names_degrees(options):
+        return options.gpus or math.prod(_given_degrees(options).values())
     return options.gpus or max(options.ar_tensor_parallel_size or 1, options.vae_patch_parallel_size or 1)
 
 
@@ -88,7 +88,7 @@ def _degrees_that_agree(options: Options, model: Model) -> Iterator[Degrees]:
             continue
         if not model.family.has_ar_phase:
             ar_degrees = [1]
-        elif options.ar_tensor_parallel_size or (given and not options.gpus):
+        elif options.ar_tensor_parallel_size or (_names_degrees(options) and not options.gpus):
             ar_degrees = [options.ar_tensor_parallel_size or tensor]
         else:
             ar_degrees = _divisors(ranks // pipeline)[::-1]
@@ -123,6 +123,11 @@ def _given_degrees(options: Options) -> dict[str, int]:
     if options.pipeline_layer_partition:
         given.setdefault("pipeline_parallel_size", len(options.pipeline_layer_partition))
     return given
+
+
+def _names_degrees(options: Options) -> bool:
+    """Return whether a degree of denoising is given. `pipeline_parallel_size=1` only rules out a pipeline."""
+    return _given_degrees(options) not in ({}, {"pipeline_parallel_size": 1})
 
 
 def _has_block_stack(model: Model) -> bool:
