@@ -38,6 +38,7 @@ from weight_files import comfy, load_folder, quantize_layers, save
 CPU = torch.device("cpu")
 THREE = {"pipeline_parallel_size": 3}
 UNEVEN = THREE | {"pipeline_layer_partition": (1, 1, 2)}
+GUESSING = UNEVEN | {"num_speculative_tokens": 5}
 DUMMY = {"load_format": "dummy"}
 RESIDUAL = {"cache_backend": "residual", "cache_config": {"threshold": 0.9, "max_warmup_steps": 1}}
 REWRITES = {"rewrite_prompt": True, "max_new_tokens": 4, "temperature": 0}
@@ -76,7 +77,7 @@ def jobs(models, tmp_path_factory):
 
     return {
         "hunyuan": (hunyuan, {}, THREE, [small_request("tiny", n=2), small_request("tiny", lora=lora)]),
-        "glm_image": (glm, DUMMY, UNEVEN, [small_request("glm_image", images=image, height=32, width=32, n=2)]),
+        "glm_image": (glm, DUMMY, GUESSING, [small_request("glm_image", images=image, height=32, width=32, n=2)]),
         "qwen_image21": (qwen, {}, THREE, requests("qwen_image21", images=image, output_resolution=64)),
         "krea2": (krea, DUMMY, UNEVEN, requests("krea2", **REWRITES)),
         "single file": (z_image, single_file, UNEVEN, [small_request("z_image")]),

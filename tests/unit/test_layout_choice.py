@@ -150,6 +150,13 @@ def test_pinned_weights_leave_the_host_room_for_the_process_and_the_system():
     assert (report["fits"], report["memory_gib"]["all"]["weights_on_host"] <= 32 - 4) == (True, True)
 
 
+def test_the_encoder_cache_shrinks_before_the_precision_does():
+    report = make_report(TURBO, {"load_format": "dummy"}, 12 * GIB, 31 * GIB // 2)
+    assert report["phases"]["denoise"]["quantization"]["value"] == "int8"
+    sizes = report["memory_gib"]["all"]
+    assert sizes["weights_on_host"] + sizes["encoder_cache"] + 3 == pytest.approx(15.5, abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("options", "rows"),
     [({"num_speculative_tokens": 1}, 34), ({"num_speculative_tokens": 40}, 64), ({"max_num_seqs": 64}, 65)],

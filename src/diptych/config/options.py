@@ -129,7 +129,7 @@ class Options(Checked):
     """The layers of each pipeline rank, as in 12,10,10, or their proportions. By default they follow the GPUs."""
 
     ar_tensor_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
-    """The TP degree of the AR phase. By default tensor_parallel_size."""
+    """The TP degree of the AR phase. By default tensor_parallel_size, or with gpus the quickest."""
 
     vae_patch_parallel_size: Annotated[int | None, Topic.PARALLELISM] = Field(default=None, ge=1, le=MAX_RANKS)
     """The number of devices that share the VAE's work on an image, with the same result. By default all."""

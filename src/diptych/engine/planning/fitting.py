@@ -144,7 +144,8 @@ class Fitter:
         host = self._host_bytes(sum(unit.bytes for unit in offloaded))
         if not may_stream and least_without_streaming > self.available:
             return Need(self._precision, max(least, least_without_streaming))
-        if host > self.machine.host_bytes and pool > self._least_pages * self._page:
+        caches = self._ranks_on_host() * self._wanted_encoder_cache() if host else 0
+        if host + caches > self.machine.host_bytes and pool > self._least_pages * self._page:
             return self.offloaded(policy, may_stream, grows_pool=False)
         if least > self.available or host > self.machine.host_bytes:
             return Need(self._precision, least if least > self.available else None, host)
@@ -158,11 +159,15 @@ class Fitter:
         plan = self._plan(pool=pool, peak=peak, spare=spare, most_tokens=most_tokens)
         return dataclasses.replace(plan, offloaded_units=offloaded, policy=policy, streamed_bytes=streamed)
 
-    def encoder_cache_bytes(self) -> int:
-        """Return the bound of the encoder cache, which is the same on all ranks."""
+    def encoder_cache_bytes(self, plan: MemoryPlan) -> int:
+        """Return the bound of the encoder cache, which is the same on all ranks. It makes way for offloaded weights."""
+        left = (self.machine.host_bytes - self._host_bytes(plan.offloaded_bytes)) // self._ranks_on_host()
+        (bound,) = self.world.all_reduce_min([min(self._wanted_encoder_cache(), left)])
+        return bound
+
+    def _wanted_encoder_cache(self) -> int:
         share = int(_ENCODER_CACHES_OF_HOST * self.machine.host_bytes) // self._ranks_on_host()
-        (bound,) = self.world.all_reduce_min([min(share, _LARGEST_ENCODER_CACHE)])
-        return bound if self.options.enable_prefix_caching else 0
+        return min(share, _LARGEST_ENCODER_CACHE) if self.options.enable_prefix_caching else 0
 
     def _count_least_pages(self) -> int:
         """Return the pages of the smallest pool that will do."""
@@ -199,8 +204,6 @@ class Fitter:
         if not pinned:
             return 0
         need = pinned + ranks * _HOST_OF_PROCESS + _HOST_OF_SYSTEM
-        if self.options.enable_prefix_caching:
-            need = min(need + ranks * _LARGEST_ENCODER_CACHE, math.ceil(need / (1 - _ENCODER_CACHES_OF_HOST)))
         return max(need, math.ceil(pinned / _USABLE_OF_HOST))
 
     def _most_tokens(self, room: int) -> int:

@@ -73,7 +73,7 @@ def plan_memory(
         if isinstance(found, MemoryPlan):
             if announce:
                 announce_plan(found, needs, asked, machine, options)
-            return dataclasses.replace(found, encoder_cache=fitter.encoder_cache_bytes())
+            return dataclasses.replace(found, encoder_cache=fitter.encoder_cache_bytes(found))
         needs.append(found)
     raise refusal(needs, available, options, machine)
 
