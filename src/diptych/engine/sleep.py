@@ -4,7 +4,6 @@ Level 1 keeps the weights in host memory, and level 2 reads them from their file
 prefix cache, the CUDA graphs and any LoRA's copy on the device.
 """
 
-import ctypes
 import gc
 import logging
 from collections.abc import Callable, Sequence
@@ -197,9 +196,6 @@ class Sleeper:
             torch._C._cuda_clearCublasWorkspaces()
         self._synchronize()
         torch.cuda.empty_cache()
-        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":  # the driver then keeps the graphs' memory
-            driver = ctypes.CDLL("nvcuda.dll" if hasattr(ctypes, "WinDLL") else "libcuda.so.1")
-            driver.cuDeviceGraphMemTrim(self._device.index)
 
     def _count_bytes_to_wake(self) -> int:
         """Return the memory for the storages and for a request, or as much of the latter as the engine had before."""
