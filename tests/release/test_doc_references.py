@@ -20,6 +20,7 @@ SOURCE_PATTERNS = "src/**/*.py", "examples/**/*.py", "tests/helpers/*.py", "Dock
 DOCKERS_FLAGS = {"--entrypoint", "--shm-size", "--stop-timeout"}
 NAMES_OF_OTHER_PROJECTS = {"detect_device_type"}
 EXAMPLE_FAMILYS_FLAGS = {"--brightness"}
+COMFYUIS_FLAGS = {"--disable-cuda-malloc"}
 
 
 @functools.cache
@@ -78,7 +79,8 @@ def test_the_pages_that_the_source_names_exist():
 @pytest.mark.parametrize("page", manual.PAGES)
 def test_named_flags_exist(page):
     named = {*re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+(?![\w-])", " ".join(manual.code_spans(page)))}
-    assert [flag for flag in sorted(named - DOCKERS_FLAGS - EXAMPLE_FAMILYS_FLAGS) if not is_flag(flag)] == []
+    named -= DOCKERS_FLAGS | EXAMPLE_FAMILYS_FLAGS | COMFYUIS_FLAGS
+    assert [flag for flag in sorted(named) if not is_flag(flag)] == []
 
 
 def test_an_unknown_flag_is_noticed():
