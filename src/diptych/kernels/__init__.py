@@ -13,7 +13,8 @@ from torch import Tensor
 from diptych.kernels import attention, linear, moe, norm, sampling
 from diptych.kernels.attention_backends import AttentionBackend
 
-MANY_TOKENS = 17  # from this many tokens on, a matmul is a GEMM; below, it is a GEMV
+GEMV_MAX_TOKENS = 128  # up to here a dense matmul is a GEMV; beyond, it is a GEMM
+MANY_TOKENS = 17  # from this many tokens on, the experts' matmuls are GEMMs; below, they are GEMVs
 
 FusedMoE = Callable[[Tensor, moe.ExpertWeights, norm.Norm, Tensor | None, linear.Gather | None], Tensor]
 

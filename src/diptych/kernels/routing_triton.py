@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from diptych.kernels import MANY_TOKENS
 from diptych.kernels.gemm_triton import TILE_ROWS, SortedTokens
-from diptych.kernels.gemv_triton import GEMV_MAX_TOKENS
 from diptych.kernels.launch_triton import launch, pdl_options, pdl_wait, prefetch_lines
 from diptych.kernels.moe import ExpertWeights
 
@@ -152,7 +152,7 @@ def _place(
 
 def route(x: Tensor, weights: ExpertWeights) -> Routing:
     """Route `x [tokens, width]`. If there are too many tokens for the GEMV, also sort them by expert."""
-    if len(x) <= GEMV_MAX_TOKENS:
+    if len(x) < MANY_TOKENS:
         choices, gates = _new_choices(x, weights.top_k + weights.shared)
         _launch_choose(x, weights, choices, gates)
         return Routing(choices, gates)
@@ -197,7 +197,7 @@ def _launch_choose(
 ) -> None:
     """Fill `choices` and `gates`, whose columns after the first `top_k` are those of shared experts."""
     count, width = x.shape
-    routed, shared, few = len(weights.router), choices.shape[1] - weights.top_k, count <= GEMV_MAX_TOKENS
+    routed, shared, few = len(weights.router), choices.shape[1] - weights.top_k, count < MANY_TOKENS
     block_experts = _block_experts(routed)
 
     # The width is split among programs, or a few tokens would leave one to read the whole router.
