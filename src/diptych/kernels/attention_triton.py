@@ -9,9 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from diptych.kernels.attention import BlockTables, HeadNorm, RopeAngles
-from diptych.kernels.launch_triton import launch, pdl_options, pdl_wait, prefetch
+from diptych.kernels.launch_triton import launch, pdl_options, pdl_wait
 
-_SPLITS = 32  # programs that share one row's keys; fixed, so that a batch cannot change a row's sum
+# The programs that share one row's keys. Up to `_MOST_FINELY_SPLIT` rows, a batch cannot change a row's sum. More rows
+# fill the GPU anyway, and would spend their time on storing and merging the splits.
+_SPLITS, _COARSE_SPLITS = 32, 8
+_MOST_FINELY_SPLIT = 32
+_BLOCK_KEYS = 64
 
 
 @triton.jit
@@ -91,87 +95,106 @@ def rope_and_cache(qkv: Tensor, rotation: RopeAngles, norm: HeadNorm, kv: Tensor
 
 
 @triton.jit
-def _prefetch_kv(
-    kv: tl.tensor, pages: tl.tensor, rows: tl.tensor, lengths: tl.tensor, table_rows: int, table_width: int,
-    KV_HEADS: tl.constexpr, D: tl.constexpr, SPLITS: tl.constexpr, BN: tl.constexpr,
-) -> None:  # fmt: skip
-    """Fetch the first keys and values of this program's split into L2, while earlier kernels still run.
-
-    Those may be writing the tables. So what is read here is clamped, and does not stay in L1.
-    """
-    split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    length = tl.minimum(tl.load(lengths + row, cache_modifier=".cg").to(tl.uint32), table_width).to(tl.int32)
-    table = pages + tl.minimum(tl.load(rows + row, cache_modifier=".cg").to(tl.uint32), table_rows - 1) * table_width
-    start, halves = split * tl.cdiv(length, SPLITS * BN) * BN, tl.arange(0, 2 * BN)
-    if start < length:
-        page = tl.load(table + tl.minimum(start + halves // 2, length - 1), cache_modifier=".cg").to(tl.int64)
-        prefetch(kv + ((page * 2 + halves % 2) * KV_HEADS + kv_head) * D, 2 * D)
+def _split_length(length: tl.tensor, SPLITS: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+    """Return the number of keys in each split of a sequence, which is a whole number of blocks."""
+    return tl.cdiv(length, SPLITS * BN) * BN
 
 
-@triton.jit(do_not_specialize=["table_rows", "table_width"])
+@triton.jit
+def _load_block(
+    head: tl.tensor, pages: tl.tensor, live: tl.tensor, KV_HEADS: tl.constexpr, D: tl.constexpr, BD: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load one head's keys and values from `pages`. They bypass L1, which could hold what was read before the wait."""
+    channels = tl.arange(0, BD)[None, :]
+    at, inside = head + pages[:, None].to(tl.int64) * 2 * KV_HEADS * D + channels, live[:, None] & (channels < D)
+    return tl.load(at, inside, 0.0, cache_modifier=".cg"), tl.load(at + KV_HEADS * D, inside, 0.0, cache_modifier=".cg")
+
+
+@triton.jit
+def _attend_block(
+    query: tl.tensor, block: tl.tuple, live: tl.tensor, state: tl.tuple, scale: float
+) -> tuple[tl.tensor, ...]:
+    """Add a block of keys and values to the state of an online softmax."""
+    keys, values = block
+    running_max, denominator, total = state
+    scores = tl.where(live[None, :], tl.dot(query, keys.T) * scale, -float("inf"))
+    new_max = tl.maximum(running_max, tl.max(scores, 1))
+    decay, probabilities = tl.exp(running_max - new_max), tl.exp(scores - new_max[:, None])
+    total = tl.dot(probabilities.to(values.dtype), values, total * decay[:, None])
+    return new_max, denominator * decay + tl.sum(probabilities, 1), total
+
+
+@triton.jit(do_not_specialize=["table_width"])
 def _attend_split(
     q: tl.tensor, kv: tl.tensor, pages: tl.tensor, rows: tl.tensor, lengths: tl.tensor, sums: tl.tensor,
-    weights: tl.tensor, table_rows: int, table_width: int, scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    D: tl.constexpr, SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
+    weights: tl.tensor, table_width: int, scale: float, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
+    SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Attend to one split of a sequence's keys. Store the result in `sums`, and its log-sum-exp in `weights`."""
-    if PDL and D % 8 == 0:
-        _prefetch_kv(kv, pages, rows, lengths, table_rows, table_width, KV_HEADS, D, SPLITS, BN)
-    pdl_wait(PDL)
+    """Attend to one split of a sequence's keys. Store the result in `sums`, and its log-sum-exp in `weights`.
+
+    The tables and the KV of earlier steps are older than the QKV matmul, so they can be read before the wait.
+    """
     split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    length = tl.load(lengths + row).to(tl.int32)
-    table = pages + tl.load(rows + row) * table_width
-    share = tl.cdiv(length, SPLITS * BN) * BN
+    length, table = tl.load(lengths + row).to(tl.int32), pages + tl.load(rows + row) * table_width
+    first = split * _split_length(length, SPLITS, BN)
+    if first >= length:
+        return
+    head, places = kv + kv_head * D, tl.arange(0, BN)
+    first_live = first + places < length
+    first_pages = tl.load(table + first + places, first_live, 0)
+    block = _load_block(head, first_pages, first_live, KV_HEADS, D, BD)
+    pdl_wait(PDL)
+
     members, channels = tl.arange(0, BG), tl.arange(0, BD)[None, :]
     heads = (row * KV_HEADS + kv_head) * GROUP + members
     inside = (members < GROUP)[:, None] & (channels < D)
     query = tl.load(q + heads[:, None] * D + channels, inside, 0.0)
+    if PDL:  # noqa: SIM102
+        if first + BN > length - tl.num_programs(2):  # every token of this step may belong to this sequence
+            block = _load_block(head, first_pages, first_live, KV_HEADS, D, BD)
+    state = tl.full((BG,), -float("inf"), tl.float32), tl.zeros((BG,), tl.float32), tl.zeros((BG, BD), tl.float32)
+    state = _attend_block(query, block, first_live, state, scale)
+    for start in range(first + BN, tl.minimum(first + _split_length(length, SPLITS, BN), length), BN):
+        live = start + places < length
+        later = _load_block(head, tl.load(table + start + places, live, 0), live, KV_HEADS, D, BD)
+        state = _attend_block(query, later, live, state, scale)
 
-    running_max = tl.full((BG,), -float("inf"), tl.float32)
-    denominator, total = tl.zeros((BG,), tl.float32), tl.zeros((BG, BD), tl.float32)
-    for start in range(split * share, tl.minimum((split + 1) * share, length), BN):
-        live = start + tl.arange(0, BN) < length
-        page = tl.load(table + start + tl.arange(0, BN), live, 0).to(tl.int64)
-        at = kv + (page[:, None] * 2 * KV_HEADS + kv_head) * D + channels
-        keys = tl.load(at, live[:, None] & (channels < D), 0.0)
-        values = tl.load(at + KV_HEADS * D, live[:, None] & (channels < D), 0.0)
-        scores = tl.where(live[None, :], tl.dot(query, keys.T) * scale, -float("inf"))
-        new_max = tl.maximum(running_max, tl.max(scores, 1))
-        decay, probabilities = tl.exp(running_max - new_max), tl.exp(scores - new_max[:, None])
-        total = tl.dot(probabilities.to(values.dtype), values, total * decay[:, None])
-        denominator, running_max = denominator * decay + tl.sum(probabilities, 1), new_max
-
-    denominator = tl.maximum(denominator, 1.0)  # a split without keys: its running_max already gives it no weight
-    tl.store(sums + (heads[:, None] * SPLITS + split) * D + channels, total / denominator[:, None], inside)
+    running_max, denominator, total = state
+    tl.store(sums + (heads[:, None] * SPLITS + split) * D + channels, total * (1 / denominator)[:, None], inside)
     tl.store(weights + heads * SPLITS + split, running_max + tl.log(denominator), members < GROUP)
 
 
 @triton.jit
 def _merge_splits(
-    sums: tl.tensor, weights: tl.tensor, out: tl.tensor, D: tl.constexpr, SPLITS: tl.constexpr, BD: tl.constexpr,
-    PDL: tl.constexpr,
+    sums: tl.tensor, weights: tl.tensor, lengths: tl.tensor, out: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr,
+    SPLITS: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge the splits' results for one head by their log-sum-exps."""
-    pdl_wait(PDL)
-    splits, channels = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BD)
-    weight = tl.load(weights + splits)
-    parts = tl.load(sums + splits[:, None] * D + channels[None, :], (channels < D)[None, :], 0.0)
+    """Merge the splits' results for one head by their log-sum-exps. A split without keys has stored nothing."""
+    head, channels = tl.program_id(0), tl.arange(0, BD)
+    length, splits = tl.load(lengths + head // HEADS).to(tl.int32), head * SPLITS + tl.arange(0, SPLITS)
+    used = tl.arange(0, SPLITS) * _split_length(length, SPLITS, BN) < length
+    pdl_wait(PDL, LAUNCH_FIRST=True)
+    weight = tl.load(weights + splits, used, -float("inf"))
+    parts = tl.load(sums + splits[:, None] * D + channels[None, :], used[:, None] & (channels < D)[None, :], 0.0)
     weight = tl.exp(weight - tl.max(weight))
-    tl.store(out + tl.program_id(0) * D + channels, tl.sum(parts * weight[:, None], 0) / tl.sum(weight), channels < D)
+    tl.store(out + head * D + channels, tl.sum(parts * weight[:, None], 0) / tl.sum(weight), channels < D)
 
 
 def attend_paged(q: Tensor, kv: Tensor, tables: BlockTables) -> Tensor:
     count, heads, head_dim = q.shape
     kv_heads = kv.shape[2]
     group, block_dim = heads // kv_heads, max(triton.next_power_of_2(head_dim), 16)
-    sums = q.new_empty(count, heads, _SPLITS, head_dim, dtype=torch.float32)
-    weights = q.new_empty(count, heads, _SPLITS, dtype=torch.float32)
-    launch(_attend_split, (_SPLITS, kv_heads, count))(
-        q, kv, *tables, sums, weights, *tables.pages.shape, head_dim**-0.5, kv_heads, group, head_dim,
-        _SPLITS, max(triton.next_power_of_2(group), 16), block_dim, 64, num_stages=2, **pdl_options(q.device),
+    splits = _SPLITS if count <= _MOST_FINELY_SPLIT else _COARSE_SPLITS
+    sums = q.new_empty(count, heads, splits, head_dim, dtype=torch.float32)
+    weights = q.new_empty(count, heads, splits, dtype=torch.float32)
+    launch(_attend_split, (splits, kv_heads, count))(
+        q, kv, *tables, sums, weights, tables.pages.shape[1], head_dim**-0.5, kv_heads, group, head_dim,
+        splits, max(triton.next_power_of_2(group), 16), block_dim, _BLOCK_KEYS, num_stages=2,
+        **pdl_options(q.device),
     )  # fmt: skip
     out = torch.empty_like(q)
     launch(_merge_splits, (count * heads,))(
-        sums, weights, out, head_dim, _SPLITS, block_dim, num_warps=1, **pdl_options(q.device)
-    )
+        sums, weights, tables.lengths, out, heads, head_dim, splits, block_dim, _BLOCK_KEYS, num_warps=1,
+        **pdl_options(q.device),
+    )  # fmt: skip
     return out

@@ -43,8 +43,10 @@ def launch(kernel: triton.JITFunction, grid: tuple[int, ...]) -> Callable[..., o
 def pdl_options(device: torch.device) -> dict[str, bool]:
     """Return the launch options that let a kernel start while the one before it still runs.
 
-    Before its `pdl_wait`, such a kernel must not write, and may use what it reads only to prefetch. A decode step is
-    hundreds of kernels of a few microseconds each, so the gaps between them count.
+    A decode step is hundreds of kernels of a few microseconds each, so the gaps between them count.
+
+    Before its `pdl_wait`, such a kernel must not write. It may read what was written before the latest matmul, such as
+    weights, because no matmul lets the next kernel launch before its own wait. Anything newer it may only prefetch.
     """
     return dict.fromkeys(("PDL", "launch_pdl"), device_info(device).hopper and not triton.knobs.runtime.interpret)
 
