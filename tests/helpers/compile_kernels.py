@@ -54,21 +54,27 @@ def matrix(quantization, *shape):
 kernels, norm = TunedKernels(), Norm(empty(4096), 1e-5)
 for name in sys.argv[2:]:
     experts = ExpertWeights(torch.empty(64, 4096), matrix(name, 65, 6144, 4096), matrix(name, 65, 4096, 3072), 8)
-    for x in (empty(1, 4096), empty(17, 4096)):
+    for x in (empty(1, 4096), empty(129, 4096)):
         kernels.linear(x, matrix(name, 6144, 4096), norm)
         kernels.linear(x, matrix(name, 4096, 4096), None, x)
         kernels.fused_moe(x, experts, norm, x)
         kernels.linear(x, matrix(name, 4096, 4096), "gelu", None, x[0])
         kernels.linear(x, matrix(name, 4096, 4096), SigmoidGate(x))
         kernels.linear(x, matrix(name, 27392, 4096), ResidualNorm.of(norm, x, norm), gated=True)
+    for tokens in (16, 32, 128):  # the GEMV's tiles
+        for outputs in (2560, 6144, 27392):
+            kernels.linear(empty(tokens, 4096), matrix(name, outputs, 4096))
+    kernels.fused_moe(empty(16, 4096), experts, norm)
+    kernels.linear(empty(1, 13696), matrix(name, 4096, 13696))
 for inputs in (128, 512):  # a LoRA needs the most shared memory beside a short main loop
     lora = LoRAWeights(empty(128, inputs), empty(4096, 128))
     for residual in (None, x):
-        kernels.linear(empty(17, inputs), matrix("fp8", 4096, inputs), None, residual, None, lora)
+        kernels.linear(empty(129, inputs), matrix("fp8", 4096, inputs), None, residual, None, lora)
 stored = Matrix(empty(4096, 4096, dtype=FP8), torch.empty(4096), "fp8_weight_only")
-kernels.linear(x, stored)
-kernels.linear(x, Matrix(empty(4096, 4096, dtype=torch.int8), torch.empty(4096), "int8_weight_only"))
-kernels.normalize(x, Norm(empty(2, 4096), 1e-5, "layer", empty(2, 4096), empty(17, dtype=torch.int64)), x)
+for tokens in (32, 129):
+    kernels.linear(x[:tokens], stored)
+    kernels.linear(x[:tokens], Matrix(empty(4096, 4096, dtype=torch.int8), torch.empty(4096), "int8_weight_only"))
+kernels.normalize(x, Norm(empty(2, 4096), 1e-5, "layer", empty(2, 4096), empty(129, dtype=torch.int64)), x)
 kv, index, angles = empty(9, 2, 8, 128), empty(1, dtype=torch.int64), torch.empty(1, 64)
 for style in typing.get_args(HeadStyle):
     head_norm = HeadNorm(style, 1e-5, *[empty(128)] * 2 * ("rms" in style))

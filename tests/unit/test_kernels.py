@@ -25,6 +25,7 @@ from diptych.kernels import (
     attention_backends,
     attention_triton,
     conv_triton,
+    decode_prologue_triton,
     flash_attention,
     gemm_triton,
     gemv_triton,
@@ -38,6 +39,8 @@ from diptych.kernels import (
     routing_triton,
     sampling,
     sampling_triton,
+    single_token_triton,
+    sort_triton,
     tokenwise_triton,
     w4a8,
     w4a8_triton,
@@ -92,14 +95,21 @@ def fewer_programs(monkeypatch):
     if not GPU:
         monkeypatch.setattr(w4a8_triton, "_GEMV_TILE", (32, 2, 4))
         monkeypatch.setattr(w4a8_triton, "_UNPACK_TILE", (64, 8, 4))
+        monkeypatch.setattr(sort_triton, "_MAX_WORK", 0)  # it would sort a chunk element by element
         monkeypatch.setattr(moe_triton, "prepare", prepare_padded_rows_at_once)
+
+
+@pytest.fixture
+def early_gemm(monkeypatch):
+    """Let the GEMM take over from the GEMV at 17 tokens, so that small shapes test both."""
+    monkeypatch.setattr(linear_triton, "GEMV_MAX_TOKENS", 16)
 
 
 def prepare_padded_rows_at_once(x, weight, *arguments, **options):
     """Quantize the experts' hundreds of padded rows by the definition. The kernel would run a program for each."""
     if weight.activation_format == "int8" and len(x) >= 128 and not arguments:
         return quantize_int8(x, weight.rotation)
-    return tokenwise_triton.prepare(x, weight, *arguments, **options)
+    return decode_prologue_triton.prepare(x, weight, *arguments, **options)
 
 
 def randn(*shape, dtype=DTYPE):
@@ -163,11 +173,12 @@ def test_quantization_is_exact(width):
 
 @pytest.mark.parametrize("tokens", [3, real(300)])
 @pytest.mark.parametrize("width", [72, 80, 192, 3072, real(3840), real(13696)])
-def test_rotation_and_int8_quantization(tokens, width):
+@pytest.mark.parametrize("module", [tokenwise_triton, decode_prologue_triton], ids=["tokenwise", "decode"])
+def test_rotation_and_int8_quantization(tokens, width, module):
     x = randn(tokens, width) * randn(tokens, 1).mul(4).exp()
     x[1] = 0
     weight = make_matrix("int8", 1, width)
-    actual, expected = tokenwise_triton.prepare(x, weight), quantize_int8(x, weight.rotation)
+    actual, expected = module.prepare(x, weight), quantize_int8(x, weight.rotation)
     assert error(actual.scale, expected.scale) < 1e-4
     steps = (actual.values.int() - expected.values.int()).abs()
     assert steps.max() <= 1
@@ -198,6 +209,7 @@ def test_experts_are_unpacked_a_few_at_a_time(monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.usefixtures("early_gemm")
 def test_weight_only_int8(tokens):
     x, weight = randn(tokens, 72), quantize_int8(randn(50, 72), 1)._replace(format="int8_weight_only")
     assert error(linear_triton.linear(x, weight), linear.linear(x, weight)) < CLOSE
@@ -238,6 +250,7 @@ def test_linear(format, tokens, width, out):
         real(4128, 3840, 3840, 4),
     ],
 )
+@pytest.mark.usefixtures("early_gemm")
 def test_linear_with_a_lora(format, tokens, width, out, rank):
     x, weight, up = randn(tokens, width), make_matrix(format, out, width), randn(out, rank or width)
     lora = LoRAWeights(rank and randn(rank, width) * width**-0.5, up * up.shape[1] ** -0.5)
@@ -250,6 +263,7 @@ def test_linear_with_a_lora(format, tokens, width, out, rank):
     ("tokens", "width", "out"),
     [(2, 80, 18), (20, 512, 128), real(1, 4096, 27392), real(4128, 3840, 20480)],
 )
+@pytest.mark.usefixtures("early_gemm")
 def test_gated_linear(format, tokens, width, out):
     x, weight, rms = randn(tokens, width), make_matrix(format, out, width), make_norm(width)
     lora = LoRAWeights(randn(8, width) * width**-0.5, randn(out, 8) * 8**-0.5)
@@ -263,6 +277,7 @@ def test_gated_linear(format, tokens, width, out):
     ("tokens", "width", "out"),
     [(3, 2100, 50), (1, 2304, 10), (20, 72, 50), real(1, 13696, 4096), real(8194, 16384, 4096)],
 )
+@pytest.mark.usefixtures("early_gemm")
 def test_linear_after_gelu(format, tokens, width, out):
     arguments = 2 * randn(tokens, width), make_matrix(format, out, width), "gelu"
     actual, expected = linear_triton.linear(*arguments), linear.linear(*arguments)
@@ -271,6 +286,7 @@ def test_linear_after_gelu(format, tokens, width, out):
 
 @formats
 @pytest.mark.parametrize(("tokens", "width", "out"), [(3, 2304, 10), (20, 72, 50), real(4224, 6144, 6144)])
+@pytest.mark.usefixtures("early_gemm")
 def test_linear_after_a_sigmoid_gate(format, tokens, width, out):
     gate = linear.SigmoidGate(2 * randn(tokens, width))
     arguments = randn(tokens, width), make_matrix(format, out, width), gate, randn(tokens, out)
@@ -288,6 +304,59 @@ def test_linear_after_two_norms(format, tokens, width):
         actual, expected = linear_triton.linear(x, weight, ours), linear.linear(x, weight, theirs)
         assert error(actual, expected) < close(format, requantizes=True)
         assert error(ours.total, theirs.total) < CLOSE
+
+
+@formats
+@pytest.mark.parametrize(
+    ("tokens", "width", "out"),
+    [
+        (17, 144, 18),
+        real(33, 144, 18),
+        real(17, 4096, 4608),
+        real(50, 13696, 4096),
+        real(128, 4096, 27392),
+        real(100, 2560, 1000),
+    ],
+)
+def test_linear_for_a_large_decode_batch(format, tokens, width, out):
+    x, weight = randn(tokens, width), make_matrix(format, out, width)
+    for extras in [{"prologue": make_norm(width), "gated": True}, {"residual": randn(tokens, out), "bias": randn(out)}]:
+        actual, expected = linear_triton.linear(x, weight, **extras), linear.linear(x, weight, **extras)
+        assert error(actual, expected) < close(format)
+
+
+@pytest.mark.parametrize(
+    ("width", "out"), [(4096, 22), (4224, 30), real(4096, 4608), real(4096, 27392), real(13696, 4096), real(6144, 1002)]
+)
+def test_single_token_in_int8(width, out):
+    """The weight is a view of half of the columns, as it is in a finer layout."""
+    x, residual, whole = randn(1, width), randn(1, width), quantize_int8(randn(out, 2 * width) * width**-0.5, 1)
+    weight = whole._replace(values=whole.values[:, width:], rotation=64 if width % 256 else 256)
+    if not single_token_triton.supports(x, weight):
+        pytest.skip("it needs Hopper")
+    for extras in [(None, randn(1, out), randn(out)), (make_norm(width),)]:
+        assert error(single_token_triton.linear(x, weight, *extras), linear.linear(x, weight, *extras)) < close("int8")
+    norms = make_norm(width), residual, make_norm(width)
+    ours, theirs = norm.ResidualNorm.of(*norms), norm.ResidualNorm.of(*norms)
+    actual = single_token_triton.linear(x, weight, ours, gated=True)
+    assert error(actual, linear.linear(x, weight, theirs, gated=True)) < close("int8", requantizes=True)
+    assert error(ours.total, theirs.total) < CLOSE
+
+
+@gpu
+@formats
+@pytest.mark.parametrize(("width", "out"), [(4096, 4608), (4096, 4096), (4096, 27392), (13696, 4096)])
+def test_a_tokens_linear_does_not_depend_on_the_batch(format, width, out):
+    """These are the four matmuls of a layer of GLM-Image."""
+    x, weight, post, pre = randn(128, width), make_matrix(format, out, width), make_norm(width), make_norm(width)
+    extras = {4608: {"bias": randn(out)}, 27392: {"gated": True}}.get(out, {})
+
+    def first_row(tokens):
+        two_norms = norm.ResidualNorm.of(post, x[:tokens], pre) if extras else None
+        return linear_triton.linear(x[:tokens], weight, two_norms, **extras)[0]
+
+    for tokens in (2, 16, 32, 128) if format == "int8" else (2, 16):
+        assert torch.equal(first_row(tokens), first_row(1)), tokens
 
 
 @pytest.mark.parametrize("style", ["rms", "layer", "gate"])
@@ -368,6 +437,7 @@ def test_fused_moe_on_shards(format, tokens, width, inner, routed):
     ("tokens", "width", "inner"),
     [(3, 72, 40), (40, 72, 40), (40, 128, 64), real(1, 4096, 3072), real(999, 4096, 3072)],
 )
+@pytest.mark.usefixtures("early_gemm")
 def test_weight_only_fp8(tokens, width, inner):
     def stored(matrix):
         return quantize_fp8(matrix.values)._replace(format="fp8_weight_only")
@@ -379,7 +449,7 @@ def test_weight_only_fp8(tokens, width, inner):
     assert error(linear_triton.linear(*arguments), linear.linear(*arguments)) < CLOSE
 
 
-@pytest.mark.parametrize("tokens", [16, 64])
+@pytest.mark.parametrize("tokens", [16, 64, 129])
 def test_every_fp8_value_is_dequantized_exactly(tokens):
     codes = (torch.arange(256)[:, None] + 5 * torch.arange(tokens)).to(DEVICE, torch.uint8)
     values = codes.masked_fill(codes % 128 == 127, 0).view(FP8)  # all but the NaNs
@@ -426,6 +496,13 @@ def test_a_broken_token_leaves_its_neighbors_alone(format, tokens):
     assert error(after[1:], before[1:]) < 1e-6
 
 
+def test_the_experts_inputs_are_rounded_alike_in_every_decode_batch(monkeypatch):
+    """Between their GEMVs, 16 tokens with 9 experts each must take the kernel that one token takes."""
+    monkeypatch.delattr(tokenwise_triton, "prepare")
+    monkeypatch.setattr(decode_prologue_triton, "launch", lambda kernel, grid: lambda *arguments, **options: None)
+    assert decode_prologue_triton.prepare(randn(16 * 9, 64), make_matrix("int8", 1, 64)).format == "int8"
+
+
 @gpu
 @formats
 def test_decoding_does_not_depend_on_the_batch(format):
@@ -464,6 +541,30 @@ def test_paged_attention(lengths, kv_heads, group, dim):
     tables = attention.BlockTables(pages, torch.arange(count, device=DEVICE).flip(0), pages.new_tensor(lengths).long())
     actual, expected = attention_triton.attend_paged(q, kv, tables), attention.attend_paged(q, kv, tables)
     assert max(map(error, actual, expected)) < CLOSE
+
+
+@gpu
+def test_a_window_attends_to_the_kv_that_its_own_step_writes():
+    """Attention starts before RoPE has written that KV. The window's tokens straddle two splits."""
+    tokens, stop, head_norm = 16, 1030, attention.HeadNorm("rope")
+    x, weight, kv = randn(tokens, 4096), make_matrix("none", 4608, 4096), randn(stop, 2, 2, 128)
+    pages, angles = torch.randperm(stop, device=DEVICE).int()[None], randn(tokens, 64, dtype=torch.float32)
+    rows, lengths = pages.new_zeros(tokens).long(), torch.arange(stop - tokens + 1, stop + 1, device=DEVICE)
+    tables, slots = attention.BlockTables(pages, rows, lengths), pages[0, -tokens:]
+    rotation = attention.RopeAngles(angles.cos(), angles.sin())
+
+    def step():
+        kv.index_fill_(0, slots.long(), math.nan)
+        q = attention_triton.rope_and_cache(linear_triton.linear(x, weight), rotation, head_norm, kv, slots)
+        return q, attention_triton.attend_paged(q, kv, tables)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # only then do the kernels follow each other closely
+        q, actual = step()
+    graph.replay()
+    assert error(actual, attention.attend_paged(q, kv, tables)) < CLOSE
+    alone = attention_triton.attend_paged(q[3:4], kv, attention.BlockTables(pages, rows[3:4], lengths[3:4]))
+    assert torch.equal(alone, actual[3:4])
 
 
 @gpu
@@ -541,6 +642,18 @@ def test_pixel_norm(shape):
 def test_convolution(shape, outputs, size, upsample):
     operands = randn(*shape), randn(outputs, shape[1], size, size) * shape[1] ** -0.5, randn(outputs)
     assert error(conv_triton.conv2d(*operands, upsample), linear.conv2d(*operands, upsample)) < CLOSE
+
+
+@pytest.mark.parametrize(("rows", "length"), [(2, 5), (1, 21), real(1, 16512), real(3, 16512), real(1, 32768)])
+def test_sort(rows, length, monkeypatch):
+    if not GPU:
+        monkeypatch.setattr(sort_triton, "_MAX_WORK", math.inf)
+        monkeypatch.setattr(sort_triton, "_CHUNK_BITS", 3)
+        monkeypatch.setattr(sort_triton, "_BLOCK", 8)
+    x = randn(rows, length, dtype=torch.float32).mul(4).round() / 4  # with many ties
+    x[:, :5] = torch.tensor([-0.0, -math.inf, 0.0, math.inf, -0.0])
+    expected = x.sort(dim=1, descending=True, stable=True)
+    assert all(map(torch.equal, sort_triton.sort_descending(x), expected))
 
 
 @pytest.mark.parametrize("vocab_size", [50, 9000, real(133120)])

@@ -1,14 +1,18 @@
-"""`linear.linear` on a GPU: a GEMV for a few tokens, and otherwise a GEMM."""
+"""`linear.linear` on a GPU: one kernel for a single token in INT8, a GEMV for a decode batch, and otherwise a GEMM."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diptych.kernels import GEMV_MAX_TOKENS, single_token_triton
+from diptych.kernels.decode_prologue_triton import prepare
 from diptych.kernels.gemm_triton import fuses_lora, gemm
-from diptych.kernels.gemv_triton import GEMV_MAX_TOKENS, gemv
+from diptych.kernels.gemv_triton import gemv
 from diptych.kernels.linear import Gather, LoRAWeights, Prologue
 from diptych.kernels.matrix import Matrix
-from diptych.kernels.tokenwise_triton import prepare, swiglu
+from diptych.kernels.tokenwise_triton import swiglu
+
+_BEFORE_CUBLAS = 32  # the most tokens for which the GEMV is faster in bfloat16
 
 
 def linear(
@@ -21,13 +25,16 @@ def linear(
     gated: bool = False,
     gather: Gather | None = None,
 ) -> Tensor:
+    if lora is None and gather is None and single_token_triton.supports(x, weight, prologue):
+        return single_token_triton.linear(x, weight, prologue, residual, bias, gated)
     # A LoRA multiplies the prologue's output before it is quantized.
     kept = None if lora is None or prologue is None else x.new_empty(len(x), weight.shape[-1])
     operand = prepare(x, weight, prologue, kept)
     narrow = [] if lora is None else [lora.project_down(x if kept is None else kept)]
     if gather is not None:
         operand, narrow = gather(operand, *narrow)
-    if len(operand.values) <= GEMV_MAX_TOKENS:
+    most_tokens = min(GEMV_MAX_TOKENS, _BEFORE_CUBLAS) if weight.format == "unquantized" else GEMV_MAX_TOKENS
+    if len(operand.values) <= most_tokens:
         if lora is None:
             return gemv(operand, weight, x.dtype, residual=residual, bias=bias, up=gated)
         y = gemv(operand, weight, x.dtype, residual=residual, bias=bias)

@@ -1,4 +1,4 @@
-"""Kernels for 4-bit weights: unpacking them for the INT8 GEMM, and a GEMV that reads them packed.
+"""Kernels for 4-bit weights: unpacking them for the tensor cores, and a GEMV for a few tokens that needs none.
 
 Both work on 32-bit words, which hold eight codes or four INT8 values. A group's 16 possible values are one row of
 the table, so they fit into four registers, from which `prmt` picks four values at once.
@@ -72,7 +72,20 @@ def _load_values(
 
 
 @triton.jit
-def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+def load_int8(
+    packed: tl.tensor, group_scale: tl.tensor, table: tl.tensor, rows: tl.tensor, runs: tl.tensor, inside: tl.tensor,
+    ROW_STRIDE: tl.constexpr, RUNS_PER_GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return what `_load_values` does as an INT8 tile `[rows, 16 * runs]`, for the tensor cores."""
+    a, b, c, d = _load_values(packed, group_scale, table, rows, runs, inside, ROW_STRIDE, RUNS_PER_GROUP)
+    words = tl.join(tl.join(a, c), tl.join(b, d))
+    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+    odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
+    return tl.join(even, odd).reshape(a.shape[0], 16 * a.shape[1])
+
+
+@triton.jit
+def dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Add to `total` the dot products of the four INT8 values in each word of `a` and `b`."""
     if _INTERPRETED:
         for byte in tl.static_range(4):
@@ -82,7 +95,7 @@ def _dot4(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return total
 
 
-def _operands(weight: Matrix) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[int, int, int]]:
+def operands(weight: Matrix) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[int, int, int]]:
     """Return a weight's tensors as the kernels read them, and its strides in runs, in rows, and in runs a group."""
     assert weight.group_scale is not None
     assert weight.table is not None
@@ -113,7 +126,7 @@ def _unpack(
 def unpack(weight: Matrix) -> Matrix:
     """Return `weight.unpack()`: the INT8 matrix, or stack, that a 4-bit one encodes."""
     assert weight.scale is not None
-    (n, k), (tensors, strides) = weight.shape[-2:], _operands(weight)
+    (n, k), (tensors, strides) = weight.shape[-2:], operands(weight)
     out, (block_rows, block_runs, warps) = weight.values.new_empty(weight.shape, dtype=torch.int8), _UNPACK_TILE
     launch(_unpack, (triton.cdiv(k // 16, block_runs), triton.cdiv(n, block_rows), out.numel() // (n * k)))(
         *tensors, out.view(torch.int32), n, k, *strides, block_rows, block_runs, num_warps=warps
@@ -149,7 +162,7 @@ def _gemv(
         )  # fmt: skip
         inputs = _load_four_words(x + token * (K // 8) + 2 * tl.where(in_row, runs, 0), False)
         for word in tl.static_range(4):  # past the row's end the scale is 0, and so are the values
-            total = _dot4(values[word], inputs[word], total)
+            total = dot4(values[word], inputs[word], total)
 
     value = tl.sum(total, 1).to(tl.float32) * tl.load(x_scale + token)
     value *= tl.load(w_scale + rows, outputs < N, 0.0)
@@ -175,7 +188,7 @@ def gemv_into(
     up: bool,
 ) -> None:
     """Compute `gemv_triton.gemv` for a 4-bit weight. Sums are exact integers, so no result depends on its batch."""
-    (n, k), (tensors, strides) = weight.shape[-2:], _operands(weight)
+    (n, k), (tensors, strides) = weight.shape[-2:], operands(weight)
     block_rows, block_runs, warps = _GEMV_TILE
     launch(_gemv, (len(out), triton.cdiv(n, block_rows)))(
         x.values.view(torch.int64), x.scale, *tensors, weight.scale, out, residual, bias, choices, n, k, *strides,
