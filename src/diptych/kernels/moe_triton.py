@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from diptych.kernels.decode_prologue_triton import prepare
 from diptych.kernels.gemm_triton import gemm
 from diptych.kernels.gemv_triton import gemv
 from diptych.kernels.launch_triton import launch, pdl_options, pdl_wait
@@ -12,7 +13,6 @@ from diptych.kernels.linear import Gather
 from diptych.kernels.moe import ExpertWeights
 from diptych.kernels.norm import Norm
 from diptych.kernels.routing_triton import route, sort_by_expert, top_experts
-from diptych.kernels.tokenwise_triton import prepare
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def _weighted_sum(
     """Add up each token's expert outputs in float32 and in a fixed order, which atomic adds from the matmul would not
     do.
     """
-    pdl_wait(PDL)
+    pdl_wait(PDL, LAUNCH_FIRST=True)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH

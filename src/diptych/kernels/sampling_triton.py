@@ -1,4 +1,4 @@
-"""`sampling.sample` in Triton: one kernel before PyTorch's sort and one after it, in place of some forty."""
+"""`sampling.sample` in Triton: one kernel before a sort and one after it, in place of some forty."""
 
 import torch
 import triton
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from diptych.kernels import sampling
 from diptych.kernels.launch_triton import launch
+from diptych.kernels.sort_triton import sort_descending
 
 _BLOCK = tl.constexpr(4096)
 _SETTINGS = tl.constexpr(len(sampling.SamplingParams._fields))  # in each row
@@ -94,6 +95,6 @@ def sample(logits: Tensor, params: Tensor, seeds: Tensor, seen: Tensor, banned: 
     penalized, out = logits.new_empty(rows, vocab_size, dtype=torch.float32), logits.new_empty(rows, dtype=torch.int64)
     blocks = triton.cdiv(vocab_size, _BLOCK.value)
     launch(_penalize, (rows, blocks))(logits.contiguous(), params, seen, banned, penalized, vocab_size, num_warps=16)
-    scores, ids = penalized.sort(dim=1, descending=True, stable=True)
+    scores, ids = sort_descending(penalized)
     launch(_pick, (rows,))(scores, ids, params, seeds, out, vocab_size, num_warps=16)
     return out

@@ -3,6 +3,7 @@
 Angles are computed on the device, so a CUDA graph can hold that.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -40,8 +41,20 @@ def axial_rope(positions: Tensor, pairs: Sequence[int], theta: float) -> RopeAng
     return RopeAngles(angles.cos(), angles.sin())
 
 
+@functools.cache
+def _sections(pairs: tuple[int, ...], head_dim: int, theta: float, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the axis and the frequency of each channel pair.
+
+    They are kept, because a decode step would spend nine kernels on them. An eager pass computes them, since one always
+    precedes the capture of a decode step.
+    """
+    unrotated = 0, head_dim // 2 - sum(pairs)
+    axes = torch.from_numpy(np.repeat(np.arange(len(pairs)), pairs)).to(device)
+    return F.pad(axes, unrotated), F.pad(_frequencies(sum(pairs), theta, device), unrotated)
+
+
 def sectioned_rope(positions: Tensor, pairs: Sequence[int], head_dim: int, theta: float) -> RopeAngles:
     """Return M-RoPE's angles: axis i has the next `pairs[i]` frequencies of one range. Other pairs are not rotated."""
-    runs = zip(positions.split(1, 1), _frequencies(sum(pairs), theta, positions.device).split(pairs), strict=True)
-    angles = F.pad(torch.cat([axis * frequencies for axis, frequencies in runs], 1), (0, head_dim // 2 - sum(pairs)))
+    axes, frequencies = _sections(tuple(pairs), head_dim, theta, positions.device)
+    angles = positions.index_select(1, axes) * frequencies
     return RopeAngles(angles.cos(), angles.sin())

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from diptych.kernels import MANY_TOKENS
+from diptych.kernels import GEMV_MAX_TOKENS
 from diptych.kv.pool import Lease, PagePool
 from diptych.kv.prefix_cache import PrefixCache
 from diptych.layers.batch import Row, SpanBatch
@@ -66,8 +66,9 @@ def _reuse_candidates(work: Prefill, job: Job, cache: PrefixCache) -> dict[str, 
 
 
 def warm_up(ar_model: ARModel, pool: PagePool) -> None:
-    """Compile the kernels for long prompts at start-up, so that the first long prompt does not stall the loop."""
-    row = Row(np.zeros((MANY_TOKENS, ar_model.position_axes), np.int64))
-    # Passing the pool selects the kernels of a real prefill. The batch names no pages, so nothing is written to it.
-    batch = SpanBatch.pack([row], pool.storage.device, pool.storage)
-    ar_model(ar_model.embed(batch.slot_mapping), batch, NO_LORA)  # any ids will do
+    """Compile the kernels for prompts at start-up, so that the first prompt of a length does not stall the loop."""
+    for tokens in (32, 64, GEMV_MAX_TOKENS, GEMV_MAX_TOKENS + 1):  # each of the GEMV's tiles, and the GEMM
+        row = Row(np.zeros((tokens, ar_model.position_axes), np.int64))
+        # Passing the pool selects the kernels of a real prefill. The batch names no pages, so nothing is written to it.
+        batch = SpanBatch.pack([row], pool.storage.device, pool.storage)
+        ar_model(ar_model.embed(batch.slot_mapping), batch, NO_LORA)  # any ids will do
