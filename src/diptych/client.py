@@ -348,7 +348,7 @@ def _lossless_file(image: Image.Image) -> bytes:
 
 def _pack(value: Any) -> Any:
     """Return a tensor field as the server takes it: floats as float32 in base64, and all else as lists."""
-    if isinstance(value, list | tuple) and len(value) == 1 and getattr(value[0], "ndim", 0):
+    if isinstance(value, list | tuple) and len(value) == 1 and hasattr(value[0], "detach"):
         value = value[0]  # as diffusers wraps embeddings
     if hasattr(value, "detach"):
         value = (value.float() if value.is_floating_point() else value).detach().cpu().numpy()

@@ -31,7 +31,7 @@ class Engine:
         self._core.wait_until_started()
 
     @overload
-    def generate(self, requests: One = None, **fields: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, requests: One = None, **fields: Any) -> Result: ...
     @overload
     def generate(self, requests: Several, **fields: Any) -> list[Result]: ...
     def generate(self, requests: One | Several = None, **fields: Any) -> Result | list[Result]:
@@ -47,7 +47,7 @@ class Engine:
         return self._core.stream(_as_request(request, fields))
 
     @overload
-    async def agenerate(self, requests: One = None, **fields: Any) -> Result: ...  # type: ignore[overload-overlap]
+    async def agenerate(self, requests: One = None, **fields: Any) -> Result: ...
     @overload
     async def agenerate(self, requests: Several, **fields: Any) -> list[Result]: ...
     async def agenerate(self, requests: One | Several = None, **fields: Any) -> Result | list[Result]:
