@@ -61,7 +61,7 @@ class Settings(Limits):
     named_api_key: str | tuple[str, ...] | None = Field(default=None, repr=False)
     """Further keys, each with a name for logs and metrics, as NAME=KEY. By default $DIPTYCH_NAMED_API_KEY."""
 
-    api_key_file: str | None = None
+    api_key_file: str | None = Field(default=None, repr=False)
     """A file of further keys, with NAME=KEY on each line."""
 
     priority_keys: tuple[str, ...] = ()
