@@ -80,6 +80,12 @@ FEATURES = {
     "LoRA, EP": ("tiny-instruct", {}, {TP: 2, EP: True}, THINKS),
     "LoRA, z_image": ("z_image", {}, {TP: 4}, Z_SMALL[0] | {"lora": True}),
     "batched, masked": ("tiny-instruct", {}, {RING: 2, CFG: 2}, dict(quick(cfg_truncation=0.1, **MASKED))),
+    "SDE": (
+        "z_image",
+        {},
+        {ULYSSES: 2, CFG: 2},
+        Z_SMALL[0] | {"n": 2, "sampler": "sde", "return_trajectory": True},
+    ),
     "batched, glm_image": ("glm_image", {}, {ULYSSES: 2, CFG: 2}, GLM | {"n": 2, "sampler": "unipc"}),
     "residual, TP2": ("z_image", RESIDUAL, {TP: 2}, Z_SMALL[0] | {"num_inference_steps": 6, "cfg_truncation": 0.4}),
     "NVLink, TP2 x Ulysses2": ("tiny-instruct", {}, {TP: 2, ULYSSES: 2}, dict(quick(n=2))),

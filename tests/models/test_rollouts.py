@@ -1,6 +1,8 @@
 """Rollouts, second passes, soft masks and large seeds, through an engine."""
 
 import math
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from diptych import Engine, InputError
+from diptych import Engine, InputError, Request
 from support import FAMILIES, FINAL_LATENTS, difference, skip_vae_decoding, small_request
 from tiny_pipelines import box_mask, random_image
 
@@ -131,3 +133,13 @@ def test_refusals(fields, message, z_image):
 def test_fields_without_an_effect_are_reported(z_image):
     warnings = z_image(noise_level=0.5, sigmas=[1, 0.5], scheduler="beta", soft_mask=True).warnings
     assert [warning.split()[0] for warning in warnings] == ["scheduler", "noise_level", "soft_mask"]
+
+
+def test_the_examples_trainer_recomputes_the_engines_log_probabilities(monkeypatch):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "flow_grpo.py"))
+    request = Request(prompt="a red circle", seed=0, noise_level=0.7, **example["FIELDS"] | ROLLOUT)
+    with Engine(device="cpu") as engine:
+        skip_vae_decoding(engine, monkeypatch)
+        result, policy = engine.generate(request), example["Policy"](engine)
+        recomputed = policy.log_prob(request, result.trajectory_latents[0], result.trajectory_timesteps, 1)
+    assert difference(recomputed, result.trajectory_log_probs[0, 1]) < 1e-4

@@ -12,6 +12,7 @@ from torch import nn
 
 from diptych.bench.ceilings import Ceilings
 from diptych.bench.figures import Figure, memory_figures, peak_memory, reset_peak_memory
+from diptych.bench.rollout import time_rollouts
 from diptych.bench.shares import share
 from diptych.bench.sleep import time_sleep
 from diptych.bench.timing import (
@@ -58,7 +59,7 @@ class Suite:
     # The names of those methods, as `--only` takes them.
     DEFAULT: ClassVar[tuple[str, ...]] = ("request", "concurrent", "startup")
     PARALLEL: ClassVar[tuple[str, ...]] = ("request", "concurrent")  # the default if the options give a layout
-    OPTIONAL: ClassVar[tuple[str, ...]] = ("int8", "fp8", "spectrum", "shares", "sleep", "update")
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("int8", "fp8", "spectrum", "shares", "rollout", "sleep", "update")
 
     LAYOUTS: ClassVar[Sequence[Mapping[str, int]]] = ({}, {"gpus": 2})  # for `shares`, unless the options give one
     # The lengths that flags may set, with their defaults. A side of 0 leaves the size to the model.
@@ -147,6 +148,11 @@ class Suite:
         with self.open(quantization=self.options.get("quantization", "int8")) as engine:
             engine.generate(self.make_request())  # compiles the kernels, and captures the graphs
             yield from time_update(engine, self.make_request, self.repeats, self.device)
+
+    def rollout(self) -> Iterator[Figure]:
+        """Time a rollout against a plain request, in INT8 unless the options name a quantization."""
+        with self.open(quantization=self.options.get("quantization", "int8")) as engine:
+            yield from time_rollouts(engine, [self.make_request() for _ in range(1 + self.repeats)])
 
     def shares(self) -> Iterator[Figure]:
         """Time one rank of each parallel layout, with a simulated link in place of its peers."""

@@ -14,6 +14,7 @@ from diptych.errors import InputError
 from diptych.family import no_effect
 from diptych.models.common.request_parser import as_tensor, or_default
 from diptych.models.common.source_image import SourceImage
+from diptych.models.common.trajectory import check_trajectory_size
 from diptych.request import Request, fields_in_use
 from diptych.runtime.flow_matching import SOLVERS, Euler, StochasticSolver, named_sigmas
 from diptych.utils.images import ImageSource
@@ -113,7 +114,12 @@ class Controls:
         return (self.request.width, self.request.height) in ((None, None), self.source.image.size)
 
     def check_latents(self, channels: int, rows: int, columns: int) -> None:
-        """Refuse `latents` unless they are those of the request's images. A second pass may ask for another size."""
+        """Refuse `latents` unless they are those of the request's images, and a trajectory that is too large.
+
+        A second pass may ask for another size than its latents have.
+        """
+        if self.request.return_trajectory:
+            check_trajectory_size(self.request.n, self.steps - self.first_step, (channels, rows, columns))
         if self.latents is None:
             return
         shape = [self.request.n, channels, rows, columns]

@@ -4,7 +4,7 @@ import functools
 import math
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
@@ -20,7 +20,7 @@ from diptych.models.common.config import ConfigModel
 from diptych.models.common.controls import Controls, NoiseSource
 from diptych.models.common.request_parser import RequestParser, or_default, same_shape
 from diptych.models.common.source_image import cell_levels, to_image, to_pixels
-from diptych.models.common.trajectory import Trajectory, check_trajectory_size
+from diptych.models.common.trajectory import Trajectory
 from diptych.request import Request, image_seed
 from diptych.result import Preview, Progress, Result
 from diptych.runtime.encoder_cache import content_hash
@@ -116,15 +116,6 @@ class DiffusionParams:
         size_is_given = request.height is not None or request.aspect_ratio is not None
         if controls.source is not None and size_is_given and not controls.keeps_source_size:
             parser.warn_if_stretched("The input image", controls.source.image, size)
-        if controls.is_second_pass and controls.latents is not None:
-            rows, columns = controls.latents.shape[-2:]
-            if not same_shape((rows, columns), size):
-                parser.warnings.append(
-                    f"The latents are of an image of {columns * pixels_per_latent} x {rows * pixels_per_latent}, and "
-                    f"are stretched to {size[1]} x {size[0]}. To keep its proportions, ask for a size of its own shape."
-                )
-        if request.return_trajectory:
-            check_trajectory_size(request.n, controls.steps - controls.first_step, params.latent_shape)
         return params
 
     @property
@@ -286,16 +277,7 @@ class DiffusionProgram(ABC):
         """
         assert job.denoising is not None, "`begin` comes first"
         params, request, finished = self.params, self.params.request, []
-        if self.denoiser.build_config.step_cache is not None and params.controls.adds_noise:
-            params.warnings.append(
-                f"The step cache is not used, since it cannot forecast the noise that {request.sampler} adds. "
-                "Every step is computed."
-            )
-        if self._step_cache is not None and params.steps <= FEW_STEPS:
-            params.warnings.append(
-                f"A step cache is meant for many steps, and this request has {params.steps}. "
-                "Each skipped step may then change the image visibly; leave cache_backend out for such a model."
-            )
+        params.warnings.extend(self._warnings())
         trajectory = None
         if request.return_trajectory:
             trajectory = Trajectory(request.n, self._schedule()[0], params.latent_shape)
@@ -323,6 +305,28 @@ class DiffusionProgram(ABC):
     def noise_source(self, number: int) -> NoiseSource:
         """Return the random numbers of one of the request's images."""
         return self.params.controls.noise_source(image_seed(self.params.seed, number), self.denoiser.device)
+
+    def _warnings(self) -> Iterator[str]:
+        """Yield the warnings about the step cache and about a second pass, which need the image's final size."""
+        params, controls = self.params, self.params.controls
+        steps = params.steps - controls.first_step
+        if self.denoiser.build_config.step_cache is not None and controls.adds_noise:
+            yield (
+                f"The step cache is not used, since it cannot forecast the noise that {params.request.sampler} adds. "
+                "Every step is computed."
+            )
+        if self._step_cache is not None and steps <= FEW_STEPS:
+            yield (
+                f"A step cache is meant for many steps, and this request has {steps}. "
+                "Each skipped step may then change the image visibly; leave cache_backend out for such a model."
+            )
+        if controls.is_second_pass and controls.latents is not None:
+            height, width = (side * params.pixels_per_latent for side in controls.latents.shape[-2:])
+            if not same_shape((height, width), (params.height, params.width)):
+                yield (
+                    f"The latents are of an image of {width} x {height}, and are stretched to {params.width} x "
+                    f"{params.height}. To keep its proportions, ask for a size of its own shape."
+                )
 
     def _denoise_group(
         self,

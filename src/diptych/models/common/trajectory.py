@@ -31,6 +31,7 @@ class Trajectory:
 
     def __init__(self, images: int, sigmas: Tensor, latent_shape: Sequence[int]) -> None:
         """`sigmas` are the noise levels of the steps, and then 0. `latent_shape` has a batch axis of 1."""
+        check_trajectory_size(images, len(sigmas) - 1, latent_shape)  # the model may have chosen the size by itself
         self.latents = torch.empty(images, len(sigmas), *latent_shape[1:], dtype=torch.float32, device="cpu")
         self.log_probs = torch.zeros(images, len(sigmas) - 1, dtype=torch.float32, device="cpu")
         # The shift can round a sigma of 1 to its neighbor, and trainers test for exactly 1.

@@ -53,6 +53,8 @@ class GenerationReply(Reply):
         items: list[Json] = body["data"] or [{}]  # a text answer has no image, but still needs its last event
         for index, item in enumerate(items):
             yield {"type": f"{self.KIND}.completed", "index": index} | shared | item
+            # The trajectory of all images is large, so only the first event has it.
+            shared = {name: value for name, value in shared.items() if not name.startswith("trajectory_")}
 
     def _image_format(self, image: Image.Image) -> Json:
         return {

@@ -14,6 +14,7 @@ from huggingface_hub import save_torch_state_dict
 
 from diptych.bench.ceilings import default_eight_bits
 from diptych.bench.figures import Figure, reset_peak_memory
+from diptych.bench.rollout import time_rollouts
 from diptych.bench.sleep import time_sleep
 from diptych.bench.suite import LOSSY, Suite, open_on_meta
 from diptych.bench.timing import CONCURRENT, TIMED_STEPS, first_image, noise_image, step_ms, time_burst, time_requests
@@ -41,7 +42,7 @@ class HunyuanSuite(Suite):
 
     DEFAULT = ("request", "distil", "burst", "mixed", "bf16", "baseline", "startup", "load")
     PARALLEL = ("request", "distil", "burst", "mixed")
-    OPTIONAL = ("shares", "lossy", "handoff", "small", "smallest", "sleep")
+    OPTIONAL = ("shares", "lossy", "handoff", "small", "smallest", "rollout", "sleep")
     LAYOUTS = (
         {},
         {"tensor_parallel_size": 2},
@@ -123,6 +124,11 @@ class HunyuanSuite(Suite):
         """Time sleeping and waking. The image that follows has one step, and no reasoning."""
         with self._workload(quantization=self.options.get("quantization", "int8")) as (engine, workload):
             yield from time_sleep(engine, lambda: workload.image_request(1), self.repeats, self.device)
+
+    def rollout(self) -> Iterator[Figure]:
+        """Time a whole request with the log-probabilities of both phases, against one without."""
+        with self._workload(quantization=self.options.get("quantization", "int8")) as (engine, workload):
+            yield from time_rollouts(engine, [workload.whole_request() for _ in range(1 + self.repeats)])
 
     def bf16(self) -> Iterator[Figure]:
         """Time one layer of an unquantized denoising step, on as many layers as fit on one GPU."""
