@@ -314,14 +314,19 @@ def test_the_preview_lists_every_file_that_was_read(write):
         ({"hunyuan_image3_pipeline_devices": "1, 3"}, {}, "PP2", [1, 3]),
         ({"pipeline_parallel_devices": "cuda:1 cuda:3,"}, {}, "PP2", [1, 3]),
         ({"parallel": {"pipeline_parallel": False, "tensor_p_size": 2}}, {}, "TP2", [0, 1]),
-        ({"pipeline_parallel": False}, {"devices": "2,3"}, "Ulysses2", [2, 3]),
-        ({"pipeline_parallel": False}, {"vae_patch_parallel_size": 2}, "Ulysses2", [0, 1]),
     ],
 )
 def test_lightx2vs_pipeline_takes_the_devices_that_its_other_degrees_leave(document, options, degrees, devices, write):
     given = {"deploy_config": write(document), "load_format": "dummy", "device": "cpu", **options}
     (stage,) = place_stages(TURBO, given).stages
     assert (str(stage.degrees), stage.devices) == (degrees, [devices])
+
+
+@pytest.mark.parametrize("options", [{"devices": "0,1"}, {"vae_patch_parallel_size": 2}])
+def test_turning_the_pipeline_off_leaves_the_other_degrees_open(options, write):
+    given = {"deploy_config": write({"pipeline_parallel": False}), "load_format": "dummy", "device": "cpu", **options}
+    (stage,) = place_stages(TURBO, given).stages
+    assert (stage.degrees.ranks, stage.degrees.pipeline_parallel_size) == (2, 1)
 
 
 def test_lightx2vs_pipeline_without_devices_for_it_is_named(write):
