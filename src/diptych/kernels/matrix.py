@@ -3,6 +3,7 @@
 Each row has one scale: per output channel for weights, and per token for activations.
 """
 
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -108,12 +109,16 @@ def rotate(x: Tensor, size: int) -> Tensor:
     H4 along each base-4 digit of the column index takes only sums, so every device gives the same bits.
     """
     x, stride = x.float(), 1
+    if size == 1:
+        return x
+    signs = torch.arange(1, -2, -2, dtype=x.dtype, device=x.device)[:, None]  # 1 and -1
     while stride < size:
-        a, b, c, d = x.unflatten(-1, (-1, 4, stride)).unbind(-2)
-        ab, cd, a_b, c_d = a + b, c + d, a - b, c - d
-        x = torch.stack([ab + c_d, ab - c_d, cd + a_b, cd - a_b], -2).flatten(-3) / 2
+        # Four columns a, b, c and d become (a + b) +/- (c - d) and (c + d) +/- (a - b).
+        a_and_c, b_and_d = x.unflatten(-1, (-1, 2, 2, stride)).unbind(-2)
+        sums, differences = a_and_c + b_and_d, (a_and_c - b_and_d).flip(-2)
+        x = torch.addcmul(sums.unsqueeze(-2), differences.unsqueeze(-2), signs).flatten(-4)
         stride *= 4
-    return x
+    return x / math.isqrt(size)
 
 
 def rotate_and_scale(
