@@ -18,7 +18,8 @@ LINKING_PAGES = [*manual.PAGES, "CHANGELOG.md", "tests/fixtures/README.md"]
 SOURCE_PATTERNS = "src/**/*.py", "examples/**/*.py", "tests/helpers/*.py", "Dockerfile", "Makefile", "deploy/*", ".ci/*"
 
 DOCKERS_FLAGS = {"--entrypoint", "--shm-size", "--stop-timeout"}
-NAMES_OF_OTHER_PROJECTS = {"detect_device_type"}
+NAMES_OF_OTHER_PROJECTS = {"detect_device_type", "PIC_NUM", "SSL_CERT_FILE"}
+NAMES_OF_OTHER_PROJECTS |= {"enable_model_cpu_offload", "from_single_file", "load_lora_weights", "set_adapters"}
 EXAMPLE_FAMILYS_FLAGS = {"--brightness"}
 COMFYUIS_FLAGS = {"--disable-cuda-malloc"}
 

@@ -197,9 +197,9 @@ def test_a_saved_result_never_replaces_a_config_file(checkpoints, tmp_path):
     assert base.read_text() == text
 
 
-def test_only_requests_are_accepted(engine):
-    with pytest.raises(InputError, match=r"Request\(prompt="):
-        engine.generate("a red fox")
+def test_only_prompts_and_requests_are_accepted(engine):
+    with pytest.raises(InputError, match="one prompt or Request, not int"):
+        engine.generate(7)
     assert engine.generate([]) == []
 
 
