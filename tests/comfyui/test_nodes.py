@@ -1,6 +1,5 @@
 """The nodes, against stand-ins for ComfyUI. `test_real_comfyui.py` runs them in a real one."""
 
-import gc
 import html
 import importlib
 import inspect
@@ -10,7 +9,6 @@ import socket
 import sys
 import threading
 import tomllib
-import weakref
 
 import numpy as np
 import pytest
@@ -24,7 +22,7 @@ from diptych.client import Client
 from diptych.engine.api import core_of
 from diptych.family import families
 from presets import PRESET_IDS, single_files, use_tiny_preset
-from support import python
+from support import python, until
 from tiny_pipelines import random_image, z_image_controlnet
 
 ROOT = WORKFLOWS.parent
@@ -246,10 +244,9 @@ def test_a_full_device_is_cleared_once_and_then_reported(generate, comfy, z_imag
 def test_an_engine_ends_when_comfyui_drops_the_loaders_output(nodes, generate):
     (model,) = nodes.Loader().load("diffusers/z", extra_options='{"max_num_seqs": 1}')
     generate(model)
-    core = weakref.ref(core_of(engine_of(model)))
+    core = core_of(engine_of(model))
     del model
-    gc.collect()
-    assert core() is None
+    until(lambda: core.closed)
 
 
 def test_a_server_gives_the_same_nodes(nodes, generate, comfy, server):

@@ -7,6 +7,7 @@ ComfyUI has no callback for other owners of GPU memory, but all its loading and 
 import functools
 import json
 import logging
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -29,6 +30,7 @@ Value = TypeVar("Value")
 _WORKING_BYTES = 4 * GIB  # what is freed for a run's activations; a run that needs more gets it on a second try
 
 _engines: "weakref.WeakValueDictionary[str, LocalEngine]" = weakref.WeakValueDictionary()
+_closing: list[threading.Thread] = []  # each frees an engine that ComfyUI has dropped
 
 
 class LocalEngine:
@@ -39,6 +41,7 @@ class LocalEngine:
         _, build = open_family(model, Options(**options))  # so that the loader's node reports a wrong file
         self.family: Family = build_on_meta(build).family
         self._engine: diptych.Engine | None = None
+        self._on_drop: weakref.finalize[Any, LocalEngine] | None = None
         self._controlnet: object = None  # the path and the stamp of the one that `_engine` has
         self._bytes = 0  # that it took of ComfyUI's device
         self._is_running = False
@@ -85,7 +88,8 @@ class LocalEngine:
 
     def close(self) -> None:
         """Free the device and the host. The next run loads the model again."""
-        if self._engine is not None:
+        if self._engine is not None and self._on_drop is not None:
+            self._on_drop.detach()
             self._engine.close()
         self._engine = self._controlnet = None
 
@@ -98,6 +102,8 @@ class LocalEngine:
         before = comfy_memory.get_free_memory(device)
         engine = diptych.Engine(self._model, controlnet=controlnet, **placed)
         self._bytes = max(before - comfy_memory.get_free_memory(device), 0)
+        self._on_drop = weakref.finalize(self, _close_in_background, engine)
+        self._on_drop.atexit = False
         return engine
 
     def _awake(self, engine: "diptych.Engine") -> "diptych.Engine":
@@ -106,6 +112,13 @@ class LocalEngine:
         if engine.is_sleeping():
             engine.wake_up()
         return engine
+
+
+def _close_in_background(engine: "diptych.Engine") -> None:
+    """Close an engine in a thread. The garbage collector may call this in the engine's own, which closing waits for."""
+    thread = threading.Thread(target=engine.close, name="diptych-close")
+    thread.start()
+    _closing.append(thread)
 
 
 def _free_device() -> int:
@@ -123,6 +136,8 @@ def _wrap_free_memory() -> None:
 
     @functools.wraps(free_memory)
     def sleep_first(memory_required: float, device: Any, *arguments: Any, **keywords: Any) -> Any:
+        while _closing:
+            _closing.pop().join()
         if device == comfy_memory.get_torch_device():
             for engine in list(_engines.values()):
                 if comfy_memory.get_free_memory(device) < memory_required:
