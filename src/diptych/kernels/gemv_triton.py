@@ -71,8 +71,8 @@ def _gemv(
     at, inside = rows[:, None] * WIDTH + results[None, :], live[:, None] & (results < WIDTH)[None, :]
     token_scales = 1.0 if x_scale is None else tl.load(x_scale + inputs, live, 0.0)[:, None]
     weight_scales = 1.0 if w_scale is None else tl.load(w_scale + expert * EXPERT_STRIDE + outputs, outputs < N, 0.0)
-    biases = None if bias is None else tl.load(bias + outputs, outputs < N, 0.0)
-    added = None if residual is None else tl.load(residual + at, inside)
+    biases: tl.tensor = None if bias is None else tl.load(bias + outputs, outputs < N, 0.0)
+    added: tl.tensor = None if residual is None else tl.load(residual + at, inside)
 
     left_folds, right_folds = tl.arange(0, FOLDS * BN) // BN, tl.arange(0, FOLDS * BT) // BT
     left_rows = expert * EXPERT_STRIDE + tl.minimum(tl.program_id(1) * BN + tl.arange(0, FOLDS * BN) % BN, N - 1)
