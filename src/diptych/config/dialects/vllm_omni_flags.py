@@ -84,7 +84,7 @@ REFUSED_FLAGS: Mapping[str, KeyRule] = {
     **_refused("--headless", _ONE_COMMAND),
     **_refused("--nnodes -n", _ONE_COMMAND, "1"),
     **_refused("--node-rank -r --data-parallel-rank -dpn --replica-id", _ONE_COMMAND, "0"),
-    **_refused("--tokenizer --chat-template", "the checkpoint's own is always used; leave it out"),
+    **_refused("--chat-template", "the checkpoint's own is always used; leave it out"),
     **_refused("--hf-config-path", "use --hf-overrides"),
     **_refused("--override-generation-config", "use --default-sampling-params", "{}"),
     **_refused("--cpu-offload-gb --offload-group-size", "use --enable-layerwise-offload", "0"),
