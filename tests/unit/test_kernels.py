@@ -95,6 +95,7 @@ def fewer_programs(monkeypatch):
     if not GPU:
         monkeypatch.setattr(w4a8_triton, "_GEMV_TILE", (32, 2, 4))
         monkeypatch.setattr(w4a8_triton, "_UNPACK_TILE", (64, 8, 4))
+        monkeypatch.setattr(decode_prologue_triton, "_MAX_ROWS", 3)  # its programs take the longest
         monkeypatch.setattr(sort_triton, "_MAX_WORK", 0)  # it would sort a chunk element by element
         monkeypatch.setattr(moe_triton, "prepare", prepare_padded_rows_at_once)
 
@@ -498,6 +499,7 @@ def test_a_broken_token_leaves_its_neighbors_alone(format, tokens):
 
 def test_the_experts_inputs_are_rounded_alike_in_every_decode_batch(monkeypatch):
     """Between their GEMVs, 16 tokens with 9 experts each must take the kernel that one token takes."""
+    monkeypatch.undo()  # the fixture's lower limit
     monkeypatch.delattr(tokenwise_triton, "prepare")
     monkeypatch.setattr(decode_prologue_triton, "launch", lambda kernel, grid: lambda *arguments, **options: None)
     assert decode_prologue_triton.prepare(randn(16 * 9, 64), make_matrix("int8", 1, 64)).format == "int8"
