@@ -109,6 +109,8 @@ def test_bench_times_diffusers_in_the_same_run(family, ar_tokens, steps, tmp_pat
     if ar_tokens:
         assert figures["AR phase, forced rejection of every guess: reached"] == [1]
         assert figures["AR phase, forced acceptance of 2.5 tokens a pass: reached"][0] > 1.5  # of only 8 tokens
+        monkeypatch.setattr("diptych.models.glm_image.bench._BATCH_SIZES", (1, 3))
+        assert {f.name: len(f.samples) for f in suite.decoding()} == {"AR step, batch 1": 1, "AR step, batch 3": 3}
     assert f"whole request (float32, {ar_tokens}{steps} steps)" in figures
     assert len(figures["diffusers, eager: denoising step"]) == steps - 1
     assert len(figures["extra for a new prompt length and size"]) == 2

@@ -17,6 +17,7 @@ from diptych.bench.diffusers_suite import (
 )
 from diptych.bench.figures import Figure, import_baseline
 from diptych.bench.suite import weight_shapes
+from diptych.bench.timing import first_image, token_ms
 from diptych.engine.core import EngineCore
 from diptych.models.glm_image.config import Config
 from diptych.quant import select_config
@@ -24,6 +25,7 @@ from diptych.request import Request, ScriptedRequest
 from diptych.result import Result
 
 _FORCED_RATES = (1, 1.5, 2.5, 4)  # in tokens a pass
+_BATCH_SIZES = (1, 8, 32)
 _TEMPLATE = (
     "{% for part in messages[0].content %}"
     "{{ '<start><|image|><end>' if part.type == 'image' else part.text }}"
@@ -34,6 +36,7 @@ _TEMPLATE = (
 class GlmImageSuite(DiffusersSuite):
     MAIN_BLOCKS = "transformer.transformer_blocks"
     DEFAULT = ("request", "speculation", "concurrent", "thumbnails", "baseline", "startup")
+    OPTIONAL = (*DiffusersSuite.OPTIONAL, "decoding")
 
     def make_request(self, **fields: Any) -> Request:
         """By default no guess is accepted, since the rate that random weights give says nothing of trained ones."""
@@ -54,6 +57,18 @@ class GlmImageSuite(DiffusersSuite):
                 yield Figure(name, "s", seconds)
                 yield Figure(f"{name}: over plain decoding", "times", [each / median(plain) for each in seconds])
                 yield Figure(f"{name}: reached", "tokens a pass", reached)
+
+    def decoding(self) -> Iterator[Figure]:
+        """Time a plain decode step at several batch sizes. The requests' denoising has one step."""
+        with self.open(num_speculative_tokens=0, max_num_seqs=max(_BATCH_SIZES)) as engine:
+            for size in _BATCH_SIZES:
+                batches = [[self.make_request(num_inference_steps=1) for _ in range(size)] for _ in range(2)]
+                _, timed = map(engine.generate, batches)  # the first captures the CUDA graphs
+                yield Figure(f"AR step, batch {size}", "ms", [*map(token_ms, timed)])
+
+    def startup(self) -> Iterator[Figure]:
+        """Time a fresh process up to its first image. Random weights would accept guesses at a false rate."""
+        return first_image(self.model, {"num_speculative_tokens": 0, **self.options}, self.size, self.device)
 
     def _time_ar_phase(self, engine: EngineCore, rate: float) -> tuple[list[float], list[float]]:
         """Return the seconds and the tokens a pass of each repeat. A request before those captures the CUDA graphs."""
