@@ -83,6 +83,15 @@ def test_a_server_gives_the_files_of_a_local_run_and_each_resumes_the_other(z_se
         assert are_same("again.png", f"local/{name}")
 
 
+def test_repainting_on_updated_weights_must_be_asked_for(z_server, generate, monkeypatch):
+    remote = ["--url", z_server.url]
+    assert generate("--prompt", "a fox", *FLAGS, *remote, "-o", "before.png").code == 0
+    identity, updates = Client.identity, {"weight_updates": [{"name": "step-1", "sha256": "0" * 64}]}
+    monkeypatch.setattr(Client, "identity", lambda *arguments: identity(*arguments) | updates)
+    assert "may have other weights" in generate("--repaint", "before.png", *remote).err
+    assert generate("--repaint", "before.png", *remote, "--model", "z", "-o", "after.png").code == 0
+
+
 def test_repainting_on_another_model_must_be_asked_for(z_server, generate):
     shutil.copy(next(Path(__file__).parents[1].glob("fixtures/release-0.1.0/**/*.png")), "old.png")
     run = generate("--repaint", "old.png", "--url", z_server.url)

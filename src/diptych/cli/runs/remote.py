@@ -39,11 +39,18 @@ def merge_with_served_record(path: Path, fields: Json, client: Client, accepts_m
     """
     record = load_record(path)
     settings, name = record["settings"], client.card["id"]
-    if not accepts_model and (differing := _engine_differences(record, client.identity(Request(prompt="-", lora="")))):
-        raise InputError(
-            f"{path} was made with another {' and another '.join(differing)} than the server's. Leave out --url to "
-            f"repeat it exactly, or pass --model {name} to accept the server's."
-        )
+    if not accepts_model:
+        served = client.identity(Request(prompt="-", lora=""))
+        if differing := _engine_differences(record, served):
+            raise InputError(
+                f"{path} was made with another {' and another '.join(differing)} than the server's. Leave out --url to "
+                f"repeat it exactly, or pass --model {name} to accept the server's."
+            )
+        if fingerprint(served.get("weight_updates")) != fingerprint(record["identity"].get("weight_updates")):
+            raise InputError(
+                f"The server may have other weights than {path} was made with, since update_weights has changed one "
+                f"or the other. Pass --model {name} to accept the server's."
+            )
     skip = {*fields, *_OF_THE_ENGINE, "family"} | obsolete_fields(record, fields)
     is_same_family = settings["family"] == client.card["family"]
     if not is_same_family:
