@@ -42,6 +42,8 @@ def test_an_idle_server_wakes_for_a_request_and_one_that_was_put_to_sleep_does_n
 
         assert [http.post(path, json={}).status_code for path in (SLEEP, WAKE, f"{SLEEP}%0A")] == [401, 401, 404]
         assert [admin(SLEEP, **body).status_code for body in ({"level": 3}, {"stage_ids": [2]})] == [400, 400]
+        assert "in the body" in admin(f"{SLEEP}?level=1").text
+        assert "Invalid request: level is 3" in admin(SLEEP, level=3).text
         reply = admin(SLEEP, stage_ids=[0, 1]).json()
         assert (reply["status"], reply["acks"][0]["status"], reply["warnings"]) == ("SUCCESS", "SUCCESS", [])
         health, refused = http.get("/health"), chat()
@@ -64,4 +66,5 @@ def test_an_idle_server_wakes_for_a_request_and_one_that_was_put_to_sleep_does_n
         assert http.post(FROM_TENSOR, content=save(original), headers=ADMIN).json()["success"]
         restored = chat().json()
         assert (restored["choices"], restored["weight_version"]) == (expected, 2)
+        assert "host memory" in admin(SLEEP).json()["warnings"][0]
         assert "master-key" not in "".join(server.log)

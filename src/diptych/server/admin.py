@@ -78,7 +78,7 @@ class UpdateWeightsRequest(Checked):
 
 def admin_routes(state: ServerState) -> APIRouter:
     """Return the routes. `Guard` checks the key for their paths, and keeps them out of the queue of requests."""
-    router = APIRouter(dependencies=[Depends(_require_checked_key)], tags=["admin"])
+    router = APIRouter(dependencies=[Depends(_require_checked_key), Depends(_refuse_query)], tags=["admin"])
 
     @router.post("/v1/omni/sleep", openapi_extra=describe_body(SleepRequest))
     async def sleep(http: Request) -> dict[str, Any]:
@@ -86,6 +86,8 @@ def admin_routes(state: ServerState) -> APIRouter:
         body, core = await read_fields(http, SleepRequest, state), state.require_ready(may_sleep=True)
         warnings = _check_stage_ids(body.stage_ids, core)
         reply = await state.sleep.sleep(core, body.level)
+        if body.level == 2 and core.updater is not None and core.updater.version:
+            warnings.append("The weights have been updated, so level 2 keeps them in host memory.")
         return _success(http, warnings, reply["freed_bytes"])
 
     @router.post("/v1/omni/wakeup", openapi_extra=describe_body(WakeupRequest))
@@ -157,7 +159,11 @@ def describe_body(kind: type[Checked]) -> dict[str, Any]:
 async def read_fields(http: Request, kind: type[Body], state: ServerState) -> Body:
     """Return the body of a request to an admin route. An empty one has no fields."""
     data = http.state.context.take_body()
-    return kind.model_validate(await read_body(data, http.scope, state.settings) if data.strip() else {})
+    fields = await read_body(data, http.scope, state.settings) if data.strip() else {}
+    try:
+        return kind.model_validate(fields)
+    except InputError as error:  # it names the class, which means nothing to a client
+        raise InputError(str(error).replace(kind.__name__.lower(), "request", 1)) from None
 
 
 def _check_stage_ids(stage_ids: tuple[int, ...] | None, core: EngineCore) -> list[str]:
@@ -182,3 +188,9 @@ async def _require_checked_key(http: Request) -> None:
     """Refuse a spelling of a path that the router matches and `Guard` does not, such as with a trailing newline."""
     if not http.state.context.is_admin:
         raise HttpError(404, "no_such_route", "There is no such route. /docs lists the routes.")
+
+
+async def _refuse_query(http: Request) -> None:
+    """Refuse fields in the URL, where vLLM's own /sleep has its level. They are not quoted, since one may be a key."""
+    if http.query_params:
+        raise InputError("This route takes nothing after the ? of its URL. Send its fields in the body, as JSON.")

@@ -42,21 +42,13 @@ class SleepControl:
         if not self.is_idle:
             return
         async with self._lock:
-            try:
-                if self.is_idle:
-                    await self._wake_up(core)
-            except OutOfMemoryError as error:  # the request is not at fault, and may succeed later
-                raise UnavailableError(str(error)) from None
-            except CheckpointError:  # it can never wake, so /health must not call it ready
-                self.is_idle = False
-                raise
+            await self._end_idle_sleep(core)
 
     @contextlib.asynccontextmanager
     async def kept_awake(self, core: EngineCore) -> AsyncIterator[None]:
         """Wake an engine that has gone to sleep by itself, and put off all sleeping until this context ends."""
         async with self._lock:
-            if self.is_idle:
-                await self._wake_up(core)
+            await self._end_idle_sleep(core)
             try:
                 yield
             finally:
@@ -88,6 +80,16 @@ class SleepControl:
             self.is_idle, self._last_busy = False, time.monotonic()
         else:
             log.info("Asleep after %g s without a request.", seconds)
+
+    async def _end_idle_sleep(self, core: EngineCore) -> None:
+        try:
+            if self.is_idle:
+                await self._wake_up(core)
+        except OutOfMemoryError as error:  # the request is not at fault, and may succeed later
+            raise UnavailableError(str(error)) from None
+        except CheckpointError:  # it can never wake, so /health must not call it ready
+            self.is_idle = False
+            raise
 
     async def _wake_up(self, core: EngineCore) -> bool:
         was_asleep, began = bool(core.sleep_level), time.monotonic()
