@@ -135,6 +135,8 @@ def test_the_workflows_run_offline_from_single_files(name, nodes, comfy, models,
 def test_settings_have_comfyuis_meanings(generate, comfy, z_image, reference):
     assert torch.equal(generate(z_image, cfg=1)[0], reference(guidance_scale=0))
     assert not comfy.texts
+    assert torch.equal(generate(z_image, cfg=1, negative_prompt="fog")[0], reference(guidance_scale=0))
+    assert comfy.texts == ["Warning: negative_prompt has no effect: cfg is 1."]
     last_seed = 2**64 - 1
     guided = reference(guidance_scale=2.5, negative_prompt="fog", seed=last_seed, n=2)
     assert torch.equal(generate(z_image, cfg=3.5, negative_prompt="fog", seed=last_seed, batch_size=2)[0], guided)
@@ -276,8 +278,12 @@ def test_errors_name_their_cause(nodes, generate, comfy, z_image, models, tmp_pa
     with pytest.raises(CheckpointError, match=r"gone\.gguf is not in ComfyUI's models/vae"):
         load("diffusers/z", vae="gone.gguf")
     shutil.copy(single_files(models("qwen_image21"), tmp_path)["transformer"], comfy.folder / "models/checkpoints")
-    with pytest.raises(CheckpointError, match=r"for another model .* Qwen/Qwen-Image-2\.1"):
+    with pytest.raises(CheckpointError, match=r"for another model .* Qwen/Qwen-Image-2\.1.* the loader's model"):
         load(families()["Z-Image"].presets[0], diffusion_model="transformer.safetensors")
+    with pytest.raises(CheckpointError, match="diffusers/gone is not in ComfyUI's models"):
+        load("diffusers/gone")
+    with pytest.raises(CheckpointError, match="No control_net_name is chosen"):
+        nodes.ControlNet().add(z_image, "none")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(DiptychError, match="cannot be reached"):

@@ -62,6 +62,8 @@ def test_a_shared_generator_gives_each_prompt_another_seed_and_the_same_in_each_
     [
         (["a", " "], {}, r"requests\[1\]: .*the prompt is empty"),
         (["a", "b"], {"image": [PIXELS, PIXELS]}, r"write \[Request\(prompt=prompt, image=each\)"),
+        (["a", "b"], {"image": np.stack([PIXELS, PIXELS])}, "image is a batch"),
+        (["a", "b"], {"seed": [1, 2]}, r"write \[Request\(prompt=prompt, seed=each\)"),
         ({"prompt": "a"}, {}, "as keyword arguments"),
         ("a", {"prompt": "b"}, "given twice"),
         ("a", {"n": 1, "num_images_per_prompt": 2}, "diffusers' name for n"),

@@ -11,7 +11,7 @@ import folder_paths
 
 from diptych.errors import CheckpointError
 from diptych.family import families
-from diptych.loader.checkpoint import INDEX
+from diptych.loader.checkpoint import BUILT_IN, INDEX
 from diptych.loader.weight_file import SUFFIXES
 
 NONE = "none"
@@ -43,6 +43,8 @@ def find_file(input_name: str, name: str) -> str:
     path = files(input_name).get(name.replace("\\", os.sep).replace("/", os.sep))  # a workflow may be from Windows
     if path is None:
         folders = " or ".join(f"models/{kind}" for kind in _KINDS[input_name])
+        if name == NONE:
+            raise CheckpointError(f"No {input_name} is chosen. Choose a file in {folders}, or remove the node.")
         raise CheckpointError(f"{name} is not in ComfyUI's {folders}. Put it there, or choose another {input_name}.")
     return str(path)
 
@@ -51,6 +53,15 @@ def models() -> dict[str, Path]:
     """Return the whole models in models/diffusers. A pipeline's components are not among them."""
     found = _folders_with({INDEX, "config.json"}, "diffusers")
     return {name: folder for name, folder in found.items() if not (folder.parent / INDEX).exists()}
+
+
+def find_model(name: str) -> str:
+    """Return the model that was chosen in the loader's menu. A folder that is gone must not pass for a hub id."""
+    if name == BUILT_IN or any(name in family.presets for family in families().values()):
+        return name
+    if (folder := models().get(name)) is None:
+        raise CheckpointError(f"{name} is not in ComfyUI's models folder. Choose another model, or write a hub_id.")
+    return str(folder)
 
 
 def tokenizers() -> dict[str, Path]:

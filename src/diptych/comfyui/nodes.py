@@ -55,7 +55,8 @@ class Model:
             count = len(checked)
             return [progress.follow(engine.stream(each), node_id, number, count) for number, each in enumerate(checked)]
 
-        return self.engine.run(work, self.controlnet, has_mask=checked[0].mask is not None)
+        with settings.flags_explained():
+            return self.engine.run(work, self.controlnet, has_mask=checked[0].mask is not None)
 
 
 def _menu(choices: Sequence[str], tooltip: str) -> tuple[list[str], dict[str, Any]]:
@@ -142,7 +143,7 @@ class Loader(_Node):
                 )
             return (Model(RemoteEngine(url)),)
 
-        model = hub_id.strip() or str(model_folders.models().get(model, model))
+        model = hub_id.strip() or model_folders.find_model(model)
         if parts:
             options["weights"] = [find_file(part, name) for part, name in sorted(parts.items())]
         if tokenizer != AUTO:
@@ -150,7 +151,8 @@ class Loader(_Node):
         elif parts and not parts.get("text_encoder", "").lower().endswith(".gguf"):
             bundled = model_folders.bundled_tokenizer(model)
             options["tokenizer"] = bundled and str(bundled)
-        return (Model(LocalEngine.named(model, options)),)
+        with settings.flags_explained():
+            return (Model(LocalEngine.named(model, options)),)
 
 
 class Lora(_Node):
@@ -290,6 +292,9 @@ class Generate(_Node):
         node_id: str | None = None,
     ) -> tuple[Tensor, str, Tensor, Latents]:
         family, warnings = model.engine.family, []
+        if cfg == 1 and negative_prompt:  # the engine would state its guidance_scale, which may count from 0
+            warnings.append(no_effect(["negative_prompt"], "cfg is 1"))
+            negative_prompt = ""
         if latent is not None and not (width or height):
             width, height = latent.size
         fields: dict[str, Any] = {

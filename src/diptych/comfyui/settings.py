@@ -1,15 +1,38 @@
 """Turns settings with ComfyUI's meanings into request fields and engine options."""
 
+import contextlib
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from diptych.config.options import Topic, options_about
-from diptych.errors import InputError
+from diptych.errors import DiptychError, InputError
 from diptych.family import Family
 from diptych.request import Tag, fields_tagged, request_fields
 from diptych.utils.records import FILE_SETTINGS
 from diptych.utils.validation import suggest
+
+_PLACES_OF_FLAGS = {
+    "--model": "the loader's model or hub_id",
+    "--weights": "the loader's files",
+    "--tokenizer": "the loader's tokenizer",
+    "--quantization": "the loader's quantization",
+    "--controlnet": "the ControlNet node's file",
+    "--lora": "the LoRA node's file",
+}
+
+
+@contextlib.contextmanager
+def flags_explained() -> Iterator[None]:
+    """Where an error of the engine advises a flag of the command line, add which input that is in ComfyUI."""
+    try:
+        yield
+    except DiptychError as error:
+        flags = re.findall(r"--[a-z-]+", str(error))
+        if places := [f"{flag} is {place}" for flag, place in _PLACES_OF_FLAGS.items() if flag in flags]:
+            error.args = (f"{error} In ComfyUI, {', and '.join(places)}.",)
+        raise
 
 
 def guidance_fields(cfg: float, negative_prompt: str, family: Family) -> dict[str, Any]:

@@ -18,6 +18,9 @@ from diptych.utils.diffusers_names import engine_options_of
 One = Request | str | None  # without a request or a prompt, the keyword arguments are the whole request
 Several = Iterable[Request | str]
 
+# With several values for these, a user of diffusers means one for each prompt.
+_PAIRED_WITH_PROMPTS = ("image", "mask_image", "control_image", "negative_prompt", "generator", "seed")
+
 
 class Engine:
     """Runs one model, on one device or several. Any number of threads and tasks may send it requests at once.
@@ -136,10 +139,13 @@ def _as_requests(given: One | Several, fields: dict[str, Any]) -> Request | list
     if not isinstance(given, Iterable) or isinstance(given, Request | str | bytes | dict):
         return _as_request(given, fields)
     items, requests = list(given), []
-    for name in ("image", "mask_image", "negative_prompt", "generator"):  # diffusers pairs their items with the prompts
-        if len(items) > 1 and isinstance(fields.get(name), list | tuple):
+    for name in _PAIRED_WITH_PROMPTS:
+        value = fields.get(name)
+        is_batch = getattr(value, "ndim", 0) == 4 and len(fields[name]) > 1
+        if len(items) > 1 and (is_batch or isinstance(value, list | tuple)):
+            kind = "batch" if is_batch else "list"
             raise InputError(
-                f"{name} is a list, but keyword arguments apply to every prompt. To give each its own, write "
+                f"{name} is a {kind}, but keyword arguments apply to every prompt. To give each its own, write "
                 f"[Request(prompt=prompt, {name}=each) for prompt, each in zip(prompts, ...)]."
             )
     for index, item in enumerate(items):
