@@ -220,7 +220,8 @@ def _template_value(task: RowTask, key: str, sample: int) -> object:
     for value in values:
         if value not in (None, ""):
             return value
-    raise InputError(f"It has no value for {{{key}}} in the output.")
+    advice = "Give -f a folder of prompt files" if key == "stem" else "Give each row that key"
+    raise InputError(f"It has no value for {{{key}}} in the output. {advice}, or write {{index}} or {{seed}}.")
 
 
 def _files_of(request: Request) -> list[Any]:
