@@ -76,10 +76,10 @@ _WHY_UNSUPPORTED = {  # completes "<family> ..."
 TAKEN_NAMES = frozenset({
     *Request.model_fields, *dir(Request), *ENGINE_OPTIONS, *_WHY_UNSUPPORTED,
     "model", "image", "modality", "prompts", "prompts_file", "repaint", "metadata", "prompt_column", "other_key",
-    "resume", "shard", "keep_going", "as_json", "literal", "help",
+    "resume", "shard", "keep_going", "as_json", "literal", "help", "image_column", "image_root", "api_key",
     "size", "url", "reference_image", "modalities", "stream", "stream_options", "response_format", "timeout",
     "chat_image_format", "embed_record", "output_format", "output_compression", "extra_body", "extra_args", "steps",
-    "background", "sampler_name",
+    "background", "sampler_name", "dry_run", "return_provenance",
     "extra_params", "sys_type", "num_outputs_per_prompt", "num_images_per_prompt", "max_tokens", "cfg_normalize",
     "max_completion_tokens", "lora_path", "mask_image", "controlnet_conditioning_scale", "target_h", "target_w",
     "version", "settings", "identity", "family", "sample", "denoiser", "guidance_offset", "script",
