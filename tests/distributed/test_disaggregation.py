@@ -55,7 +55,14 @@ def test_the_publishers_cases(disaggregated):
     assert (results[0].settings["connector"], results[0].settings["ar_tensor_parallel_size"]) == ("shared_memory", 2)
 
 
+def empty_the_prefix_cache(engine):
+    """A prefill that starts after a cached prefix rounds differently, and sleeping and updating both drop the cache."""
+    engine.sleep(1)
+    engine.wake_up()
+
+
 def test_a_request_finishes_both_stages_before_they_sleep(disaggregated):
+    empty_the_prefix_cache(disaggregated)
     running = disaggregated.stream(request := quick(num_inference_steps=1, guidance_scale=1))
     disaggregated.sleep(2)
     *_, before = running
@@ -69,6 +76,7 @@ def test_an_update_reaches_every_rank_of_both_stages_or_none(disaggregated, chec
     request = quick(bot_task="think", max_new_tokens=2, num_inference_steps=1, guidance_scale=1, logprobs=True)
     name = "model.layers.0.self_attn.o_proj.weight"
     weight = load_folder(checkpoints / "tiny-instruct")[name]
+    empty_the_prefix_cache(disaggregated)
     running = disaggregated.stream(request)
     disaggregated.update_weights({name: -weight})
     *_, before = running
