@@ -93,7 +93,8 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return a token's text in UTF-8. In a byte-level vocabulary, that may be a part of a character."""
-        text, name = self.decode([token_id]), self._inner.id_to_token(token_id)
+        text = self.decode([token_id])
+        name = self._inner.id_to_token(token_id) or ""  # a padded vocabulary has ids without a token
         if "\ufffd" in text and all(character in _BYTE_BY_CHARACTER for character in name):
             return bytes(_BYTE_BY_CHARACTER[character] for character in name)
         return text.encode()
