@@ -159,6 +159,10 @@ with Engine(sys.argv[1], device="cpu", **options) as engine:
     processes = psutil.Process().children(recursive=True)
     (gcs,) = [process.environ() for process in processes if process.name() == "gcs_server"]
     assert os.path.exists(f"{gcs['HOME']}/ray_bootstrap_config.yaml") and gcs["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert engine.update_weights(sys.argv[1]) == 1
+    engine.sleep(2)
+    assert engine.is_sleeping()
+    engine.wake_up()
     case.check(result := engine.generate(case.request()))
     assert result.timings["phase_reused_tokens"] > 20, result.warnings
     assert ray.util.get_node_ip_address() == "127.0.0.1" and states() == ["CREATED"] * 2

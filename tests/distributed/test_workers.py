@@ -169,6 +169,7 @@ def test_a_script_under_torchrun_gets_results_and_errors_in_every_process(checkp
 import os, sys, psutil
 from diptych import *
 with Engine(sys.argv[1], device="cpu", tensor_parallel_size=2) as engine:
+    assert engine.update_weights(sys.argv[1]) == 1
     engine.sleep(2)
     assert engine.is_sleeping()
     engine.wake_up()
