@@ -4,12 +4,11 @@ import enum
 import functools
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from PIL import Image
 from pydantic import (
@@ -28,6 +27,7 @@ from pydantic.fields import FieldInfo
 from diptych.utils.arrays import image_from_array, is_array
 from diptych.utils.diffusers_names import request_fields_of
 from diptych.utils.records import map_values
+from diptych.utils.sampler_names import SamplerName, sampler_named
 from diptych.utils.validation import Checked, should_be
 
 MAX_SIDE = 8192
@@ -87,32 +87,10 @@ Message = Annotated[Mapping[str, Any], AfterValidator(_check_message)]
 InputImage = Annotated[Any, AfterValidator(_check_image)]
 BotTask = Literal["image", "auto", "think", "recaption", "think_recaption"]
 MaskChannel = Literal["luminance", "alpha", "opacity"]
-SamplerName = Literal["euler", "dpmpp_2m", "unipc", "res_multistep", "euler_ancestral", "sde", "cps"]
 SchedulerName = Literal["simple", "beta"]
 SystemPromptMode = Literal[
     "None", "dynamic", "en_vanilla", "en_recaption", "en_think_recaption", "en_unified", "custom"
 ]
-
-
-# How ComfyUI, Automatic1111, InvokeAI, stable-diffusion.cpp and diffusers spell the samplers.
-_OTHER_SAMPLER_NAMES = {
-    "euler": ("k_euler", "FlowMatchEulerDiscreteScheduler"),
-    "dpmpp_2m": ("k_dpmpp_2m", "dpmsolver++", "DPMSolverMultistepScheduler"),
-    "unipc": ("uni_pc_bh2", "UniPCMultistepScheduler"),
-    "euler_ancestral": ("euler_a", "k_euler_a", "k_euler_ancestral", "EulerAncestralDiscreteScheduler"),
-}
-
-
-def _without_punctuation(name: str) -> str:
-    """Return what "DPM++ 2M" and "dpmpp_2m" have in common."""
-    return re.sub(r"[ _-]", "", name.lower()).replace("++", "pp")
-
-
-_SAMPLER_SPELLINGS = {
-    _without_punctuation(spelling): name
-    for name in get_args(SamplerName)
-    for spelling in (name, *_OTHER_SAMPLER_NAMES.get(name, ()))
-}
 
 
 def image_seed(seed: int, number: int) -> int:
@@ -405,12 +383,12 @@ class Request(Checked):
     @field_validator("sampler", mode="before")
     @classmethod
     def _own_sampler_name(cls, name: Any) -> Any:
-        return _SAMPLER_SPELLINGS.get(_without_punctuation(name), name) if isinstance(name, str) else name
+        return (sampler_named(name) or name) if isinstance(name, str) else name
 
     @field_validator("scheduler", mode="before")
     @classmethod
     def _own_scheduler_name(cls, name: Any) -> Any:
-        if isinstance(name, str) and (sampler := _SAMPLER_SPELLINGS.get(_without_punctuation(name))):
+        if isinstance(name, str) and (sampler := sampler_named(name)):
             raise ValueError(f"that names a sampler; give it as sampler={sampler!r}")
         return name.lower() if isinstance(name, str) else name
 

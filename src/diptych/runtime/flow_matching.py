@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diptych.request import SamplerName, SchedulerName
+from diptych.request import SchedulerName
+from diptych.utils.sampler_names import SamplerName
 
 MOST_NOISE = 1 - 1e-6  # at sigma = 1 the log signal-to-noise ratio would be infinite
 _LEVELS = 1000  # the named schedules choose among the noise levels 1 / 1000 to 1
