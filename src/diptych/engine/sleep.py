@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from diptych.engine.commands import Commit, EngineCommand
+from diptych.engine.planning.memory import free_gpu_bytes
 from diptych.engine.planning.memory_plan import GIB, activation_bytes
 from diptych.engine.step_loop import ASLEEP, StepLoop
 from diptych.errors import CheckpointError, InputError, OutOfMemoryError, UnavailableError, is_out_of_memory
@@ -203,11 +204,8 @@ class Sleeper:
         return max(storages, min(storages + activation_bytes(self._model), self._available_bytes() - _JITTER_BYTES))
 
     def _available_bytes(self) -> int:
-        """Return the GPU's free memory, including what torch's allocator has cached. For a CPU, return 0."""
-        if self._device.type != "cuda":
-            return 0
-        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
-        return torch.cuda.mem_get_info(self._device)[0] + cached
+        """Return the GPU's free memory, or 0 for a CPU."""
+        return free_gpu_bytes(self._device) if self._device.type == "cuda" else 0
 
     def _too_full(self) -> OutOfMemoryError:
         return OutOfMemoryError(

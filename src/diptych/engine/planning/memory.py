@@ -38,8 +38,13 @@ def available_bytes(machine: Machine) -> int:
     """Return the device's free memory, including what torch's allocator has cached."""
     if not machine.on_gpu:
         return machine.bytes
-    cached = torch.cuda.memory_reserved(machine.device) - torch.cuda.memory_allocated(machine.device)
-    return torch.cuda.mem_get_info(machine.device)[0] + cached
+    return free_gpu_bytes(machine.device)
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    """Return a GPU's free memory, including what torch's allocator has cached."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def plan_memory(
