@@ -327,7 +327,14 @@ def test_linear_for_a_large_decode_batch(format, tokens, width, out):
 
 
 @pytest.mark.parametrize(
-    ("width", "out"), [(4096, 22), (4224, 30), real(4096, 4608), real(4096, 27392), real(13696, 4096), real(6144, 1002)]
+    ("width", "out"),
+    [
+        (2560, 22),
+        (4224, 30),
+        *(real(4096, out) for out in (4608, 27392, 80000)),  # the last has more blocks than the resident lanes
+        real(13696, 4096),
+        real(6144, 1002),
+    ],
 )
 def test_single_token_in_int8(width, out):
     """The weight is a view of half of the columns, as it is in a finer layout."""
@@ -342,6 +349,18 @@ def test_single_token_in_int8(width, out):
     actual = single_token_triton.linear(x, weight, ours, gated=True)
     assert error(actual, linear.linear(x, weight, theirs, gated=True)) < close("int8", requantizes=True)
     assert error(ours.total, theirs.total) < CLOSE
+
+
+@pytest.mark.parametrize(("width", "out"), [(2560, 10), real(3072, 4096)])
+def test_a_single_tokens_experts_in_int8(width, out):
+    """The stack is a view of half of each expert's rows."""
+    x, whole = randn(2, width), quantize_int8(randn(3, 2 * out, width) * width**-0.5, 256)
+    stack = whole._replace(values=whole.values[:, out:], scale=whole.scale[:, out:])
+    if not single_token_triton.supports(x[:1], stack):
+        pytest.skip("it needs Hopper")
+    actual = single_token_triton.linear(x, stack, choices=torch.tensor([[2, 0]], dtype=torch.int32, device=DEVICE))
+    expected = torch.cat([linear.linear(x[:1], stack.select(2)), linear.linear(x[1:], stack.select(0))])
+    assert error(actual, expected) < close("int8")
 
 
 @gpu
@@ -376,7 +395,7 @@ def test_dense_matmul(tokens, width, out):
 
 
 SHAPES = [
-    (1, 72, 40, 6, 2, 1),
+    (1, 72, 40, 6, 2, 2),
     (5, 72, 40, 6, 3, 2),
     (2, 48, 16, 3, 2, 1),
     (70, 72, 40, 6, 3, 0),

@@ -16,6 +16,7 @@ from diptych.kernels.launch_triton import launch, pdl_options, pdl_wait
 _SPLITS, _COARSE_SPLITS = 32, 8
 _MOST_FINELY_SPLIT = 32
 _BLOCK_KEYS = 64
+_MERGED_VALUES = 1024  # that one program of the merge reads, which is one warp
 
 
 @triton.jit
@@ -169,8 +170,8 @@ def _merge_splits(
     sums: tl.tensor, weights: tl.tensor, lengths: tl.tensor, out: tl.tensor, HEADS: tl.constexpr, D: tl.constexpr,
     SPLITS: tl.constexpr, BD: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merge the splits' results for one head by their log-sum-exps. A split without keys has stored nothing."""
-    head, channels = tl.program_id(0), tl.arange(0, BD)
+    """Merge the splits' results for part of a head by their log-sum-exps. A split without keys has stored nothing."""
+    head, channels = tl.program_id(0), tl.program_id(1) * BD + tl.arange(0, BD)
     length, splits = tl.load(lengths + head // HEADS).to(tl.int32), head * SPLITS + tl.arange(0, SPLITS)
     used = tl.arange(0, SPLITS) * _split_length(length, SPLITS, BN) < length
     pdl_wait(PDL, LAUNCH_FIRST=True)
@@ -193,8 +194,9 @@ def attend_paged(q: Tensor, kv: Tensor, tables: BlockTables) -> Tensor:
         **pdl_options(q.device),
     )  # fmt: skip
     out = torch.empty_like(q)
-    launch(_merge_splits, (count * heads,))(
-        sums, weights, tables.lengths, out, heads, head_dim, splits, block_dim, _BLOCK_KEYS, num_warps=1,
+    merged_dim = _MERGED_VALUES // splits
+    launch(_merge_splits, (count * heads, triton.cdiv(head_dim, merged_dim)))(
+        sums, weights, tables.lengths, out, heads, head_dim, splits, merged_dim, _BLOCK_KEYS, num_warps=1,
         **pdl_options(q.device),
     )  # fmt: skip
     return out

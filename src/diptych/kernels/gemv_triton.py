@@ -42,19 +42,31 @@ def _gemv(
     out: tl.tensor, residual: tl.tensor, bias: tl.tensor, choices: tl.tensor, count: int, N: tl.constexpr,
     K: tl.constexpr, ROW_STRIDE: tl.constexpr, EXPERT_STRIDE: tl.constexpr, RUNS_PER_GROUP: tl.constexpr,
     CHOICES: tl.constexpr, BC: tl.constexpr, BT: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, FOLDS: tl.constexpr,
-    UP: tl.constexpr, FORMAT: tl.constexpr, PREFETCH: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    UP: tl.constexpr, FORMAT: tl.constexpr, PREFETCH: tl.constexpr, STAGES: tl.constexpr, SHARED: tl.constexpr,
+    EXPERTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    block = tl.program_id(1)  # of the outputs
     if PDL and PREFETCH:  # weights do not depend on the previous kernel; each thread fetches a piece of a row
         pieces = tl.arange(0, 128)
-        starts = w + tl.minimum(tl.program_id(1) * BN + pieces % BN, N - 1).to(tl.int64) * ROW_STRIDE
+        starts = w + tl.minimum(block * BN + pieces % BN, N - 1).to(tl.int64) * ROW_STRIDE
         PIECE: tl.constexpr = PREFETCH * BN // 128
         prefetch(starts.to(tl.pointer_type(tl.int8)) + pieces // BN * PIECE, PIECE)
-    pdl_wait(PDL)
-    if choices is None:
+    if SHARED:
+        # A single token's shared experts are known, so their programs come first, and run while the router chooses.
+        block, from_end = tl.program_id(0), tl.program_id(1)
+        pair, expert = CHOICES - 1 - from_end, (EXPERTS - 1 - from_end).to(tl.int64)
+        if from_end >= SHARED:
+            pdl_wait(PDL)
+            expert = tl.load(choices + pair).to(tl.int64)
+        tokens = tl.arange(0, BT)
+        rows, live = pair + tokens, tokens == 0
+    elif choices is None:
+        pdl_wait(PDL)
         tokens = tl.program_id(0) * BT + tl.arange(0, BT)
         rows, live, expert = tokens, tokens < count, 0
     else:
         # A program for each (token, choice) pair. The first pair to name an expert serves them all.
+        pdl_wait(PDL)
         tokens, expert = tl.arange(0, BT), tl.load(choices + tl.program_id(0)).to(tl.int64)
         pairs = tokens[:, None] * CHOICES + tl.arange(0, BC)[None, :]
         chosen = tl.load(choices + pairs, (tokens < count)[:, None] & (tl.arange(0, BC) < CHOICES)[None, :], -1)
@@ -63,11 +75,11 @@ def _gemv(
         if (tl.min(rows) != tl.program_id(0)) | (expert < 0):
             return
     inputs = tl.where(live, tokens if UP else rows, -1)
-    outputs = tl.program_id(1) * BN + tl.arange(0, BN)
+    outputs = block * BN + tl.arange(0, BN)
 
     # The epilogue's operands are loaded first, so that they arrive during the main loop.
     WIDTH: tl.constexpr = N // 2 if UP else N
-    results = tl.program_id(1) * (BN // 2) + tl.arange(0, BN // 2) if UP else outputs
+    results = block * (BN // 2) + tl.arange(0, BN // 2) if UP else outputs
     at, inside = rows[:, None] * WIDTH + results[None, :], live[:, None] & (results < WIDTH)[None, :]
     token_scales = 1.0 if x_scale is None else tl.load(x_scale + inputs, live, 0.0)[:, None]
     weight_scales = 1.0 if w_scale is None else tl.load(w_scale + expert * EXPERT_STRIDE + outputs, outputs < N, 0.0)
@@ -75,7 +87,7 @@ def _gemv(
     added: tl.tensor = None if residual is None else tl.load(residual + at, inside)
 
     left_folds, right_folds = tl.arange(0, FOLDS * BN) // BN, tl.arange(0, FOLDS * BT) // BT
-    left_rows = expert * EXPERT_STRIDE + tl.minimum(tl.program_id(1) * BN + tl.arange(0, FOLDS * BN) % BN, N - 1)
+    left_rows = expert * EXPERT_STRIDE + tl.minimum(block * BN + tl.arange(0, FOLDS * BN) % BN, N - 1)
     right_rows = inputs[None, :].broadcast_to(FOLDS, BT).reshape(FOLDS * BT)
     total = tl.zeros((FOLDS * BN, FOLDS * BT), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for k in tl.range(0, K, FOLDS * BK, num_stages=STAGES):
@@ -102,6 +114,8 @@ def _gemv(
         value = linear * silu(gate)
     if residual is not None:
         value += added.to(tl.float32)
+    if SHARED:
+        pdl_wait(PDL)
     tl.store(out + at, value, inside)
 
 
@@ -143,10 +157,12 @@ def gemv(
     bias: Tensor | None = None,
     choices: Tensor | None = None,
     up: bool = False,
+    shared: int = 0,
 ) -> Tensor:
     """Return `residual + x @ weight.T + bias`. With `choices`, return a row for each pair of a token and its expert.
 
     `up=True` makes it an MLP's first matmul: `x` then has one row for each token, and SwiGLU is applied.
+    For a single token, `shared` may say how many of its last choices are the stack's last experts.
     """
     n, k = weight.shape[-2:]
     count, per_token = (len(x.values), 1) if choices is None else choices.shape
@@ -164,9 +180,11 @@ def gemv(
     # The first bytes of each row are fetched early, if it is known which rows will be needed.
     early_bytes = min(_PREFETCH_BYTES // n, weight.values.shape[-1] * weight.values.itemsize) // 128 * 128
     prefetched = early_bytes if choices is None and weight.rows_are_aligned else 0
-    launch(_gemv, (triton.cdiv(count, tile.tokens) if choices is None else len(out), triton.cdiv(n, block_outputs)))(
+    grid = triton.cdiv(count, tile.tokens) if choices is None else len(out), triton.cdiv(n, block_outputs)
+    launch(_gemv, grid[::-1] if shared else grid)(
         x.values, x.scale, *tensors, weight.scale, out, residual, bias, choices, count, n, k, *strides, per_token,
         triton.next_power_of_2(per_token), tile.tokens, block_outputs, tile.depth_bytes // x.values.itemsize,
-        tile.folds, up, weight.format, prefetched, tile.stages, **pdl_options(out.device),
+        tile.folds, up, weight.format, prefetched, tile.stages, shared, len(weight.values) if shared else 0,
+        **pdl_options(out.device),
     )  # fmt: skip
     return out

@@ -46,7 +46,8 @@ def pdl_options(device: torch.device) -> dict[str, bool]:
     A decode step is hundreds of kernels of a few microseconds each, so the gaps between them count.
 
     Before its `pdl_wait`, such a kernel must not write. It may read what was written before the latest matmul, such as
-    weights, because no matmul lets the next kernel launch before its own wait. Anything newer it may only prefetch.
+    weights, because no matmul lets the next kernel launch before its own wait. The router's logits are such a matmul.
+    Anything newer it may only prefetch.
     """
     return dict.fromkeys(("PDL", "launch_pdl"), device_info(device).hopper and not triton.knobs.runtime.interpret)
 

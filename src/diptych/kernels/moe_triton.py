@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from diptych.kernels import single_token_triton
 from diptych.kernels.decode_prologue_triton import prepare
 from diptych.kernels.gemm_triton import gemm
 from diptych.kernels.gemv_triton import gemv
 from diptych.kernels.launch_triton import launch, pdl_options, pdl_wait
 from diptych.kernels.linear import Gather
+from diptych.kernels.matrix import Matrix
 from diptych.kernels.moe import ExpertWeights
 from diptych.kernels.norm import Norm
 from diptych.kernels.routing_triton import route, sort_by_expert, top_experts
@@ -39,6 +41,16 @@ def _weighted_sum(
     tl.store(out + token * WIDTH + columns, total, inside)
 
 
+def _few_tokens(tokens: Matrix, weights: ExpertWeights, choices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the output of each token's experts, with a row for each of `choices`."""
+    is_single = len(choices) == 1 and weights.ep_size == 1  # one token, and all its experts are here
+    inner_dtype = torch.float32 if weights.down.activation_format == "fp8" else dtype
+    inner = gemv(tokens, weights.up, inner_dtype, choices=choices, up=True, shared=weights.shared if is_single else 0)
+    if is_single and single_token_triton.supports(tokens.values, weights.down):
+        return single_token_triton.linear(inner, weights.down, choices=choices)
+    return gemv(prepare(inner, weights.down), weights.down, dtype, choices=choices)
+
+
 def fused_moe(
     x: Tensor, weights: ExpertWeights, norm: Norm, residual: Tensor | None = None, gather: Gather | None = None
 ) -> Tensor:
@@ -49,12 +61,10 @@ def fused_moe(
     else:
         tokens, (experts, gates) = gather(tokens, *top_experts(normed, weights))
         choices, gates, rows, groups = sort_by_expert(experts, gates, weights)
-    in_fp8 = weights.down.activation_format == "fp8"
     if groups is None:  # too few tokens to sort
-        inner_dtype = torch.float32 if in_fp8 else x.dtype
-        inner = prepare(gemv(tokens, weights.up, inner_dtype, choices=choices, up=True), weights.down)
-        updates = gemv(inner, weights.down, x.dtype, choices=choices)
+        updates = _few_tokens(tokens, weights, choices, x.dtype)
     else:
+        in_fp8 = weights.down.activation_format == "fp8"
         inner = gemm(tokens, weights.up, x.dtype, groups=groups, up=True, quantize=in_fp8)
         if not in_fp8:
             inner = prepare(inner.values, weights.down)

@@ -61,7 +61,7 @@ def _choose(
 
     With `ranks`, also count each expert's tokens in `loads`, and store each token's position among them.
     """
-    pdl_wait(PDL)
+    pdl_wait(PDL, LAUNCH_FIRST=True)
     tokens = (tl.program_id(0) * BT + tl.arange(0, BT))[:, None]
     experts = tl.arange(0, BE)[None, :]
     inside = (tokens < count) & (experts < E)
