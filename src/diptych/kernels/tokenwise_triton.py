@@ -18,6 +18,8 @@ from diptych.kernels.norm import Norm, ResidualNorm
 
 _CHUNK = 2048  # a row is held in chunks, so that a width such as 10,240 is not padded to a power of two
 _ROTATING_WARPS = 4
+_SHORT_ROW = 1536  # programs cannot start as quickly as they would finish one such row, so each takes two
+_LONG_GELU, _ROWS_AHEAD = tl.constexpr(16384), tl.constexpr(128)  # few such rows fit on the GPU at once
 _DECODING_WARPS = 16  # a few tokens leave most of the GPU idle
 ROTATION_TILE = 256  # `rotate` takes whole tiles of 16 x 16 columns
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # Triton's interpreter runs no assembly
@@ -148,9 +150,9 @@ def _tokenwise(
     POST_STYLE: tl.constexpr, weight: tl.tensor, shift: tl.tensor, token_types: tl.tensor, residual: tl.tensor,
     out: tl.tensor, quantized: tl.tensor, scales: tl.tensor, eps: float, STYLE: tl.constexpr, WIDTH: tl.constexpr,
     CHUNK: tl.constexpr, CHUNKS: tl.constexpr, FORMAT: tl.constexpr, ROTATION: tl.constexpr, PREFETCH: tl.constexpr,
-    PDL: tl.constexpr,
+    TOKENS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Apply a norm or an activation to one token, and store the result as it is, quantized, or both.
+    """Apply a norm or an activation to each of `TOKENS` tokens, and store the result as it is, quantized, or both.
 
     With `total`, a `ResidualNorm` adds the residual between its two norms. Otherwise it is added last. For a
     `SigmoidGate`, `residual` holds the gate's logits instead.
@@ -162,60 +164,64 @@ def _tokenwise(
         if post_weight is not None:
             prefetch_lines(post_weight + sectors)
     pdl_wait(PDL)
-    token = tl.program_id(0).to(tl.int64)
     SHAPE: tl.constexpr = (CHUNK // 256, 16, 16) if ROTATION > 1 else (CHUNK,)
-    # All chunks are requested first, so that the row waits for memory only once.
-    row, stored = x + token * (2 * WIDTH if STYLE == "swiglu" else WIDTH), ()
-    for chunk in tl.static_range(CHUNKS):
-        columns = (tl.program_id(1) + chunk) * CHUNK + tl.arange(0, CHUNK)
-        stored = stored + (_read(row, columns, STYLE, WIDTH),)  # type: ignore[assignment]  # noqa: RUF005
-    values, amax = (), tl.zeros(SHAPE, tl.int32 if FORMAT == "int8" else tl.float32)
-    for chunk in tl.static_range(CHUNKS):
-        columns = (tl.program_id(1) + chunk) * CHUNK + tl.arange(0, CHUNK)
-        at, inside = token * WIDTH + columns, columns < WIDTH
-        value = _activate(stored[chunk], STYLE)
-        # These come before the norms' reductions, across which the compiler moves no load.
-        added: tl.tensor = None if residual is None else tl.load(residual + at, inside, 0.0)
-        gain = None if weight is None else _load_for(token, weight, token_types, columns, WIDTH)
-        offset: tl.tensor = None if shift is None else _load_for(token, shift, token_types, columns, WIDTH)
-        if total is not None:
-            post_gain = _load_for(token, post_weight, post_types, columns, WIDTH)
-            value = _norm(value, post_gain, inside, post_eps, POST_STYLE, WIDTH) + added.to(tl.float32)
-            value = value.to(x.dtype.element_ty).to(tl.float32)
-            tl.store(total + at, value, inside)
-        if weight is not None:
-            value = _norm(value, gain, inside, eps, STYLE, WIDTH)
-        if shift is not None:
-            value += offset.to(tl.float32)
-        if STYLE == "sigmoid_gate":
-            value *= _sigmoid(added.to(tl.float32))
-        elif residual is not None and total is None:
-            value += added.to(tl.float32)
-        value = value.to(x.dtype.element_ty)
-        if out is not None:
-            tl.store(out + at, value, inside)
-        if ROTATION > 1:
-            value = rotate(value, ROTATION)
-        values = values + (value,)  # type: ignore[assignment]  # noqa: RUF005
-        if FORMAT == "int8":  # compared as integers, so that a NaN is the largest and reaches the scale
-            amax = tl.maximum(amax, value.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-        else:
-            amax = tl.maximum(amax, tl.abs(value).to(tl.float32))
-    if quantized is not None:
-        row_amax = tl.max(amax).to(tl.float32, bitcast=True)
-        scale = scale_for(row_amax) if FORMAT == "fp8" else (row_amax + MIN_AMAX) * (1 / 127)
-        tl.store(scales + token, scale * ROTATION**-0.5)
+    for number in tl.static_range(TOKENS):
+        token = tl.program_id(0).to(tl.int64) * TOKENS + number
+        # All chunks are requested first, so that the row waits for memory only once.
+        row, stored = x + token * (2 * WIDTH if STYLE == "swiglu" else WIDTH), ()
+        if PDL and STYLE == "gelu" and WIDTH >= _LONG_GELU:  # so that memory is not idle during the arithmetic
+            later = tl.minimum(token + _ROWS_AHEAD, tl.num_programs(0) - 1)
+            prefetch_lines(x + later * WIDTH + 64 * tl.arange(0, _LONG_GELU // 64))
         for chunk in tl.static_range(CHUNKS):
-            columns = chunk * CHUNK + tl.arange(0, CHUNK)
-            scaled = values[chunk].to(tl.float32) * (1 / scale)
-            codes = scaled.to(tl.float8e4nv) if FORMAT == "fp8" else round_to_int8(scaled).reshape(CHUNK)
-            if ROTATION > 1:  # the codes leave the tensor cores' layout through shared memory, two at a time
-                first, second = codes.to(tl.uint8, bitcast=True).to(tl.uint16).reshape(CHUNK // 2, 2).split()
-                pairs = chunk * (CHUNK // 2) + tl.arange(0, CHUNK // 2)
-                to = quantized.to(tl.pointer_type(tl.uint16)) + token * (WIDTH // 2) + pairs
-                tl.store(to, first | (second << 8), pairs < WIDTH // 2)
+            columns = (tl.program_id(1) + chunk) * CHUNK + tl.arange(0, CHUNK)
+            stored = stored + (_read(row, columns, STYLE, WIDTH),)  # type: ignore[assignment]  # noqa: RUF005
+        values, amax = (), tl.zeros(SHAPE, tl.int32 if FORMAT == "int8" else tl.float32)
+        for chunk in tl.static_range(CHUNKS):
+            columns = (tl.program_id(1) + chunk) * CHUNK + tl.arange(0, CHUNK)
+            at, inside = token * WIDTH + columns, columns < WIDTH
+            value = _activate(stored[chunk], STYLE)
+            # These come before the norms' reductions, across which the compiler moves no load.
+            added: tl.tensor = None if residual is None else tl.load(residual + at, inside, 0.0)
+            gain = None if weight is None else _load_for(token, weight, token_types, columns, WIDTH)
+            offset: tl.tensor = None if shift is None else _load_for(token, shift, token_types, columns, WIDTH)
+            if total is not None:
+                post_gain = _load_for(token, post_weight, post_types, columns, WIDTH)
+                value = _norm(value, post_gain, inside, post_eps, POST_STYLE, WIDTH) + added.to(tl.float32)
+                value = value.to(x.dtype.element_ty).to(tl.float32)
+                tl.store(total + at, value, inside)
+            if weight is not None:
+                value = _norm(value, gain, inside, eps, STYLE, WIDTH)
+            if shift is not None:
+                value += offset.to(tl.float32)
+            if STYLE == "sigmoid_gate":
+                value *= _sigmoid(added.to(tl.float32))
+            elif residual is not None and total is None:
+                value += added.to(tl.float32)
+            value = value.to(x.dtype.element_ty)
+            if out is not None:
+                tl.store(out + at, value, inside)
+            if ROTATION > 1:
+                value = rotate(value, ROTATION)
+            values = values + (value,)  # type: ignore[assignment]  # noqa: RUF005
+            if FORMAT == "int8":  # compared as integers, so that a NaN is the largest and reaches the scale
+                amax = tl.maximum(amax, value.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
             else:
-                tl.store(quantized + token * WIDTH + columns, codes, columns < WIDTH)
+                amax = tl.maximum(amax, tl.abs(value).to(tl.float32))
+        if quantized is not None:
+            row_amax = tl.max(amax).to(tl.float32, bitcast=True)
+            scale = scale_for(row_amax) if FORMAT == "fp8" else (row_amax + MIN_AMAX) * (1 / 127)
+            tl.store(scales + token, scale * ROTATION**-0.5)
+            for chunk in tl.static_range(CHUNKS):
+                columns = chunk * CHUNK + tl.arange(0, CHUNK)
+                scaled = values[chunk].to(tl.float32) * (1 / scale)
+                codes = scaled.to(tl.float8e4nv) if FORMAT == "fp8" else round_to_int8(scaled).reshape(CHUNK)
+                if ROTATION > 1:  # the codes leave the tensor cores' layout through shared memory, two at a time
+                    first, second = codes.to(tl.uint8, bitcast=True).to(tl.uint16).reshape(CHUNK // 2, 2).split()
+                    pairs = chunk * (CHUNK // 2) + tl.arange(0, CHUNK // 2)
+                    to = quantized.to(tl.pointer_type(tl.uint16)) + token * (WIDTH // 2) + pairs
+                    tl.store(to, first | (second << 8), pairs < WIDTH // 2)
+                else:
+                    tl.store(quantized + token * WIDTH + columns, codes, columns < WIDTH)
 
 
 def _launch(
@@ -242,16 +248,20 @@ def _launch(
             style, residual = "sigmoid_gate", step.logits.contiguous()
         else:
             style = step or ""
-    if rotation > 1 and len(x) >= MANY_TOKENS and width <= 2 * _CHUNK:
+    tokens = 1
+    if rotation > 1 and len(x) >= MANY_TOKENS and width < 2 * _CHUNK and step is None:
+        warps, chunk = 1, ROTATION_TILE
+        tokens = 2 if width <= _SHORT_ROW and len(x) % 2 == 0 else 1
+    elif rotation > 1 and len(x) >= MANY_TOKENS and width <= 2 * _CHUNK:
         warps = min(warps, _ROTATING_WARPS)
         chunk = chunk if isinstance(step, Norm) else min(chunk, _CHUNK // 2)
     if rotation == 1 and len(x) < MANY_TOKENS and width >= 2 * _CHUNK:
         warps = _DECODING_WARPS
     chunks = -(-width // chunk)
     programs = chunks if quantized is None else 1  # a row's scale needs the whole row
-    launch(_tokenwise, (len(x), programs))(
+    launch(_tokenwise, (len(x) // tokens, programs))(
         x.contiguous(), *post, *tensors, residual, out, values, scales, eps, style, width, chunk, chunks // programs,
-        format, rotation, len(x) < MANY_TOKENS, num_warps=warps, **pdl_options(x.device),
+        format, rotation, len(x) < MANY_TOKENS, tokens, num_warps=warps, **pdl_options(x.device),
     )  # fmt: skip
 
 
