@@ -70,6 +70,7 @@ for inputs in (128, 512):  # a LoRA needs the most shared memory beside a short 
     lora = LoRAWeights(empty(128, inputs), empty(4096, 128))
     for residual in (None, x):
         kernels.linear(empty(129, inputs), matrix("fp8", 4096, inputs), None, residual, None, lora)
+kernels.linear(empty(129, 512), matrix("int8", 4096, 512), None, x, None, lora)
 stored = Matrix(empty(4096, 4096, dtype=FP8), torch.empty(4096), "fp8_weight_only")
 for tokens in (32, 129):
     kernels.linear(x[:tokens], stored)
@@ -93,4 +94,9 @@ kernels.group_affine(sums, 256, 32, 1e-6, empty(128), empty(128))
 kernels.affine_silu(video, *torch.empty(2, 1, 128))
 for channels in (96, 1152):
     kernels.pixel_norm_silu(empty(1, channels, 8, 8), empty(channels), 1e-24)
+if capability == 90 and "int8" in sys.argv:
+    int8_gemms = [kernel for kernel in compiled if "s32.s8.s8" in kernel.asm["ptx"] and "f8E4M3" in kernel.asm["ttgir"]]
+    assert int8_gemms, "no GEMM multiplies INT8 as if it were FP8"
+    for kernel in int8_gemms:  # Triton leaves a product in flight only if nothing else in the loop touches its sums
+        assert "pendings = 1" in kernel.asm["ttgir"], "the main loop waits for each product"
 print(max(kernel.metadata.shared for kernel in compiled))

@@ -18,6 +18,7 @@ from diptych.kernels.linear import LoRAWeights
 
 pytest.importorskip("triton")
 
+import triton
 from triton.runtime import interpreter
 
 from diptych.kernels import (
@@ -29,6 +30,7 @@ from diptych.kernels import (
     flash_attention,
     gemm_triton,
     gemv_triton,
+    int8_wgmma_triton,
     launch_triton,
     linear,
     linear_triton,
@@ -172,8 +174,14 @@ def test_quantization_is_exact(width):
     assert torch.equal(actual.values.float(), expected.values.float())
 
 
-@pytest.mark.parametrize("tokens", [3, real(300)])
-@pytest.mark.parametrize("width", [72, 80, 192, 3072, real(3840), real(13696)])
+@pytest.mark.parametrize(
+    ("tokens", "width"),
+    [
+        *((3, width) for width in (72, 80, 192, 3072)),
+        (18, 320),  # each program takes two rows
+        *(real(tokens, width) for tokens in (3, 300, 301) for width in (72, 80, 192, 768, 3072, 3840, 13696)),
+    ],
+)
 @pytest.mark.parametrize("module", [tokenwise_triton, decode_prologue_triton], ids=["tokenwise", "decode"])
 def test_rotation_and_int8_quantization(tokens, width, module):
     x = randn(tokens, width) * randn(tokens, 1).mul(4).exp()
@@ -392,6 +400,46 @@ def test_dense_matmul(tokens, width, out):
     x, weight, residual = randn(tokens, width), make_matrix("none", out, width), randn(tokens, out)
     actual = gemm_triton.gemm(Matrix(x), weight, DTYPE, residual=residual, bias=residual[0]).values
     assert error(actual, linear.linear(x, weight, None, residual, residual[0])) < CLOSE
+
+
+@gpu
+@pytest.mark.parametrize(("tokens", "width", "out"), [(130, 64, 128), (300, 384, 384), (4100, 16384, 4096)])
+def test_int8_products_that_are_compiled_as_fp8_are_exact(monkeypatch, tokens, width, out):
+    """Some values, and all small negative sums, have the bits of a NaN."""
+
+    def matrix(rows):
+        values = torch.randint(-127, 128, (rows, width), device=DEVICE, dtype=torch.int8)
+        values[0], values[1], values[2] = 127, -1, 0
+        return Matrix(values, torch.ones(rows, device=DEVICE), "int8")
+
+    x, weight = matrix(tokens), matrix(out)
+    expected = (x.values.double() @ weight.values.double().T).float().to(DTYPE)
+    assert torch.equal(gemm_triton.gemm(x, weight, DTYPE).values, expected)
+    monkeypatch.setattr(int8_wgmma_triton, "enable", lambda: False)
+    assert torch.equal(gemm_triton.gemm(x, weight, DTYPE).values, expected)
+
+
+def test_only_marked_kernels_get_int8_products(monkeypatch):
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+    seen = []
+    monkeypatch.setattr(triton.knobs.runtime, "add_stages_inspection_hook", lambda *arguments: seen.append(arguments))
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
+    assert int8_wgmma_triton.enable.__wrapped__()
+    stages = {"ptx": lambda ptx, metadata: ptx}
+    triton.knobs.runtime.add_stages_inspection_hook(None, stages, None, None, 90)
+    assert len(seen) == 1  # another library's hook still runs
+
+    product = "wgmma.mma_async.sync.aligned.m64n8k32.{} {{%r1,%r2,%r3,%r4}}, %rd1, %rd2, %p1{};\n"
+    in_fp8, in_int8 = product.format("f32.e4m3.e4m3", ", 1, 1"), product.format("s32.s8.s8", "")
+    assert stages["ptx"](in_fp8, {}) == in_fp8
+    assert stages["ptx"](2 * in_fp8 + "diptych.integer_sums %r5, %r1;", {}) == 2 * in_int8 + "mov.b32 %r5, %r1;"
+
+
+def test_a_newer_triton_gets_plain_int8_products_and_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+    monkeypatch.setattr(triton, "__version__", "3.100.0+git1234")
+    assert not int8_wgmma_triton.enable.__wrapped__()
+    assert "not verified for Triton 3.100.0" in caplog.text
 
 
 SHAPES = [

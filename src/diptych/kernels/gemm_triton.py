@@ -14,14 +14,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from diptych.kernels import autotune, launch_triton, w4a8_triton
+from diptych.kernels import autotune, int8_wgmma_triton, launch_triton, w4a8_triton
 from diptych.kernels.fp8_triton import align, dequantize, loadable_values, scale_for
+from diptych.kernels.int8_wgmma_triton import integer_sums
 from diptych.kernels.matrix import FP8, Matrix
 from diptych.kernels.tokenwise_triton import silu, swiglu
 from diptych.kernels.w4a8 import unpacking_runs
 
 TILE_ROWS = 128
-_BAND = 8  # row tiles that are visited together
+_BAND = 16  # row tiles that are visited together
 _LEAST_TUNED = 2**32  # multiplications; a smaller matmul is too short to time
 _FEW_ROWS = 2048  # matmuls below and above this are tuned apart
 
@@ -45,6 +46,7 @@ class Tile(NamedTuple):
     per_processor: int = 1  # programs that share a streaming multiprocessor
     tma_ranks: int = 0  # how much of a LoRA's rank one TMA load covers; 0 reads it with masked loads
     parts: int = 2  # in which a tile is stored, to save shared memory: 2, or without SwiGLU also 4
+    int8_as_fp8: bool = False  # see `int8_wgmma_triton`
 
 
 _PORTABLE_TILES = (  # the first fits on every GPU
@@ -58,13 +60,14 @@ _TILES_BY_NAME = {repr(tile): tile for tile in _PORTABLE_TILES}
 
 def _hopper_tile(weight: Matrix, has_residual: bool, rank: int) -> Tile:
     """Return the tile, with as many stages as shared memory holds beside what the epilogue loads."""
-    if weight.activation_format == "int8" or rank % 8:  # TMA needs a LoRA's rows to be aligned too
+    in_int8 = weight.activation_format == "int8"
+    if rank % 8 or (in_int8 and not int8_wgmma_triton.enable()):  # TMA needs a LoRA's rows to be aligned too
         # Triton waits for each INT8 product and each plain load of the epilogue, so two programs take turns.
         # Beside a residual, both fit into shared memory only if they store smaller parts.
         return Tile(128, 128, 4, 3, per_processor=2, parts=4 if has_residual else 2)
     if rank:
-        return Tile(256, 128, 8, 3, tma_ranks=32 if rank <= 32 or has_residual else 64)
-    return Tile(256, 128, 8, 3 if has_residual else 4)
+        return Tile(256, 128, 8, 3, tma_ranks=32 if rank <= 32 or has_residual else 64, int8_as_fp8=in_int8)
+    return Tile(256, 128, 8, 3 if has_residual else 4, int8_as_fp8=in_int8)
 
 
 @triton.jit
@@ -102,6 +105,7 @@ def _gemm(
     K: tl.constexpr, RANK: tl.constexpr, TMA_RANKS: tl.constexpr, ROW_STRIDE: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SWIGLU: tl.constexpr,
     TMA: tl.constexpr, PROGRAMS: tl.constexpr, BAND: tl.constexpr, FORMAT: tl.constexpr, PARTS: tl.constexpr,
+    INT8_AS_FP8: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (N + BN - 1) // BN
     HALF: tl.constexpr = BN // 2
@@ -111,14 +115,19 @@ def _gemm(
     FLATTEN: tl.constexpr = sources is None and (RANK == 0 or TMA_RANKS > 0)
     for tile in tl.range(tl.program_id(0), down * ACROSS, PROGRAMS, flatten=FLATTEN):
         # Tiles are visited in bands of rows, so that those in flight share operands in L2.
-        band, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
-        height = tl.minimum(down - band, BAND)
+        # A band ends with its expert's rows, or the next band would read the same weights again.
+        expert, start, stop = first_expert, 0, down
+        if experts is not None:
+            expert = tl.load(experts + top + tile // ACROSS)
+            start, stop = tl.load(offsets + expert) - top, tl.load(offsets + expert + 1) - top
+        band = start + (tile // ACROSS - start) // BAND * BAND
+        within, height = tile - band * ACROSS, tl.minimum(stop - band, BAND)
         m, n = top + band + within % height, within // height
-        first = n * BN if experts is None else (tl.load(experts + m) - first_expert) * EXPERT_STRIDE + n * BN
+        first = (expert - first_expert) * EXPERT_STRIDE + n * BN
         rows = m * BM + tl.arange(0, BM)
         tokens = tl.where(rows < M, rows, -1) if sources is None else tl.load(sources + rows)
 
-        sums = tl.zeros((BM, BN), tl.int32 if FORMAT == "int8" else tl.float32)
+        sums = tl.zeros((BM, BN), tl.int32 if FORMAT == "int8" and not INT8_AS_FP8 else tl.float32)
         for k in range(0, K, BK):
             left = a.load([m * BM, k]) if TMA and sources is None else _load(a, tokens, tokens >= 0, k, K, BK, K)
             if TMA:
@@ -127,7 +136,7 @@ def _gemm(
                 right = _load(b, first + tl.arange(0, BN), n * BN + tl.arange(0, BN) < N, k, K, BK, ROW_STRIDE)
             sums = tl.dot(left, dequantize(right, left, FORMAT).T, sums, out_dtype=sums.dtype)
 
-        total = sums.to(tl.float32)
+        total = (integer_sums(sums) if INT8_AS_FP8 else sums).to(tl.float32)
         if a_scale is not None:
             total *= tl.load(a_scale + tokens, tokens >= 0, 0.0)[:, None]
         if b_scale is not None:
@@ -249,6 +258,7 @@ def _run(operands: _Operands, tile: Tile, tma: bool = False) -> Matrix:
     block_scales = out.new_empty(m, triton.cdiv(n, block_n), dtype=torch.float32) if quantize else None
     sources, experts, used, offsets = groups or (None, None, None, None)
     gathers = up and groups is not None
+    inputs = x.values.view(FP8) if tile.int8_as_fp8 else x.values
 
     def tiles(tensor: Tensor, *shape: int) -> Tensor | TensorDescriptor:
         return TensorDescriptor.from_tensor(tensor, list(shape)) if tma else tensor
@@ -260,12 +270,13 @@ def _run(operands: _Operands, tile: Tile, tma: bool = False) -> Matrix:
     def multiply(part: Matrix, run: range) -> None:
         row_stride, expert_stride = part.strides
         rows = loadable_values(part).as_strided(((len(run) - 1) * expert_stride + n, k), (row_stride, 1))
+        rows = rows.view(FP8) if tile.int8_as_fp8 else rows
         launch_triton.launch(_gemm, (programs,))(
-            x.values if gathers else tiles(x.values, TILE_ROWS, block_k), x.scale, tiles(rows, block_n, block_k),
+            inputs if gathers else tiles(inputs, TILE_ROWS, block_k), x.scale, tiles(rows, block_n, block_k),
             part.scale, tiles(out, TILE_ROWS, block_n // tile.parts), block_scales, residual, bias, *lora,
             sources if gathers else None, experts, offsets, m, run.start, run.stop, n, k, operands.rank, tile.tma_ranks,
             row_stride, expert_stride, TILE_ROWS, block_n, block_k, up, tma, programs, _BAND, part.format,
-            tile.parts, num_warps=tile.warps, num_stages=tile.stages,
+            tile.parts, tile.int8_as_fp8, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     if weight.format != "w4a8":
