@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diptych.layers.meta_init import SkipsInitOnMeta
 from diptych.layers.weight_loader import LoadableModule, LoRAByMatrix, WeightLoader, unsharded
 
 
@@ -27,7 +28,7 @@ class LoRA:
 NO_LORA = LoRA({})
 
 
-class Linear(nn.Linear, LoadableModule):
+class Linear(SkipsInitOnMeta, nn.Linear, LoadableModule):
     """A small linear layer, which is never sharded or quantized. A LoRA cannot target a plain `nn.Linear`."""
 
     def forward(self, x: Tensor, lora: LoRA) -> Tensor:  # type: ignore[override]

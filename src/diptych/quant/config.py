@@ -49,7 +49,9 @@ class QuantConfig:
 
     def _stored_or(self, usual: QuantMethod, names: Sequence[str]) -> QuantMethod:
         """Return the method in which the files hold these layers, or the role's `usual` one if that is smaller."""
-        stored = {self.stored.get(name, UnquantizedMethod()) for name in names}
+        stored = {self.stored[name] for name in names if name in self.stored}
+        if not all(name in self.stored for name in names):
+            stored.add(UnquantizedMethod())
         if len(stored) > 1:
             stored = {method.unpacked() for method in stored}
         if len(stored) != 1 or not self.keeps_stored:

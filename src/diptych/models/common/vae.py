@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.lora import Linear, LoRA, Sequential
+from diptych.layers.meta_init import SkipsInitOnMeta
 from diptych.layers.norm import GroupNormSiLU
 from diptych.layers.spatial_shards import SpatialShards, strip_bytes
 from diptych.models.common.config import ConfigModel
@@ -53,7 +54,7 @@ class AutoencoderConfig(ConfigModel):
             raise ValueError("latents_mean and latents_std should have a value for each latent channel")
 
 
-class Conv2d(nn.Conv2d):
+class Conv2d(SkipsInitOnMeta, nn.Conv2d):
     """A convolution that keeps the image's size. With `upsample`, it first doubles the size by repeating pixels."""
 
     def __init__(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.layers.build_config import BuildConfig
+from diptych.layers.meta_init import SkipsInitOnMeta
 from diptych.layers.norm import GroupNormSiLU
 from diptych.layers.spatial_shards import SpatialShards
 from diptych.models.common.vae import ResnetBlock
@@ -41,7 +42,7 @@ def add_shortcut(y: Tensor, x: Tensor) -> Tensor:
     return (y.unflatten(-1, (x.shape[-1], -1)) + x[..., None]).flatten(-2).movedim(-1, 1)
 
 
-class Conv(nn.Conv3d):
+class Conv(SkipsInitOnMeta, nn.Conv3d):
     """A 3 x 3 x 3 convolution with zero padding."""
 
     def __init__(self, inputs: int, outputs: int) -> None:

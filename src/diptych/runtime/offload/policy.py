@@ -31,7 +31,9 @@ class OffloadUnit(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in {tensor for _, _, tensor in self.tensors()})
+        parts = self.parts or [self.module]
+        tensors = {id(tensor): tensor for part in parts for tensor in (*part.parameters(), *part.buffers())}
+        return sum(tensor.nbytes for tensor in tensors.values())
 
 
 class OffloadPolicy(NamedTuple):
