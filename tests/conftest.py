@@ -1,5 +1,6 @@
 """Fixtures and settings for all tests."""
 
+import dataclasses
 import functools
 import gc
 import os
@@ -11,6 +12,10 @@ import torch
 from hypothesis import settings
 
 from diptych import Engine
+from diptych.config.options import Topic, options_about
+from diptych.engine.planning import placement
+from diptych.engine.planning.memory import building_once
+from diptych.kernels import Kernels
 from diptych.models.hunyuan_image3.conditioning import Conditioning
 from support import FIXTURES, REQUEST_CASES, Case, skip_vae_decoding
 
@@ -107,6 +112,26 @@ def server():
 
     with Server("--no-warmup") as running:
         yield running.wait_until_ready()
+
+
+@pytest.fixture(scope="module")
+def shared_meta_builds():
+    """Let a module's plans share the builds of the published models, which are most of their time."""
+    open_family, opened, kernels = placement.open_family, {}, Kernels()
+
+    def open_once(name, options):
+        if options.load_format != "dummy":
+            return open_family(name, options)
+        key = repr([name, *(getattr(options, each) for each in options_about(Topic.MODEL) if each != "quantization")])
+        if key not in opened:
+            checkpoint, build = open_family(name, options)
+            opened[key] = checkpoint, building_once(build)
+        checkpoint, build = opened[key]
+        return checkpoint, lambda config: build(dataclasses.replace(config, kernels=kernels))
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(placement, "open_family", open_once)
+        yield
 
 
 @pytest.fixture

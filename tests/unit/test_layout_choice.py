@@ -10,11 +10,12 @@ import torch
 from diptych.cli import app
 from diptych.config.interconnect import LINKS
 from diptych.config.options import Options
-from diptych.engine.planning import topology
+from diptych.engine.planning import placement, topology
 from diptych.engine.planning.cards import card_like
 from diptych.engine.planning.costs import estimate_costs
 from diptych.engine.planning.estimates import Offloading
 from diptych.engine.planning.hardware import Machine
+from diptych.engine.planning.memory import building_once
 from diptych.engine.planning.placement import place_stages
 from diptych.engine.planning.report import make_report
 from diptych.errors import InputError
@@ -24,6 +25,8 @@ from diptych.runtime.work import DECODE
 
 INSTRUCT, GLM, TURBO = "tencent/HunyuanImage-3.0-Instruct", "zai-org/GLM-Image", "Tongyi-MAI/Z-Image-Turbo"
 QWEN, KREA, GIB = "Qwen/Qwen-Image-2.1", "krea/Krea-2-Turbo", 2**30
+
+pytestmark = pytest.mark.usefixtures("shared_meta_builds")
 
 
 def placed(model, *gib, **options):
@@ -62,6 +65,26 @@ def test_estimates_are_near_what_an_h200_measures(model, quantization, step_ms, 
 )
 def test_the_layout_follows_the_memory_the_link_and_the_request(model, gib, options, expected):
     assert placed(model, gib, **options).degrees == expected
+
+
+def test_tight_cards_take_few_builds_and_get_the_rating_of_a_full_plan(monkeypatch):
+    built = []
+
+    def counting(build):
+        return building_once(lambda config: built.append(config) or build(config))
+
+    monkeypatch.setattr(placement, "building_once", counting)
+    stage = placed(INSTRUCT, 24, gpus=8)
+    assert (str(stage.degrees), len(built) <= 12) == ("TP4 x PP2", True)
+    search = stage.search
+    assert search.rate(stage.degrees) == search.rate_plans(stage.degrees, search.dry_run.plans(stage.degrees))
+
+
+@pytest.mark.parametrize(("gib", "precision"), [(8, "INT8"), (12, "bfloat16"), (16, "bfloat16")])
+def test_skipping_hopeless_ways_changes_no_rating(gib, precision):
+    stage = placed(TURBO, gib, tensor_parallel_size=2)
+    full = stage.search.rate_plans(stage.degrees, stage.search.dry_run.plans(stage.degrees))
+    assert (stage.search.rate(stage.degrees), full.precision) == (full, precision)
 
 
 def test_unequal_cards_get_unequal_ranges_and_one_plan():
@@ -143,6 +166,11 @@ def test_the_plan_gives_estimates_runners_up_and_replicas(capsys):
     app(flags, standalone_mode=False)
     text = capsys.readouterr().out
     assert all(words in text for words in ("not measurements", "25 GB/s (given", "pass --data-parallel-size 2"))
+
+
+def test_replicas_are_not_advised_if_they_would_be_less_exact():
+    estimates = make_report(QWEN, {"load_format": "dummy", "gpus": 2}, 16 * GIB, 64 * GIB)["estimates"]["all"]
+    assert (estimates["chosen"]["precision"], estimates["most_images"]) == ("bfloat16", None)  # replicas need INT8
 
 
 def test_pinned_weights_leave_the_host_room_for_the_process_and_the_system():

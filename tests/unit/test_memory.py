@@ -18,6 +18,7 @@ from diptych import DiptychError, Engine
 from diptych.cli import app
 from diptych.config.options import Options
 from diptych.engine.api import core_of
+from diptych.engine.planning import placement
 from diptych.engine.planning.hardware import Machine, requested_build_config
 from diptych.engine.planning.memory import CONTEXT_BYTES, plan_memory
 from diptych.engine.planning.report import make_report
@@ -34,6 +35,8 @@ from support import FAMILIES, WIDE, python, small_request
 INSTRUCT, GLM, GIB = "tencent/HunyuanImage-3.0-Instruct", "zai-org/GLM-Image", 2**30
 TURBO = "Tongyi-MAI/Z-Image-Turbo"
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+pytestmark = pytest.mark.usefixtures("shared_meta_builds")
 
 
 @pytest.mark.parametrize(
@@ -194,7 +197,7 @@ class ThreadWorld(World):
 )
 def test_ranks_on_unlike_hosts_make_one_plan(cards, precision):
     options, barrier, board = Options(load_format="dummy"), threading.Barrier(2, timeout=120), [None, None]
-    build = open_family(INSTRUCT, options)[1]
+    build = placement.open_family(INSTRUCT, options)[1]
 
     def plan(rank):
         (gpu, host, capability), world = cards[rank], ThreadWorld(rank, barrier, board)

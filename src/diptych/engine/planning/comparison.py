@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections import Counter
 from typing import Any
 
@@ -50,7 +51,7 @@ def _useful(search: LayoutSearch) -> list[Degrees]:
     return [degrees for degrees in candidates(search) if degrees.cfg_parallel_size <= search.workload.branches]
 
 
-def _with_open_degrees(search: LayoutSearch, replicas: int) -> LayoutSearch:
+def _with_open_degrees(search: LayoutSearch, replicas: int, most_loss: float = math.inf) -> LayoutSearch:
     """Return a search in which no degree is given, for each of some replicas that divide the cards among them."""
     dry_run = search.dry_run
     given = set(DEGREES) - ({"ulysses_degree", "ring_degree", "cfg_parallel_size"} if search.phase == "ar" else set())
@@ -66,7 +67,7 @@ def _with_open_degrees(search: LayoutSearch, replicas: int) -> LayoutSearch:
         machine = machine._replace(bytes=machine.bytes // replicas)
     topology = dry_run.topology.of_replica(replicas)
     divided = dataclasses.replace(dry_run, options=options, machine=machine, topology=topology)
-    return LayoutSearch(divided, search.request, search.phase)
+    return LayoutSearch(divided, search.request, search.phase, most_loss)
 
 
 def _most_images(chosen: Rating, search: LayoutSearch) -> dict[str, Any] | None:
@@ -74,11 +75,14 @@ def _most_images(chosen: Rating, search: LayoutSearch) -> dict[str, Any] | None:
     ranks, best = chosen.degrees.ranks, None
     to_beat = _WORTH_TELLING * chosen.estimate.images_per_second
     for replicas in (count for count in range(1, ranks + 1) if ranks % count == 0):
-        divided = _with_open_degrees(search, replicas)
-        rating = next(divided.ranked(_useful(divided), throughput), None)
-        if rating is None or rating.loss > chosen.loss:
-            break  # fewer cards have still less memory
-        if replicas * rating.estimate.images_per_second > to_beat:
+        divided = _with_open_degrees(search, replicas, chosen.loss)
+        hopeful = [
+            degrees
+            for degrees in _useful(divided)
+            if replicas * divided.most_images_per_second(degrees, chosen.loss) > to_beat
+        ]
+        rating = next(divided.ranked(hopeful, throughput), None)
+        if rating and rating.loss <= chosen.loss and replicas * rating.estimate.images_per_second > to_beat:
             to_beat = replicas * rating.estimate.images_per_second
             best = _entry(rating, divided)
     return best

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from diptych.config.options import Options, Phase
 from diptych.engine.planning.hardware import Machine, requested_build_config
-from diptych.engine.planning.memory import CONTEXT_BYTES, building_once, plan_memory
+from diptych.engine.planning.memory import CONTEXT_BYTES, CanSkip, plan_memory
 from diptych.engine.planning.memory_plan import MemoryPlan
 from diptych.engine.planning.topology import Topology
 from diptych.layers.block_stack import BlockStack
@@ -36,7 +36,7 @@ class _ThreadWorld(World):
 class DryRun:
     """One stage of a model on some hardware, for which any layout can be planned."""
 
-    build: Callable[[BuildConfig], Model]
+    build: Callable[[BuildConfig], Model]  # from `building_once`
     options: Options
     machine: Machine
     topology: Topology
@@ -52,47 +52,62 @@ class DryRun:
     def shares_one_device(self) -> bool:
         return not self.machine.on_gpu or (self.options.names_a_gpu and self.machine.launch is None)
 
-    def plans(self, degrees: Degrees, tokens: int = 0, margin: float = 0, announce: bool = False) -> list[MemoryPlan]:
+    def free_bytes(self, degrees: Degrees, margin: float = 0) -> list[int]:
+        """Return the free memory of each pipeline rank's device once its ranks have started, less a `margin` of all."""
+        if not self.machine.on_gpu:
+            return [int((1 - margin) * self.machine.bytes)] * degrees.pipeline_parallel_size
+        taken = self._ranks_per_device(degrees) * CONTEXT_BYTES + self._nccl_bytes(degrees)
+        return [int((1 - margin) * card.bytes) - taken for card in self.topology.pipeline_cards(degrees)]
+
+    def plans(
+        self,
+        degrees: Degrees,
+        tokens: int = 0,
+        margin: float = 0,
+        announce: bool = False,
+        can_skip: CanSkip | None = None,
+    ) -> list[MemoryPlan]:
         """Return each pipeline rank's plan, or raise the error that the ranks would.
 
-        `tokens` are as in `plan_memory`, and `margin` is a share of each device's memory to leave out.
+        `margin` is a share of each device's memory to leave out. The other arguments are as in `plan_memory`.
         """
-        cards, lock, build_once = self.topology.pipeline_cards(degrees), threading.Lock(), building_once(self.build)
+        cards, free = self.topology.pipeline_cards(degrees), self.free_bytes(degrees, margin)
         barrier = threading.Barrier(len(cards))
         board: list[Sequence[int]] = [()] * len(cards)
-
-        def build(config: BuildConfig) -> Model:
-            with lock:
-                return build_once(config)
 
         def plan(number: int, config: BuildConfig) -> MemoryPlan:
             world, machine = _ThreadWorld(degrees, number, barrier, board), self.machine
             if machine.on_gpu:
                 machine = machine._replace(bytes=cards[number].bytes)
-            if self.shares_one_device:
-                world.ranks_per_device = degrees.ranks
-            if machine.on_gpu:
-                world.nccl_bytes = world.ranks_per_device * estimated_nccl_bytes(world.layouts())
-            contexts = world.ranks_per_device * CONTEXT_BYTES if machine.on_gpu else 0
-            free = int((1 - margin) * machine.bytes) - contexts - world.nccl_bytes
+                world.nccl_bytes = self._nccl_bytes(degrees)
+            world.ranks_per_device = self._ranks_per_device(degrees)
+            speaks = announce and number == 0
             try:
-                return plan_memory(build, config, self.options, machine, world, free, tokens, announce and number == 0)
+                return plan_memory(
+                    self.build, config, self.options, machine, world, free[number], tokens, speaks, can_skip
+                )
             except BaseException:
                 barrier.abort()  # or the other threads would wait for this one
                 raise
 
         if len(cards) == 1:
             return [plan(0, self.build_config(degrees))]
-        configs = self._configs_by_pipeline_rank(build, degrees)
+        configs = self._configs_by_pipeline_rank(degrees)
         with ThreadPoolExecutor(len(cards)) as pool:
             futures = [pool.submit(plan, number, config) for number, config in enumerate(configs)]
         futures.sort(key=lambda future: isinstance(future.exception(), threading.BrokenBarrierError))
         return [future.result() for future in futures]
 
-    def _configs_by_pipeline_rank(self, build: Callable[[BuildConfig], Model], degrees: Degrees) -> list[BuildConfig]:
+    def _ranks_per_device(self, degrees: Degrees) -> int:
+        return degrees.ranks if self.shares_one_device else 1
+
+    def _nccl_bytes(self, degrees: Degrees) -> int:
+        return self._ranks_per_device(degrees) * estimated_nccl_bytes(World(degrees).layouts())
+
+    def _configs_by_pipeline_rank(self, degrees: Degrees) -> list[BuildConfig]:
         """Return each pipeline rank's config. Ranks with as many layers share one, since a model is slow to build."""
         configs = [self.build_config(degrees, rank) for rank in range(0, degrees.ranks, degrees.ranks_per_layer)]
-        modules = build_on_meta(build, configs[0]).networks.modules()
-        depths = [stack.count for stack in modules if isinstance(stack, BlockStack) and len(stack) < stack.count]
+        modules = build_on_meta(self.build, self.build_config(Degrees())).networks.modules()
+        depths = [stack.count for stack in modules if isinstance(stack, BlockStack) and stack.count >= len(configs)]
         held = [[len(config.layout.layer_range(depth)) for depth in depths] for config in configs]
         return [configs[held.index(layers)] for layers in held]

@@ -6,7 +6,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from diptych.config.options import Options
+from diptych.config.options import Options, Phase
 from diptych.engine.planning.costs import useful_pass_tokens
 from diptych.engine.planning.hardware import Machine
 from diptych.engine.planning.memory_messages import Need, precision_of
@@ -16,17 +16,19 @@ from diptych.engine.planning.memory_plan import (
     activation_bytes,
     main_quantization,
     step_cache_bytes,
+    unit_bytes,
     weight_bytes,
 )
 from diptych.errors import InputError
 from diptych.layers.build_config import BuildConfig
+from diptych.parallel import Degrees
 from diptych.parallel.world import World
 from diptych.runtime.model import Model, page_shape
-from diptych.runtime.offload.policy import OffloadPolicy, choose_resident
+from diptych.runtime.offload.policy import OffloadPolicy, OffloadUnit, choose_resident
 from diptych.runtime.work import DECODE, DENOISE, WORK_KINDS
 
 _LARGEST_DEFAULT_POOL = 12 * GIB
-_UNCOUNTED = 3 * GIB // 2  # kept free on a full device, for kernel code, workspaces and fragmentation
+UNCOUNTED_BYTES = 3 * GIB // 2  # kept free on a full device, for kernel code, workspaces and fragmentation
 _HELD_BY_REQUESTS = 2 * GIB  # the most that requests may hold outside the pool, for which offloaded weights make way
 _MOST_BATCH_TOKENS = 2**17
 _LARGEST_ENCODER_CACHE = GIB
@@ -49,6 +51,17 @@ def _least_by_pipeline_rank(world: World, value: int) -> list[int]:
     return world.all_reduce_min(
         [value if rank == own else 2**62 for rank in range(world.degrees.pipeline_parallel_size)]
     )
+
+
+def ranks_on_host(degrees: Degrees, options: Options, machine: Machine, phase: Phase | None) -> int:
+    """Return how many ranks share this host's memory.
+
+    Another stage is assumed to need as much as this one. Where Ray puts other groups is not known.
+    """
+    if machine.launch:
+        return machine.launch.local_ranks
+    groups = options.data_parallel_size * (2 if phase else 1)
+    return degrees.ranks * (groups if options.distributed_executor_backend == "mp" else 1)
 
 
 @dataclass
@@ -74,6 +87,8 @@ class Fitter:
         (self._largest_page,) = self.world.all_reduce_max([self._page])
         self._least_pages = self._count_least_pages()
         self._step_cache = step_cache_bytes(self.model, self.build_config, self.tokens)
+        self._ranks_on_host = ranks_on_host(self.world.degrees, self.options, self.machine, self.build_config.phase)
+        self._uncounted = UNCOUNTED_BYTES if self.machine.on_gpu else 0
         self._plan = functools.partial(MemoryPlan, self.model, self.build_config, self.available, self._page)
 
     def resident(self) -> MemoryPlan | Need:
@@ -106,15 +121,9 @@ class Fitter:
         context, the pool grows toward that only as far as no weights have to stream for it, and if the host has
         room for those that it displaces.
         """
-        model = self.model
-        units = [unit for unit in model.offload_units() if unit.bytes]
-        sizes = [unit.bytes for unit in units]
-        fixed = weight_bytes(model) - sum(sizes) + self._step_cache
-        uncounted = _UNCOUNTED if self.machine.on_gpu else 0
-        whole_phase = max(
-            model.activation_bytes(work, self.tokens) + sum(unit.bytes for unit in units if work in unit.work_kinds)
-            for work in (DECODE, DENOISE)
-        )
+        model, uncounted, whole_phase = self.model, self._uncounted, self._whole_phase()
+        units, sizes = self._units_and_sizes
+        fixed = weight_bytes(self.model) - sum(sizes) + self._step_cache
         pool = self._least_pages * self._page
         if model.min_pool_tokens and grows_pool:
             for_any_work = activation_bytes(model, self.tokens) + _HELD_BY_REQUESTS
@@ -141,10 +150,10 @@ class Fitter:
         least = self._with_largest_shortfall(uncounted + max(need for _, need in choices(0)))
         least_without_streaming = self._with_largest_shortfall(uncounted + fixed + whole_phase)
         peak = self._largest_among_peers(max(need for _, need in choices(room)))
-        host = self._host_bytes(sum(unit.bytes for unit in offloaded))
+        host = self._host_bytes(sum(size for number, size in enumerate(sizes) if number not in staying))
         if not may_stream and least_without_streaming > self.available:
             return Need(self._precision, max(least, least_without_streaming))
-        caches = self._ranks_on_host() * self._wanted_encoder_cache() if host else 0
+        caches = self._ranks_on_host * self._wanted_encoder_cache() if host else 0
         if host + caches > self.machine.host_bytes and pool > self._least_pages * self._page:
             return self.offloaded(policy, may_stream, grows_pool=False)
         if least > self.available or host > self.machine.host_bytes:
@@ -159,14 +168,36 @@ class Fitter:
         plan = self._plan(pool=pool, peak=peak, spare=spare, most_tokens=most_tokens)
         return dataclasses.replace(plan, offloaded_units=offloaded, policy=policy, streamed_bytes=streamed)
 
+    def must_stream(self) -> bool:
+        """Return whether the network of some phase is too large for the device, however the idle ones are placed."""
+        _, sizes = self._units_and_sizes
+        fixed = weight_bytes(self.model) - sum(sizes) + self._step_cache + self._least_pages * self._page
+        return self._with_largest_shortfall(self._uncounted + fixed + self._whole_phase()) > self.available
+
     def encoder_cache_bytes(self, plan: MemoryPlan) -> int:
         """Return the bound of the encoder cache, which is the same on all ranks. It makes way for offloaded weights."""
-        left = (self.machine.host_bytes - self._host_bytes(plan.offloaded_bytes)) // self._ranks_on_host()
+        left = (self.machine.host_bytes - self._host_bytes(plan.offloaded_bytes)) // self._ranks_on_host
         (bound,) = self.world.all_reduce_min([min(self._wanted_encoder_cache(), left)])
         return bound
 
+    @functools.cached_property
+    def _units_and_sizes(self) -> tuple[list[OffloadUnit], list[int]]:
+        """The units that have weights, and their bytes."""
+        sized = [
+            (unit, size) for unit, size in zip(self.model.offload_units(), unit_bytes(self.model), strict=True) if size
+        ]
+        return [unit for unit, _ in sized], [size for _, size in sized]
+
+    def _whole_phase(self) -> int:
+        """Return the memory of the units and activations of decoding or of denoising, whichever is more."""
+        return max(
+            self.model.activation_bytes(work, self.tokens)
+            + sum(size for unit, size in zip(*self._units_and_sizes, strict=True) if work in unit.work_kinds)
+            for work in (DECODE, DENOISE)
+        )
+
     def _wanted_encoder_cache(self) -> int:
-        share = int(_ENCODER_CACHES_OF_HOST * self.machine.host_bytes) // self._ranks_on_host()
+        share = int(_ENCODER_CACHES_OF_HOST * self.machine.host_bytes) // self._ranks_on_host
         return min(share, _LARGEST_ENCODER_CACHE) if self.options.enable_prefix_caching else 0
 
     def _count_least_pages(self) -> int:
@@ -198,7 +229,7 @@ class Fitter:
     def _host_bytes(self, offloaded: int) -> int:
         """Return the memory that a host needs if this rank offloads so many bytes. It is the same on all ranks."""
         by_pipeline_rank = [-size for size in _least_by_pipeline_rank(self.world, -offloaded)]
-        launch, ranks = self.machine.launch, self._ranks_on_host()
+        launch, ranks = self.machine.launch, self._ranks_on_host
         is_one_host = launch is None or launch.local_ranks == launch.ranks
         pinned = ranks * (sum(by_pipeline_rank) // len(by_pipeline_rank) if is_one_host else max(by_pipeline_rank))
         if not pinned:
@@ -210,13 +241,3 @@ class Fitter:
         """Return the most tokens of a denoising pass whose activations fit in `room`, or in those of a usual pass."""
         room = max(room, self.model.activation_bytes(DENOISE, self.tokens))
         return bisect.bisect(range(_MOST_BATCH_TOKENS), room, key=lambda n: self.model.activation_bytes(DENOISE, n)) - 1
-
-    def _ranks_on_host(self) -> int:
-        """Return how many ranks share this host's memory.
-
-        Another stage is assumed to need as much as this one. Where Ray puts other groups is not known.
-        """
-        if launch := self.machine.launch:
-            return launch.local_ranks
-        groups = self.options.data_parallel_size * (2 if self.build_config.phase else 1)
-        return self.world.degrees.ranks * (groups if self.options.distributed_executor_backend == "mp" else 1)

@@ -1,6 +1,7 @@
 """Finds the device, and chooses the fastest kernels that it can run. A slower path is always announced."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -158,7 +159,7 @@ def requested_build_config(options: Options, machine: Machine, world: World | No
         layout=layout,
         ar_layout=ar_layout,
         quant=select_config(options.quantization, machine.capability),
-        kernels=Kernels(FP8Attention() if options.diffusion_kv_cache_dtype == "fp8" else None),
+        kernels=_reference_kernels(options.diffusion_kv_cache_dtype == "fp8"),
         vae_dtype=torch.float16 if machine.on_gpu and dtype == torch.bfloat16 else torch.float32,  # as the publishers'
         vae_tiling=options.vae_use_tiling,
         step_cache=parse_cache_config(options.cache_backend, options.cache_config, lambda warning: None),
@@ -219,7 +220,12 @@ def _plain_kernels(options: Options, reason: str) -> Kernels:
         log.warning("Attention runs on plain PyTorch, not on cuDNN: %s.", reason)
     elif options.attention_backend not in ("auto", AttentionBackend.name):
         raise InputError(f"attention_backend={options.attention_backend!r} cannot be used: {reason}. Leave it out.")
-    return Kernels(FP8Attention() if options.diffusion_kv_cache_dtype == "fp8" else None)
+    return _reference_kernels(options.diffusion_kv_cache_dtype == "fp8")
+
+
+@functools.cache  # kernels compare by identity, and equal configs must compare as equal to share a build
+def _reference_kernels(has_fp8_attention: bool) -> Kernels:
+    return Kernels(FP8Attention() if has_fp8_attention else None)
 
 
 def _choose_attention_backend(options: Options, device: torch.device) -> AttentionBackend:

@@ -1,12 +1,18 @@
 """`MemoryPlan`, which says how one rank uses its memory, and the sizes of a model that it is made from."""
 
 import dataclasses
+import functools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from torch import nn
 
 from diptych.engine.planning.loads import denoiser_load
+from diptych.layers.block_stack import BlockStack
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.weight import Weight
 from diptych.quant import QuantConfig, QuantMethod, UnquantizedMethod
@@ -15,6 +21,8 @@ from diptych.runtime.offload.policy import OffloadPolicy, OffloadUnit
 from diptych.runtime.work import WORK_KINDS
 
 GIB = 2**30
+
+Value = TypeVar("Value")
 
 _USUAL_STEP = 2 * (4096 + 128)  # the tokens of a guided step at 1024 x 1024
 _VELOCITIES_PER_TOKEN = 64  # the most among the published models
@@ -55,11 +63,25 @@ class MemoryPlan:
     def dtype(self) -> str:
         return str(self.build_config.dtype).removeprefix("torch.")
 
-    @property
+    @functools.cached_property
     def offloaded_bytes(self) -> int:
         return sum(unit.bytes for unit in self.offloaded_units)
 
 
+def _once_per_model(count: Callable[[Model], Value]) -> Callable[[Model], Value]:
+    """Cache a walk over a model's modules, which a search asks for many times. The cache keeps no model alive."""
+    found = WeakKeyDictionary[nn.Module, Value]()
+
+    @functools.wraps(count)
+    def cached(model: Model) -> Value:
+        if model.networks not in found:
+            found[model.networks] = count(model)
+        return found[model.networks]
+
+    return cached
+
+
+@_once_per_model
 def main_method(model: Model) -> QuantMethod | None:
     """Return the method that holds the most quantized weights, or None if no weight is quantized."""
     counts = Counter[QuantMethod]()
@@ -76,8 +98,26 @@ def main_quantization(model: Model, build_config: BuildConfig) -> QuantConfig | 
     return main_method(model) or build_config.quant
 
 
+@_once_per_model
 def weight_bytes(model: Model) -> int:
     return OffloadUnit(model.networks, ()).bytes
+
+
+@_once_per_model
+def unit_bytes(model: Model) -> Sequence[int]:
+    """Return the size of each of the model's offload units."""
+    return [unit.bytes for unit in model.offload_units()]
+
+
+@_once_per_model
+def unsplit_bytes(model: Model) -> int:
+    """Return the size of the weights that every rank of any layout holds whole."""
+    total, modules = 0, [model.networks]
+    while modules:
+        if not isinstance(module := modules.pop(), BlockStack | Weight):
+            total += sum(tensor.nbytes for tensor in module.parameters(recurse=False))
+            modules += module.children()
+    return total
 
 
 def activation_bytes(model: Model, tokens: int = 0) -> int:

@@ -7,6 +7,7 @@ that assumes the best of its memory. The best rating is then replaced by one fro
 import functools
 import heapq
 import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,11 +15,14 @@ from typing import NamedTuple
 from diptych.config.options import Phase
 from diptych.engine.planning.dry_run import DryRun
 from diptych.engine.planning.estimates import Estimate, Estimator, Offloading
+from diptych.engine.planning.fitting import UNCOUNTED_BYTES, ranks_on_host
 from diptych.engine.planning.loads import Load, denoiser_load, load_of
-from diptych.engine.planning.memory_plan import GIB, MemoryPlan, weight_bytes
+from diptych.engine.planning.memory import Candidate
+from diptych.engine.planning.memory_plan import GIB, MemoryPlan, main_method, unsplit_bytes, weight_bytes
 from diptych.engine.planning.workload import USUAL_REQUEST, Workload, workload_of
 from diptych.errors import InputError, OutOfMemoryError
 from diptych.layers.block_stack import BlockStack
+from diptych.layers.build_config import BuildConfig
 from diptych.loader.conversions import layout_warnings
 from diptych.parallel import Degrees
 from diptych.parallel.layout import split_layers
@@ -54,20 +58,28 @@ def throughput(estimate: Estimate) -> tuple[float, ...]:
 
 
 class LayoutSearch:
-    """Rates one stage's layouts on its hardware, for a usual `request`, or for the one `phase` of it that it runs."""
+    """Rates one stage's layouts on its hardware, for a usual `request`, or for the one `phase` of it that it runs.
 
-    def __init__(self, dry_run: DryRun, request: Request = USUAL_REQUEST, phase: Phase | None = None) -> None:
-        self.dry_run, self.request, self.phase = dry_run, request, phase
+    The rating of a layout with more than `most_loss` shows only that.
+    """
+
+    def __init__(
+        self, dry_run: DryRun, request: Request = USUAL_REQUEST, phase: Phase | None = None, most_loss: float = math.inf
+    ) -> None:
+        self.dry_run, self.request, self.phase, self.most_loss = dry_run, request, phase, most_loss
         self._whole = dry_run.build_config(Degrees())
         fallbacks = fallback_configs(dry_run.machine.capability) if dry_run.options.quantization is None else []
         self._quants: list[QuantConfig] = [self._whole.quant, *fallbacks]
+        self._model_in = functools.cache(self._build_in)
         self._loads = functools.cache(self._count_loads)
+        self._free_bytes = functools.cache(lambda degrees: dry_run.free_bytes(degrees, _margin(degrees)))
+        self._best_case = functools.cache(self._rate_best_case)
         self.rate = functools.cache(self._rate)
 
-    @functools.cached_property
+    @property
     def model(self) -> Model:
         """The model on one device, in the precision that was asked for."""
-        return build_on_meta(self.dry_run.build, self._whole)
+        return self._model_in(0)
 
     @functools.cached_property
     def workload(self) -> Workload:
@@ -87,7 +99,7 @@ class LayoutSearch:
             least_need_first = -_weight_shards(degrees) if rating.loss == math.inf else 0
             return drops_option, rating.loss, least_need_first, *goal(rating.estimate)
 
-        hopes = [self._best_case(degrees) for degrees in layouts]
+        hopes = [self._best_case(degrees, 0) for degrees in layouts]
         heap = [(order(rating), number, False, rating) for number, rating in enumerate(hopes)]
         heapq.heapify(heap)
         planned = set()
@@ -99,6 +111,11 @@ class LayoutSearch:
             elif kind not in planned and (real := self.rate(rating.degrees)):
                 planned.add(kind)
                 heapq.heappush(heap, (order(real), number, True, real))
+
+    def most_images_per_second(self, degrees: Degrees, loss: float) -> float:
+        """Return a bound on a layout's throughput with at most so much `loss`, without making a memory plan."""
+        ratings = (self._best_case(degrees, first) for first in range(int(loss) + 1))
+        return max((rating.estimate.images_per_second for rating in ratings if rating.loss <= loss), default=0)
 
     def with_partitions(self, degrees: Degrees) -> list[Degrees]:
         """Return a layout with each division of the layers that is worth trying on its cards.
@@ -128,7 +145,7 @@ class LayoutSearch:
     def rate_plans(self, degrees: Degrees, plans: list[MemoryPlan]) -> Rating:
         """Rate a layout by the memory plans of its pipeline ranks."""
         first = plans[0]
-        fallback = [quant.name for quant in self._quants].index(first.build_config.quant.name)
+        fallback = self._fallback_of(first.build_config)
         estimator = self.estimator(degrees, fallback, [Offloading.of(plan) for plan in plans])
         most_tokens = min(plan.most_tokens for plan in plans) if first.build_config.batches_images else 0
         estimate = estimator.estimate(self.dry_run.options.max_num_seqs, most_tokens)
@@ -137,32 +154,53 @@ class LayoutSearch:
 
     def _rate(self, degrees: Degrees) -> Rating | None:
         """Plan a layout's memory, and rate it. Return None if the model cannot take it."""
-        margin = 0 if _weight_shards(degrees) == degrees.ranks else _MARGIN
+        can_skip = functools.partial(self._can_skip, degrees)
         try:
-            return self.rate_plans(degrees, self.dry_run.plans(degrees, margin=margin))
+            return self.rate_plans(degrees, self.dry_run.plans(degrees, margin=_margin(degrees), can_skip=can_skip))
         except OutOfMemoryError:
-            return self._best_case(degrees)._replace(loss=math.inf)
+            return self._best_case(degrees, 0)._replace(loss=math.inf)
         except InputError:
             return None
 
-    def _best_case(self, degrees: Degrees) -> Rating:
+    def _rate_best_case(self, degrees: Degrees, first_fallback: int) -> Rating:
         """Rate a layout as if a GPU held little but the denoiser's blocks. No memory plan does better."""
         options, machine = self.dry_run.options, self.dry_run.machine
-        cards = self.dry_run.topology.pipeline_cards(degrees)
-        shares = degrees.pipeline_layer_partition or [1] * len(cards)
         may_stream = len(self._quants) == 1 or options.enable_cpu_offload or options.enable_layerwise_offload
-        for fallback in range(len(self._quants)):
+        for fallback in range(first_fallback, len(self._quants)):
             denoiser, _ = self._loads(fallback)
-            shard = denoiser.bytes / degrees.tensor_parallel_size / sum(shares)
-            missing = [
-                max(shard * share + _LEAST_OVERHEAD - card.bytes, 0) if machine.on_gpu else 0
-                for share, card in zip(shares, cards, strict=True)
-            ]
+            missing = self._missing_bytes(degrees, denoiser.bytes, UNCOUNTED_BYTES)
             fits = not any(missing) or ((may_stream or fallback > 0) and max(missing) < machine.host_bytes)
             if fits:
                 break
         estimator = self.estimator(degrees, fallback, [Offloading(in_a_step=size) for size in missing])
-        return Rating(degrees, fallback if fits else math.inf, estimator.estimate(options.max_num_seqs))
+        return Rating(degrees, self._loss_of(fallback) if fits else math.inf, estimator.estimate(options.max_num_seqs))
+
+    def _can_skip(self, degrees: Degrees, candidate: Candidate) -> bool:
+        """Return whether a way to run a layout is too lossy, repeats the next, or fails by its weights alone."""
+        config, dry_run = candidate.build_config, self.dry_run
+        fallback = self._fallback_of(config)
+        if self._loss_of(fallback) > self.most_loss:
+            return True
+        model, (denoiser, ar_model) = self._model_in(fallback), self._loads(fallback)
+        split, unsplit = weight_bytes(model) - unsplit_bytes(model), unsplit_bytes(model)
+        if not config.offloads:
+            return any(self._missing_bytes(degrees, split, unsplit))
+        if not candidate.streams:
+            return any(self._missing_bytes(degrees, denoiser.bytes, UNCOUNTED_BYTES))
+        if config.offloaded_experts == "down" and not (denoiser.experts_per_token or ar_model.experts_per_token):
+            return True
+        on_host = statistics.fmean(self._missing_bytes(degrees, split, unsplit + UNCOUNTED_BYTES))
+        ranks = ranks_on_host(degrees, dry_run.options, dry_run.machine, dry_run.phase)
+        return ranks * on_host > dry_run.machine.host_bytes
+
+    def _missing_bytes(self, degrees: Degrees, split: int, repeated: int) -> list[float]:
+        """Return what each pipeline rank's GPU lacks for its share of the `split` bytes and all `repeated` ones."""
+        shares = degrees.pipeline_layer_partition or [1] * degrees.pipeline_parallel_size
+        shard = split / degrees.tensor_parallel_size / sum(shares)
+        return [
+            max(shard * share + repeated - free, 0) if self.dry_run.machine.on_gpu else 0
+            for share, free in zip(shares, self._free_bytes(degrees), strict=True)
+        ]
 
     def estimator(self, degrees: Degrees, fallback: int, offloading: list[Offloading]) -> Estimator:
         """Return the estimator of a layout in the precision that was asked for, or in one of its fallbacks."""
@@ -170,14 +208,29 @@ class LayoutSearch:
 
     def _count_loads(self, fallback: int) -> tuple[Load, Load]:
         """Return the loads of the denoiser and of the AR model in one of the precisions."""
-        model = self.model
-        if fallback:
-            model = build_on_meta(self.dry_run.build, replace(self._whole, quant=self._quants[fallback]))
+        model = self._model_in(fallback)
         return denoiser_load(model), load_of([] if self.phase == "denoise" else [model.ar_model])
+
+    def _loss_of(self, fallback: int) -> int:
+        """Return the loss in a fallback. One that leaves the files' format as it is adds none."""
+        if not fallback:
+            return 0
+        old, new = (main_method(self._model_in(number)) for number in (fallback - 1, fallback))
+        return self._loss_of(fallback - 1) if old and new and old.label == new.label else fallback
+
+    def _build_in(self, fallback: int) -> Model:
+        return build_on_meta(self.dry_run.build, replace(self._whole, quant=self._quants[fallback]))
+
+    def _fallback_of(self, config: BuildConfig) -> int:
+        return [quant.name for quant in self._quants].index(config.quant.name)
 
 
 def _weight_shards(degrees: Degrees) -> int:
     return degrees.tensor_parallel_size * degrees.pipeline_parallel_size
+
+
+def _margin(degrees: Degrees) -> float:
+    return 0 if _weight_shards(degrees) == degrees.ranks else _MARGIN
 
 
 def _thousandths(values: list[int]) -> list[int]:
