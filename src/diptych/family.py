@@ -135,6 +135,10 @@ class Family(abc.ABC):
         """Return the hub id of the model that a single file of weights is a part of, or None if it is not ours."""
         return None
 
+    def parts_in(self, file: "WeightFile") -> Set[str]:
+        """Return the parts, such as "transformer" or "vae", that a file holds for which `model_for` names a model."""
+        return set()
+
     def unused_defaults(self, request: Request, defaults: Mapping[str, Any]) -> Set[str]:
         """Return those of a deployment's default fields that this family would have no use for in this request."""
         return set()

@@ -21,6 +21,7 @@ from diptych import CheckpointError, DiptychError, Engine, InputError, OutOfMemo
 from diptych.client import Client
 from diptych.engine.api import core_of
 from diptych.family import families
+from diptych.loader.lora_sources import open_lora
 from presets import PRESET_IDS, single_files, use_tiny_preset
 from support import python, until
 from tiny_pipelines import random_image, z_image_controlnet
@@ -271,6 +272,47 @@ def test_the_key_goes_only_to_the_users_own_server(nodes, monkeypatch):
     for url in ("localhost:8000", "http://mine.invalid:8000", "http://theirs.invalid:8000"):  # none is contacted
         nodes.Loader().load("builtin", url=url)
     assert sent == ["Bearer secret", "Bearer secret", None]
+
+
+@pytest.mark.parametrize("family", ["z_image", "qwen_image21", "krea2", "tiny-instruct"])
+def test_a_part_is_refused_in_every_input_but_its_own(family, nodes, comfy, models, tmp_path, monkeypatch):
+    for folder in (comfy.folder / "models").iterdir():
+        (folder / family).symlink_to(tmp_path)  # so that every menu offers every file
+    monkeypatch.setattr(nodes.LocalEngine, "named", lambda model, options: options["weights"])
+    rights = {
+        "transformer": "a diffusion model. Choose it as diffusion_model",
+        "main": "a diffusion model and a vision tower. Choose it as diffusion_model",
+        "text_encoder": "a text encoder. Choose it as text_encoder",
+        "vae": "a VAE. Choose it as vae",
+        "head": "a language model's head. Choose it as extra_part",
+    }
+    for part, file in single_files(models(family), tmp_path).items():
+        name = f"{family}/{file.name}"
+        for chosen in ("diffusion_model", "text_encoder", "vae", "clip_vision", "extra_part"):
+            if rights[part].endswith(chosen):
+                (path,) = nodes.Loader().load("builtin", **{chosen: name})[0].engine
+                assert file.samefile(path)
+            else:
+                with pytest.raises(CheckpointError, match=f"{name} is chosen as {chosen}, but it holds {rights[part]}"):
+                    nodes.Loader().load("builtin", **{chosen: name})
+
+
+def test_a_file_in_the_wrong_node_is_refused_before_anything_loads(nodes, comfy, z_image, models, tmp_path):
+    folder = comfy.folder / "models"
+    shutil.copy(single_files(models("z_image"), tmp_path)["vae"], folder / "loras/ae.safetensors")
+    with torch.inference_mode(False):
+        lora = loras.save(loras.for_every_layer(models("z_image"), "transformer.layers"), tmp_path)
+        z_image_controlnet(folder / "vae/steering")
+    shutil.copy(lora, folder / "model_patches/ink.safetensors")
+    with pytest.raises(CheckpointError, match=r"ae\.safetensors .* a VAE\. Move it to models/vae, .* in the loader"):
+        nodes.Lora().add(z_image, "ae.safetensors")
+    with pytest.raises(CheckpointError, match=r"ink\.safetensors .* a LoRA\. Move it to models/loras, .* a LoRA node"):
+        nodes.ControlNet().add(z_image, "ink.safetensors")
+    with pytest.raises(CheckpointError, match=r"as vae, but it holds a ControlNet\. .* in a ControlNet node"):
+        nodes.Loader().load("diffusers/z", vae="steering/diffusion_pytorch_model.safetensors")
+    (quantized := tmp_path / "dit.gguf").write_bytes(b"GGUF" + bytes(100))
+    with pytest.raises(InputError, match=r"dit\.gguf is a GGUF file, but a LoRA must be in safetensors"):
+        open_lora(str(quantized))
 
 
 def test_errors_name_their_cause(nodes, generate, comfy, z_image, models, tmp_path):

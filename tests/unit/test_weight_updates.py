@@ -138,6 +138,8 @@ def test_a_bad_update_changes_nothing(z_image, new, tmp_path):
         (tmp_path / "short.safetensors", CheckpointError, "truncated"),
         (tmp_path / "gap.safetensors", CheckpointError, "damaged"),
         (tmp_path / "absent.safetensors", CheckpointError, "does not exist"),
+        (save({"layers.0.to_q.lora_A.weight": tensors[Q]}, tmp_path / "ink.sft"), InputError, "ink.sft is a LoRA"),
+        (save({"control_layers.0.weight": tensors[Q]}, tmp_path / "cn.sft"), InputError, "cn.sft is a ControlNet"),
         (tmp_path / "empty", CheckpointError, "holds no weights"),
     ]:
         with pytest.raises(kind, match=message):

@@ -38,11 +38,16 @@ def files(input_name: str) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
+def folders_of(input_name: str) -> str:
+    """Return the folders whose files an input offers, for messages."""
+    return " or ".join(f"models/{kind}" for kind in _KINDS[input_name])
+
+
 def find_file(input_name: str, name: str) -> str:
     """Return the path of the file that was chosen in an input's menu."""
     path = files(input_name).get(name.replace("\\", os.sep).replace("/", os.sep))  # a workflow may be from Windows
     if path is None:
-        folders = " or ".join(f"models/{kind}" for kind in _KINDS[input_name])
+        folders = folders_of(input_name)
         if name == NONE:
             raise CheckpointError(f"No {input_name} is chosen. Choose a file in {folders}, or remove the node.")
         raise CheckpointError(f"{name} is not in ComfyUI's {folders}. Put it there, or choose another {input_name}.")

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from diptych.comfyui import model_folders, progress, settings
 from diptych.comfyui.engines import LocalEngine
-from diptych.comfyui.model_folders import NONE, find_file
+from diptych.comfyui.file_inputs import chosen_file
+from diptych.comfyui.model_folders import NONE
 from diptych.comfyui.remote import RemoteEngine
 from diptych.comfyui.tensors import Latents, from_images, to_images, to_masks
 from diptych.config.options import Options
@@ -145,7 +146,7 @@ class Loader(_Node):
 
         model = hub_id.strip() or model_folders.find_model(model)
         if parts:
-            options["weights"] = [find_file(part, name) for part, name in sorted(parts.items())]
+            options["weights"] = [chosen_file(part, name) for part, name in sorted(parts.items())]
         if tokenizer != AUTO:
             options["tokenizer"] = str(model_folders.tokenizers().get(tokenizer, tokenizer))
         elif parts and not parts.get("text_encoder", "").lower().endswith(".gguf"):
@@ -184,7 +185,7 @@ class Lora(_Node):
             raise InputError("A server applies only the LoRAs that it offers. Write the name of one as served_name.")
         if not is_remote and lora_name == NONE:
             raise InputError("served_name is for a server, but the loader has no url. Choose a file as lora_name.")
-        source = served_name if is_remote else find_file("lora_name", lora_name)
+        source = served_name if is_remote else chosen_file("lora_name", lora_name)
         return (dataclasses.replace(model, loras=(*model.loras, (source, strength))),)
 
 
@@ -220,7 +221,7 @@ class ControlNet(_Node):
             raise InputError("A model takes one ControlNet, and this one has it already; remove one of the two nodes.")
         if is_remote and control_net_name != NONE:
             raise InputError("A server uses the ControlNet that it was started with; set control_net_name to none.")
-        path = None if is_remote else find_file("control_net_name", control_net_name)
+        path = None if is_remote else chosen_file("control_net_name", control_net_name)
         return (dataclasses.replace(model, controlnet=path, control_images=image, control_strength=strength),)
 
 

@@ -97,6 +97,11 @@ def open_lora(source: str) -> LoRASource:
             )
         return LoRASource(path, header, dict(json.loads(text or "{}").items()), warnings)
     except CheckpointError as error:
+        if path.suffix.lower() == ".gguf":
+            raise InputError(
+                f"{path} is a GGUF file, but a LoRA must be in safetensors. If it holds a network's own weights, "
+                "pass it as weights (--weights)."
+            ) from None
         raise InputError(f"The LoRA is damaged or not in safetensors. {error}") from None
     except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise InputError(f"The settings of the LoRA {path} are damaged ({error}); download them again.") from None

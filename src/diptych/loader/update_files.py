@@ -7,8 +7,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from diptych.errors import CheckpointError
+from diptych.errors import CheckpointError, InputError
 from diptych.loader.checkpoint import INDEX, Checkpoint
+from diptych.loader.lora_updates import is_adapter_key, is_controlnet_key
 from diptych.loader.stored import StoredWeight
 from diptych.loader.weight_file import WeightFile
 from diptych.loader.weights import some
@@ -43,6 +44,7 @@ def find_updates(
         found = [weight for weight in found if _component_of(weight.name) in only]
         if absent := set(only) - {_component_of(weight.name) for weight in found}:
             raise CheckpointError(f"{path} has no {min(absent):.80}. The model has {', '.join(components)}.")
+    _refuse_add_ons(path, [weight.name for weight in found if weight.name not in known])
     if not found and path.is_dir():
         raise CheckpointError(
             f"{path} holds no weights. Name a model's or a component's folder, with model.safetensors or "
@@ -65,6 +67,14 @@ def warn_of_other_configs(checkpoint: Checkpoint, path: Path, weights: list[Stor
             keys = sorted(key for key in ours.keys() & theirs.keys() if not _ABOUT_THE_FILES.search(key))
             if differing := [key for key in keys if ours[key] != theirs[key]]:
                 log.warning("%s differs in %s, but only weights are updated. Restart to use it.", file, some(differing))
+
+
+def _refuse_add_ons(path: Path, unknown: list[str]) -> None:
+    """Raise if the tensors that the model lacks show that an update is a LoRA or a ControlNet."""
+    if any(map(is_adapter_key, unknown)):
+        raise InputError(f"{path} is a LoRA or a similar adapter, not an update; name it as a request's lora.")
+    if any(map(is_controlnet_key, unknown)):
+        raise InputError(f"{path} is a ControlNet that this engine does not have; start one with it as controlnet.")
 
 
 def _component_of(name: str) -> str:

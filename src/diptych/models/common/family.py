@@ -1,7 +1,7 @@
 """The base of our own families, which keep the code that needs torch out of their package's `__init__.py`."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING
 
 from diptych.family import Build, Family
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class LazyFamily(Family):
-    """Calls the functions of the same names in `files_module`, which is imported only when it is needed."""
+    """Calls the functions of `files_module`, which is imported only when it is needed."""
 
     files_module: str
 
@@ -24,3 +24,6 @@ class LazyFamily(Family):
 
     def from_preset(self, checkpoint: "Checkpoint", options: "Options") -> Build:
         return importlib.import_module(self.files_module).from_preset(checkpoint, options)
+
+    def parts_in(self, file: "WeightFile") -> Set[str]:
+        return set(importlib.import_module(self.files_module).read_parts(file))

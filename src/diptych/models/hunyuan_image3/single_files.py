@@ -35,7 +35,8 @@ def part_of(name: str) -> str:
 def model_for(file: WeightFile) -> str | None:
     """Return the published model to use a file with, or None if it is not one of HunyuanImage-3.0's."""
     names = {weight.name for weight in _published(file)}
-    is_vae = any(weight.name.endswith("decoder.conv_in.weight") and len(weight.shape) == 5 for weight in file.weights)
+    is_3d = any(weight.name.endswith("decoder.conv_in.weight") and len(weight.shape) == 5 for weight in file.weights)
+    is_vae = is_3d and any(name.endswith("decoder.norm_out.weight") for name in names)  # Wan's has a gamma instead
     is_vision = "vision_model.embeddings.patch_embedding.weight" in names and "vision aligner" in map(part_of, names)
     if not (is_vae or is_vision or "model.ln_f.weight" in names or "model.layers.0.mlp.gate.wg.weight" in names):
         return None
