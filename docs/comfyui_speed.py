@@ -7,7 +7,6 @@ new prompt, takes 8 steps of res_multistep at 1024 x 1024 with cfg 1, and decode
 """
 
 import itertools
-import json
 import os
 import re
 import statistics
@@ -16,6 +15,7 @@ import time
 from pathlib import Path
 
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")  # as ComfyUI's main.py does
+sys.path.append(str(Path(__file__).parents[1] / "tests/helpers"))
 
 import torch
 from safetensors.torch import save_file
@@ -23,6 +23,7 @@ from safetensors.torch import save_file
 from diptych.config.options import Options
 from diptych.models.registry import open_family
 from diptych.runtime.model import build_on_meta
+from weight_files import as_bytes, comfy_dit
 
 MODEL = "Tongyi-MAI/Z-Image-Turbo"
 FORMATS = {
@@ -53,7 +54,7 @@ def write_encoders(folder, device="cuda", **overrides):
 
 
 def write_dits(folder, device="cuda", **overrides):
-    dit = _with_comfy_names(random_weights("transformer", device, **overrides))
+    dit = comfy_dit(random_weights("transformer", device, **overrides))
     for name, marker in FORMATS.items():
         _save(_quantized(dit, marker, device) if marker else dit, folder / f"diffusion_models/{name}.safetensors")
 
@@ -62,18 +63,6 @@ def _save(tensors, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file(tensors, partial := path.with_suffix(".partial"))
     partial.rename(path)
-
-
-def _with_comfy_names(published):
-    tensors = {}
-    for name, values in published.items():
-        if name.endswith("to_q.weight"):
-            thirds = [published[name.replace("to_q", f"to_{letter}")] for letter in "qkv"]
-            tensors[name.replace("to_q", "qkv")] = torch.cat(thirds)
-        elif not name.endswith(("to_k.weight", "to_v.weight")):
-            name = re.sub(r"norm_([qk])", r"\1_norm", name.replace("to_out.0", "out"))
-            tensors[re.sub(r"all_(\w+)\.2-1", r"\1", name)] = values
-    return tensors
 
 
 def _quantized(dit, marker, device):
@@ -90,7 +79,7 @@ def _quantized(dit, marker, device):
                 scale = values.abs().amax(1, keepdim=True) / 127
                 codes = (values / scale).round().to(torch.int8)
             tensors[name], tensors[f"{layer}.weight_scale"] = codes.cpu(), scale.cpu()
-            tensors[f"{layer}.comfy_quant"] = torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)
+            tensors[f"{layer}.comfy_quant"] = as_bytes(marker)
     return tensors
 
 

@@ -40,6 +40,19 @@ def save(tensors, path, metadata=None):
     return path
 
 
+def comfy_dit(published):
+    """Return Z-Image's DiT under ComfyUI's names, with its fused projections."""
+    tensors = {}
+    for name, tensor in published.items():
+        if name.endswith("to_q.weight"):
+            thirds = [published[name.replace("to_q", f"to_{letter}")] for letter in "qkv"]
+            tensors[name.replace("to_q", "qkv")] = torch.cat(thirds)
+        elif not name.endswith(("to_k.weight", "to_v.weight")):
+            name = re.sub(r"norm_([qk])", r"\1_norm", name.replace("to_out.0", "out"))
+            tensors[re.sub(r"all_(\w+)\.2-1", r"\1", name)] = tensor
+    return tensors
+
+
 def load_folder(folder):
     return {name: tensor.clone() for shard in folder.glob("*.safetensors") for name, tensor in load_file(shard).items()}
 

@@ -16,7 +16,7 @@ from diptych.cli import app
 from diptych.engine.api import core_of
 from support import relative_error, skip_vae_decoding, small_request
 from tiny_pipelines import z_image_controlnet
-from weight_files import comfy, load_folder, quantize_layers, save, write_gguf
+from weight_files import comfy, comfy_dit, load_folder, quantize_layers, save, write_gguf
 
 HUNYUAN = "tiny-instruct"
 DIT_LAYERS = r"(attention|feed_forward)\.|adaLN_modulation\.0"
@@ -46,18 +46,6 @@ def with_weights(source, target, **by_folder):
 def declare(folder, **quantization_config):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
-
-
-def comfy_dit(published):
-    tensors = {}
-    for name, tensor in published.items():
-        if name.endswith("to_q.weight"):
-            thirds = [published[name.replace("to_q", f"to_{letter}")] for letter in "qkv"]
-            tensors[name.replace("to_q", "qkv")] = torch.cat(thirds)
-        elif not name.endswith(("to_k.weight", "to_v.weight")):
-            name = re.sub(r"norm_([qk])", r"\1_norm", name.replace("to_out.0", "out"))
-            tensors[re.sub(r"all_(\w+)\.2-1", r"\1", name)] = tensor
-    return tensors
 
 
 def published_dit(tensors):
