@@ -173,9 +173,12 @@ def test_replicas_are_not_advised_if_they_would_be_less_exact():
     assert (estimates["chosen"]["precision"], estimates["most_images"]) == ("bfloat16", None)  # replicas need INT8
 
 
-def test_pinned_weights_leave_the_host_room_for_the_process_and_the_system():
-    report = make_report(QWEN, {"load_format": "dummy"}, 24 * GIB, 32 * GIB)
-    assert (report["fits"], report["memory_gib"]["all"]["weights_on_host"] <= 32 - 4) == (True, True)
+@pytest.mark.parametrize(("host", "pinned", "pool"), [(32, 25.5, 2.5), (64, 28.8, 7.4)])
+def test_a_larger_pool_is_taken_only_if_the_host_has_ample_room(host, pinned, pool):
+    report = make_report(QWEN, {"load_format": "dummy"}, 24 * GIB, host * GIB)
+    sizes = report["memory_gib"]["all"]
+    assert report["phases"]["denoise"]["quantization"]["value"] == "none"
+    assert (sizes["weights_on_host"], sizes["kv_pool"]) == pytest.approx((pinned, pool), abs=0.06)
 
 
 def test_the_encoder_cache_shrinks_before_the_precision_does():
@@ -183,6 +186,7 @@ def test_the_encoder_cache_shrinks_before_the_precision_does():
     assert report["phases"]["denoise"]["quantization"]["value"] == "int8"
     sizes = report["memory_gib"]["all"]
     assert sizes["weights_on_host"] + sizes["encoder_cache"] + 3 == pytest.approx(15.5, abs=0.02)
+    assert make_report(TURBO, {"load_format": "dummy"}, 8 * GIB, 16 * GIB)["memory_gib"]["all"]["encoder_cache"] == 0.06
 
 
 @pytest.mark.parametrize(

@@ -73,12 +73,15 @@ def test_precision_and_placement_follow_memory(gpu, host, options, precision, ho
         (INSTRUCT, 96, 64, (10, 3), "fp8"),  # a share of a B300, whose INT8 is slow
         (GLM, 12, 32, (8, 6), "int8"),
         (GLM, 24, 64, (8, 9), "none"),
+        (GLM, 12, 15.5, (8, 6), "w4a8"),  # what the system reports of 16 GiB
+        (TURBO, 8, 15.5, (8, 9), "int8"),
+        (TURBO, 8, 15, (8, 9), "w4a8"),  # INT8 would leave less than the process and the system need
         (TURBO, 12, 32, (12, 0), "int8"),
         (TURBO, 16, 32, (8, 9), "none"),
     ],
 )
 def test_the_common_cards_fit(model, gpu, host, capability, precision):
-    report = make_report(model, {"load_format": "dummy"}, gpu * GIB, host * GIB, capability)
+    report = make_report(model, {"load_format": "dummy"}, gpu * GIB, int(host * GIB), capability)
     assert (report["fits"], report["phases"]["denoise"]["quantization"]["value"]) == (True, precision)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from diptych.config.options import Options, Phase
 from diptych.engine.planning.costs import useful_pass_tokens
@@ -32,12 +33,23 @@ UNCOUNTED_BYTES = 3 * GIB // 2  # kept free on a full device, for kernel code, w
 _HELD_BY_REQUESTS = 2 * GIB  # the most that requests may hold outside the pool, for which offloaded weights make way
 _MOST_BATCH_TOKENS = 2**17
 _LARGEST_ENCODER_CACHE = GIB
+_SMALLEST_ENCODER_CACHE = GIB // 16  # a few prompts, so that a run of seeds still encodes once
 _ENCODER_CACHES_OF_HOST = 0.05  # the share of all ranks' together
 
 # Offloaded weights are pinned, so they cannot be swapped out to make room for anything else.
 _USABLE_OF_HOST = 0.9
-_HOST_OF_PROCESS = 3 * GIB // 2  # Python, torch and CUDA take about 1 GiB, and the rest is for tensors being loaded
-_HOST_OF_SYSTEM = 3 * GIB // 2
+
+
+class _HostMargin(NamedTuple):
+    """The host memory that offloaded weights leave."""
+
+    for_each_process: int  # Python, torch and CUDA take about 0.8 GiB, and the rest is for tensors being loaded
+    for_the_system: int
+
+
+# A precision is given up only for the least margin. What is merely useful, such as a larger pool, leaves the ample one.
+_LEAST_MARGIN = _HostMargin(5 * GIB // 4, GIB // 2)
+_AMPLE_MARGIN = _HostMargin(3 * GIB // 2, 3 * GIB // 2)
 
 
 def least_among_peers(world: World, value: int) -> int:
@@ -150,11 +162,15 @@ class Fitter:
         least = self._with_largest_shortfall(uncounted + max(need for _, need in choices(0)))
         least_without_streaming = self._with_largest_shortfall(uncounted + fixed + whole_phase)
         peak = self._largest_among_peers(max(need for _, need in choices(room)))
-        host = self._host_bytes(sum(size for number, size in enumerate(sizes) if number not in staying))
+        pinned = self._pinned_on_host(sum(size for number, size in enumerate(sizes) if number not in staying))
+        host = self._host_bytes(pinned, _LEAST_MARGIN)
         if not may_stream and least_without_streaming > self.available:
             return Need(self._precision, max(least, least_without_streaming))
         caches = self._ranks_on_host * self._wanted_encoder_cache() if host else 0
-        if host + caches > self.machine.host_bytes and pool > self._least_pages * self._page:
+        if (
+            self._host_bytes(pinned, _AMPLE_MARGIN) + caches > self.machine.host_bytes
+            and pool > self._least_pages * self._page
+        ):
             return self.offloaded(policy, may_stream, grows_pool=False)
         if least > self.available or host > self.machine.host_bytes:
             return Need(self._precision, least if least > self.available else None, host)
@@ -176,7 +192,8 @@ class Fitter:
 
     def encoder_cache_bytes(self, plan: MemoryPlan) -> int:
         """Return the bound of the encoder cache, which is the same on all ranks. It makes way for offloaded weights."""
-        left = (self.machine.host_bytes - self._host_bytes(plan.offloaded_bytes)) // self._ranks_on_host
+        taken = self._host_bytes(self._pinned_on_host(plan.offloaded_bytes), _AMPLE_MARGIN)
+        left = max((self.machine.host_bytes - taken) // self._ranks_on_host, _SMALLEST_ENCODER_CACHE)
         (bound,) = self.world.all_reduce_min([min(self._wanted_encoder_cache(), left)])
         return bound
 
@@ -226,15 +243,18 @@ class Fitter:
         (shortfall,) = self.world.all_reduce_max([need - self.available])
         return self.available + shortfall
 
-    def _host_bytes(self, offloaded: int) -> int:
-        """Return the memory that a host needs if this rank offloads so many bytes. It is the same on all ranks."""
+    def _pinned_on_host(self, offloaded: int) -> int:
+        """Return what a host's ranks pin together if this one offloads so many bytes. It is the same on all ranks."""
         by_pipeline_rank = [-size for size in _least_by_pipeline_rank(self.world, -offloaded)]
         launch, ranks = self.machine.launch, self._ranks_on_host
         is_one_host = launch is None or launch.local_ranks == launch.ranks
-        pinned = ranks * (sum(by_pipeline_rank) // len(by_pipeline_rank) if is_one_host else max(by_pipeline_rank))
+        return ranks * (sum(by_pipeline_rank) // len(by_pipeline_rank) if is_one_host else max(by_pipeline_rank))
+
+    def _host_bytes(self, pinned: int, margin: _HostMargin) -> int:
+        """Return the memory that a host needs for so many pinned bytes."""
         if not pinned:
             return 0
-        need = pinned + ranks * _HOST_OF_PROCESS + _HOST_OF_SYSTEM
+        need = pinned + self._ranks_on_host * margin.for_each_process + margin.for_the_system
         return max(need, math.ceil(pinned / _USABLE_OF_HOST))
 
     def _most_tokens(self, room: int) -> int:
