@@ -23,7 +23,7 @@ HEAD_DIMS = (32, 64, 128, 256)
 
 _SPLITS = 32  # programs that share one head of a segment; fixed, so that a batch cannot change a segment's sums
 _SUM_TILE = 16, 2  # tokens and warps
-_QUANTIZE_TILE = 64, 6, 4, 3  # tokens, heads, warps and stages
+_QUANTIZE_TILE = 16, 15, 1, 3  # tokens, heads, warps and stages
 _ENERGY_FLOOR = tl.constexpr(attention_backends.ENERGY_FLOOR)
 _MIN_ENERGY = tl.constexpr(attention_backends.MIN_ENERGY)
 
