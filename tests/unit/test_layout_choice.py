@@ -1,6 +1,7 @@
 """The choice of a layout by its estimated time, the hardware behind it, and what `diptych plan` says of it."""
 
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -165,7 +166,23 @@ def test_the_plan_gives_estimates_runners_up_and_replicas(capsys):
     )
     app(flags, standalone_mode=False)
     text = capsys.readouterr().out
-    assert all(words in text for words in ("not measurements", "25 GB/s (given", "pass --data-parallel-size 2"))
+    assert all(words in text for words in ("not measurements", "25 GB/s (given", "see --host-memory"))
+    assert "pass --data-parallel-size 2 in place of --gpus" in text  # with it, each replica would get two GPUs
+
+
+def test_the_plan_says_when_a_slow_card_only_hinders(capsys):
+    flags = f"plan -m {TURBO} --load-format dummy --gpu-memory 12GiB,24GiB --host-memory 64GiB".split()
+    app([*flags, "--gpus", "2"], standalone_mode=False)
+    slower, faster = re.search(r"cards: (.+) s in place of (.+) s. .* --devices 1 in", capsys.readouterr().out).group(
+        2, 1
+    )
+    app([*flags, "--devices", "1", "--json"], standalone_mode=False)
+    assert json.loads(capsys.readouterr().out)["estimates"]["all"]["chosen"]["request_seconds"] == float(faster)
+    assert float(faster) < float(slower)
+    app(flags, standalone_mode=False)
+    assert "Only the first of the 2 GPUs is used" in capsys.readouterr().out
+    with pytest.raises(InputError, match="needs 3 GPUs, but --gpu-memory lists 2"):
+        app([*flags, "--gpus", "3"], standalone_mode=False)
 
 
 def test_replicas_are_not_advised_if_they_would_be_less_exact():
@@ -199,3 +216,9 @@ def test_the_memory_plan_counts_the_rows_of_the_largest_decode_pass(options, row
         return stage.search.model.activation_bytes(DECODE)
 
     assert planned(**options) * 17 == planned() * rows
+
+
+def test_described_cards_count_under_ray_and_replicas_are_in_the_verdict():
+    options = {"load_format": "dummy", "data_parallel_size": 2, "distributed_executor_backend": "ray"}
+    report = make_report(TURBO, options, [24 * GIB, 12 * GIB], 64 * GIB)
+    assert "in INT8 on one GPU for each of 2 replicas" in report["verdict"]

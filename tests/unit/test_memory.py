@@ -95,7 +95,7 @@ def test_the_reason_given_for_offloading_is_what_the_model_needs_without_it(gpu,
 def test_a_larger_image_is_planned_for_with_the_flags_that_it_needs(capsys):
     def plan(*flags):
         fixed = "plan -m Tongyi-MAI/Z-Image --load-format dummy --gpu-memory 24GiB --compute-capability sm_86 --json"
-        app([*fixed.split(), *flags], standalone_mode=False)
+        app([*fixed.split(), "--host-memory", "64GiB", *flags], standalone_mode=False)
         return json.loads(capsys.readouterr().out)
 
     usual, large = plan(), plan("--height", "2048", "--width", "2048")

@@ -106,12 +106,13 @@ def _show(report: dict[str, Any], show_defaults: bool) -> None:
     if report["stages_apart"]:
         console.print("The two phases run as separate stages.")
     on_gpu = all(settings["device"]["value"] != "cpu" for settings in report["phases"].values())
+    titles = _TITLES if "ar" in report["phases"] else _TITLES | {"all": "The model"}
     for phase, estimates in report["estimates"].items():
-        _show_estimates(console, _TITLES[phase], estimates)
+        _show_estimates(console, titles[phase], estimates)
     for phase, first in report["memory_gib"].items():
         ranks = report["memory_gib_by_pipeline_rank"].get(phase, [first])
         which = "one rank" if len(ranks) == 1 else "each pipeline rank"
-        table = Table("", "GiB", "memory", title=f"{_TITLES[phase]}: {which}")
+        table = Table("", "GiB", "memory", title=f"{titles[phase]}: {which}")
         for key, (name, on_device) in _SIZES.items():
             table.add_row(name, _sizes(ranks, key), "GPU" if on_device and on_gpu else "host")
         table.add_row("All weights", _sizes(ranks, "weights"), _place_of_weights(ranks, on_gpu))
@@ -151,14 +152,23 @@ def _show_estimates(console: Console, title: str, estimates: dict[str, Any]) -> 
         subject = _layout_name(best)
         if best["replicas"] > chosen["replicas"]:
             subject = f"{best['replicas']} replicas, each on {subject},"
-        flags = " ".join(f"--{name.replace('_', '-')} {_listed(value)}" for name, value in best["options"].items())
         notes.append(
             f"{subject} would give more images a second under load: {best['images_per_second']:g} "
             f"in place of {chosen['images_per_second']:g}, with {best['request_seconds']:g} s for a request alone. "
-            f"For that, pass {flags}."
+            f"{_how_to_choose(best)}"
+        )
+    if fewer := estimates["fewer_cards"]:
+        notes.append(
+            f"A request would be quicker without the slower cards: {fewer['request_seconds']:g} s in place of "
+            f"{chosen['request_seconds']:g} s. {_how_to_choose(fewer)}"
         )
     for note in notes:
         console.print(note, soft_wrap=True)
+
+
+def _how_to_choose(entry: dict[str, Any]) -> str:
+    flags = " ".join(f"--{name.replace('_', '-')} {_listed(value)}" for name, value in entry["options"].items())
+    return f"For that, pass {flags} in place of --gpus and any other degrees."
 
 
 def _layout_name(entry: dict[str, Any]) -> str:

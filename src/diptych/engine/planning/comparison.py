@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from diptych.config.options import DEGREES, DENOISE_DEGREES
@@ -11,11 +12,12 @@ from diptych.engine.planning.degrees import candidates, for_decoding
 from diptych.engine.planning.memory_plan import MemoryPlan
 from diptych.engine.planning.placement import StagePlacement
 from diptych.engine.planning.search import LayoutSearch, Rating, throughput
+from diptych.engine.planning.topology import find_topology
 from diptych.parallel import Degrees
 from diptych.request import Request
 
 _RUNNERS_UP = 3
-_WORTH_TELLING = 1.05  # the least gain in images a second
+_WORTH_TELLING = 1.05  # the least gain in speed
 
 
 def compare_layouts(stage: StagePlacement, plans: list[MemoryPlan], sized: Request | None) -> dict[str, Any]:
@@ -25,7 +27,7 @@ def compare_layouts(stage: StagePlacement, plans: list[MemoryPlan], sized: Reque
         request = search.request.model_copy(update={"height": sized.height, "width": sized.width, "aspect_ratio": None})
         search = LayoutSearch(search.dry_run, request, search.phase)
     chosen = search.rate_plans(stage.degrees, plans)
-    runners_up, most_images = [], None
+    runners_up, most_images, fewer_cards = [], None, None
     if ranks > 1:
         free_search = _with_open_degrees(search, replicas=1)
         others = (rating for rating in free_search.ranked(_useful(free_search)) if rating.precision)
@@ -33,6 +35,7 @@ def compare_layouts(stage: StagePlacement, plans: list[MemoryPlan], sized: Reque
         runners_up = [_entry(rating, search) for rating in itertools.islice(others, _RUNNERS_UP)]
         if search.phase is None:
             most_images = _most_images(chosen, free_search)
+            fewer_cards = _on_fastest_cards(chosen, search, stage.devices)
     topology = search.dry_run.topology
     return {
         "cards": dict(Counter(card.name for card in topology.cards)),
@@ -43,6 +46,7 @@ def compare_layouts(stage: StagePlacement, plans: list[MemoryPlan], sized: Reque
         "chosen": _entry(chosen, search),
         "runners_up": runners_up,
         "most_images": most_images,
+        "fewer_cards": fewer_cards,
     }
 
 
@@ -86,6 +90,26 @@ def _most_images(chosen: Rating, search: LayoutSearch) -> dict[str, Any] | None:
             to_beat = replicas * rating.estimate.images_per_second
             best = _entry(rating, divided)
     return best
+
+
+def _on_fastest_cards(chosen: Rating, search: LayoutSearch, devices: Sequence[Sequence[int]]) -> dict[str, Any] | None:
+    """Return the best layout without the slower of some unequal cards, if it beats `chosen` and is as exact."""
+    dry_run, cards = search.dry_run, search.dry_run.topology.cards
+    fastest = max(card.flops for card in cards)
+    kept = [device for device, card in zip(devices[0], cards, strict=True) if card.flops == fastest]
+    if len(kept) == len(cards) or len(devices) > 1 or dry_run.machine.launch:
+        return None
+    topology = find_topology(dry_run.machine, dry_run.options, [kept])
+    on_fewer = LayoutSearch(dataclasses.replace(dry_run, topology=topology), search.request, search.phase)
+    on_fewer = _with_open_degrees(on_fewer, replicas=1, most_loss=chosen.loss)
+    rating = next(on_fewer.ranked(_useful(on_fewer)), None)
+    if rating is None or rating.loss > chosen.loss:
+        return None
+    if _WORTH_TELLING * rating.estimate.request_seconds > chosen.estimate.request_seconds:
+        return None
+    entry = _entry(rating, on_fewer)
+    entry["options"]["devices"] = kept
+    return entry
 
 
 def _entry(rating: Rating, search: LayoutSearch) -> dict[str, Any]:

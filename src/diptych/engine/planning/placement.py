@@ -243,8 +243,6 @@ def check_devices(placed: Sequence[StagePlacement]) -> None:
         needed = 1 + max(device for stage in placed for devices in stage.devices for device in devices)
         if (count := placed[0].machine.gpus) < needed:
             wish = f"The layout has {ranks} ranks" if needed == ranks else f"The layout names device {needed - 1}"
-            if len(placed[0].machine.assumed_cards) > 1:
-                raise InputError(f"{wish}, but --gpu-memory lists {count} GPUs. List them all, or give one size.")
             raise InputError(
                 f"{wish}, but PyTorch sees {count} GPU{'s' if count > 1 else ''}. Lower the degrees, or "
                 "try the layout with device='cpu', or with all ranks on device='cuda:0'."

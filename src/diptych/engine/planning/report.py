@@ -56,7 +56,8 @@ def make_report(
         return machine._replace(host_bytes=host, bytes=machine.bytes if machine.on_gpu else host)
 
     deployment, checkpoint, _, model, placed, *_ = place_stages(name, given, find, alone=True)
-    problems, notes, choices = [], [], []
+    problems, choices = [], []
+    notes = _check_listed_gpus(placed, is_chosen=bool(given.get("devices") or given.get("gpus")))
     phases, memory, by_pipeline_rank, estimates = {}, {}, {}, {}
     tokens = model.step_tokens(sized) if sized else 0
     try:
@@ -84,6 +85,9 @@ def make_report(
         for phase, settings in deployment.settings.items():
             if stage.phase in (None, phase) and (phase != "ar" or model.family.has_ar_phase):
                 phases[phase] = _filled(settings, chosen | _layout(stage, phase))
+    if gpu_bytes and not host_bytes:
+        host = placed[0].machine.host_bytes / GIB
+        notes.append(f"The host is taken to have this machine's {host:.0f} GiB of memory; see --host-memory.")
     verdict = f"{checkpoint.name} fits. {' '.join(choices)}"
     return {
         "verdict": f"{checkpoint.name} cannot run like this." if problems else verdict,
@@ -100,6 +104,21 @@ def make_report(
     }
 
 
+def _check_listed_gpus(placed: Sequence[StagePlacement], is_chosen: bool) -> list[str]:
+    """Refuse a layout that needs GPUs beyond those listed one by one. Return a note if by default it uses only one."""
+    listed = len(placed[0].machine.assumed_cards)
+    used = {device for stage in placed for devices in stage.devices for device in devices}
+    if listed < 2:
+        return []
+    if max(used) >= listed:
+        raise InputError(
+            f"The layout needs {max(used) + 1} GPUs, but --gpu-memory lists {listed}. List them all, or give one size."
+        )
+    if len(used) == 1 and not is_chosen:
+        return [f"Only the first of the {listed} GPUs is used. To use them all, pass --gpus {listed}."]
+    return []
+
+
 def _describe(plans: Sequence[MemoryPlan], stage: StagePlacement) -> str:
     """Return a sentence that says how a stage runs, given the plans of its pipeline ranks."""
     subject = {"ar": "The AR stage", "denoise": "The denoising stage", None: "It"}[stage.phase]
@@ -109,6 +128,8 @@ def _describe(plans: Sequence[MemoryPlan], stage: StagePlacement) -> str:
         layout = describe(stage.degrees, plan.model) if stage.phase is None else str(stage.degrees)
         where = f"{stage.degrees.ranks} {'GPUs' if stage.machine.on_gpu else 'CPU ranks'} ({layout})"
     sentence = f"{subject} runs in {plan.precision} on {where}"
+    if len(stage.devices) > 1:
+        sentence += f" for each of {len(stage.devices)} replicas"
     if plan.offloaded_bytes:
         streams = any(each.streamed_bytes[work] for each in plans for work in (DECODE, DENOISE))
         how = "some of which are streamed at every step" if streams else "which move to the GPU for their phase"

@@ -69,7 +69,7 @@ def find_topology(machine: Machine, options: Options, replicas: Sequence[Sequenc
     launch, ranks = machine.launch, len(replicas[0])
     is_real = machine.on_gpu and not machine.assumed_cards
     visible = torch.cuda.device_count() if is_real else 0
-    if options.names_a_gpu or options.distributed_executor_backend == "ray":
+    if options.names_a_gpu or (is_real and options.distributed_executor_backend == "ray"):
         replicas = [[machine.device.index or 0] * ranks]
     elif launch and ranks == launch.ranks:  # every host numbers its GPUs from the first
         replicas = [[replicas[0][rank % launch.local_ranks] for rank in range(ranks)]]
