@@ -14,7 +14,7 @@ from hypothesis import settings
 from diptych import Engine
 from diptych.config.options import Topic, options_about
 from diptych.engine.planning import placement
-from diptych.engine.planning.memory import building_once
+from diptych.engine.planning.dry_run import building_to_measure
 from diptych.kernels import Kernels
 from diptych.models.hunyuan_image3.conditioning import Conditioning
 from support import FIXTURES, REQUEST_CASES, Case, skip_vae_decoding
@@ -125,7 +125,7 @@ def shared_meta_builds():
         key = repr([name, *(getattr(options, each) for each in options_about(Topic.MODEL) if each != "quantization")])
         if key not in opened:
             checkpoint, build = open_family(name, options)
-            opened[key] = checkpoint, building_once(build)
+            opened[key] = checkpoint, building_to_measure(build)
         checkpoint, build = opened[key]
         return checkpoint, lambda config: build(dataclasses.replace(config, kernels=kernels))
 

@@ -11,7 +11,7 @@ import torch
 from diptych.cli import app
 from diptych.config.interconnect import LINKS
 from diptych.config.options import Options
-from diptych.engine.planning import placement, topology
+from diptych.engine.planning import dry_run, topology
 from diptych.engine.planning.cards import card_like
 from diptych.engine.planning.costs import estimate_costs
 from diptych.engine.planning.estimates import Offloading
@@ -74,7 +74,7 @@ def test_tight_cards_take_few_builds_and_get_the_rating_of_a_full_plan(monkeypat
     def counting(build):
         return building_once(lambda config: built.append(config) or build(config))
 
-    monkeypatch.setattr(placement, "building_once", counting)
+    monkeypatch.setattr(dry_run, "building_once", counting)
     stage = placed(INSTRUCT, 24, gpus=8)
     assert (str(stage.degrees), len(built) <= 12) == ("TP4 x PP2", True)
     search = stage.search

@@ -1,7 +1,8 @@
 """The settings that every layer receives when it is built."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -10,6 +11,8 @@ from diptych.config.step_cache import StepCacheConfig
 from diptych.kernels import Kernels
 from diptych.parallel import Layout
 from diptych.quant import QuantConfig
+
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,23 @@ class BuildConfig:
     vae_tiling: bool = False
     step_cache: StepCacheConfig | None = None
     decode_rows: int = DEFAULTS.decode_rows  # see `Options`
+    shared_parts: dict[Hashable, Any] | None = field(default=None, compare=False, repr=False)  # see `unsplit_part`
 
     def __post_init__(self) -> None:
         if self.offloads:  # offloaded weights come and go with a module's call, so two calls must not interleave
             object.__setattr__(self, "layout", replace(self.layout, overlaps=False))
+
+    def unsplit_part(self, name: str, make: Callable[[], Part]) -> Part:
+        """Return `make()`, a network whose weights depend on no setting but the dtypes.
+
+        A dry run builds dozens of layouts that it only measures, and they share such a part.
+        """
+        if self.shared_parts is None:
+            return make()
+        key = name, self.dtype, self.vae_dtype
+        if key not in self.shared_parts:
+            self.shared_parts[key] = make()
+        return self.shared_parts[key]
 
     @property
     def batches_images(self) -> bool:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from diptych.config.options import DENOISE_DEGREES, Options
-from diptych.engine.planning.dry_run import DryRun
+from diptych.engine.planning.dry_run import DryRun, building_to_measure
 from diptych.engine.planning.hardware import Machine
-from diptych.engine.planning.memory import building_once
 from diptych.engine.planning.search import LayoutSearch
 from diptych.engine.planning.topology import find_topology
 from diptych.errors import InputError
@@ -33,7 +32,7 @@ def choose_degrees(build: Callable[[BuildConfig], Model], options: Options) -> D
     """Return the degrees that the options give, with the open ones chosen for this machine's first devices."""
     machine = Machine.find(options)
     topology = find_topology(machine, options, [range(count_ranks_of(options))])
-    return best_degrees(LayoutSearch(DryRun(building_once(build), options, machine, topology)))
+    return best_degrees(LayoutSearch(DryRun(building_to_measure(build), options, machine, topology)))
 
 
 def best_degrees(search: LayoutSearch) -> Degrees:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from diptych.config.options import Options, Phase
 from diptych.engine.planning.hardware import Machine, requested_build_config
-from diptych.engine.planning.memory import CONTEXT_BYTES, CanSkip, plan_memory
+from diptych.engine.planning.memory import CONTEXT_BYTES, CanSkip, building_once, plan_memory
 from diptych.engine.planning.memory_plan import MemoryPlan
 from diptych.engine.planning.topology import Topology
 from diptych.layers.block_stack import BlockStack
@@ -32,11 +33,17 @@ class _ThreadWorld(World):
         return minima
 
 
+def building_to_measure(build: Callable[[BuildConfig], Model]) -> Callable[[BuildConfig], Model]:
+    """Return a quicker `build`, whose models are cached and share modules. None of them may be loaded."""
+    parts: dict[Hashable, Any] = {}
+    return building_once(lambda config: build(dataclasses.replace(config, shared_parts=parts)))
+
+
 @dataclasses.dataclass(frozen=True)
 class DryRun:
     """One stage of a model on some hardware, for which any layout can be planned."""
 
-    build: Callable[[BuildConfig], Model]  # from `building_once`
+    build: Callable[[BuildConfig], Model]  # from `building_to_measure`
     options: Options
     machine: Machine
     topology: Topology

@@ -20,9 +20,8 @@ from diptych.config.options import DENOISE_DEGREES, MAX_RANKS, Options, Phase, T
 from diptych.config.step_cache import parse_cache_config
 from diptych.config.torchrun import Launch, find_launch
 from diptych.engine.planning.degrees import best_degrees, count_ranks_of, describe
-from diptych.engine.planning.dry_run import DryRun
+from diptych.engine.planning.dry_run import DryRun, building_to_measure
 from diptych.engine.planning.hardware import Machine
-from diptych.engine.planning.memory import building_once
 from diptych.engine.planning.search import LayoutSearch
 from diptych.engine.planning.topology import Topology, find_topology
 from diptych.engine.planning.workload import USUAL_REQUEST
@@ -125,7 +124,7 @@ def place_stages(
     declared = None if options.load_format == "dummy" else checkpoint.declared_quantization()
     if declared and declared.quantization:
         deployment = _with_stored_quantization(deployment, declared.quantization, checkpoint.name)
-    stages = _place(deployment, building_once(build), model, lambda options: find(options, launch), alone)
+    stages = _place(deployment, building_to_measure(build), model, lambda options: find(options, launch), alone)
     return Placement(deployment, checkpoint, build, model, stages, launch, known.config_files)
 
 

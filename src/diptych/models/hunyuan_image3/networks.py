@@ -74,8 +74,8 @@ class Networks(nn.Module):
         self.timestep_emb = ScalarEmbedding(width).to(build_config.dtype)
         self.guidance_emb = ScalarEmbedding(width).to(build_config.dtype) if config.cfg_distilled else None
         self.timestep_r_emb = ScalarEmbedding(width).to(build_config.dtype) if config.use_meanflow else None
-        self.vision = VisionTower(config.vit, width).to(build_config.dtype)
-        self.vae = Vae(config.vae, build_config).to(build_config.vae_dtype)
+        self.vision = build_config.unsplit_part("vision", lambda: VisionTower(config.vit, width).to(build_config.dtype))
+        self.vae = build_config.unsplit_part("vae", lambda: Vae(config.vae, build_config).to(build_config.vae_dtype))
         if build_config.kernels.tuned:  # the memory format of tokens, and of cuDNN's fastest convolutions
             nn.utils.convert_conv2d_weight_memory_format(self, torch.channels_last)
             nn.utils.convert_conv3d_weight_memory_format(self, torch.channels_last_3d)
