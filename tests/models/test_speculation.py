@@ -155,7 +155,8 @@ def test_the_window_follows_the_acceptance_and_the_batch():
     adaptive = WindowPolicy(None)
     assert [mode(windows(adaptive, growing, sequences)) for sequences in (1, 4, 65)] == [15, 3, 0]
     assert mode(windows(adaptive, lambda number, window: 1 + number % 2)) < 15  # since that would accept no more
-    assert windows(adaptive, lambda number, window: 0).count(0) == 540  # all but five trials
+    assert windows(adaptive, lambda number, window: 0).count(0) == 564  # all but three trials
+    assert mode(windows(adaptive, lambda number, window: int(number % 7 == 0))) == 0  # 1.14 tokens a pass do not pay
     late = windows(adaptive, lambda number, window: growing(number, window) if number > 200 else 0)
     assert (late[200], mode(late[300:])) == (0, 15)
     assert [max(windows(WindowPolicy(20), growing, count)) for count in (1, 8, 65)] == [20, MAX_ROWS // 8 - 1, 0]

@@ -21,10 +21,10 @@ MAX_ROWS = MAX_SPECULATIVE_TOKENS + 1  # guesses fill a pass up to so many rows,
 _WINDOWS = (1, 3, 7, 15)  # the adaptive ones; they are few, because each has a CUDA graph
 _MAX_ADAPTIVE_ROWS = 16
 _ROW_COST, _PLAIN_ROW_COST = 0.016, 0.15  # of each further row as a share of a pass, with and without tuned kernels
-_LEAST_SPEEDUP = 1.1  # the costs are only nominal, so a smaller gain might be a loss
+_LEAST_SPEEDUP = 1.15  # a smaller gain is a loss in INT8, where a single token has quicker kernels of its own
 
 _HELD_PASSES = 12  # a window is kept for so long, in which its guesses settle and its acceptance shows
-_TRIAL_PERIOD = 12 * _HELD_PASSES  # so often, speculation is tried whatever the counts say
+_TRIAL_PERIOD = 22 * _HELD_PASSES  # so often, speculation is tried whatever the counts say
 _TRIAL_GAIN = 0.1  # a trial assumes that a window of one accepts so many guesses more than it costs
 _DECAY = 0.98  # of earlier passes' weight, at each pass with guesses
 _ESTIMATE_PASSES = 8  # an estimate from the other windows weighs as much as so many passes
