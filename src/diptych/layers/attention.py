@@ -9,7 +9,7 @@ from diptych.kernels.attention import HeadNorm, RopeAngles
 from diptych.layers.batch import AttentionSpan, Batch, ChainedBatch, CutBatch, PagedBatch, RingBatch, SpanBatch
 from diptych.layers.build_config import BuildConfig
 from diptych.layers.lanes import ALONE
-from diptych.layers.sequence_parallel import pad_rows
+from diptych.layers.sequence_parallel import join_columns, pad_rows
 
 
 class Attention:
@@ -62,7 +62,7 @@ class Attention:
             leaving.append(shard.start_to_tokens(self._attend_with_heads(wait(), norm, rotation, batch, heads), chunk))
         shard.lane.pass_turn()
         by_rank = zip(*(wait() for wait in leaving), strict=True)
-        return pad_rows(torch.cat([columns for own in by_rank for columns in own], 1), len(qkv))
+        return join_columns([columns for own in by_rank for columns in own], len(qkv))
 
     def _cuts_heads(self, queries_per_kv_head: int, batch: SpanBatch | RingBatch) -> bool:
         shard = batch.seq_shard

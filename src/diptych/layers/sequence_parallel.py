@@ -79,8 +79,9 @@ class SequenceShard:
         group, tokens, width = self.ulysses, len(x), x.shape[2]
         sent = [tokens * len(heads) * width for heads in chunk]
         flat = x.new_empty(sum(sent))
+        words = torch.int64 if width * x.itemsize % 8 == 0 else x.dtype  # a strided copy takes one element at a time
         for run, heads in zip(flat.split(sent), chunk, strict=True):
-            run.view(tokens, -1, width).copy_(x[:, heads.start : heads.stop])
+            run.view(tokens, -1, width).view(words).copy_(x[:, heads.start : heads.stop].view(words))
         wait = group.communicator.all_to_all(flat, sent, [sent[group.rank]] * group.size)
         return lambda: wait().view(tokens * group.size, -1)
 
@@ -144,6 +145,14 @@ class TokenGather:
         wait = self._group.communicator.start_grouped_all_gather(tensors)
         self._lane.end_exchange()
         return wait()
+
+
+def join_columns(parts: Sequence[Tensor], rows: int) -> Tensor:
+    """Return `pad_rows(torch.cat(parts, 1), rows)`, with one copy in place of two."""
+    joined, tokens = parts[0].new_empty(rows, sum(part.shape[1] for part in parts)), len(parts[0])
+    torch.cat(tuple(parts), 1, out=joined[:tokens])
+    joined[tokens:] = 0
+    return joined
 
 
 def pad_rows(x: Tensor, rows: int) -> Tensor:
