@@ -115,8 +115,9 @@ class _SimulatedCommunicator(Communicator):
         link, source, output = self._world.link, exchange.input, exchange.output
         if link is None:
             return super()._transport(exchange)
+        seconds = link.seconds(max(exchange.sent_bytes, exchange.received_bytes))
         if source is None or not source.numel() or not output.is_cuda:
-            source = super()._transport(exchange)()
-        else:
-            self._fill_riders(exchange)
-        return self._world.occupy_link(source, output, link.seconds(max(exchange.sent_bytes, exchange.received_bytes)))
+            return self._world.occupy_link(super()._transport(exchange)(), output, seconds)
+        wait = self._world.occupy_link(source, output, seconds)
+        self._fill_riders(exchange)  # during the call, whose time includes their bytes
+        return wait
