@@ -98,6 +98,16 @@ def test_the_ceilings_follow_from_the_published_dimensions(name, guidance, step_
     assert (suite.step_floor(result), suite.token_floor(result)) == pytest.approx((step_ms, token_ms), abs=0.01)
 
 
+def test_fp8_attention_lowers_the_ceilings_time():
+    def floor(**options):
+        suite = open_suite(TURBO, {"device": "cpu", "load_format": "dummy", **options}, {}, 1)
+        suite.ceilings = Ceilings(bytes_per_second=4e12, flops={torch.bfloat16: 7e14, torch.float8_e4m3fn: 14e14})
+        settings = {"height": 1024, "width": 1024, "guidance_scale": 0, "quantization": "fp8"}
+        return suite.step_floor(SimpleNamespace(settings=settings))
+
+    assert floor() > floor(diffusion_kv_cache_dtype="fp8") == pytest.approx(78.05 / 2, abs=0.01)
+
+
 @pytest.mark.parametrize(("family", "ar_tokens", "steps"), [("z_image", "", 8), ("glm_image", "8 tokens, ", 50)])
 def test_bench_times_diffusers_in_the_same_run(family, ar_tokens, steps, tmp_path, monkeypatch):
     monkeypatch.setattr("diptych.models.glm_image.prompt._PREVIEW_SIDE", 2)  # decoding the usual 256 codes takes long

@@ -74,14 +74,16 @@ class Ceilings:
             figures.append(Figure(f"ceiling: dense {_LABELS[dtype]} matmul", unit, [rate / 1e12]))
         return figures
 
-    def pass_ms(self, weights: int, method: QuantMethod, tokens: int, keys: int, attention_width: int) -> float:
+    def pass_ms(
+        self, weights: int, method: QuantMethod, tokens: int, keys: int, attention_width: int, fp8_attention: bool
+    ) -> float:
         """Return the least time of a compute-bound pass. `weights` and `attention_width` are sums over the layers.
 
-        Matmuls count at the dense rate of their method's arithmetic, and attention at that of bfloat16.
+        Matmuls count at the dense rate of their method's arithmetic, and attention at that of bfloat16 or of FP8.
         """
         bfloat16 = self.flops[torch.bfloat16]
         matmuls = 2 * weights / self.flops.get(method.activation_dtype or torch.bfloat16, bfloat16)
-        attention = 4 * keys * attention_width / bfloat16
+        attention = 4 * keys * attention_width / (self.flops.get(FP8, bfloat16) if fp8_attention else bfloat16)
         return 1e3 * tokens * (matmuls + attention)
 
     def read_ms(self, bytes: int) -> float:

@@ -76,6 +76,7 @@ class Suite:
         self.meta_model = open_on_meta(model, self.options)
         self.device = choose_device(Options(**self.options))
         self.parallel = Options(**self.options).parallel
+        self.fp8_attention = Options(**self.options).diffusion_kv_cache_dtype == "fp8"
         on_one_gpu = self.device.type == "cuda" and not self.parallel  # rooflines are for one GPU
         self.ceilings = Ceilings.measure(self.device) if on_one_gpu else None
 
@@ -195,6 +196,7 @@ class Suite:
             tokens=branches * tokens,
             keys=tokens,
             attention_width=sum(count * size for count, _, size in heads),
+            fp8_attention=self.fp8_attention,
         )
 
     def denoising_blocks(self) -> Sequence[nn.Module]:

@@ -255,8 +255,8 @@ class HunyuanSuite(Suite):
         tokens, branches = len(template.image_tokens(template.square)), 1 if config.cfg_distilled else 2
         width = config.num_attention_heads * config.attention_head_dim * config.num_hidden_layers
         keys = self.lengths["context"] + tokens
-        method = _method(engine, "routed_expert")
-        return self.ceilings.pass_ms(sum(_active_weights(config).values()), method, branches * tokens, keys, width)
+        weights, method = sum(_active_weights(config).values()), _method(engine, "routed_expert")
+        return self.ceilings.pass_ms(weights, method, branches * tokens, keys, width, self.fp8_attention)
 
     def _token_floor(self, engine: EngineCore, workload: Workload) -> float | None:
         """Return the roofline of a decode step in milliseconds: the time to read its weights once."""
