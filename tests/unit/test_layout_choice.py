@@ -40,11 +40,12 @@ def placed(model, *gib, **options):
 @pytest.mark.parametrize(
     ("model", "quantization", "step_ms", "token_ms"),
     [
-        (INSTRUCT, "int8", 247, 4.24),
+        (INSTRUCT, "int8", 218, 3.68),
+        (GLM, "int8", 113, 2.52),
         (GLM, "none", 186, 4.82),
-        (TURBO, "int8", 58.6, None),
+        (TURBO, "int8", 54.7, None),
         (QWEN, "none", 105, None),
-        (KREA, "none", 181, 3.02),
+        (KREA, "none", 181, 2.73),
     ],
 )
 def test_estimates_are_near_what_an_h200_measures(model, quantization, step_ms, token_ms):

@@ -30,11 +30,13 @@ _RING_BYTES = 28  # merging one block's attention into the total, in float32
 
 _DENOISING_LAYER_SECONDS = 100e-6  # however few tokens there are
 _DECODING_LAYER_SECONDS = 30e-6
+_SINGLE_TOKEN_LAYER_SECONDS = 16e-6  # in 8 bits
 _CUSTOM_ALL_REDUCE_SECONDS = 10e-6  # of decoding over NVLink
 
 # The share that is hidden of the shorter of a layer's arithmetic and its communication.
 _HIDDEN_BY_ROWS = 0.85
 _HIDDEN_BY_ROWS_OVER_NVLINK = 0.55  # where a collective takes many more multiprocessors
+_HIDDEN_BY_ROWS_OF_EXPERTS_OVER_NVLINK = 0.25  # since each micro-batch also pads the experts' tokens
 _HIDDEN_BY_TOKENS = 0.5
 _HIDDEN_BY_HEADS = 0.2
 
@@ -115,6 +117,8 @@ class Estimator:
             return 0
         used_share = 1 - (1 - load.active_bytes / load.bytes) ** sequences
         link, layer_latency = self.topology.link_across(tensor), _DECODING_LAYER_SECONDS
+        if sequences == tensor == 1 and load.has_8_bit_inputs:
+            layer_latency = _SINGLE_TOKEN_LAYER_SECONDS
         if tensor > 1:
             is_nvlink = link.bytes_per_second >= LINKS["nvlink"].bytes_per_second
             sent = 2 * (tensor - 1) / tensor * 2 * sequences * load.width
@@ -152,7 +156,8 @@ class Estimator:
             self.denoiser.query_heads // (2 * policy.tensor_parallel_size * policy.ulysses_degree)
         )
         if rows > 1 and policy.cuts_rows(int(rows // 2 * self._own_tokens)):
-            share, micro_batches = _HIDDEN_BY_ROWS_OVER_NVLINK if policy.has_nvlink else _HIDDEN_BY_ROWS, 2
+            over_nvlink = _HIDDEN_BY_ROWS_OF_EXPERTS_OVER_NVLINK if policy.has_experts else _HIDDEN_BY_ROWS_OVER_NVLINK
+            share, micro_batches = over_nvlink if policy.has_nvlink else _HIDDEN_BY_ROWS, 2
         elif policy.cuts_tokens(int(tokens)):
             share, micro_batches = _HIDDEN_BY_TOKENS, 2
         elif not policy.has_nvlink and policy.cuts_heads(int(chunk_queries), has_cached_kv=False):

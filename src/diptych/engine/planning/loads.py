@@ -13,7 +13,7 @@ from diptych.layers.weight import Weight
 from diptych.runtime.model import Model
 from diptych.runtime.work import DENOISE
 
-_SPEEDUP_IN_8_BITS = 1.9
+_SPEEDUP_IN_8_BITS = 2.1
 
 
 class Load(NamedTuple):
