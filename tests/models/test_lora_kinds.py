@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import loras
 from diptych import Engine, InputError
-from diptych.loader import lora_sources
+from diptych.loader import lora_sources, lora_updates
 from support import FINAL_LATENTS, difference, skip_vae_decoding, small_request
 
 LAYERS = ("layers.0.attention.to_k", "layers.1.feed_forward.w2", "layers.0.adaLN_modulation.0")
@@ -151,3 +151,13 @@ def test_an_adapter_may_be_named_on_the_hub(models, z_image, tmp_path, monkeypat
         result = z_image(lora=name)
         assert (torch.equal(result.latents, z_image(lora=path).latents), result.settings["lora"]) == (True, name)
     assert ["*.safetensors"] not in patterns
+
+
+@pytest.mark.parametrize(
+    ("up", "down", "expected"),
+    [([8, 2], [2, 6], [8, 6]), ([8, 2], [3, 6], None), ([8, 0], [0, 6], None), ([8, 2, 1, 1], [2, 6, 1, 1], None)],
+)
+def test_a_plain_loras_shape_needs_no_arithmetic(up, down, expected, monkeypatch):
+    """On the meta device, any would import torch's compiler."""
+    monkeypatch.delattr(lora_updates, "weight_update")
+    assert lora_updates.update_shape({"up": up, "down": down, "alpha": []}) == expected

@@ -22,6 +22,7 @@ from diptych.loader.lora_updates import (
     is_controlnet_key,
     rank_of,
     split_key,
+    update_shape,
     weight_update,
     with_magnitude,
 )
@@ -183,11 +184,7 @@ class LoRAFile:
         """Refuse a module whose tensors do not make an update of the shape of its targets."""
         shapes = {role: list(self._tensors[key].shape) for role, key in keys.items()}
         wanted = [sum(shape[0] for shape in wholes), *wholes[0][1:]]
-        try:  # on the meta device, this computes only shapes
-            down, up = weight_update({role: torch.empty(shape, device="meta") for role, shape in shapes.items()}, 1)
-            fits = list((up if down is None else torch.mm(up, down)).shape) == wanted and up.numel() > 0
-        except (KeyError, ValueError, RuntimeError):
-            fits = False
+        fits = update_shape(shapes) == wanted
         magnitudes = ([wanted[0]], [wanted[0], 1], [1, wanted[-1]]) if len(wanted) == 2 else ()
         if not fits or math.prod(shapes.get("alpha", ())) != 1 or shapes.get("magnitude") not in (None, *magnitudes):
             found = ", ".join(f"{role} {shape}" for role, shape in shapes.items())

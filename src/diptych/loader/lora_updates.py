@@ -67,6 +67,18 @@ def weight_update(tensors: Mapping[str, Tensor], factor: float) -> LoRAWeights:
     return LoRAWeights(None, factor * tensors["diff"])
 
 
+def update_shape(shapes: Mapping[str, list[int]]) -> list[int] | None:
+    """Return the shape of the update that tensors of these shapes make, or None if they make none."""
+    try:
+        # Arithmetic on the meta device imports torch._dynamo, which takes seconds. A plain LoRA can do without.
+        if shapes.keys() - {"alpha", "magnitude"} == {"down", "up"}:
+            (outputs, rank), (down_rank, inputs) = shapes["up"], shapes["down"]
+            return [outputs, inputs] if rank == down_rank > 0 else None
+        return list(weight_update({role: torch.empty(shapes[role], device="meta") for role in shapes}, 1).up.shape)
+    except (KeyError, ValueError, RuntimeError):
+        return None
+
+
 def with_magnitude(update: LoRAWeights, magnitude: Tensor, base: Tensor) -> LoRAWeights:
     """Return a DoRA's update: the adapted weight is rescaled so that its rows have the norms `magnitude`.
 
