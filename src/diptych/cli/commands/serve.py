@@ -1,5 +1,6 @@
 """`diptych serve`: checks the flags, opens the port and starts the server."""
 
+import gc
 import json
 import logging
 import os
@@ -66,8 +67,11 @@ def _run_server(model: str | None, options: dict[str, Any], settings: Settings) 
         raise InputError(f"--allowed-local-media-path is {folder}, which is not a folder.")
     _check_tls(settings)
     with _listen(settings) as listener:
+        gc.disable()  # the import makes a million objects that live forever, and collecting among them only slows it
         from diptych.server import process
 
+        gc.freeze()
+        gc.enable()
         process.serve(listener, model, options, settings)
 
 
