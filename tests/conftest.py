@@ -9,6 +9,8 @@ import tarfile
 
 import pytest
 import torch
+import torch.nn.functional as F
+import typer
 from hypothesis import settings
 
 from diptych import Engine
@@ -17,19 +19,28 @@ from diptych.engine.planning import placement
 from diptych.engine.planning.dry_run import building_to_measure
 from diptych.kernels import Kernels
 from diptych.models.hunyuan_image3.conditioning import Conditioning
-from support import FIXTURES, REQUEST_CASES, Case, skip_vae_decoding
+from diptych.models.hunyuan_image3.vae import Vae
+from support import FIXTURES, REQUEST_CASES, Case, shorten_glm_previews, skip_vae_decoding
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of one
 
+# Typer builds the hundreds of flags anew for each call of the application, and a test may make dozens of calls.
+typer.main.get_command = functools.cache(typer.main.get_command)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_collection():
+    gc.disable()  # the imported libraries' objects live forever, and every full collection would walk them
+
+
 def pytest_collection_finish():
-    gc.freeze()  # the imported libraries' objects live forever, and every full collection would walk them
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -132,6 +143,50 @@ def shared_meta_builds():
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(placement, "open_family", open_once)
         yield
+
+
+@pytest.fixture
+def linear_vae(monkeypatch):
+    """Replace HunyuanImage's VAE, which takes a second for each image, by a linear map between patches and latents.
+
+    It is for tests that compare runs in this process with each other, and whose subject is not the VAE's weights.
+    """
+
+    def projection(vae):
+        return torch.randn(vae.decoder.conv_in.in_channels, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+    def encode(vae, pixels):
+        mean = F.conv2d(pixels.float(), projection(vae) / 16, stride=16)
+        return mean, torch.full_like(mean, -2)
+
+    def decode(vae, latents):
+        return F.conv_transpose2d(latents.float(), projection(vae) / 8, stride=16)
+
+    monkeypatch.setattr(Vae, "encode", encode)
+    monkeypatch.setattr(Vae, "decode", decode)
+
+
+_POSTERIORS = {}
+
+
+@pytest.fixture
+def each_image_encoded_once(monkeypatch):
+    """Memoize HunyuanImage's VAE encoder, which is most of the time of an edit. Its first weight tells models apart."""
+    encode = Vae.encode
+
+    def memoized(vae, pixels):
+        key = pixels.shape, pixels.numpy().tobytes(), vae.encoder.conv_in.weight.float().numpy().tobytes(), vae.dtype
+        if key not in _POSTERIORS:
+            _POSTERIORS[key] = encode(vae, pixels)
+        return _POSTERIORS[key]
+
+    monkeypatch.setattr(Vae, "encode", memoized)
+
+
+@pytest.fixture
+def short_previews(monkeypatch):
+    """Apply `shorten_glm_previews`, for tests that compare runs in this process with each other."""
+    shorten_glm_previews(monkeypatch)
 
 
 @pytest.fixture

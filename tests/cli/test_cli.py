@@ -66,6 +66,7 @@ def test_every_field_is_a_flag(diptych):
     assert missing == {"images", "partial_images", "prior_token_ids"}
 
 
+@pytest.mark.usefixtures("each_image_encoded_once")
 def test_an_edit_matches_its_case_and_is_reproduced_from_its_record(diptych):
     case = Case("edit_think_auto")
     flags = ["--image", CASES / "inputs/wide.png", "--seed", 9848, "--temperature", 0, "--max-new-tokens", 48]
@@ -97,6 +98,7 @@ def test_a_record_of_version_1_stays_readable(tmp_path):
     assert record.read_record(tmp_path / "a.png") == (fields | {"height": 64, "width": 32}, engine)
 
 
+@pytest.mark.usefixtures("each_image_encoded_once")
 def test_an_answer_goes_to_standard_output_or_a_text_file(diptych):
     case = Case("i2t")
     flags = [
@@ -116,6 +118,7 @@ def test_an_answer_goes_to_standard_output_or_a_text_file(diptych):
     assert Path("answer.txt").read_text() == case.text["generated_text"] + "\n"
 
 
+@pytest.mark.usefixtures("linear_vae")
 def test_zero_flags_are_values_and_each_image_records_its_seed(diptych):
     run = diptych("generate", "a", *FAST, "--seed", 0, "--guidance-scale", 0, "--n", 2, "--json", model="tiny-distil")
     line = json.loads(run.out)
@@ -123,6 +126,7 @@ def test_zero_flags_are_values_and_each_image_records_its_seed(diptych):
     assert [record.read_record(Path(name))[0]["seed"] for name in line["files"]] == [0, 1]
 
 
+@pytest.mark.usefixtures("linear_vae")
 def test_one_failure_harms_neither_the_other_prompts_nor_an_earlier_image(diptych):
     Path("output.png").write_text("earlier")
     lines = [{"prompt": "a", "seed": 5}, {"prompt": "fox " * 5000}, {"prompt": "c", "height": 128, "width": 512}]
@@ -174,6 +178,7 @@ def test_bad_input_is_refused_before_the_model_is_looked_for(arguments, message,
     assert message in run.err
 
 
+@pytest.mark.usefixtures("linear_vae")
 def test_flags_change_a_repaint(diptych):
     diptych("generate", "a", *FAST, "--load-format", "dummy", "-o", "a.png", model="tiny-distil")
     flags = ["--repaint", "a.png", "--bot-task", "think", "--max-new-tokens", 3, "--json"]

@@ -179,6 +179,7 @@ def test_image_control_under_vllm_omnis_names(read):
     assert (request, read.warnings) == (Request(prompt="a", **same, **extras, **expected), [])
 
 
+@pytest.mark.usefixtures("linear_vae")
 def test_two_stages_give_the_engines_text_and_image(omni, caplog):
     ar, denoise = map(compat.clone_sampling_params, omni.default_sampling_params_list)
     ar.max_tokens, denoise.seed, denoise.true_cfg_scale = 6, 5, 4
@@ -221,6 +222,7 @@ def test_a_text_mode_has_one_stage_with_its_defaults(checkpoints):
 
 
 @pytest.mark.parametrize(("family", "stages"), [("z_image", 1), ("glm_image", 2)])
+@pytest.mark.usefixtures("short_previews")
 def test_the_other_families(family, stages, models):
     fields = {"height": 64, "width": 96, "num_inference_steps": 1, "seed": 3}
     with Omni(models(family), device="cpu", parallel_config=compat.DiffusionParallelConfig(ulysses_degree=1)) as omni:

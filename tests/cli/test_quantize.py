@@ -27,6 +27,7 @@ def size(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("quantization", ["fp8", "int8", "w4a8"])
+@pytest.mark.usefixtures("short_previews")
 def test_loading_it_equals_quantizing_on_load(family, quantization, models, tmp_path, monkeypatch):
     options, flags = {"quantization": quantization}, []
     if quantization != "int8":  # which is the default

@@ -156,6 +156,7 @@ def test_bad_controls_in_a_table_are_all_reported_before_the_model_loads(diptych
     [("glm_image", []), ("tiny-distil", ["--bot-task", "image", "--height", 128, "--width", 384])],
     ids=["glm_image", "tiny-distil"],
 )
+@pytest.mark.usefixtures("linear_vae")
 def test_the_other_families_repaint_an_inpainting(model, more, diptych):
     flags = ["--image", "photo.png", "--mask", "mask.png", "--sampler", "unipc", "--num-inference-steps", 2, *more]
     run = diptych("generate", "a fox", *flags, "-o", "first.png", model=model)

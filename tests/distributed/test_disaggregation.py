@@ -179,6 +179,7 @@ def lose(*_):
     [("fetch", lose, "cable"), ("export", lose, "cable"), ("fetch", lambda *_: time.sleep(1), "transfer_timeout")],
     ids=["lost", "never sent", "late"],
 )
+@pytest.mark.usefixtures("linear_vae")
 def test_what_does_not_arrive_is_computed_again(method, fault, cause, checkpoints, engines, monkeypatch):
     monkeypatch.setattr(SharedMemory, method, fault)
     request = quick(
@@ -192,6 +193,7 @@ def test_what_does_not_arrive_is_computed_again(method, fault, cause, checkpoint
     assert result.timings["phase_reused_tokens"] == 0
 
 
+@pytest.mark.usefixtures("linear_vae")
 def test_what_has_arrived_counts_even_if_the_loop_polls_late(checkpoints, monkeypatch):
     # The poll returns only once the transfer is over, as if another request's tick had delayed it.
     monkeypatch.setattr(kv_transfer, "wait", lambda futures, timeout: futures[0].exception())

@@ -28,6 +28,8 @@ HUNYUAN = {
     "ring4": ({RING: 4}, ["distil_t2i"]),
     "Ulysses2 x PP2, AR2": ({ULYSSES: 2, PP: 2, AR: 2}, ["t2i_think_retokenised"]),
 }
+# The VAE's split follows from the number of ranks and its own options. These jobs have each split, and a pipeline.
+DECODED = {"TP2", "ring2", "TP4", "TP2 x Ulysses2, AR4", "EP2 x CFG2, AR4", "Ulysses2 x PP2, AR2"}
 QUANTIZED = {
     "fp8": {TP: 2, ULYSSES: 2, AR: 4},
     "int8": {TP: 2, ULYSSES: 2, AR: 4},
@@ -110,9 +112,7 @@ FEATURES = {
 
 def compares_pixels(name):
     """Return whether a job's images are compared with a reference. The other jobs are judged by their latents."""
-    if name in HUNYUAN:
-        return any("output" in Case(case).spec for case in HUNYUAN[name][1])
-    return name in PIPELINES
+    return name in DECODED or name in PIPELINES
 
 
 def rank_function(name):
@@ -175,7 +175,7 @@ def results(checkpoints, pipelines, features, tmp_path_factory):
 def test_the_publishers_cases(name, results):
     options, cases = HUNYUAN[name]
     for case, result in zip(cases, results(name), strict=True):
-        Case(case).check(result)
+        Case(case).check(result, compares_pixels(name))
         assert {
             key: value for key, value in options.items() if key != "vae_use_tiling"
         }.items() <= result.settings.items()
@@ -183,6 +183,7 @@ def test_the_publishers_cases(name, results):
 
 
 @pytest.mark.parametrize("name", ["TP2 x Ulysses2, AR4", "EP2 x CFG2, AR4"])
+@pytest.mark.usefixtures("each_image_encoded_once")
 def test_the_ar_layouts_kv_cache_is_reused(name, results, engines, monkeypatch):
     engine = engines("tiny-instruct", enable_prefix_caching=False)
     skip_vae_decoding(engine, monkeypatch)
@@ -191,6 +192,7 @@ def test_the_ar_layouts_kv_cache_is_reused(name, results, engines, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.usefixtures("short_previews")
 def test_features_give_what_they_give_on_one_device(name, results, features, monkeypatch):
     (result,), (model, options, (request,)) = results(name), features[name]
     with Engine(

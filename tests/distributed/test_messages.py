@@ -86,6 +86,7 @@ def test_a_tensor_keeps_its_strides_and_an_output_image_is_not_taken_for_an_open
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("linear_vae")
 def test_a_worker_runs_the_program_that_the_caller_parsed(family, models, tmp_path, monkeypatch):
     source, mask = Image.new("RGBA", (96, 64), (9, 99, 9, 200)), Image.new("L", (96, 64))
     mask.paste(255, (0, 0, 48, 64))

@@ -47,6 +47,7 @@ def test_experts_whose_rotation_must_shrink_are_warned_of(ranks, warned):
         assert bool(layout_warnings(MoE(4096, 3072, 8, 2, 1, MOE_NAMES, config, "mlp"))) == warned
 
 
+@pytest.mark.usefixtures("linear_vae")
 def test_two_ranks_give_one_ranks_results(models, tmp_path_factory):
     hunyuan, z_image = models("tiny-instruct"), models("z_image")
     one_expert = loras.save(loras.for_every_layer(hunyuan, "layers.1.mlp.experts.0."), tmp_path_factory.mktemp("a"))

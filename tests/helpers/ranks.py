@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -32,7 +33,7 @@ from diptych.kernels.sampling import sample
 from diptych.models.registry import open_family
 from diptych.parallel.communicator import TorchCommunicator
 from diptych.parallel.world import ProcessWorld, init_default_group
-from support import pages_in_use, python
+from support import pages_in_use, python, shorten_glm_previews
 
 
 def run_on_ranks(count, jobs, folder):
@@ -52,21 +53,23 @@ def generate(files, options, world, requests):
     return generate_in_lockstep(start(*files, options, world), world, requests)
 
 
-def generate_latents(files, options, world, requests):
-    """Run requests without decoding their latents, which takes most of a tiny model's time.
+def generate_latents(files, options, world, requests, sleeps=True):
+    """Run requests with short previews and without decoding their latents, which takes most of a tiny model's time.
 
-    On CPUs the ranks first sleep at level 2 and wake up, so every layout is tested on weights that were read again.
+    By default the ranks first sleep at level 2 and wake up, so each layout is tested on weights that were read again.
     """
     loaded = start(*files, options, world)
     loaded.model.networks.vae.decode = lambda latents, *lora: torch.zeros(1, 3, *latents.shape[2:])
-    commands = () if loaded.loop.pool.storage.is_cuda else (Sleep(2), WakeUp())
-    return generate_in_lockstep(loaded, world, requests, commands)
+    commands = (Sleep(2), WakeUp()) if sleeps else ()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        shorten_glm_previews(monkeypatch)
+        return generate_in_lockstep(loaded, world, requests, commands)
 
 
 def generate_as_over_nvlink(files, options, world, requests):
     """Do as `generate_latents`, with the fewer cuts that a pass gets over NVLink."""
     with patch.object(TorchCommunicator, "has_nvlink", True):
-        return generate_latents(files, options, world, requests)
+        return generate_latents(files, options, world, requests, sleeps=False)
 
 
 _SUM_ERRORS = {
@@ -98,7 +101,7 @@ def generate_with_unequal_sums(files, options, world, argument):
 
     recorded = patch.object(Kernels, "sample", staticmethod(record))
     with patch.object(TorchCommunicator, "all_reduce", all_reduce), recorded:
-        return generate_latents(files, options, world, [request])[0], own_tokens
+        return generate_latents(files, options, world, [request], sleeps=False)[0], own_tokens
 
 
 def generate_on_unequal_hosts(files, options, world, argument):
@@ -137,13 +140,30 @@ def generate_in_lockstep(loaded, world, requests, commands=()):
     return [results[number] for number in range(len(requests))]
 
 
+def _all_reduce(x, op=dist.ReduceOp.SUM, group=None, async_op=False, gloos=dist.all_reduce):
+    """Reduce in one round of messages. Gloo's ring needs many, and each is slow among more ranks than cores."""
+    size = dist.get_world_size(group)
+    if async_op or size <= 2:
+        return gloos(x, op, group, async_op)
+    terms = x.new_empty(size, *x.shape)
+    dist.all_to_all_single(terms, torch.stack([x] * size), group=group)
+    x.copy_({"SUM": terms.sum, "MIN": terms.amin}[op.name](0))
+    return None
+
+
+def _planned(function, model, options, argument):
+    """Open a job's model and choose its layout. As in an engine, this is done once for all ranks."""
+    options = Options(**options)
+    files = open_family(model, options)
+    return function, files, options, choose_degrees(files[1], options), argument
+
+
 def _rank(rank, count, jobs, file):
     init_default_group(dist.FileStore(f"{file}.store"), rank, count)
+    dist.all_reduce = _all_reduce
     outcomes = {}
-    for name, (function, model, options, argument) in jobs.items():
-        options = Options(**options)
-        files = open_family(model, options)
-        world = ProcessWorld(choose_degrees(files[1], options), choose_device(options))
+    for name, (function, files, options, degrees, argument) in jobs.items():
+        world = ProcessWorld(degrees, choose_device(options))
         with torch.no_grad():
             outcomes[name] = globals()[function](files, options, world, argument)
     file.with_suffix(f".{rank}").write_bytes(pickle.dumps(outcomes))
@@ -161,6 +181,7 @@ def _guarded(*arguments):
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     size, work = pickle.loads(path.read_bytes())
+    work = {name: _planned(*job) for name, job in work.items()}
     gc.freeze()  # or each rank's collector would walk, and so copy, all the imported objects
     context = multiprocessing.get_context("fork")
     ranks = [context.Process(target=_guarded, args=(rank, size, work, path)) for rank in range(size)]

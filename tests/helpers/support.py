@@ -60,8 +60,8 @@ class Case:
         fields["images"] = [CASES / path for path in fields.get("images", [])]
         return Request(**fields | {"return_latents": self.image is not None} | changes)
 
-    def check(self, result):
-        """Assert that a result matches the publisher's."""
+    def check(self, result, pixels=True):
+        """Assert that a result matches the publisher's. Without `pixels`, an image is judged by its latents alone."""
         assert result.token_ids == (self.text["generated_ids"] if self.text else [])
         if self.image is None:
             assert result.text == self.text["generated_text"].removesuffix("<|endoftext|>")
@@ -70,7 +70,7 @@ class Case:
         assert result.text.endswith(self.image["cot_text"] or "")
         assert (result.settings["height"], result.settings["width"]) == (self.image["height"], self.image["width"])
         assert difference(result.latents, self.tensors["final_latents"]) <= FINAL_LATENTS
-        if "output" in self.spec:
+        if pixels and "output" in self.spec:
             assert levels(result.images[0], Image.open(CASES / self.spec["output"]["png"])) <= LEVELS
 
 
@@ -120,6 +120,11 @@ def skip_vae_decoding(engine, monkeypatch):
     """Make the VAE return a blank image, for tests of latents only. It takes most of a tiny model's time."""
     vae = core_of(engine).model.networks.vae
     monkeypatch.setattr(vae, "decode", lambda latents, *lora: torch.zeros(1, 3, *latents.shape[2:]))
+
+
+def shorten_glm_previews(monkeypatch):
+    """Make GLM-Image decode about 16 codes before those of its image. The usual 256 take most of a request's time."""
+    monkeypatch.setattr("diptych.models.glm_image.prompt._PREVIEW_SIDE", 4)
 
 
 def alive(pid):

@@ -108,6 +108,7 @@ def test_the_images_of_a_request_share_a_pass_as_far_as_they_fit(family, opened,
     assert stepper.passes == [1] * 6
 
 
+@pytest.mark.usefixtures("linear_vae")
 def test_edits_and_masks_share_a_pass_with_other_requests(opened, monkeypatch):
     stepper, source = Stepper(opened["tiny-instruct"], monkeypatch), random_image(384, 128)
     masked = quick(images=[source], mask=box_mask(384, 128, (0, 0, 99, 99)), seed=3)

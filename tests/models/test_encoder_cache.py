@@ -33,6 +33,7 @@ def prepared(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["z_image", "glm_image", "tiny-instruct"])
+@pytest.mark.usefixtures("linear_vae")
 def test_a_run_of_seeds_encodes_once_and_gives_the_uncached_images(name, models, prepared, monkeypatch):
     def request(seed, image=0):
         return small_request(name, seed=seed, images=[picture(image)], strength=0.5)

@@ -77,6 +77,7 @@ def test_quoted_text_in_each_style(prompt, engine, reference):
     assert levels_apart(result.images[0], reference(prompt=prompt, prior_token_ids=enlarged)) <= 1
 
 
+@pytest.mark.usefixtures("short_previews")
 def test_a_batch_changes_no_result(engine):
     requests = [request(prompt="a"), request(prompt="a 'longer' prompt " * 3, top_k=0), request(images=INPUT_IMAGES)]
     requests.append(request(images=INPUT_IMAGES, prompt="the same images, found in the cache"))
@@ -253,6 +254,7 @@ def test_wrong_names_are_explained(folder, reference):
         Engine(folder, device="cpu", hf_overrides={"text_encoder": {"num_layerz": 1}})
 
 
+@pytest.mark.usefixtures("short_previews")
 def test_the_repaint_flag(folder, reference, tmp_path, monkeypatch, capsys, one_image_a_pass):
     def generate(*flags):
         app(["generate", "--json", "--device", "cpu", *map(str, flags)], standalone_mode=False)

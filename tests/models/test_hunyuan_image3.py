@@ -1,7 +1,5 @@
 """HunyuanImage-3.0 against what the publisher's code computes from the tiny checkpoints."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -33,14 +31,8 @@ def record(monkeypatch, owner, name):
     return calls
 
 
-def without_pixels(case):
-    """Return a copy of the case whose `check` compares everything but the decoded image."""
-    case = copy.copy(case)
-    case.spec = {name: value for name, value in case.spec.items() if name != "output"}
-    return case
-
-
 @each_case
+@pytest.mark.usefixtures("each_image_encoded_once")
 def test_alone(case, engines, monkeypatch):
     engine = engines(case.checkpoint, enable_prefix_caching=False)
     if "output" not in case.spec:  # it has no pixels to compare with
@@ -58,20 +50,22 @@ def test_alone(case, engines, monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, NO_REUSE], ids=["reuse", "no reuse"])
 @pytest.mark.parametrize("checkpoint", ["tiny-base", "tiny-instruct", "tiny-distil"])
+@pytest.mark.usefixtures("each_image_encoded_once")
 def test_batched(checkpoint, options, engines, monkeypatch):
     engine = engines(checkpoint, **options)
     cases = [case for case in REQUEST_CASES if case.checkpoint == checkpoint]
     # The VAE sees one image's latents at a time, and `test_alone` compares each case's pixels. One batch does so too.
-    if checkpoint != "tiny-base" or options:
+    pixels = checkpoint == "tiny-base" and not options
+    if not pixels:
         skip_vae_decoding(engine, monkeypatch)
-        cases = [without_pixels(case) for case in cases]
     results = engine.generate([case.request() for case in cases])
     for case, result in zip(cases, results, strict=True):
-        case.check(result)
+        case.check(result, pixels)
     assert any(result.timings["reused_tokens"] for result in results) == (not options)
 
 
 @each_case
+@pytest.mark.usefixtures("each_image_encoded_once")
 def test_every_stage_without_reuse(case, engines, monkeypatch):
     engine, tensors = engines(case.checkpoint, **NO_REUSE), case.tensors
     skip_vae_decoding(engine, monkeypatch)

@@ -69,6 +69,7 @@ def test_a_masks_transparent_part_is_repainted(z_image):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("linear_vae")
 def test_every_family_starts_from_an_image_and_keeps_it_outside_a_mask(family, models):
     source, mask = random_image(131, 77), box_mask(131, 77, BOX)
     fields = {"images": [source], "height": None, "width": None, "num_inference_steps": 4, "strength": 0.5}

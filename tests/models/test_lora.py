@@ -30,6 +30,7 @@ from tiny_pipelines import random_image, z_image_controlnet
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("short_previews")
 def test_a_lora_equals_merged_weights_and_affects_no_other_request(family, models, tmp_path, monkeypatch):
     pairs, request = loras.for_every_layer(models(family)), small_request(family)
     with Engine(loras.merged(models(family), pairs, 0.5, tmp_path / "merged"), device="cpu") as engine:

@@ -118,6 +118,7 @@ def edit(image, **fields):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("linear_vae")
 def test_one_file_as_image_and_mask_starts_from_the_colors_under_its_alpha(family, models):
     holed = saved(with_alpha(SOURCE, REST))
     fields = {"height": None, "width": None, "num_inference_steps": 2, "strength": 0.5}

@@ -92,6 +92,7 @@ def test_a_soft_masks_level_is_a_strength(z_image):
     assert changed[np.asarray(mask) > 0].mean() > 0.9
 
 
+@pytest.mark.usefixtures("linear_vae")
 def test_a_soft_mask_follows_a_padded_image(engine):
     fields = {"images": [random_image(131, 20)], "height": None, "width": None, "bot_task": "image"}
     request = small_request("tiny-instruct", **fields, mask=box_mask(131, 20, (16, 4, 56, 12)), resize_mode="pad")

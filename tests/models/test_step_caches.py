@@ -78,6 +78,7 @@ def test_the_forecast_blends_ridge_regression_with_a_straight_line(blend):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen_image21", "krea2"])
+@pytest.mark.usefixtures("short_previews")
 def test_spectrum_skips_whole_passes_and_shares_the_others(family, models, passes, monkeypatch):
     request = small_request(family, num_inference_steps=8)
     config = {"warmup_steps": 3, "window_size": 2, "flex_window": 1, "tail_steps": 0}  # steps 3, 5 and 6 are skipped
@@ -129,6 +130,7 @@ def test_the_difference_between_the_branches_is_reused_after_the_gate(backend, n
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("short_previews")
 def test_the_residual_cache_skips_within_its_limits_and_is_new_for_each_image(family, models, monkeypatch):
     def run(requests, **config):
         options = {"cache_backend": "residual", "cache_config": config} if config else {}

@@ -253,6 +253,7 @@ def reader(machine, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.blocks(page)])
+@pytest.mark.usefixtures("linear_vae", "short_previews")
 def test_the_examples_work(page, reader):
     for block in manual.blocks(page):
         if (page, block.language) != (INSTALLS_A_FAMILY, "sh"):

@@ -15,7 +15,16 @@ from servers import Server, decode_image
 from support import SQUARE, levels
 from system_packages import require_program
 
+# This list replaces Playwright's own, so it repeats what keeps Chromium off the network and its input predictable.
+DISABLED_FEATURES = [
+    *("AimEnabled", "HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "LensOverlay", "MediaRouter"),
+    *("NetworkTimeServiceQuerying", "OptimizationHints", "PreconnectToSearch"),
+    *("AvoidUnnecessaryBeforeUnloadCheckSync", "DestroyProfileOnBrowserClose", "PaintHolding"),
+    # Every new window would load these pages of Chromium's own, which take longer than ours.
+    *("InitialWebUI", "SpareRendererForSitePerProcess", "WebUIOmniboxAimPopup", "WebUIOmniboxPopup"),
+]
 FLAGS = [
+    f"--disable-features={','.join(DISABLED_FEATURES)}",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",

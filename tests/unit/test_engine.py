@@ -203,6 +203,7 @@ def test_only_prompts_and_requests_are_accepted(engine):
     assert engine.generate([]) == []
 
 
+@pytest.mark.usefixtures("each_image_encoded_once")
 def test_requests_share_the_system_prompt_and_an_image_only_with_its_noise(engine):
     loop = new_loop(engine)
     requests = [quick("a fox"), quick("the sea"), *(quick(images=[TALL], seed=seed) for seed in (1, 2, 1))]
@@ -218,6 +219,7 @@ def test_requests_share_the_system_prompt_and_an_image_only_with_its_noise(engin
     assert same_noise["cache_reused_tokens"] > same_noise["branch_reused_tokens"] > 250  # the image and the prompt
 
 
+@pytest.mark.usefixtures("each_image_encoded_once")
 def test_reused_keys_and_values_are_those_that_would_be_computed(engine, monkeypatch):
     prefixes = []
     for reuse in (True, False):

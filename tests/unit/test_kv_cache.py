@@ -69,6 +69,7 @@ def test_a_salt_finds_its_own_entries_and_the_public_start_of_others():
         ("glm_image", {"num_inference_steps": 1}, False),
     ],
 )
+@pytest.mark.usefixtures("linear_vae", "short_previews")
 def test_another_salt_learns_nothing_of_a_prompt(model, fields, has_public_prompt, models, engines, request):
     engine = engines(models(model) if model == "glm_image" else model)
 

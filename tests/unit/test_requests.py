@@ -8,26 +8,12 @@ from PIL import Image
 
 from diptych import DiptychError, InputError, Request
 from diptych.engine.api import core_of
-from diptych.models.hunyuan_image3.vae import Vae
 from diptych.request import ScriptedRequest
 from support import FINAL_LATENTS, SQUARE, TALL, WIDE, Case, difference, quick
 
 DIFFERENT = 0.01  # latents further apart than this are another image
-POSTERIORS = {}
 
-
-@pytest.fixture(autouse=True)
-def _encode_each_image_once(monkeypatch):
-    """Memoize the VAE's encoder, which is a pure function, and most of the time of a tiny model's edit."""
-    encode = Vae.encode
-
-    def memoized(vae, pixels):
-        key = vae, pixels.shape, pixels.numpy().tobytes()
-        if key not in POSTERIORS:
-            POSTERIORS[key] = encode(vae, pixels)
-        return POSTERIORS[key]
-
-    monkeypatch.setattr(Vae, "encode", memoized)
+pytestmark = pytest.mark.usefixtures("each_image_encoded_once")
 
 
 def same(a, b):

@@ -65,6 +65,7 @@ def test_greedy_breaks_ties_by_the_lowest_id_and_marks_rows_that_are_not_finite(
 
 
 @pytest.mark.parametrize("name", ["glm_image", "tiny-instruct"])
+@pytest.mark.usefixtures("short_previews")
 def test_a_request_with_a_min_p_of_one_is_greedy(name, models):
     fields = {"output": "text", "max_new_tokens": 8, "height": None, "width": None} if name == "tiny-instruct" else {}
     flat = {"temperature": 50, "top_k": 0, "top_p": 1}

@@ -50,6 +50,7 @@ def dirty_memory(monkeypatch):
         ("krea2", {"load_format": "dummy"}),
     ],
 )
+@pytest.mark.usefixtures("short_previews")
 def test_a_woken_engine_gives_the_same_result(name, options, models, tmp_path, dirty_memory, monkeypatch):
     folder, fields = models(name), {"num_inference_steps": 1}
     if "controlnet" in options:

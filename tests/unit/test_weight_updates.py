@@ -53,6 +53,7 @@ def same(result, expected):
         ("krea2", False, {}),
     ],
 )
+@pytest.mark.usefixtures("short_previews")
 def test_an_updated_engine_equals_a_fresh_one(name, from_files, options, models, tmp_path, monkeypatch):
     tensors = retrained(models(name), tmp_path / "new")
     request = small_request(name, num_inference_steps=1)
