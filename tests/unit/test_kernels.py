@@ -77,18 +77,20 @@ def seeded():
 def lean_interpreter(monkeypatch):
     """Spare the interpreter two things that take half of its time, and that change no result.
 
-    It computes overflow checks whose assertions are off. And it patches `triton.language` again at every call of one
-    of our helper functions, although the kernel's launch has done so.
+    It computes overflow checks whose assertions are off. And it patches `triton.language` again at every call of a
+    helper function. For ours the kernel's launch has done so, and for one of Triton's its first call has.
     """
     builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
+    called = set()
 
-    def call_ours_directly(function, *arguments, **keywords):
-        if function.fn.__module__.startswith("diptych"):
+    def call_without_patching(function, *arguments, **keywords):
+        if function.fn.__module__.startswith("diptych") or function.fn in called:
             return function.rewrite()(*arguments, **keywords)
+        called.add(function.fn)
         return call(function, *arguments, **keywords)
 
     monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_ours_directly)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_without_patching)
 
 
 @pytest.fixture(autouse=True)
