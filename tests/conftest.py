@@ -18,6 +18,7 @@ from diptych.config.options import Topic, options_about
 from diptych.engine.planning import placement
 from diptych.engine.planning.dry_run import building_to_measure
 from diptych.kernels import Kernels
+from diptych.loader import weights
 from diptych.models.hunyuan_image3.conditioning import Conditioning
 from diptych.models.hunyuan_image3.vae import Vae
 from support import FIXTURES, REQUEST_CASES, Case, shorten_glm_previews, skip_vae_decoding
@@ -26,6 +27,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of one
+    weights._READERS = 1  # more threads only slow the reading of tiny tensors; servers and workers keep all of theirs
 
 # Typer builds the hundreds of flags anew for each call of the application, and a test may make dozens of calls.
 typer.main.get_command = functools.cache(typer.main.get_command)

@@ -30,6 +30,7 @@ from diptych.engine.sleep import Sleep, WakeUp
 from diptych.engine.startup import start
 from diptych.kernels import Kernels
 from diptych.kernels.sampling import sample
+from diptych.loader import weights
 from diptych.models.registry import open_family
 from diptych.parallel.communicator import TorchCommunicator
 from diptych.parallel.world import ProcessWorld, init_default_group
@@ -140,11 +141,14 @@ def generate_in_lockstep(loaded, world, requests, commands=()):
     return [results[number] for number in range(len(requests))]
 
 
-def _all_reduce(x, op=dist.ReduceOp.SUM, group=None, async_op=False, gloos=dist.all_reduce):
+_GLOO_ALL_REDUCE = dist.all_reduce
+
+
+def _all_reduce(x, op=dist.ReduceOp.SUM, group=None, async_op=False):
     """Reduce in one round of messages. Gloo's ring needs many, and each is slow among more ranks than cores."""
     size = dist.get_world_size(group)
     if async_op or size <= 2:
-        return gloos(x, op, group, async_op)
+        return _GLOO_ALL_REDUCE(x, op, group, async_op)
     terms = x.new_empty(size, *x.shape)
     dist.all_to_all_single(terms, torch.stack([x] * size), group=group)
     x.copy_({"SUM": terms.sum, "MIN": terms.amin}[op.name](0))
@@ -160,9 +164,11 @@ def _planned(function, model, options, argument):
 
 def _rank(rank, count, jobs, file):
     init_default_group(dist.FileStore(f"{file}.store"), rank, count)
-    dist.all_reduce = _all_reduce
+    weights._READERS = 1  # as in conftest.py
     outcomes = {}
     for name, (function, files, options, degrees, argument) in jobs.items():
+        # Quantized results change with the order of a sum, so those jobs keep the order that an engine has.
+        dist.all_reduce = _GLOO_ALL_REDUCE if options.quantization else _all_reduce
         world = ProcessWorld(degrees, choose_device(options))
         with torch.no_grad():
             outcomes[name] = globals()[function](files, options, world, argument)

@@ -69,6 +69,7 @@ def test_psnr_and_ssim():
     assert abs(ssim(a, b)) < 0.05
 
 
+@pytest.mark.usefixtures("linear_vae")
 def test_quality_gives_drift_alone_for_another_model(checkpoints, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "quality.png").write_text("an earlier sheet")
