@@ -19,7 +19,7 @@ import triton.language as tl
 
 log = logging.getLogger("diptych")
 
-# The compiler must do no arithmetic on the supposed floats. `make compile` checks that, and passes up to this version.
+# The compiler must do no arithmetic on the supposed floats. Raise this once `make test-newest` and the GPU tests pass.
 _NEWEST_TRITON = 3, 9
 _MARKER = "diptych.integer_sums"
 _MARKED_MOVE = tl.constexpr(f"{_MARKER} $0, $1;")
