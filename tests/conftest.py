@@ -42,6 +42,7 @@ def pytest_collection():
 
 def pytest_collection_finish():
     gc.freeze()
+    gc.set_threshold(20_000)  # each model is thousands of objects, so the default of 700 collects all the time
     gc.enable()
 
 
