@@ -248,7 +248,7 @@ def test_down_projections_that_stream_and_a_deferred_prefill_give_the_resident_r
         expected = engine.generate(request)
 
     def with_down(build, asked, *_):
-        return [memory._Candidate(replace(asked, offloads=True, offloaded_experts="down"))]
+        return [memory.Candidate(replace(asked, offloads=True, offloaded_experts="down"))]
 
     monkeypatch.setattr("diptych.engine.planning.memory._candidates", with_down)
     monkeypatch.setattr("diptych.engine.planning.fitting.Fitter._most_tokens", lambda *_: 2**14)

@@ -25,6 +25,7 @@ class ExpertWeights(NamedTuple):
     top_k: int
     ep_rank: int = 0
     ep_size: int = 1
+    offloaded: bool = False  # whether the stack may lie in host memory
 
     @property
     def held(self) -> int:

@@ -46,7 +46,8 @@ def _few_tokens(tokens: Matrix, weights: ExpertWeights, choices: Tensor, dtype: 
     is_single = len(choices) == 1 and weights.ep_size == 1  # one token, and all its experts are here
     inner_dtype = torch.float32 if weights.down.activation_format == "fp8" else dtype
     inner = gemv(tokens, weights.up, inner_dtype, choices=choices, up=True, shared=weights.shared if is_single else 0)
-    if is_single and single_token_triton.supports(tokens.values, weights.down):
+    # Across the bus, the single token's kernel reads a fifth more slowly than the GEMV.
+    if is_single and not weights.offloaded and single_token_triton.supports(tokens.values, weights.down):
         return single_token_triton.linear(inner, weights.down, choices=choices)
     return gemv(prepare(inner, weights.down), weights.down, dtype, choices=choices)
 

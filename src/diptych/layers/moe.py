@@ -56,7 +56,7 @@ class MoE(LoadableModule):
         assert names.mlp.gate == names.mlp.up
         self.width, self.inner, self.routed, self.top_k, self.shared = width, inner, routed, top_k, shared
         self.names, self.group, self.kernels = names, build_config.layout.tensor, build_config.kernels
-        ep_size = build_config.layout.ep_size
+        ep_size, self._offloaded = build_config.layout.ep_size, build_config.offloads
         ep_rank, tp_rank = divmod(self.group.rank, self.group.size // ep_size)
         self.ep_group = Group(ep_rank, ep_size)
         self.held = self.ep_group.even_span(routed, "experts")
@@ -90,7 +90,9 @@ class MoE(LoadableModule):
     def weights(self) -> ExpertWeights:
         """The router and the stack, as the kernels take them."""
         ep = self.ep_group
-        return ExpertWeights(self.router, self.up.matrix, self.down.matrix, self.top_k, ep.rank, ep.size)
+        return ExpertWeights(
+            self.router, self.up.matrix, self.down.matrix, self.top_k, ep.rank, ep.size, self._offloaded
+        )
 
     def forward(self, x: Tensor, norm: Norm, lora: LoRA, shard: SequenceShard) -> Tensor:
         """Return `x + experts(norm(x))`.
