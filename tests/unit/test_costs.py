@@ -28,7 +28,8 @@ def costs_of(model, gib, quantization):
 
 def test_costs_follow_the_model_and_its_precision():
     bf16, fp8 = (costs_of(TURBO, 80, quantization).of(DENOISE, IMAGE) for quantization in ("none", "fp8"))
-    assert 2.05 < bf16 / fp8 < 2.15
+    assert 1.85 < bf16 / fp8 < 1.95
+    assert 2.05 < bf16 / costs_of(TURBO, 80, "int8").of(DENOISE, IMAGE) < 2.15
     assert costs_of(DISTIL, 140, "w4a8").of(DENOISE, IMAGE) > 1.5 * fp8
 
 

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
+from diptych.kernels.matrix import FP8
 from diptych.layers.linear import LMHead
 from diptych.layers.moe import MoE
 from diptych.layers.self_attention import SelfAttention
@@ -13,7 +15,7 @@ from diptych.layers.weight import Weight
 from diptych.runtime.model import Model
 from diptych.runtime.work import DENOISE
 
-_SPEEDUP_IN_8_BITS = 2.1
+_SPEEDUPS = {None: 1.0, FP8: 1.9, torch.int8: 2.1}  # of a matmul over bfloat16, by the dtype of its activations
 
 
 class Load(NamedTuple):
@@ -44,8 +46,7 @@ def load_of(networks: Iterable[object]) -> Load:
         active_share |= dict.fromkeys((moe.up, moe.down), chosen / moe.up.shape[0])
 
     def flops(weight: Weight) -> float:
-        speedup = _SPEEDUP_IN_8_BITS if weight.method.activation_dtype else 1
-        return 2 * active_share[weight] * math.prod(weight.shape) / speedup
+        return 2 * active_share[weight] * math.prod(weight.shape) / _SPEEDUPS[weight.method.activation_dtype]
 
     sizes = {weight: sum(tensor.nbytes for tensor in weight.tensors.values()) for weight in weights}
     query_heads, kv_heads, head_dim = max((attention.heads for attention in attentions), default=(1, 1, 0))
